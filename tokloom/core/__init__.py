@@ -1,0 +1,1 @@
+"""What every stage stands on: settings, the record, the store and the runner."""

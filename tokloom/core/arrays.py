@@ -1,0 +1,62 @@
+"""Ragged arrays: all entries' values end to end, and the offset at which each entry starts."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+
+def offsets_of(lengths: ArrayLike) -> Array:
+    """int64 (N + 1,), from 0 to the sum of the N lengths."""
+    sizes = np.asarray(lengths, dtype=np.int64)
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """int64: `arange(start, start + length)` for each pair, end to end."""
+    offsets = offsets_of(lengths)
+    positions: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return positions
+
+
+def id_dtype(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype(np.uint16 if vocab_size <= 2**16 else np.uint32)
+
+
+class Ragged(NamedTuple):
+    values: Array
+    offsets: Array
+
+    @classmethod
+    def of(cls, entries: Sequence[ArrayLike], dtype: DTypeLike) -> "Ragged":
+        flat = [np.asarray(entry, dtype).reshape(-1) for entry in entries]
+        return cls(np.concatenate([np.empty(0, dtype), *flat]), offsets_of([len(entry) for entry in flat]))
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    def entry(self, index: int) -> Array:
+        return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    def select(self, keep: Array) -> "Ragged":
+        """The entries at which a boolean mask is true."""
+        if keep.all():
+            return self
+        lengths = self.lengths
+        return Ragged(self.values[np.repeat(keep, lengths)], offsets_of(lengths[keep]))
+
+    def append(self, value: int, where: Array) -> "Ragged":
+        """With `value` added to the end of each entry at which a boolean mask is true."""
+        return Ragged(
+            np.insert(self.values, self.offsets[1:][where], value), offsets_of(self.lengths + where)
+        )
+
+    def files(self, name: str) -> dict[str, Array]:
+        """The two files of a shard that hold it."""
+        return {f"{name}.npy": self.values, f"{name}_offsets.npy": self.offsets}

@@ -1,0 +1,71 @@
+"""The failures that end in one message instead of a traceback."""
+
+import difflib
+import importlib
+import json
+from collections.abc import Iterable
+from types import ModuleType
+
+from tokloom import __version__
+
+
+class TokloomError(Exception):
+    """A failure that is understood, but is not the user's mistake."""
+
+    exit_status = 1
+
+
+class UserError(TokloomError, ValueError):
+    """The user's mistake. The message names the file, line or key, and the cure."""
+
+    exit_status = 2
+
+
+class DamagedError(TokloomError):
+    """A stored file is missing, or is not what its manifest describes."""
+
+
+class RecordError(Exception):
+    """One record or image cannot be used. The message is its reason, and the run goes on.
+
+    A reason reads `kind` or `kind: detail`; summaries group by the kind. It is stored, so it holds no
+    absolute path or memory address.
+    """
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the closest valid one, else all of them."""
+    names = list(choices)
+    close = difflib.get_close_matches(str(word).lower(), names, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that an extra brings, or say how to install that extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(module, extra) from error
+
+
+def missing_extra(module: str, extra: str) -> UserError:
+    return UserError(f'this needs {module}, which is not installed: pip install "{requirement(extra)}"')
+
+
+def requirement(extras: str) -> str:
+    """What pip takes to install this tokloom with extras: its own path or URL, as it is on no index."""
+    from importlib import metadata
+
+    try:
+        origin = json.loads(metadata.distribution("tokloom").read_text("direct_url.json") or "")
+    except (metadata.PackageNotFoundError, ValueError):
+        return f"PATH/TO/tokloom-{__version__}-py3-none-any.whl[{extras}]"
+    vcs = origin.get("vcs_info")
+    url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
+    return f"tokloom[{extras}] @ {url}"

@@ -1,0 +1,184 @@
+"""Files on this machine or, where a path is a URL, in storage that fsspec reaches."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from tokloom.core.errors import UserError, missing_extra
+
+Location = str | Path
+
+
+def is_url(path: Location) -> bool:
+    return "://" in str(path)
+
+
+def absolute(path: Location) -> str:
+    """A form that means the same in a worker with another working directory."""
+    return str(path).rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def user_cache() -> Path:
+    """Where small things that outlive a project lie: resolved tokenizers, and the demo."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TOKLOOM_CACHE") or root / "tokloom")
+
+
+def filesystem(url: Location) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path in it."""
+    try:
+        from fsspec.core import url_to_fs
+
+        # Other processes write there too, so a remembered listing would go stale.
+        system, path = url_to_fs(str(url), use_listings_cache=False)
+    except ImportError as error:
+        if str(url).startswith("s3"):
+            raise missing_extra("s3fs", "s3") from error
+        raise UserError(f"{url}: {error}") from error
+    except ValueError as error:
+        raise UserError(f"{url}: {error}; give a path, or a URL such as s3://bucket/folder") from error
+    return system, path
+
+
+def open_file(path: Location) -> BinaryIO:
+    """A seekable reader of the file's own bytes."""
+    if not is_url(path):
+        return open(path, "rb")
+    system, inner = filesystem(path)
+    return cast(BinaryIO, system.open(inner, "rb"))
+
+
+def read_bytes(path: Location) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+def exists(path: Location) -> bool:
+    if not is_url(path):
+        return os.path.lexists(path)
+    system, inner = filesystem(path)
+    return bool(system.exists(inner))
+
+
+def write_bytes(path: Location, data: bytes) -> None:
+    """Write a file so that a reader sees all of it or none."""
+    if is_url(path):
+        system, inner = filesystem(path)
+        system.makedirs(inner.rpartition("/")[0], exist_ok=True)
+        system.pipe_file(inner, data)
+        return
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def move(source: Path, target: Location) -> None:
+    """Move a local file into place, replacing what is there."""
+    if is_url(target):
+        system, inner = filesystem(target)
+        system.makedirs(inner.rpartition("/")[0], exist_ok=True)
+        system.put_file(str(source), inner)
+        source.unlink()
+    else:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        source.replace(target)
+
+
+def link(source: Location, target: Path) -> None:
+    """Give a file a second name, or a copy where the two cannot share storage."""
+    if not is_url(source):
+        with suppress(OSError):
+            return os.link(source, target)
+    with open_file(source) as reader, open(target, "wb") as writer:
+        return shutil.copyfileobj(reader, writer, 2**20)
+
+
+def remove(path: Location) -> None:
+    """Remove a file or a folder, if it is there."""
+    with suppress(FileNotFoundError):
+        if is_url(path):
+            system, inner = filesystem(path)
+            system.rm(inner, recursive=True)
+        elif os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def sha256(path: Location) -> str:
+    digest = hashlib.sha256()
+    with open_file(path) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def tree_digest(path: Path) -> str:
+    """One digest of a file, or of the names and bytes of a folder's visible files."""
+    if path.is_file():
+        return sha256(path)
+    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    visible = [name for name in names if "/." not in f"/{name}" and "__pycache__" not in name]
+    return hashlib.sha256(repr([(name, sha256(path / name)) for name in visible]).encode()).hexdigest()
+
+
+_held: set[int] = set()
+
+
+def _forget_locks() -> None:
+    """A forked worker must not keep its parent's locks alive."""
+    while _held:
+        os.close(_held.pop())
+
+
+os.register_at_fork(after_in_child=_forget_locks)
+
+
+@contextmanager
+def locked(folder: Location, *, shared: bool = False, wait: float = 0.0) -> Iterator[bool]:
+    """Lock a folder until the block or the process ends. Yields false if another process has it.
+
+    Object stores and some network file systems have no locks; there it always yields true.
+    """
+    if is_url(folder):
+        yield True
+        return
+    os.makedirs(folder, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    _held.add(handle)
+    try:
+        deadline = time.monotonic() + wait
+        while not (got := _try_lock(handle, shared)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        yield got
+    finally:
+        _held.discard(handle)
+        os.close(handle)
+
+
+def _try_lock(handle: int, shared: bool) -> bool:
+    try:
+        fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+@contextmanager
+def sole_writer(folder: Location) -> Iterator[None]:
+    with locked(folder) as got:
+        if not got:
+            raise UserError(f"{folder}: another tokloom run is writing here; wait for it, or write elsewhere")
+        yield

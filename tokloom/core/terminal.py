@@ -1,0 +1,69 @@
+"""What reaches the terminal: log lines on stderr, and failures as one message with an exit status."""
+
+import errno
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokloom.core.errors import TokloomError
+
+log = logging.getLogger("tokloom")
+
+# Control characters but tab and line feed, direction overrides, and the surrogates of undecodable names.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with everything that a terminal would obey spelt out instead."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class _Stderr(logging.Handler):
+    """Looks stderr up for each line, since a live display replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        lead = "warning: " if record.levelno >= logging.WARNING else ""
+        print(printable(lead + record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def program() -> Iterator[None]:
+    """The outermost frame of a command or a stage script."""
+    # Without torch, transformers opens with advice that does not concern tokenising.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    handler = _Stderr()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    except TokloomError as error:
+        _fail(str(error), error.exit_status)
+    except KeyboardInterrupt:
+        _fail("interrupted; finished shards are kept, so run it again to carry on", 130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(1) from None
+    except MemoryError:
+        _fail("out of memory; lower runtime.workers or runtime.max_memory_gb", 1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "; free some space (`tokloom clean` empties the work cache) and run it again" if full else ""
+        mistake = isinstance(
+            error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+        )
+        _fail(f"{place}{error.strerror or error}{cure}", 2 if mistake else 1)
+    finally:
+        log.removeHandler(handler)
+
+
+def _fail(message: str, status: int) -> None:
+    print(printable(f"error: {message}"), file=sys.stderr)
+    raise SystemExit(status)

@@ -1,0 +1,1 @@
+"""The stores, joined into examples, rows and batches."""

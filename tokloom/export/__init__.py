@@ -1,0 +1,1 @@
+"""A finished data set in other tools' layouts."""

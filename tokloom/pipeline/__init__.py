@@ -1,0 +1,1 @@
+"""The stages, wired one after another or in one pass."""

@@ -1,0 +1,48 @@
+"""A run: the settings, the folders and the runner that every stage is given."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokloom.core import files
+from tokloom.core.config import build_settings, read_config
+from tokloom.core.runner import Runner
+from tokloom.core.settings import Settings
+from tokloom.core.store import Store, StoreWriter
+from tokloom.core.terminal import program
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    data: Path  # absolute
+    out: Path  # absolute; `intermediate/`, or a folder with its layout
+    runner: Runner
+
+    @classmethod
+    @contextmanager
+    def open(cls, settings: Settings, out: Path, data: Path | None = None) -> Iterator["Run"]:
+        """`data` stands in for the settings' data folder."""
+        with Runner(settings.runtime) as runner:
+            yield cls(
+                settings, Path(files.absolute(data or settings.data)), Path(os.path.abspath(out)), runner
+            )
+
+    @classmethod
+    @contextmanager
+    def from_params(cls, params: str) -> Iterator["Run"]:
+        """The run of a stage script: it writes to `intermediate/`, and a failure ends the process."""
+        out = Path("intermediate")
+        with program():
+            settings = build_settings(layers=[read_config(Path(params))])
+            with files.sole_writer(out), cls.open(settings, out) as run:
+                yield run
+
+    def store(self, name: str) -> Store:
+        """An earlier stage's store, such as `sample/records`."""
+        return Store(self.out / name)
+
+    def writer(self, name: str) -> StoreWriter:
+        return StoreWriter(self.out / name, name)

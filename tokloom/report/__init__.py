@@ -1,0 +1,1 @@
+"""Figures, plots and one page about a finished data set."""

@@ -1,0 +1,1 @@
+"""Data sets as they were downloaded, read as records."""

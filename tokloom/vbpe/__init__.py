@@ -1,0 +1,1 @@
+"""Byte-pair encoding over grids of visual codes."""

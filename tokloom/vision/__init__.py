@@ -1,0 +1,1 @@
+"""Images to patches, pixels, features or codes."""
