@@ -1,0 +1,61 @@
+"""What every benchmark shares: timing a whole process, and printing a table."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ROOT / ".venv-peers/bin/python"  # the peers' own environment, which `make bench` builds
+TOKLOOM = Path(sys.executable).with_name("tokloom")
+
+
+class Measured(NamedTuple):
+    seconds: float
+    megabytes: float  # the peak of the resident memory of all its processes together
+    output: str
+
+
+def data_folder() -> Path:
+    folder = os.environ.get("TOKLOOM_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        sys.exit("set TOKLOOM_TEST_DATA to the folder of real data; see docs/benchmarks.md")
+    return Path(folder).resolve()
+
+
+def measure(command: Sequence[object], cwd: Path = ROOT, env: Mapping[str, str] | None = None) -> Measured:
+    """Run a command to its end, sampling its memory every 50 ms."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        start, peak = time.perf_counter(), 0
+        words = [str(word) for word in command]
+        process = psutil.Popen(words, cwd=cwd, env={**os.environ, **(env or {})}, stdout=out, stderr=errors)
+        while True:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                status = process.wait(0.05)
+                break
+        seconds = time.perf_counter() - start
+        out.seek(0)
+        errors.seek(0)
+        if status:
+            sys.exit(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
+        return Measured(seconds, peak / 1e6, out.read())
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else 'MISSED'}"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
