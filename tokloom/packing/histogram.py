@@ -1,0 +1,152 @@
+"""Packing by counts: examples of one length and image count are one kind, and equal rows one pattern.
+
+The Python loops here run once a pattern, so their cost hardly grows with the number of examples.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tokloom.core.arrays import Array, Ragged, offsets_of, ranges
+
+
+class Items(NamedTuple):
+    """What is to be packed. Each item fits in a row of its own."""
+
+    lengths: Array  # int64 (N,)
+    images: Array  # int64 (N,)
+    max_len: int
+    max_images: int
+
+    @property
+    def images_bind(self) -> bool:
+        return int(self.images.sum()) > self.max_images
+
+    @property
+    def lower_bound(self) -> int:
+        """No packing has fewer rows."""
+        tokens, images = int(self.lengths.sum()), int(self.images.sum())
+        long = int(np.count_nonzero(self.lengths > self.max_len // 2))
+        return max(-(-tokens // self.max_len), -(-images // self.max_images), long, 1)
+
+
+class Histogram(NamedTuple):
+    """The kinds, in rising order of length and then of images."""
+
+    lengths: list[int]
+    images: list[int]
+    counts: list[int]
+    max_len: int
+    max_images: int
+
+
+class Pattern(NamedTuple):
+    kinds: list[int]  # one entry for each example of the row
+    repeats: int
+
+
+def count_kinds(items: Items) -> tuple[Histogram, Array]:
+    """The histogram, and int64 (N,): the items by kind, those of one kind in their own order."""
+    base = int(items.images.max()) + 1
+    keys = items.lengths * base + items.images
+    order = stable_order(keys)
+    kinds, counts = np.unique(keys, return_counts=True)
+    lengths, images = np.divmod(kinds, base)
+    return Histogram(lengths.tolist(), images.tolist(), counts.tolist(), *items[2:]), order
+
+
+def stable_order(keys: Array) -> Array:
+    # numpy sorts 16-bit keys by radix, several times faster.
+    return np.argsort(keys.astype(np.min_scalar_type(int(keys.max()))), kind="stable")
+
+
+def row_count(patterns: list[Pattern]) -> int:
+    return sum(pattern.repeats for pattern in patterns)
+
+
+def deal(patterns: list[Pattern], order: Array) -> Ragged:
+    """The rows of item indices that the patterns describe. `order` is from `count_kinds`."""
+    shapes = Ragged.of([pattern.kinds for pattern in patterns], np.int32)
+    repeats = [pattern.repeats for pattern in patterns]
+    sizes = np.repeat(shapes.lengths, repeats)
+    slots = stable_order(shapes.values[ranges(np.repeat(shapes.offsets[:-1], repeats), sizes)])
+    values = np.empty_like(order)
+    values[slots] = order
+    return Ragged(values, offsets_of(sizes))
+
+
+class Shelf:
+    """The kinds with one image count, searchable by length."""
+
+    def __init__(self, kinds: list[int], lengths: list[int], counts: list[int]) -> None:
+        self.kinds, self.counts = kinds, counts
+        self.lengths = [lengths[kind] for kind in kinds]
+        self.below = list(range(-1, len(kinds) - 1))  # skips the kinds that are used up
+
+    def longest(self, room: int) -> int:
+        """The longest kind left that fits, or -1."""
+        start = at = bisect_right(self.lengths, room) - 1
+        while at >= 0 and not self.counts[self.kinds[at]]:
+            at = self.below[at]
+        while start > at:
+            self.below[start], start = at, self.below[start]
+        return self.kinds[at] if at >= 0 else -1
+
+
+class Stock:
+    """What is still to be packed, and the row being filled from it."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self.lengths, self.images, counts, self.max_len, self.max_images = histogram
+        self.counts = list(counts)
+        self.left = sum(counts)
+        groups: dict[int, list[int]] = {}
+        for kind, images in enumerate(self.images):
+            groups.setdefault(images, []).append(kind)
+        self.shelves = {images: Shelf(groups[images], self.lengths, self.counts) for images in sorted(groups)}
+        self.row: list[int] = []
+        self.room, self.slots = self.max_len, self.max_images
+
+    def longest(self, room: int) -> int:
+        """The longest kind left within `room` and the row's free image slots, or -1."""
+        return max(
+            shelf.longest(room) if images <= self.slots else -1 for images, shelf in self.shelves.items()
+        )
+
+    def fitting(self, kind: int) -> int:
+        """How many of a kind the row can still take."""
+        length, images, count = self.lengths[kind], self.images[kind], self.counts[kind]
+        return min(count, self.room // length if length else count, self.slots // images if images else count)
+
+    def put(self, kind: int, copies: int = 1) -> None:
+        self.row += [kind] * copies
+        self.counts[kind] -= copies
+        self.room -= self.lengths[kind] * copies
+        self.slots -= self.images[kind] * copies
+
+    def close(self) -> Pattern:
+        """Repeat the row as often as the stock allows, and start another."""
+        row, uses = self.row, Counter(self.row)
+        more = min(self.counts[kind] // copies for kind, copies in uses.items())
+        for kind, copies in uses.items():
+            self.counts[kind] -= copies * more
+        self.left -= len(row) * (more + 1)
+        self.row, self.room, self.slots = [], self.max_len, self.max_images
+        return Pattern(row, more + 1)
+
+
+def fill_rows(histogram: Histogram, fill: Callable[[Stock], None]) -> list[Pattern]:
+    stock, patterns = Stock(histogram), []
+    while stock.left:
+        fill(stock)
+        patterns.append(stock.close())
+    return patterns
+
+
+def longest_first(stock: Stock) -> None:
+    """Filling one row after another with the longest that fits gives the rows of first-fit decreasing."""
+    while (kind := stock.longest(stock.room)) >= 0:
+        stock.put(kind, stock.fitting(kind))
