@@ -1,0 +1,203 @@
+"""Where an image lies: a path relative to the data folder, or `FILE//MEMBER` for one inside another file.
+
+A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for a data: URI.
+"""
+
+import binascii
+import os
+import posixpath
+import re
+import stat
+import unicodedata
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, BinaryIO
+from urllib.parse import unquote
+
+from xxhash import xxh3_128_hexdigest
+
+from tokloom.core import streams
+from tokloom.core.errors import RecordError
+from tokloom.core.streams import MAX_MEMBER, Cursor, Unreadable
+
+DATA_URI = re.compile(r"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,")
+_PAYLOAD = re.compile(rb";base64,((?:[\w+/=-]++|\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z)*+)")
+
+Stamp = tuple[int, ...]
+
+
+def composed(name: str) -> str:
+    """A name in the one form that all its spellings share."""
+    return (
+        name
+        if name.isascii()
+        else unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
+    )
+
+
+def join(folder: str, name: str) -> str:
+    """The place of `name`, as seen from a folder in the data folder."""
+    path = posixpath.normpath(posixpath.join(folder, name.replace("\\", "/")))
+    if path.startswith(("/", "../")) or path == ".." or path[1:3] == ":/":
+        raise RecordError(f"image outside the data folder: {posixpath.basename(path)}")
+    return path
+
+
+def uri_member(uri: str) -> str:
+    """The member under which a data: URI is found again, wherever in its file it stands."""
+    return _member(uri.partition(",")[2].encode(errors="replace"))
+
+
+def locate(data: str, path: str) -> str | None:
+    """The absolute path of what is there, with its accents composed or decomposed as they are on disk."""
+    if os.path.exists(found := f"{data}/{path}"):
+        return found
+    if path.isascii() and "\\" not in path:
+        return None
+    found = data
+    for name in path.split("/"):
+        try:
+            found += "/" + _spellings(found, os.stat(found).st_mtime_ns).get(composed(name), name)
+        except (OSError, ValueError):
+            return None
+    return found if os.path.exists(found) else None
+
+
+def stamp(data: str, place: str) -> Stamp:
+    """Size, mtime and ctime of the file that holds a place, or () if there is none."""
+    try:
+        return _holder(data, place)[1]
+    except (RecordError, OSError):
+        return ()
+
+
+def read_place(data: str, place: str) -> bytes:
+    """An image's bytes. Places in one container are read fastest in their order."""
+    member = place.partition("//")[2]
+    try:
+        path, identity = _holder(data, place)
+        if member:
+            return streams.recent((path, identity), lambda: _container(path, identity))(member)
+        _check_size(identity[0])
+        with open(path, "rb") as file:
+            return file.read()
+    except (LookupError, FileNotFoundError):
+        raise RecordError(f"missing image: {place}") from None
+    except (Unreadable, binascii.Error) as error:
+        raise RecordError(f"unreadable image: {place}: {error}") from None
+    except OSError as error:
+        raise RecordError(f"unreadable image: {place}: {error.strerror}") from None
+
+
+def _holder(data: str, place: str) -> tuple[str, Stamp]:
+    name = place.partition("//")[0]
+    if name.startswith("/") or ".." in name.split("/"):
+        raise RecordError(f"image outside the data folder: {posixpath.basename(name)}")
+    if (path := locate(data, name)) is None:
+        raise RecordError(f"missing image: {place}")
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise RecordError(f"unreadable image: {place}: not a regular file")
+    return path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=16)
+def _spellings(folder: str, _changed: int) -> dict[str, str]:
+    return {composed(name): name for name in sorted(os.listdir(folder)) if not name.isascii()}
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MEMBER:
+        raise Unreadable(f"larger than {MAX_MEMBER >> 20} MiB")
+
+
+def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
+    with open(path, "rb") as file:
+        compressed = streams.is_compressed(file)
+        head = next(streams.blocks(file), b"")
+    if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        return _Cells(path)
+    is_tar = head[257:262] == b"ustar" or ".tar" in os.path.basename(path)
+    cursor = Cursor.over(path, streams.blocks if is_tar else streams.text_blocks)
+
+    def read(member: str) -> bytes:
+        offset, size = _index(path, identity, is_tar)[member]
+        _check_size(size)
+        with open(path, "rb") as file:
+            stream = cursor if compressed or (not is_tar and streams.wide_encoding(head)) else file
+            stream.seek(offset)
+            content = stream.read(size)
+        return content if is_tar else _from_base64(_unescaped(content))
+
+    return read
+
+
+@lru_cache(maxsize=32)
+def _index(path: str, _identity: Stamp, is_tar: bool) -> dict[str, tuple[int, int]]:
+    """Each member's offset and size in the decompressed file."""
+    with open(path, "rb") as file:
+        if is_tar:
+            return {
+                composed(entry.name): (entry.offset_data, entry.size) for entry, _ in streams.members(file)
+            }
+        return dict(_uris(file))
+
+
+def _uris(file: BinaryIO) -> Iterator[tuple[str, tuple[int, int]]]:
+    content = streams.text_blocks(file)
+    buffer, offset, more = b"", 0, True
+    while more:
+        block = next(content, None)
+        more, buffer = block is not None, buffer + (block or b"")
+        done = max(len(buffer) - len(";base64"), 0)
+        for match in _PAYLOAD.finditer(buffer):
+            if more and match.end() == len(buffer) and len(match[1]) <= MAX_MEMBER:
+                done = match.start()
+            else:
+                yield _member(_unescaped(match[1])), (offset + match.start(1), len(match[1]))
+        buffer, offset = buffer[done:], offset + done
+
+
+def _unescaped(payload: bytes) -> bytes:
+    payload = re.sub(rb"\\u00(\w\w)", lambda match: bytes.fromhex(match[1].decode()), payload)
+    return payload.replace(b"\\/", b"/").replace(b"\\n", b"").replace(b"\\r", b"")
+
+
+def _member(payload: bytes) -> str:
+    return "data:" + xxh3_128_hexdigest(payload.translate(None, b"\r\n"))
+
+
+def _from_base64(payload: bytes) -> bytes:
+    return binascii.a2b_base64(payload.replace(b"-", b"+").replace(b"_", b"/") + b"==")
+
+
+class _Cells:
+    """Reads the cells of a Parquet or Arrow file, and keeps its position between them."""
+
+    NEAR = 1024  # rows that are quicker read through than skipped by starting again
+
+    def __init__(self, path: str) -> None:
+        self.path, self.column, self.first = path, "", 0
+        self.batch: Any = ()
+        self.batches: Iterator[tuple[int, Any]] = iter(())
+
+    def __call__(self, member: str) -> bytes:
+        number, column, *keys = map(unquote, member.split("/"))
+        row = int(number)
+        if column != self.column or not self.first <= row < self.first + self.NEAR:
+            self.column, self.first, self.batch, self.batches = column, 0, (), self._from(row)
+        while row >= self.first + len(self.batch):
+            self.first, self.batch = next(self.batches, (0, ()))
+            if not len(self.batch):
+                self.column = ""
+                raise KeyError(member)
+        value = self.batch.column(column)[row - self.first].as_py()
+        for key in keys:
+            value = value[int(key)] if isinstance(value, list | tuple) else (value or {})[key]
+        if not isinstance(value, str | bytes):
+            raise KeyError(member)
+        return value if isinstance(value, bytes) else _from_base64(value.partition(",")[2].encode())
+
+    def _from(self, row: int) -> Iterator[tuple[int, Any]]:
+        with open(self.path, "rb") as file:
+            yield from streams.batches(file, [self.column], row)

@@ -1,0 +1,72 @@
+"""Arrow tables to and from plain values. `pa.array` and `to_numpy` would import pandas, which is slow."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokloom.core.arrays import Array, offsets_of
+
+
+def table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:
+    """A table from a list, an array or an Arrow column for each field.
+
+    Fields are numbers, strings (given as `str` or as UTF-8 bytes) or lists of those. None is null.
+    """
+    return pa.Table.from_arrays([_column(columns[field.name], field.type) for field in schema], schema=schema)
+
+
+def numbers(column: pa.Array | pa.ChunkedArray, null: int = -1) -> Array:
+    """(N,) in the column's own dtype, and not to be written to. Nulls become `null`."""
+    dtype = _dtype(column.type)
+    parts = []
+    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
+        if len(chunk):
+            valid, data = chunk.buffers()
+            span = slice(chunk.offset, chunk.offset + len(chunk))
+            values = np.frombuffer(data, dtype, span.stop)[span]
+            if chunk.null_count:
+                present = np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[span]
+                values = np.where(present, values, dtype.type(null))
+            parts.append(values)
+    return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+
+
+def _dtype(kind: pa.DataType) -> np.dtype[Any]:
+    letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
+    return np.dtype(f"{letter}{kind.bit_width // 8}")
+
+
+def _column(values: Any, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    nested = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    valid = children = None
+    if not isinstance(values, np.ndarray) and None in values:
+        valid = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
+        values = [(0 if numeric else b"") if value is None else value for value in values]
+    buffers: list[Array | bytes]
+    if numeric:
+        buffers = [np.ascontiguousarray(values, _dtype(kind))]
+    elif nested:
+        buffers = [_offsets(values, kind)]
+        children = [_column(list(chain.from_iterable(values)), kind.value_type)]
+    else:
+        # A file name that is not UTF-8 holds surrogates, which Arrow cannot.
+        values = [
+            text.encode(errors="backslashreplace") if isinstance(text, str) else text for text in values
+        ]
+        buffers = [_offsets(values, kind), b"".join(values)]
+    return pa.Array.from_buffers(kind, len(values), [valid, *map(pa.py_buffer, buffers)], children=children)
+
+
+def _offsets(values: Sequence[Any], kind: pa.DataType) -> Array:
+    offsets = offsets_of(list(map(len, values)))
+    if str(kind).startswith("large_"):
+        return offsets
+    if offsets[-1] >= 2**31:
+        raise OverflowError(f"too much for one column of {kind}")
+    return offsets.astype(np.int32)
