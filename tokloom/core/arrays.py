@@ -37,6 +37,14 @@ class Ragged(NamedTuple):
         flat = [np.asarray(entry, dtype).reshape(-1) for entry in entries]
         return cls(np.concatenate([np.empty(0, dtype), *flat]), offsets_of([len(entry) for entry in flat]))
 
+    @classmethod
+    def join(cls, parts: Sequence["Ragged"], dtype: DTypeLike) -> "Ragged":
+        """Several ragged arrays' entries, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        values = np.concatenate([np.empty(0, dtype), *(part.values for part in parts)])
+        return cls(values, offsets_of(np.concatenate([values[:0], *(part.lengths for part in parts)])))
+
     @property
     def lengths(self) -> Array:
         return np.diff(self.offsets)

@@ -1,0 +1,157 @@
+"""A conversation as the text that the model's chat template makes of it."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tokloom.core.errors import RecordError, UserError, first_line
+from tokloom.core.record import Conversation, ToolCall, Turn
+
+Message = dict[str, Any]
+
+# For a tokenizer that has none.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
+)
+# A template that prints today's date would give other bytes tomorrow.
+TEMPLATE_DATE = datetime(2025, 1, 1)
+# Where a template knows no images, this stands in the text for one.
+OWN_IMAGE = "\ufdef"
+IMAGE_MARKUP = (
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    "<start_of_image>",
+    "<|image|>",
+    "<image>",
+    "[IMG]",
+    "<IMG_CONTEXT>",
+)
+
+
+class _Generation(Extension):
+    """Some templates mark answers with `{% generation %}`, which only has to be let through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+@dataclass(frozen=True)
+class Template:
+    """A compiled template, and what trying it out showed it to understand."""
+
+    jinja: Callable[..., str]
+    typed: bool  # takes content as a list of parts
+    image: str  # what it writes for an image
+    definitions: bool
+    calls: bool
+    tool_role: bool
+
+    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
+        try:
+            return self.jinja(messages=messages, tools=tools, add_generation_prompt=prompt)
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RecordError(f"the chat template refused it: {first_line(error)}") from error
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """The conversation with whatever this template would ignore moved into its text."""
+        turns, tools = list(conversation.turns), conversation.tools
+        if tools and not self.definitions:
+            text = "\n".join(["<tools>", *map(_to_json, tools), "</tools>"])
+            system = turns.pop(0).parts if turns[0].role == "system" else ()
+            turns, tools = [Turn("system", _with_text(system, text, "\n\n")), *turns], ()
+        for at, turn in enumerate(turns):
+            if turn.calls and not self.calls:
+                text = "\n".join(map(_call_text, turn.calls))
+                turns[at] = Turn(turn.role, _with_text(turn.parts, text, "\n"))
+            elif turn.role == "tool" and not self.tool_role:
+                turns[at] = Turn("user", ("<tool_response>\n", *turn.parts, "\n</tool_response>"))
+        return Conversation(tuple(turns), tools)
+
+    def message(self, turn: Turn) -> Message:
+        message: Message = {"role": turn.role}
+        if self.typed:
+            own = {"type": "text", "text": OWN_IMAGE}
+            image = own if self.image == OWN_IMAGE else {"type": "image"}
+            parts = turn.parts or ("",)
+            message["content"] = [image if part is None else {"type": "text", "text": part} for part in parts]
+        else:
+            message["content"] = "".join(OWN_IMAGE if part is None else part for part in turn.parts)
+        if turn.calls:
+            calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
+            message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        return message
+
+
+def _call_text(call: ToolCall) -> str:
+    return f"<tool_call>\n{_to_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
+
+
+def _with_text(parts: tuple[str | None, ...], text: str, gap: str) -> tuple[str | None, ...]:
+    if parts and parts[-1]:
+        return (*parts[:-1], parts[-1] + gap + text)
+    return (*(part for part in parts if part != ""), text)
+
+
+def compile_template(source: str | None, special_tokens: Mapping[str, str]) -> Template:
+    """Compile it in the sandbox and with the helpers that transformers gives templates, then try it out."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
+    try:
+        jinja = environment.from_string(source or PLAIN_TEMPLATE).render
+    except TemplateSyntaxError as error:
+        where = f"line {error.lineno} of the chat template"
+        raise UserError(f"tokenise.chat_template: {where}: {error.message}; name a sound one") from error
+
+    def tried(template: Template, *turns: Turn, tools: list[Any] | None = None) -> str:
+        try:
+            return template.render([template.message(turn) for turn in turns], tools)
+        except RecordError:
+            return ""
+
+    ask, answer = Turn("user", ("Q-probe",)), Turn("assistant", ("A-probe",))
+    parts, strings = (Template(jinja, typed, "", True, True, True) for typed in (True, False))
+    as_parts = tried(parts, ask, answer)
+    pictured = tried(parts, Turn("user", (None, "Q-probe")), answer)
+    image = next((mark for mark in IMAGE_MARKUP if mark in pictured and mark not in as_parts), OWN_IMAGE)
+    # Given a list, a text-only template raises or prints the list.
+    takes_parts = "A-probe" in as_parts and "'type'" not in as_parts
+    probe = (
+        parts
+        if takes_parts and (image != OWN_IMAGE or "A-probe" not in tried(strings, ask, answer))
+        else strings
+    )
+
+    call = Turn("assistant", (), (ToolCall("call_probe", {"x": 1}),))
+    schema = {"name": "tool_probe", "description": "", "parameters": {"type": "object", "properties": {}}}
+    calls = "call_probe" in tried(probe, ask, call)
+    result = tried(probe, ask, call if calls else answer, Turn("tool", ("R-probe",)), answer)
+    return Template(
+        jinja,
+        typed=probe.typed,
+        image=image if probe.typed else OWN_IMAGE,
+        definitions="tool_probe"
+        in tried(probe, ask, answer, tools=[{"type": "function", "function": schema}]),
+        calls=calls,
+        tool_role="R-probe" in result,
+    )
