@@ -1,0 +1,73 @@
+"""A model's files, in a folder or on the hub, read without importing transformers."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokloom.core import files
+from tokloom.core.errors import UserError, first_line
+
+
+class Checkpoint(NamedTuple):
+    given: str  # as the user wrote it
+    source: str  # an absolute folder, or a name on the hub
+    revision: str | None = None
+
+    @classmethod
+    def of(cls, model: str) -> "Checkpoint":
+        """`model` is a folder, a hub name or NAME@REVISION."""
+        path = files.absolute(model)
+        if os.path.isdir(path):
+            return cls(model, path)
+        if os.path.exists(path) or model.startswith((".", "/", "~", "models/")):
+            raise UserError(
+                f"encode.model: {model} is not a folder; give the model's folder, or its hub name"
+            )
+        name, _, revision = model.partition("@")
+        return cls(model, name, revision or None)
+
+    def error(self, message: str) -> UserError:
+        return UserError(f"encode.model: {self.given} {message}")
+
+    def identity(self) -> str:
+        """Names the weights, wherever they lie: a folder's digest, or NAME@COMMIT."""
+        if os.path.isabs(self.source):
+            return files.tree_digest(Path(self.source))
+        config = self._find("config.json")
+        return f"{self.source}@{config.parent.name if config else self.revision}"
+
+    def read(self, name: str) -> dict[str, Any]:
+        """One of its JSON files; empty if it has none of that name."""
+        path = self._find(name)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise self.error(f"has a {name} that is not JSON ({error}); download it again") from error
+        if not isinstance(content, dict):
+            raise self.error(f"has a {name} that is not a JSON object; download it again")
+        return content
+
+    def image_config(self) -> dict[str, Any]:
+        """The image processor's settings, from either of the files in which transformers keeps them."""
+        nested = self.read("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.read("preprocessor_config.json")
+
+    def _find(self, name: str) -> Path | None:
+        if os.path.isabs(self.source):
+            path = Path(self.source, name)
+            return path if path.is_file() else None
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        try:
+            # What the cache knows, also that a file does not exist, is not asked of the hub again.
+            known = try_to_load_from_cache(self.source, name, revision=self.revision)
+            found = known or hf_hub_download(self.source, name, revision=self.revision)
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise self.error(
+                f"is not a folder, and the hub did not give its {name} ({first_line(error)}); check the name, "
+                "your connection and, for a gated model, `hf auth login`"
+            ) from error
+        return Path(found) if isinstance(found, str) else None
