@@ -1,0 +1,59 @@
+"""The demo data: the photos that scikit-image installs, with model-written texts about them."""
+
+import json
+import shutil
+import uuid
+from importlib.util import find_spec
+from pathlib import Path
+
+from tokloom.core import files
+from tokloom.core.errors import UserError, missing_extra
+from tokloom.core.terminal import plural
+
+TEXTS = Path(__file__).with_name("demo_texts")
+
+
+def build_demo(folder: Path) -> str:
+    """Make `folder` hold exactly the demo, and return a summary. It appears whole or not at all."""
+    captions = (TEXTS / "captions.jsonl").read_bytes().splitlines()
+    photos = _find_photos({json.loads(line)["image"] for line in captions})
+    _place({**photos, **{path.name: path for path in TEXTS.iterdir()}}, folder.resolve())
+    conversations = json.loads((TEXTS / "conversations.json").read_bytes())
+    documents = (TEXTS / "corpus.jsonl").read_bytes().splitlines()
+    return (
+        f"demo: {plural(len(photos), 'photo')}, {plural(len(captions), 'caption')}, "
+        f"{plural(len(conversations), 'conversation')} and {plural(len(documents), 'document')}"
+    )
+
+
+def _find_photos(names: set[str]) -> dict[str, Path]:
+    # Importing skimage is slow, and its loaders download what they miss.
+    spec = find_spec("skimage")
+    if spec and spec.origin:
+        photos = {name: Path(spec.origin).with_name("data") / Path(name).name for name in names}
+        if all(path.is_file() for path in photos.values()):
+            return photos
+    raise missing_extra("scikit-image", "demo")
+
+
+def _place(sources: dict[str, Path], folder: Path) -> None:
+    # Runs share the demo in the user's cache, so one builds at a time and a whole copy is left alone.
+    with files.locked(folder.parent, wait=30):
+        held = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
+        others = sorted(name for name in held - sources.keys() if "/." not in f"/{name}")
+        if others or folder.is_file():
+            stranger = folder / others[0] if others else folder
+            raise UserError(f"{stranger} is not part of the demo, which would replace it; move it elsewhere")
+        if held == sources.keys() and all(
+            (folder / name).read_bytes() == source.read_bytes() for name, source in sources.items()
+        ):
+            return
+        partial = folder.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            (partial / "images").mkdir(parents=True)
+            for name, source in sources.items():
+                shutil.copyfile(source, partial / name)
+            files.remove(folder)
+            partial.rename(folder)
+        finally:
+            files.remove(partial)
