@@ -67,7 +67,7 @@ class Checkpoint(NamedTuple):
             return None
         except (OSError, ValueError) as error:
             raise self.error(
-                f"is not a folder, and the hub did not give its {name} ({first_line(error)}); check the name, "
-                "your connection and, for a gated model, `hf auth login`"
+                f"is not a folder, and the hub did not give its {name} ({first_line(error)}); check the "
+                "name, your connection and, for a gated model, `hf auth login`"
             ) from error
         return Path(found) if isinstance(found, str) else None

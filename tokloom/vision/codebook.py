@@ -1,5 +1,6 @@
 """A codebook of 8x8 pixel blocks: k-means in whole numbers, so that it is the same on every machine."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,7 +26,7 @@ _CHUNK = 2**14  # blocks that are searched together
 
 def choose(names: Iterable[str], seed: int) -> list[str]:
     """The images to fit on. New data displaces few of them, and their order does not matter."""
-    return sorted(names, key=lambda name: (xxh3_64_intdigest(name, seed), name))[:FIT_IMAGES]
+    return sorted(names, key=lambda name: (xxh3_64_intdigest(os.fsencode(name), seed), name))[:FIT_IMAGES]
 
 
 def fit(pictures: Iterable[Array], size: int, seed: int) -> Array:
@@ -119,7 +120,7 @@ def _nearest(codes: Array, sample: Array) -> Array:
         norms = np.einsum("ij,ij->i", points, points).astype(np.int64) - 1
         totals = chunk.sum(axis=1, dtype=np.int64)
         home = np.searchsorted(highs[:-1], totals)
-        best = np.full(len(chunk), 2**50)  # distance * MAX_CODES + code
+        best: Array = np.full(len(chunk), 2**50)  # distance * MAX_CODES + code
 
         def visit(band: int, wanted: Array) -> None:
             rows = np.flatnonzero(wanted)

@@ -63,9 +63,8 @@ def describe(settings: EncodeSettings, budget: int | None) -> Encoding:
     checkpoint = Checkpoint.of(settings.model)
     family = FAMILIES[model_type(checkpoint)]
     if settings.encoder not in family.encoders:
-        raise checkpoint.error(
-            f"does not serve the {settings.encoder} encoder; set encode.encoder: {' or '.join(family.encoders)}"
-        )
+        served = " or ".join(family.encoders)
+        raise checkpoint.error(f"does not serve the {settings.encoder} encoder; set encode.encoder: {served}")
     image = PROCESSORS[processor_name(checkpoint)] | _given(checkpoint.image_config())
     found = Files(checkpoint.read("config.json"), image, checkpoint.read("processor_config.json"))
     try:
