@@ -3,6 +3,7 @@
 The Python loops here run once a pattern, so their cost hardly grows with the number of examples.
 """
 
+import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
@@ -81,19 +82,22 @@ def deal(patterns: list[Pattern], order: Array) -> Ragged:
 class Shelf:
     """The kinds with one image count, searchable by length."""
 
-    def __init__(self, kinds: list[int], lengths: list[int], counts: list[int]) -> None:
-        self.kinds, self.counts = kinds, counts
+    def __init__(self, kinds: list[int], lengths: list[int], counts: list[int], used_up: list[bool]) -> None:
+        self.kinds, self.counts, self.used_up = kinds, counts, used_up
         self.lengths = [lengths[kind] for kind in kinds]
-        self.below = list(range(-1, len(kinds) - 1))  # skips the kinds that are used up
+        self.below = list(range(-1, len(kinds) - 1))  # learns to skip the kinds that are used up
 
     def longest(self, room: int) -> int:
         """The longest kind left that fits, or -1."""
-        start = at = bisect_right(self.lengths, room) - 1
-        while at >= 0 and not self.counts[self.kinds[at]]:
-            at = self.below[at]
-        while start > at:
-            self.below[start], start = at, self.below[start]
-        return self.kinds[at] if at >= 0 else -1
+        kinds, below = self.kinds, self.below
+        at = bisect_right(self.lengths, room) - 1
+        while at >= 0 and not self.counts[kinds[at]]:
+            lower = below[at]
+            # A kind whose last copies are in the open row may yet be put back, so it is not skipped for good.
+            if lower >= 0 and self.used_up[kinds[lower]]:
+                below[at] = below[lower]
+            at = below[at]
+        return kinds[at] if at >= 0 else -1
 
 
 class Stock:
@@ -106,15 +110,19 @@ class Stock:
         groups: dict[int, list[int]] = {}
         for kind, images in enumerate(self.images):
             groups.setdefault(images, []).append(kind)
-        self.shelves = {images: Shelf(groups[images], self.lengths, self.counts) for images in sorted(groups)}
+        self.used_up = [False] * len(counts)
+        self.shelves = {n: Shelf(groups[n], self.lengths, self.counts, self.used_up) for n in sorted(groups)}
         self.row: list[int] = []
         self.room, self.slots = self.max_len, self.max_images
 
     def longest(self, room: int) -> int:
         """The longest kind left within `room` and the row's free image slots, or -1."""
-        return max(
-            shelf.longest(room) if images <= self.slots else -1 for images, shelf in self.shelves.items()
-        )
+        found = -1
+        for images, shelf in self.shelves.items():
+            if images > self.slots:
+                break
+            found = max(found, shelf.longest(room))
+        return found
 
     def fitting(self, kind: int) -> int:
         """How many of a kind the row can still take."""
@@ -127,19 +135,26 @@ class Stock:
         self.room -= self.lengths[kind] * copies
         self.slots -= self.images[kind] * copies
 
-    def close(self) -> Pattern:
-        """Repeat the row as often as the stock allows, and start another."""
+    def put_back(self) -> None:
+        kind = self.row.pop()
+        self.counts[kind] += 1
+        self.room += self.lengths[kind]
+        self.slots += self.images[kind]
+
+    def close(self, most: int = sys.maxsize) -> Pattern:
+        """Repeat the row as often as the stock allows, to `most` rows in all, and start another."""
         row, uses = self.row, Counter(self.row)
-        more = min(self.counts[kind] // copies for kind, copies in uses.items())
+        more = min(most - 1, *(self.counts[kind] // copies for kind, copies in uses.items()))
         for kind, copies in uses.items():
             self.counts[kind] -= copies * more
+            self.used_up[kind] = not self.counts[kind]
         self.left -= len(row) * (more + 1)
         self.row, self.room, self.slots = [], self.max_len, self.max_images
         return Pattern(row, more + 1)
 
 
-def fill_rows(histogram: Histogram, fill: Callable[[Stock], None]) -> list[Pattern]:
-    stock, patterns = Stock(histogram), []
+def fill_rows(stock: Stock, fill: Callable[[Stock], None]) -> list[Pattern]:
+    patterns = []
     while stock.left:
         fill(stock)
         patterns.append(stock.close())

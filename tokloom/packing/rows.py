@@ -85,14 +85,14 @@ def check_options(strategy: str, max_len: int, max_images: int | None) -> None:
         )
     if not isinstance(strategy, str) or strategy not in STRATEGIES:
         raise UserError(f"unknown strategy {strategy!r}; {nearest(strategy, STRATEGIES)}")
-    check_positive("max_len", max_len)
+    check_integer("max_len", max_len)
     if max_images is not None:
-        check_positive("max_images", max_images)
+        check_integer("max_images", max_images)
 
 
-def check_positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= LIMIT:
-        raise UserError(f"{name} is {value!r}; give an integer from 1 to {LIMIT:,}")
+def check_integer(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= LIMIT:
+        raise UserError(f"{name} is {value!r}; give an integer from {least} to {LIMIT:,}")
 
 
 def _counts(name: str, given: Iterable[int], budget_name: str, budget: int | None) -> Array:
@@ -101,11 +101,13 @@ def _counts(name: str, given: Iterable[int], budget_name: str, budget: int | Non
         values = np.asarray(given if hasattr(given, "__array__") else list(given))
     except (TypeError, ValueError) as error:
         raise UserError(wanted) from error
-    if values.ndim != 1 or (len(values) and values.dtype.kind not in "iu"):
+    if values.shape == (0,):
+        return values.astype(np.int64)
+    if values.ndim != 1 or values.dtype.kind not in "iu":
         raise UserError(f"{wanted}, but is {values.dtype} of shape {values.shape}")
-    if len(values) and values.min() < 0:
+    if values.min() < 0:
         raise UserError(f"{name}[{values.argmin()}] is {values.min()}; a count cannot be negative")
-    over = np.flatnonzero(values > (budget or LIMIT)) if len(values) else []
+    over = np.flatnonzero(values > (budget or LIMIT))
     if len(over):
         raise UserError(
             f"{name}[{over[0]}] is {values[over[0]]:,}, more than {budget_name} {budget or LIMIT:,} "

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tokloom.core.arrays import Array, Ragged, offsets_of
-from tokloom.packing.histogram import Items, count_kinds, deal, fill_rows, longest_first, stable_order
+from tokloom.packing.fewest import fewest_rows
+from tokloom.packing.histogram import Items, Stock, count_kinds, deal, fill_rows, longest_first, stable_order
 
 
 def one_each(items: Items) -> Ragged:
@@ -33,11 +34,12 @@ def _reach(sizes: Array, budget: int) -> Array:
 def binpack(items: Items) -> Ragged:
     """First-fit decreasing."""
     histogram, order = count_kinds(_without_idle_images(items))
-    return deal(fill_rows(histogram, longest_first), order)
+    return deal(fill_rows(Stock(histogram), longest_first), order)
 
 
 def best(items: Items) -> Ragged:
-    return binpack(items)
+    histogram, order = count_kinds(_without_idle_images(items))
+    return deal(fewest_rows(histogram, items.lower_bound), order)
 
 
 def _without_idle_images(items: Items) -> Items:
