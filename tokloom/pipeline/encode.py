@@ -20,6 +20,7 @@ from tokloom.vision import codebook
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import CODEBOOK, Encoding
 from tokloom.vision.geometry import grid_of, shape_of, tokens_of
+from tokloom.vision.reading import positions
 
 
 class Listed(NamedTuple):
@@ -76,7 +77,7 @@ def _task(encoder: Encoder, data: str, images: list[Listed]) -> Task:
     grids = (grid_of(encoding, image.width, image.height) for image in images)
     stored = sum(math.prod(shape_of(encoding, grid)) for grid in grids)
     decoded = max((image.width * image.height for image in images), default=0)
-    return Task(key, (encoder, data, images), 0 if encoding.lazy else 3 * stored + 8 * decoded)
+    return Task(key, (encoder, data, images), 0 if encoding.lazy else 4 * stored + 8 * decoded)
 
 
 def _fitted_codebook(run: Run, encoder: Encoder, images: Store) -> str:
@@ -84,13 +85,17 @@ def _fitted_codebook(run: Run, encoder: Encoder, images: Store) -> str:
     seed, chosen = run.settings.seed, dict[str, Listed]()
     for shard in _shards(images):
         chosen |= {image.hash: image for image in shard if SPLITS[image.split] == "train"}
-        chosen = {name: chosen[name] for name in codebook.choose(chosen, seed)}
+        names = set(codebook.choose(chosen, seed))
+        # They stay in the listed order, the only quick one in a compressed archive.
+        chosen = {name: image for name, image in chosen.items() if name in names}
     if not chosen:
         raise UserError(
             "encode: no image is in the training split, so no codebook can be fitted; lower sample.val_share "
             "and sample.test_share, or name a saved one in encode.codebook"
         )
-    task = Task([encoder.encoding, seed, list(chosen)], (encoder, str(run.data), list(chosen.values()), seed))
+    task = Task(
+        [encoder.encoding, seed, sorted(chosen)], (encoder, str(run.data), list(chosen.values()), seed)
+    )
     (result,) = run.runner.map(_fit_codebook, [task], libraries=("pillow",), in_process=True)
     return f"{result.folder}/{CODEBOOK}"
 
@@ -131,29 +136,24 @@ def _read(data: str, image: Listed) -> bytes:
 
 def _summary(encoding: Encoding, store: Store) -> str:
     tokens, grids = store.column("tokens"), store.column("grid")
-    good, failed = tokens > 0, int((tokens == 0).sum())
-    parts = [f"{plural(len(store), 'image')} to {encoding.encoder}"]
+    parts, good = [f"{plural(len(store), 'image')} to {encoding.encoder}"], tokens > 0
     if good.any():
-        stored = [shard.files["values.npy"] for shard in store.shards if not encoding.lazy]
+        largest = int(tokens.argmax())
+        shape = shape_of(encoding, grids[largest])
         if encoding.encoder == "features":
-            width = sum(math.prod(file.shape or ()) for file in stored) // int(tokens.sum())
-            shape: tuple[int, ...] = (int(tokens.max()), width)
+            shape = positions(encoding, store.entry(largest, "values"), grids[largest]).shape
         elif encoding.encoder == "codes":
-            shape = tuple(grids[tokens.argmax(), 1:].tolist())
-        else:
-            shape = shape_of(encoding, grids[tokens.argmax()])
-        size = (
-            f"{sum(file.size for file in stored) / 1e6:,.1f} MB of {stored[0].dtype}"
-            if stored
-            else "sizes only"
-        )
-        parts += [f"the largest {shape}", f"{_span(tokens[good])} tokens each", size]
-        if encoding.encoder == "patches":
-            parts.insert(2, f"{_span(grids[good].prod(axis=1))} patches")
+            shape = tuple(grids[largest, 1:].tolist())
+        patches = f"{_span(grids[good].prod(axis=1))} patches and " if encoding.encoder == "patches" else ""
+        parts += [f"the largest {shape}", f"{patches}{_span(tokens[good])} tokens each"]
     if encoding.codebook_size:
         parts.append(f"a codebook of {encoding.codebook_size:,}")
-    if failed:
-        parts.append(f"{failed:,} could not be encoded")
+    if stored := [shard.files["values.npy"] for shard in store.shards if not encoding.lazy]:
+        parts.append(f"{sum(file.size for file in stored) / 1e6:,.1f} MB of {stored[0].dtype}")
+    else:
+        parts.append("only their sizes stored")
+    if not good.all():
+        parts.append(f"{(~good).sum():,} could not be encoded")
     return ", ".join(parts)
 
 

@@ -27,15 +27,23 @@ class Checkpoint(NamedTuple):
         name, _, revision = model.partition("@")
         return cls(model, name, revision or None)
 
+    @property
+    def local(self) -> bool:
+        return os.path.isabs(self.source)
+
     def error(self, message: str) -> UserError:
         return UserError(f"encode.model: {self.given} {message}")
 
     def identity(self) -> str:
         """Names the weights, wherever they lie: a folder's digest, or NAME@COMMIT."""
-        if os.path.isabs(self.source):
-            return files.tree_digest(Path(self.source))
-        config = self._find("config.json")
-        return f"{self.source}@{config.parent.name if config else self.revision}"
+        return (
+            files.tree_digest(Path(self.source)) if self.local else f"{self.source}@{self.pinned().revision}"
+        )
+
+    def pinned(self) -> "Checkpoint":
+        """At the commit that its files come from now, so that the weights come from the same one."""
+        config = None if self.local else self._find("config.json")
+        return self._replace(revision=config.parent.name) if config else self
 
     def read(self, name: str) -> dict[str, Any]:
         """One of its JSON files; empty if it has none of that name."""
@@ -50,11 +58,15 @@ class Checkpoint(NamedTuple):
 
     def image_config(self) -> dict[str, Any]:
         """The image processor's settings, from either of the files in which transformers keeps them."""
+        own = self.read("preprocessor_config.json")
+        # Saving over a folder can leave that file stale. The hub is not asked, as it may be out of reach.
+        if own and not self.local:
+            return own
         nested = self.read("processor_config.json").get("image_processor")
-        return nested if isinstance(nested, dict) else self.read("preprocessor_config.json")
+        return nested if isinstance(nested, dict) else own
 
     def _find(self, name: str) -> Path | None:
-        if os.path.isabs(self.source):
+        if self.local:
             path = Path(self.source, name)
             return path if path.is_file() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
@@ -66,6 +78,10 @@ class Checkpoint(NamedTuple):
         except errors.RemoteEntryNotFoundError:
             return None
         except (OSError, ValueError) as error:
+            # A mirror gives a bare 404 both for a missing file and for a missing model.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == 404 and name != "config.json":
+                return None
             raise self.error(
                 f"is not a folder, and the hub did not give its {name} ({first_line(error)}); check the "
                 "name, your connection and, for a gated model, `hf auth login`"

@@ -42,11 +42,10 @@ PROCESSORS: dict[str, Config] = {
 
 
 class Files(NamedTuple):
-    """A model's configuration: its own, its image processor's, and that of the processor round that."""
+    """A model's configuration: its own, and its image processor's with the defaults filled in."""
 
     model: Config
     image: Config
-    processor: Config
 
 
 class Family(NamedTuple):
@@ -66,7 +65,9 @@ def describe(settings: EncodeSettings, budget: int | None) -> Encoding:
         served = " or ".join(family.encoders)
         raise checkpoint.error(f"does not serve the {settings.encoder} encoder; set encode.encoder: {served}")
     image = PROCESSORS[processor_name(checkpoint)] | _given(checkpoint.image_config())
-    found = Files(checkpoint.read("config.json"), image, checkpoint.read("processor_config.json"))
+    found = Files(checkpoint.read("config.json"), image)
+    if not image.get("do_resize", True):
+        raise checkpoint.error("does not resize images, so nothing bounds their size; set its do_resize")
     try:
         geometry = family.geometry(found, settings.encoder, budget)
         encoding = Encoding(
@@ -136,7 +137,7 @@ def _at_least(budget: int | None, least: int, what: str) -> None:
 def _plain_patches(settings: EncodeSettings, budget: int | None) -> Encoding:
     # With no model there is no size of its own to stay under, so a budget alone decides.
     image = PROCESSORS["Qwen2VL"] | ({"max_pixels": 2**62} if budget else {})
-    geometry = _patches(Files({}, image, {}), "patches", budget)
+    geometry = _patches(Files({}, image), "patches", budget)
     return Encoding("patches", "qwen", geometry, BICUBIC, _colours(image), settings.lazy)
 
 
@@ -160,11 +161,9 @@ def _patches(found: Files, encoder: str, budget: int | None) -> Patches:
 
 
 def _tiles(found: Files, encoder: str, budget: int | None) -> Tiles:
-    image, tokens = found.image, found.processor.get("image_seq_len")
+    model, image = found
     side = image.get("max_image_size", {}).get("longest_edge", 364)
-    tokens = (
-        tokens or (side // found.model["vision_config"]["patch_size"] // found.model["scale_factor"]) ** 2
-    )
+    tokens = (side // model["vision_config"]["patch_size"] // model["scale_factor"]) ** 2
     _at_least(budget, tokens, "the positions of one tile")
     most = budget // tokens if budget else None
     return Tiles(side, tokens, image["size"]["longest_edge"], image["do_image_splitting"], most)

@@ -39,7 +39,7 @@ class Encoder(NamedTuple):
         """Reads configuration files, but loads no weights."""
         encoding = describe(settings, image_max_len)
         if encoding.model and settings.model:
-            return cls(encoding, Checkpoint.of(settings.model), settings.device, batch_size)
+            return cls(encoding, Checkpoint.of(settings.model).pinned(), settings.device, batch_size)
         return cls(encoding).with_codebook(settings.codebook) if settings.codebook else cls(encoding)
 
     @property

@@ -74,7 +74,12 @@ def load_tower(checkpoint: Checkpoint, encoding: Encoding, device: str) -> Tower
     # transformers fills in missing weights at random, which would give plausible nonsense.
     if missing := sorted(set(report["missing_keys"]) & module.state_dict().keys()):
         raise checkpoint.error(f"lacks {len(missing)} of its encoder's weights, such as {missing[0]}")
-    module.requires_grad_(False).eval().to(device)
+    try:
+        module.requires_grad_(False).eval().to(device)
+    except (RuntimeError, TypeError) as error:  # too little memory, or a dtype that the device lacks
+        raise checkpoint.error(
+            f"cannot be put on {device} ({first_line(error)}); change encode.device or encode.dtype"
+        ) from error
     return Tower(module, recipe.forward, assert_frozen(module))
 
 
