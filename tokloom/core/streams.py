@@ -88,6 +88,11 @@ def is_compressed(file: BinaryIO) -> bool:
     return _by_magic(_CODECS, _peek(file)) is not None
 
 
+def is_plain_text(file: BinaryIO) -> bool:
+    """Whether `text_blocks` gives the file's own bytes."""
+    return not is_compressed(file) and not wide_encoding(_peek(file))
+
+
 def wide_encoding(head: bytes) -> str | None:
     """The codec of text in UTF-16 or UTF-32."""
     return _by_magic(_WIDE, head)

@@ -1,0 +1,312 @@
+"""What a file is, judged by its first bytes, and what its fields hold, judged by its first rows."""
+
+import itertools
+import re
+from collections import Counter
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from tokloom.core import streams
+from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.core.record import Kind
+from tokloom.core.streams import Unreadable
+from tokloom.sources import delimited, parts, plain
+from tokloom.sources.conversations import conversation
+from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, roles
+from tokloom.sources.layout import MAX_RECORD, Entry, Layout, is_image, split_of_file, stem_and_suffix
+from tokloom.sources.records import MEMBER, NoText, convert, image_path, images_of, is_conversation
+
+PROBE_ROWS = 200
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
+TABLE_SUFFIXES = (".csv", ".tsv", ".psv", ".tab", ".token")
+
+_MAGIC = {
+    rb"PAR1": "parquet",
+    rb"ARROW1|\xff\xff\xff\xff": "arrow",
+    rb"(?s:.{257})ustar(?:\x00| )": "webdataset",
+}
+_BINARY_SUFFIXES = {
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".tar": "webdataset",
+    ".tgz": "webdataset",
+}
+_REFUSED = {
+    rb"PK\x03\x04(?s:.*)xl/|\xd0\xcf\x11\xe0": "a spreadsheet or Office file; save it as CSV",
+    rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a": "an archive; unpack it first",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
+}
+DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *_BINARY_SUFFIXES, ".txt")
+
+
+class NotData(UserError):
+    """A file that is readable, but holds nothing known. A folder may hold such files beside its data."""
+
+
+class Probe(NamedTuple):
+    entry: Entry
+    kind: Kind
+    found: dict[str, str]
+    paths: tuple[str, ...] = ()  # of the first images
+    pictured: bool = False  # most rows name images
+
+
+def probe(data: str, entry: Entry) -> Probe:
+    """`entry.layout` holds the user's settings; the result's holds all else but where the images are."""
+    with parts.opened(data, entry) as file:
+        raw = next(streams.blocks(file), b"")
+        layout = _binary(raw, entry)
+        found = {}
+        if layout is None:
+            blocks = streams.text_blocks(file)
+            head, whole = _head(blocks)
+            layout = _textual(head, whole, entry)
+            found["encoding"] = streams.wide_encoding(raw) or _encoding(head, layout)
+            if layout.format == "txt":
+                return _documents(entry, layout, head, blocks, found)
+    entry = entry._replace(layout=replace(layout, split=split_of_file(entry.file)))
+    try:
+        return _with_fields(data, entry, found)
+    except NotData:
+        if stem_and_suffix(entry.file)[1] == ".txt" and layout.format.startswith("json"):
+            return probe(data, entry._replace(layout=replace(entry.layout, format="txt")))
+        raise
+
+
+def _binary(head: bytes, entry: Entry) -> Layout | None:
+    for magic, what in _REFUSED.items():
+        if re.match(magic, head):
+            raise NotData(f"{entry.file}: {what}")
+    suffix = stem_and_suffix(entry.file)[1]
+    actual = next((name for magic, name in _MAGIC.items() if re.match(magic, head)), None)
+    name = entry.layout.format or actual or _BINARY_SUFFIXES.get(suffix)
+    if name != actual and (actual or name in ("parquet", "arrow")):
+        cure = (
+            f"change {entry.layout.option('format')}" if entry.layout.format else "download or copy it again"
+        )
+        raise Unreadable(f"not {name}{f', but {actual}' if actual else ''}; {cure}")
+    if name not in _MAGIC.values():
+        return None
+    return replace(entry.layout, format=name, numbered=False, legacy=name == "webdataset")
+
+
+def _head(blocks: Any) -> tuple[bytes, bool]:
+    """The first block and as many more as hold a few lines, and whether that is all there is."""
+    head = [next(blocks, b"")]
+    for block in blocks:
+        head.append(block)
+        if sum(part.count(b"\n") for part in head[-2:]) > 2 or sum(map(len, head)) > MAX_RECORD:
+            return b"".join(head), False
+    return b"".join(head), True
+
+
+def _encoding(head: bytes, layout: Layout) -> str:
+    return "windows-1252" if layout.legacy and not head[:-3].isascii() else "utf-8"
+
+
+def _textual(head: bytes, whole: bool, entry: Entry) -> Layout:
+    layout, suffix = entry.layout, stem_and_suffix(entry.file)[1]
+    skip = 3 if head.startswith(b"\xef\xbb\xbf") else 0
+    sample = head[: streams.HEAD]
+    if sample.count(0) * 100 > len(sample) and not layout.format:
+        raise NotData(f"{entry.file}: not text, Parquet, Arrow or a tar; if it is text, save it as UTF-8")
+    returns = b"\r" in head and b"\n" not in head
+    layout = replace(layout, skip=skip, legacy=plain.may_be_legacy(head), returns=returns)
+    head = head.replace(b"\r", b"\n") if returns else head
+    forced = layout.format
+    if forced == "txt" or (not forced and layout.documents != "auto" and suffix == ".txt"):
+        return replace(layout, format="txt")
+    if forced != "csv" and (found := _json(head, whole, layout, suffix)):
+        return found
+    table = forced == "csv" or suffix in TABLE_SUFFIXES
+    if table or not layout.text_only:
+        lines = head if whole else head[: head.rfind(b"\n", 0, 4 * streams.HEAD) + 1] or head
+        may_be = table or re.search(rb"(?i)\.(?:jpe?g|png|webp|gif|bmp|tif)", sample) or _has_header(sample)
+        guess = delimited.guess(lines, layout, "\t" if suffix == ".tsv" else ",") if may_be else None
+        if guess and (table or _is_table(guess)):
+            return guess.layout
+        if table and head[skip:].strip():
+            raise NotData(
+                f"{entry.file}: no header or delimiter found; for plain text set {layout.option('format')} to txt"
+            )
+    return replace(layout, format="txt")
+
+
+def _has_header(sample: bytes) -> bool:
+    return re.match(rb'(?:\xef\xbb\xbf)?\s*"?\w+"?(?: ?[,;|\t] ?"?\w+"?)+\r?\n', sample) is not None
+
+
+def _is_table(guess: delimited.Guess) -> bool:
+    """Whether a file with no table's suffix is one all the same."""
+    wide = len(guess.layout.columns) > 1
+    return wide and guess.regular >= 0.5 and (guess.has_images or guess.names > 1)
+
+
+def _json(head: bytes, whole: bool, layout: Layout, suffix: str) -> Layout | None:
+    forced, body = layout.format, head[layout.skip :].lstrip()
+    claimed = bool(forced) or suffix in JSON_SUFFIXES
+    lines = [line.strip() for line in body[: 4 * streams.HEAD].split(b"\n")[:-1] or body.split(b"\n", 2)[:1]]
+    lines = [line for line in lines if line][:20]
+    closed = sum(line.startswith(b"{") and line.endswith(b"}") for line in lines)
+    several = b"\n" in body.rstrip()
+    if forced == "jsonl":
+        return layout
+    if not claimed and not re.match(rb'(?:\[\s*)?\{\s*"[^"\n]*"\s*:', body):
+        return None
+    if body.startswith(b"[") and forced != "object":
+        skip = len(head) - len(body) + 1
+        first_line = 1 + head.count(b"\n", 0, skip)
+        return replace(layout, format="json", array=True, skip=skip, first_line=first_line, numbered=several)
+    pretty = bool(lines) and lines[0].startswith(b"{") and lines[0][-1:] in b"{[,"
+    per_line = (several and closed * 2 >= len(lines)) or suffix in JSON_SUFFIXES[1:]
+    if forced != "object" and (not body.startswith(b"{") or (per_line and not pretty)):
+        return replace(layout, format="jsonl")
+    if forced != "object" and re.search(rb'\},?\s*\n\{|"\}\{"', body):
+        return replace(layout, format="json")
+    if not claimed and not whole:
+        return None
+    return replace(
+        layout, format="object" if claimed else "json", skip=0 if claimed else layout.skip, numbered=False
+    )
+
+
+def _documents(entry: Entry, layout: Layout, head: bytes, blocks: Any, found: dict[str, str]) -> Probe:
+    documents = layout.documents
+    if documents == "auto":
+        # Beyond the size of one record, a file without a separator is refused whatever is chosen.
+        documents, tail = "file", b""
+        for block in itertools.chain(
+            [head[layout.skip :]], itertools.islice(blocks, MAX_RECORD // streams.BLOCK)
+        ):
+            if plain.SEPARATOR.search(tail + block):
+                documents = "separator"
+                break
+            tail = b" " + block[-32:]
+    split = split_of_file(entry.file, titled=documents == "file")
+    layout = replace(layout, documents=documents, split=split, returns=layout.returns and documents != "file")
+    said = {"separator": "separator (between lines of <|endoftext|>)"}.get(
+        documents, f"{documents} (one per {documents})"
+    )
+    return Probe(entry._replace(layout=layout), Kind.DOCUMENT, {"format": "txt", "documents": said, **found})
+
+
+def _with_fields(data: str, entry: Entry, found: dict[str, str]) -> Probe:
+    first = itertools.islice(parts.cut(data, entry, base=streams.HEAD), 8)
+    every = (row for part in first for _, row in parts.rows(data, part))
+    rows = [row for row in itertools.islice(every, PROBE_ROWS) if isinstance(row, dict)]
+    layout = entry.layout
+    if layout.format == "csv":
+        found["delimiter"] = delimited.DELIMITERS[layout.delimiter]
+    found = {"format": layout.format, **found}
+    if not rows:
+        return Probe(entry, Kind.DOCUMENT, found)
+    keys = tuple(dict.fromkeys(key for row in rows for key in row))
+    try:
+        _check_given(keys, layout)
+        layout = layout if layout.text_only else _with_images(rows, keys, layout)
+        _check_readable(rows, entry.file, layout)
+    except Ambiguous as error:
+        raise UserError(f"{entry.file}: {error}") from None
+    except NoText as error:
+        raise NotData(f"{entry.file}: {error}") from None
+    used = roles(keys, layout.fields, layout.text_only)
+    talks = bool(used.conversation or used.prompt)
+    if layout.format in ("parquet", "arrow") and not talks:
+        layout = replace(layout, columns=(*used.text, *used.image, *used.split, *used.folder))
+    shown = ("conversation", "prompt", "context", "answer", "system", "tools") if talks else ("text",)
+    named = {role: getattr(used, role) for role in (*shown, "image", "split")}
+    found["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
+    images = [_images(row, layout) for row in rows]
+    paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
+    pictured = sum(map(bool, images)) * 2 > len(rows)
+    kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
+    return Probe(entry._replace(layout=layout), kind, found, tuple(paths)[:50], pictured)
+
+
+def _check_given(keys: tuple[str, ...], layout: Layout) -> None:
+    names = set(map(plain_name, keys))
+    for role in ("text", "image", "conversation", "prompt", "answer", "split"):
+        if (name := getattr(layout.fields, role)) and plain_name(name) not in names:
+            raise NoText(
+                f'{layout.option(f"fields.{role}")} is "{name}", which is no field here; {nearest(name, keys)}'
+            )
+
+
+def _with_images(rows: list[dict[str, Any]], keys: tuple[str, ...], layout: Layout) -> Layout:
+    """Settles, by their values, the fields that their names leave open."""
+    used, fields = roles(keys, layout.fields, False), layout.fields
+
+    def mostly(key: str, test: Any) -> bool:
+        values = (row.get(key) for row in rows)
+        return sum(
+            bool(test(value[0] if value and isinstance(value, list) else value)) for value in values
+        ) * 2 > len(rows)
+
+    if not used.image:
+        pictures = [key for key in keys if key not in used.text and mostly(key, _is_picture)]
+        usual = [key for name in MAYBE_IMAGE for key in pictures if plain_name(key) == name]
+        ids = [
+            key
+            for key in keys
+            if plain_name(key) in ("imageid", "imageurl") and "caption" in map(plain_name, keys)
+        ]
+        if len(pictures) > 1 and not usual:
+            both = " and ".join(f'"{key}"' for key in pictures)
+            raise Ambiguous(
+                f"two readings: {both} could each be the image; set {layout.option('fields.image')}"
+            )
+        fields = replace(fields, image=next(iter(usual + pictures + ids), None))
+        used = roles(keys, fields, False)
+    if used.conversation or used.prompt or not used.image:
+        return replace(layout, fields=fields)
+    pictured = sum(any(row.get(key) for key in used.image) for row in rows) * 2 >= len(rows)
+    if not used.text:
+        other = [key for key in keys if key not in used.image + used.split and mostly(key, _is_wording)]
+        if len(other) == 1 and layout.format == "csv":
+            fields = replace(fields, text=other[0])
+        elif not other or layout.fields.image:
+            return replace(layout, fields=fields, expects="images")
+    return replace(layout, fields=fields, expects="captions" if pictured else "")
+
+
+def _is_picture(value: Any) -> bool:
+    return (
+        (isinstance(value, dict) and MEMBER in value) or is_image(value) or str(value)[:11] == "data:image/"
+    )
+
+
+def _is_wording(value: Any) -> bool:
+    """Whether a value could be a caption, rather than a number, an id or an address."""
+    if isinstance(value, dict):
+        return MEMBER not in value and any(map(_is_wording, value.values()))
+    return isinstance(value, str) and not re.fullmatch(r"[\W\d]*|[!-~]*[\d/_][!-~]*", value)
+
+
+def _check_readable(rows: list[dict[str, Any]], file: str, layout: Layout) -> None:
+    """A fault that most rows share lies in the settings, and is said once."""
+    faults: list[RecordError] = []
+    for row in rows:
+        try:
+            list(convert(row, file, layout))
+        except (Ambiguous, NoText) as error:
+            faults.append(error)
+        except (RecordError, UnicodeError, RecursionError):
+            pass
+    kinds = Counter(map(type, faults))
+    if kinds[Ambiguous] * 2 > len(rows):
+        raise next(fault for fault in faults if isinstance(fault, Ambiguous))
+    if kinds[NoText] == len(rows):
+        raise NoText(f"{faults[0]}; name the text's with {layout.option('fields.text')}")
+
+
+def _images(row: dict[str, Any], layout: Layout) -> list[Any]:
+    used: Roles = roles(tuple(row), layout.fields, layout.text_only)
+    listed = []
+    with suppress(RecordError):
+        listed = images_of(row, used, layout)
+        if is_conversation(row, used, layout):
+            return conversation(row, used, listed, layout)[1]
+    return listed

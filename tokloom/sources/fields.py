@@ -1,0 +1,119 @@
+"""Which of a row's fields play which role."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tokloom.core.errors import RecordError
+from tokloom.core.settings import Fields
+from tokloom.sources.layout import Layout
+
+# The usual names of each role, as `plain_name` gives them. An earlier group wins over a later one.
+NAMES = {
+    "text": (
+        "text caption captions",
+        "content comment sentence sentences raw description txt document story article body code alttext",
+        "prompt",
+    ),
+    "image": (
+        "image images img imgs",
+        "imagepath imagepaths imagename imagefile imagefilename imgpath jpg png webp",
+    ),
+    "split": ("split",),
+    "conversation": ("conversations conversation messages", "dialog dialogue chat turns texts"),
+    "prompt": ("instruction", "prompt question query problem", "input inputs"),
+    "answer": ("output response answer completion", "outputs solution target targets"),
+    "system": ("system systemprompt",),
+    "tools": ("tools functions",),
+    "context": ("input context",),
+    "history": ("history",),
+    "folder": ("filepath",),
+    "media": ("video videos audio audios",),
+}
+# Names that also occur beside plain documents, so that the values decide whether they name images.
+MAYBE_IMAGE = (
+    "filename",
+    "filenames",
+    "file",
+    "path",
+    "filepath",
+    "photo",
+    "picture",
+    "imageid",
+    "imageurl",
+    "url",
+)
+_GROUPS = {role: [frozenset(group.split()) for group in groups] for role, groups in NAMES.items()}
+USUAL = frozenset(MAYBE_IMAGE).union(*(group for groups in _GROUPS.values() for group in groups))
+
+
+class Roles(NamedTuple):
+    """The keys that may play each role. A row has a conversation, or a prompt and an answer, or a text."""
+
+    text: tuple[str, ...]
+    image: tuple[str, ...]
+    split: tuple[str, ...]
+    conversation: tuple[str, ...]
+    prompt: tuple[str, ...]
+    answer: tuple[str, ...]
+    system: tuple[str, ...]
+    tools: tuple[str, ...]
+    context: tuple[str, ...]
+    history: tuple[str, ...]
+    folder: tuple[str, ...]
+    media: tuple[str, ...]
+    numbered: bool  # `text` is caption_1, caption_2 and so on, each a record
+
+
+class Ambiguous(RecordError):
+    pass
+
+
+def plain_name(key: str) -> str:
+    return re.sub(r"[\W_]", "", key.casefold())
+
+
+@lru_cache(maxsize=256)
+def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
+    names = {key: plain_name(key) for key in keys}
+    given = {role: name for role in fields.__struct_fields__ if (name := getattr(fields, role))}
+    taken = set(map(plain_name, given.values()))
+
+    def named(wanted: Iterable[str]) -> tuple[str, ...]:
+        return tuple(key for key, name in names.items() if name in wanted)
+
+    def find(role: str) -> tuple[str, ...]:
+        if role in given:
+            return (given[role],) if given[role] in names else named({plain_name(given[role])})
+        return next(filter(None, (named(group - taken) for group in _GROUPS[role])), ())
+
+    found = {role: find(role) if role == "text" or not text_only else () for role in NAMES}
+    if text_only and "text" not in given:
+        found["text"] = named({"text"}) or found["text"]
+    if given.keys() & {"text", "prompt", "answer"} and "conversation" not in given:
+        found["conversation"] = ()
+    asked = given.keys() & {"prompt", "answer"}
+    if not (found["prompt"] and found["answer"]) or (given.keys() & {"text", "conversation"} and not asked):
+        found["prompt"] = found["answer"] = ()
+    if asked or "conversation" in given:
+        found["text"] = ()
+    found["context"] = tuple(key for key in found["context"] if key not in found["prompt"])
+    found["folder"] = found["folder"] if named({"filename"}) == found["image"] else ()
+    several = tuple(key for key, name in names.items() if re.fullmatch(r"caption\d+", name))
+    if numbered := bool(several and not found["text"] and not given.keys() - {"image", "split"}):
+        found["text"] = several
+    return Roles(**found, numbered=numbered)
+
+
+def pick(row: dict[str, Any], keys: tuple[str, ...], role: str, layout: Layout) -> Any:
+    """A role's value, or None. Two fields may play it as long as they do not disagree."""
+    if len(keys) < 2:
+        return row[keys[0]] if keys else None
+    filled = [key for key in keys if row[key] not in (None, "", [])]
+    if any(row[key] not in (row[filled[0]], [row[filled[0]]]) for key in filled):
+        both = " and ".join(f'"{key.strip()}"' for key in filled)
+        raise Ambiguous(
+            f"two readings: {both} could each be the {role}; set {layout.option(f'fields.{role}')}"
+        )
+    return row[(filled or keys)[0]]

@@ -1,0 +1,56 @@
+"""The formats, each as three functions: its content as bytes, where a row ends in it, and the rows."""
+
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple
+
+from tokloom.core import streams
+from tokloom.sources import containers, delimited, jsons, plain
+from tokloom.sources.layout import End, Layout, Rows
+
+Content = Callable[[BinaryIO, Layout], Iterator[bytes]]
+
+
+class Format(NamedTuple):
+    content: Content
+    ends: Callable[[Layout], End]
+    rows: Callable[[bytes, Layout], Rows]
+
+
+def _rewritten(lines: Content) -> Format:
+    """A format that cannot be cut as it lies on disk, and is rewritten as JSON Lines on the way."""
+
+    def content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
+        return streams.limited(_gathered(lines(file, layout)), file)
+
+    return Format(content, lambda _: plain.line_end, jsons.line_rows)
+
+
+def _gathered(lines: Iterator[bytes]) -> Iterator[bytes]:
+    block = bytearray()
+    for line in lines:
+        block += line
+        if len(block) >= streams.HEAD:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)
+
+
+FORMATS = {
+    "jsonl": Format(plain.content, lambda _: plain.line_end, jsons.line_rows),
+    "json": Format(plain.content, jsons.value_ends, jsons.value_rows),
+    "csv": Format(plain.content, delimited.ends, delimited.rows),
+    "txt": Format(plain.content, plain.ends, plain.rows),
+    "object": _rewritten(jsons.object_content),
+    "parquet": _rewritten(containers.columnar),
+    "arrow": _rewritten(containers.columnar),
+    "webdataset": _rewritten(containers.tar),
+    "images": _rewritten(containers.image),
+}
+ALIASES = {
+    "ndjson": "jsonl",
+    "tsv": "csv",
+    "text": "txt",
+    "tar": "webdataset",
+    "coco": "object",
+    "karpathy": "object",
+}

@@ -1,0 +1,126 @@
+"""Finds the folder in which the images that a file names lie."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from tokloom.core import places
+from tokloom.core.errors import RecordError, UserError
+from tokloom.sources.detect import Probe
+from tokloom.sources.layout import Layout, is_hidden, is_image, split_of_file
+
+DEPTH = 3
+MAX_FOLDERS = 2000  # searched below each starting point
+
+
+class ImageFolders:
+    """Remembers the folders that it has listed, for a source's other files."""
+
+    def __init__(self, data: str, given: str | None) -> None:
+        self.data, self.given = data, given
+        self._below: dict[str, list[str]] = {}
+
+    def settle(self, probe: Probe) -> Layout:
+        """The file's layout, with where its images are."""
+        file, layout = probe.entry.file, probe.entry.layout
+        home = posixpath.dirname(file)
+        if not probe.paths:
+            usual = [name for name in self._children(home) if posixpath.basename(name).lower() == "images"]
+            named = next(self._given(home)) if self.given else usual[0] if usual else home
+            return replace(layout, folder=named if probe.entry.layout.format != "webdataset" else home)
+        searched = [list(self._given(home))] if self.given else self._around(home)
+        best: tuple[int, list[Layout]] = (0, [])
+        for folders in searched:
+            for prefix, suffix in _spellings(probe.paths):
+                tried = [replace(layout, folder=folder, prefix=prefix, suffix=suffix) for folder in folders]
+                hits = [self._hits(probe.paths, option) for option in tried]
+                if max(hits, default=0) > best[0]:
+                    best = (
+                        max(hits),
+                        [option for option, count in zip(tried, hits, strict=True) if count == max(hits)],
+                    )
+            if best[0] * 2 > len(probe.paths):
+                break
+        if best[0]:
+            return best[1][0] if self.given else self._one_of(best[1], file)
+        if not probe.pictured:
+            return replace(layout, folder=next(self._given(home)) if self.given else home)
+        where = f"in {self.given}" if self.given else "beside or below it"
+        raise UserError(
+            f"{file}: its images, such as {probe.paths[0][:200]}, are not {where} in the data folder; "
+            "set source.images to their folder, or to false for the text alone"
+        )
+
+    def _given(self, home: str) -> Iterator[str]:
+        assert self.given
+        name = os.path.relpath(self.given, self.data) if os.path.isabs(self.given) else self.given
+        found = []
+        for start in ("", home):
+            try:
+                folder = places.join(start, name)
+            except RecordError:
+                continue
+            if os.path.isdir(places.locate(self.data, folder) or ""):
+                found.append("" if folder == "." else folder)
+        if not found:
+            raise UserError(f"source.images: {self.given} is not a folder in the data folder")
+        return iter(found)
+
+    def _around(self, home: str) -> Iterator[list[str]]:
+        """Groups of folders, nearest first: the file's own, those below it, then the same for each parent."""
+        while True:
+            yield [home]
+            level, room = [home], MAX_FOLDERS
+            for _ in range(DEPTH):
+                level = [child for folder in level for child in self._children(folder)][:room]
+                room -= len(level)
+                yield level
+            if not home:
+                return
+            home = posixpath.dirname(home)
+
+    def _children(self, folder: str) -> list[str]:
+        if folder not in self._below:
+            try:
+                with os.scandir(f"{self.data}/{folder}") as entries:
+                    names = sorted(
+                        entry.name for entry in entries if entry.is_dir() and not is_hidden(entry.name)
+                    )
+            except OSError:
+                names = []
+            self._below[folder] = [posixpath.join(folder, name) for name in names]
+        return self._below[folder]
+
+    def _hits(self, paths: tuple[str, ...], layout: Layout) -> int:
+        hits = 0
+        for tried, path in enumerate(paths):
+            if tried == 20 and not hits:
+                break
+            try:
+                place = places.join(layout.folder, path.removeprefix(layout.prefix) + layout.suffix)
+            except RecordError:
+                continue
+            hits += os.path.isfile(places.locate(self.data, place) or "")
+        return hits
+
+    def _one_of(self, options: list[Layout], file: str) -> Layout:
+        distinct = {os.path.realpath(f"{self.data}/{option.folder}"): option for option in reversed(options)}
+        options = list(distinct.values())[::-1]
+        split = split_of_file(file)
+        alike = [option for option in options if split >= 0 and split_of_file(f"{option.folder}/") == split]
+        if len(alike or options) == 1:
+            return (alike or options)[0]
+        both = " and ".join(option.folder for option in options[:4])
+        raise UserError(f"{file}: two readings: its images are in {both}; set source.images to one of them")
+
+
+def _spellings(paths: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """What to take from each path's start and add to its end: another machine's folders, a missing suffix."""
+    shared = posixpath.commonprefix([posixpath.dirname(path) + "/" for path in paths])
+    suffixes = ("",) if any(map(is_image, paths)) else ("", ".jpg", ".png", ".jpeg", ".webp")
+    rooted = re.match(r"/|\.\./|\w:/", paths[0]) and "/" in paths[0]
+    for prefix in ("", *(shared[: match.end()] for match in re.finditer("/", shared) if rooted)):
+        yield from ((prefix, suffix) for suffix in suffixes)

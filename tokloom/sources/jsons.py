@@ -1,0 +1,179 @@
+"""JSON: a value a line, values in an array or end to end, or one object that holds them all."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec import Raw
+
+from tokloom.core.errors import RecordError
+from tokloom.core.streams import Unreadable
+from tokloom.sources import plain
+from tokloom.sources.fields import roles
+from tokloom.sources.layout import MAX_NESTING, End, Layout, Rows, is_image
+
+MAX_OBJECT = 2**30
+
+_decode = msgspec.json.Decoder().decode
+_CLOSED = re.compile(rb"[\s,]*\]\s*\Z")
+TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
+
+
+def parse(content: bytes, layout: Layout) -> Any:
+    try:
+        return _decode(content)
+    except (ValueError, RecursionError):
+        return parse_text(plain.decode(content, layout).removeprefix("\ufeff"))
+
+
+def parse_text(text: str) -> Any:
+    """Also takes what Python writes and strict JSON forbids: NaN, and a tab or half a pair in a string."""
+    try:
+        return json.loads(text, strict=False, parse_constant=lambda _: None)
+    except RecursionError:
+        raise RecordError(TOO_DEEP) from None
+    except ValueError as error:
+        detail = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "a huge number"
+        raise RecordError(f"invalid JSON: {detail}") from None
+
+
+def as_line(row: Any) -> bytes:
+    try:
+        return msgspec.json.encode(row) + b"\n"
+    except UnicodeEncodeError:
+        return json.dumps(row).encode() + b"\n"
+
+
+def _row(content: bytes, layout: Layout) -> Any:
+    try:
+        return parse(content, layout)
+    except RecordError as error:
+        return error
+
+
+def line_rows(content: bytes, layout: Layout) -> Rows:
+    line = start = 0
+    while start < len(content):
+        stop = content.find(b"\n", start) + 1 or len(content)
+        if not (text := content[start:stop]).isspace() and text != b"\x1a":
+            yield line, _row(text, layout)
+        line, start = line + 1, stop
+
+
+@cache
+def _value() -> re.Pattern[bytes]:
+    """Finds a value's end without parsing it. It never fails: it stops where the buffer or the depth ends."""
+    string = rb'"(?:[^"\\]++|\\.?)*+"?'
+    nested = b""
+    for _ in range(MAX_NESTING):
+        nested = rb'[\[{](?:[^"\[\]{}]++|%s%s)*+[\]}]?' % (string, nested and b"|" + nested)
+    return re.compile(rb'[\s,]*+(%s|%s|[^\s,"\[\]{}]*+)' % (nested, string), re.DOTALL)
+
+
+def value_ends(layout: Layout) -> End:
+    match_value = _value().match
+
+    def end(buffer: bytes, start: int, final: bool) -> int:
+        match = match_value(buffer, start)
+        assert match
+        stop = match.end()
+        closed = layout.array and not match[1] and _CLOSED.match(buffer, start)
+        if closed or stop == len(buffer):
+            if final and layout.array and not closed:
+                raise Unreadable("the array is never closed, so the file is cut short or a quote is missing")
+            return len(buffer) if final else -1
+        if buffer[stop] in b"[{" and buffer[stop - 1] not in b"]}":
+            raise Unreadable(f"{TOO_DEEP}, or a quote or bracket is missing")
+        if not match[1] or match[1][0] not in b'{["n':
+            # Once a quote or bracket is lost, there is no telling where the next record starts.
+            if not final and len(buffer) - stop < 64:
+                return -1
+            raise Unreadable("invalid JSON: a quote or bracket is missing or extra here or just above")
+        return stop
+
+    return end
+
+
+def value_rows(content: bytes, layout: Layout) -> Rows:
+    line = counted = start = 0
+    while (match := _value().match(content, start)) and match[1]:
+        line += content.count(b"\n", counted, match.start(1))
+        counted, start = match.span(1)
+        yield line, _row(match[1], layout)
+
+
+def object_content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
+    """The rows of a file that is one object, as JSON Lines. Its parts refer to each other, so it is loaded."""
+    whole = bytearray()
+    for block in plain.content(file, layout):
+        whole += block
+        if len(whole) > MAX_OBJECT:
+            raise Unreadable(f"one JSON object of over {MAX_OBJECT >> 30} GiB; save it as JSON Lines")
+    if whole.startswith(b"\xef\xbb\xbf"):
+        del whole[:3]
+    try:
+        yield from map(as_line, _object_rows(whole, layout))
+    except (RecordError, RecursionError, msgspec.DecodeError) as error:
+        raise Unreadable(f"{error}; mend the file, or download it again") from None
+
+
+def _object_rows(whole: bytearray, layout: Layout) -> Iterator[Any]:
+    try:
+        top = msgspec.json.decode(whole, type=dict[str, Raw])
+    except (ValueError, RecursionError):
+        top = {key: Raw(as_line(value)) for key, value in parse(bytes(whole), layout).items()}
+
+    def load(value: Raw) -> Any:
+        return parse(bytes(value), layout)
+
+    def items(value: Raw) -> Iterator[Any]:
+        return map(load, msgspec.json.decode(value, type=list[Raw]))
+
+    starts = {key: re.sub(rb"\s", b"", memoryview(value)[:200])[:2] for key, value in top.items()}
+    lists = {key.strip().lower(): value for key, value in top.items() if starts[key] == b"[{"}
+    found = roles(tuple(top), layout.fields, layout.text_only)
+    if "images" in lists and "annotations" in lists:
+        yield from _coco(items(lists["images"]), items(lists["annotations"]))
+    elif top and sum(map(is_image, top)) * 2 > len(top):
+        for name, value in zip(top, map(load, top.values()), strict=True):
+            yield {"image": name, **(value if isinstance(value, dict) else {"caption": value})}
+    elif found.text or found.conversation or found.prompt:
+        yield from _record_or_columns({key: load(value) for key, value in top.items()}, bool(found.text))
+    elif (
+        len(lists := {key: value for key, value in lists.items() if key not in ("licenses", "categories")})
+        == 1
+    ):
+        yield from items(*lists.values())
+    elif lists:
+        for key, value in lists.items():
+            yield from ({"split": key, **row} if isinstance(row, dict) else row for row in items(value))
+    elif top and all(start == b'{"' for start in starts.values()):
+        yield from map(load, top.values())
+    else:
+        yield {key: load(value) for key, value in top.items()}
+
+
+def _coco(images: Iterator[Any], annotations: Iterator[Any]) -> Iterator[Any]:
+    names = {}
+    for image in images:
+        with suppress(KeyError, TypeError):
+            names[str(image["id"])] = image.get("file_name") or image.get("filename") or image["coco_url"]
+    for row in annotations:
+        if isinstance(row, dict):
+            row["image"] = names.get(str(row.pop("image_id", None)))
+        yield row
+
+
+def _record_or_columns(top: dict[str, Any], has_text: bool) -> Iterator[Any]:
+    """pandas writes a table as a mapping of its columns unless it is told otherwise."""
+    columns = list(top.values())
+    if all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
+        yield from ({key: column[row] for key, column in top.items()} for row in columns[0])
+    elif has_text and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        yield from (dict(zip(top, row, strict=True)) for row in zip(*columns, strict=True))
+    else:
+        yield top

@@ -1,0 +1,76 @@
+"""Bytes to text, and plain text to documents."""
+
+import re
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from tokloom.core import streams
+from tokloom.core.errors import RecordError
+from tokloom.sources.layout import End, Layout, Rows
+
+SEPARATOR = re.compile(rb"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]*\r?(?:\n|\Z)")
+_BORDERS = {
+    "separator": SEPARATOR,
+    "paragraph": re.compile(rb"\n(?:[ \t\r]*+\n)++"),
+    "line": re.compile(rb"\n"),
+}
+_BLANK_LINES = re.compile(rb"(?:[ \t\r]*+\n)*+")
+_MULTIBYTE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
+# Accents stand among plain letters. In the old encodings of other scripts whole words are above 127.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff][\x80-\xff]{3}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
+
+
+def decode(content: bytes, layout: Layout) -> str:
+    try:
+        return content.decode()
+    except UnicodeDecodeError as error:
+        cut = error.reason == "unexpected end of data" and _MULTIBYTE.search(content)
+        if layout.legacy and not cut and may_be_legacy(content):
+            return content.decode("windows-1252")
+        raise RecordError(f"not UTF-8: byte {content[error.start]:#x}; save the file as UTF-8") from None
+
+
+def may_be_legacy(content: bytes) -> bool:
+    """Whether nothing speaks against Windows-1252, which ASCII is too."""
+    return content.isascii() or not (_MULTIBYTE.search(content) or _NOT_WESTERN.search(content))
+
+
+def content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
+    blocks = streams.text_blocks(file)
+    return (block.replace(b"\r", b"\n") for block in blocks) if layout.returns else blocks
+
+
+def line_end(buffer: bytes, start: int, final: bool) -> int:
+    return buffer.find(b"\n", start) + 1 or (len(buffer) if final else -1)
+
+
+def ends(layout: Layout) -> End:
+    border = _BORDERS.get(layout.documents)
+
+    def end(buffer: bytes, start: int, final: bool) -> int:
+        match = border.search(buffer, start) if border else None
+        # A border that has only white space after it may go on in the next block.
+        if match and (final or buffer.find(b"\n", match.end()) >= 0):
+            return match.end()
+        return len(buffer) if final else -1
+
+    return line_end if layout.documents == "line" else end
+
+
+def rows(content: bytes, layout: Layout) -> Rows:
+    """Blank lines before a document and the line break after it belong to the border."""
+    border = _BORDERS.get(layout.documents)
+    line = start = 0
+    while start < len(content):
+        match = border.search(content, start) if border else None
+        stop, following = match.span() if match else (len(content), len(content))
+        text = content[start:stop]
+        lead = blank.end() if layout.documents == "paragraph" and (blank := _BLANK_LINES.match(text)) else 0
+        if text and not text.isspace():
+            try:
+                text = text[lead:].removesuffix(b"\n").removesuffix(b"\r") if border else text
+                yield line + content.count(b"\n", start, start + lead), decode(text, layout)
+            except RecordError as error:
+                yield line, error
+        line += content.count(b"\n", start, following)
+        start = following

@@ -1,0 +1,201 @@
+"""The one place where a row, from whichever container, becomes records."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokloom.core import places
+from tokloom.core.errors import RecordError
+from tokloom.core.record import Kind
+from tokloom.sources.conversations import conversation
+from tokloom.sources.fields import Ambiguous, Roles, pick, plain_name, roles
+from tokloom.sources.jsons import TOO_DEEP
+from tokloom.sources.layout import MAX_NESTING, Layout, split_of_value
+
+# A container puts {MEMBER: where in the file, "path": a name} in place of an image's bytes,
+# and {ERROR: reason} in place of a row that it cannot make.
+MEMBER, ERROR = "tokloom:member", "tokloom:error"
+
+_URL = re.compile(r"(?!file:)[a-z][a-z0-9]+://", re.IGNORECASE)
+
+
+class Record(NamedTuple):
+    kind: int
+    text: bytes
+    images: tuple[str, ...] = ()
+    original: bytes | None = None
+    name: str = ""
+    split: int = -1
+    error: str | None = None
+
+
+class NoText(RecordError):
+    pass
+
+
+def records(row: Any, file: str, layout: Layout) -> list[Record]:
+    """One record, or one for each caption in a list. A bad one holds its reason."""
+    try:
+        return list(convert(row, file, layout))
+    except RecordError as error:
+        return [_rejected(str(error), layout.split)]
+    except UnicodeEncodeError:
+        return [_rejected("invalid Unicode: half of a surrogate pair", layout.split)]
+    except RecursionError:
+        return [_rejected(TOO_DEEP, layout.split)]
+
+
+def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
+    if isinstance(row, str) and not layout.expects:
+        yield _text_record(row, Record(Kind.DOCUMENT, b"", split=layout.split))
+        return
+    if not isinstance(row, dict):
+        raise row if isinstance(row, RecordError) else RecordError("malformed row: not a JSON object")
+    if ERROR in row:
+        raise RecordError(str(row[ERROR]))
+    found = roles(tuple(row), layout.fields, layout.text_only)
+    split = _split(row, found, layout)
+    talks = is_conversation(row, found, layout)
+    given = images_of(row, found, layout) if found.image or talks else []
+    located = [_locate(image, file, layout) for image in given] if not talks else []
+    if talks:
+        _check(row, found)
+        talk, given = conversation(row, found, given, layout)
+        located = [_locate(image, file, layout) for image in given]
+    images = tuple(place for place, _ in located) if layout.images else ()
+    name = "/".join(name for _, name in located)
+    if talks:
+        encode = msgspec.json.encode
+        yield Record(Kind.CONVERSATION, encode(talk), images, encode(_without_bytes(row)), name, split)
+        return
+    blank = Record(Kind.CAPTION if images else Kind.DOCUMENT, b"", images, None, name, split)
+    if layout.expects and layout.images and not images:
+        raise RecordError("no image")
+    if not found.text and layout.expects == "images" and images:
+        yield blank
+    elif not found.text:
+        raise NoText(
+            f"no text field: the row has {', '.join(key[:40] for key in list(row)[:12]) or 'no fields'}"
+        )
+    elif found.numbered:
+        texts = [row[key] for key in found.text if row[key]] or [None]
+        yield from (_text_record(text, blank) for text in texts)
+    else:
+        text = pick(row, found.text, "text", layout)
+        yield from (
+            _text_record(item, blank) for item in (text if isinstance(text, list) and text else [text])
+        )
+
+
+def is_conversation(row: dict[str, Any], found: Roles, layout: Layout) -> bool:
+    if not (found.conversation or found.prompt):
+        return False
+    if not found.text:
+        return True
+    spoken = [key for key in found.conversation + found.prompt if row[key] not in (None, "", [])]
+    # A `text` beside a conversation is the same words in some template; a caption is other data.
+    if spoken and plain_name(found.text[0]).startswith("caption") and row[found.text[0]]:
+        role = "conversation" if found.conversation else "prompt"
+        raise Ambiguous(
+            f'two readings: "{found.text[0]}" as captions and "{spoken[0]}" as conversations; '
+            f"set {layout.option('fields.text')} or {layout.option(f'fields.{role}')}"
+        )
+    return bool(spoken)
+
+
+def images_of(row: dict[str, Any], found: Roles, layout: Layout) -> list[Any]:
+    """What a row's image field holds, as a list."""
+    value = pick(row, found.image, "image", layout)
+    given = [image for image in (value if isinstance(value, list) else [value]) if image not in (None, "")]
+    if found.folder and isinstance(folder := row[found.folder[0]], str) and isinstance(value, str):
+        return [folder if folder.endswith(value) else posixpath.join(folder, value)]
+    return given
+
+
+def image_path(image: Any) -> str | None:
+    """The path that an image is given by, unless it is embedded or at a URL."""
+    if isinstance(image, dict) and MEMBER not in image:
+        image = image.get("path") or image.get("url") or image.get("file_name") or image.get("filename")
+    if isinstance(image, bool) or not isinstance(image, str | int):
+        return None
+    path = str(image).strip()
+    return (
+        None
+        if _URL.match(path) or places.DATA_URI.match(path)
+        else path.removeprefix("file://").replace("\\", "/")
+    )
+
+
+def _locate(image: Any, file: str, layout: Layout) -> tuple[str, str]:
+    """An image's place and its name. Where images are dropped, only the name matters."""
+    if isinstance(image, dict) and MEMBER in image:
+        place = f"{file}//{image[MEMBER]}" if image[MEMBER] else file
+        return place, _base_name(str(image.get("path") or file))
+    if (path := image_path(image)) is not None:
+        path = path.removeprefix(layout.prefix) + layout.suffix
+        if len(path) > 4096 or "\0" in path:
+            raise RecordError("malformed image: not a path")
+        return places.join(layout.folder, path) if layout.images else "", _base_name(path)
+    address = str(image.get("url") or image.get("path") if isinstance(image, dict) else image).strip()
+    if places.DATA_URI.match(address):
+        member = places.uri_member(address)
+        return f"{file}//{member}", member
+    if not layout.images:
+        return "", _base_name(address[:4096])
+    if _URL.match(address):
+        raise RecordError(f"image is a URL: {address[:200]}; download the images first, with img2dataset")
+    raise RecordError("malformed image: neither a path nor an image's bytes")
+
+
+def _base_name(path: str) -> str:
+    return places.composed(path.replace("\\", "/").rpartition("/")[2])
+
+
+def _text_record(text: Any, blank: Record) -> Record:
+    if isinstance(text, dict):
+        text = next((text[key] for key in ("raw", "caption", "text") if key in text), text)
+    if type(text) in (int, float):
+        text = str(text)
+    if not isinstance(text, str | None):
+        return _rejected("malformed text: not a string", blank.split, blank.name)
+    if not text or (blank.name and text.isspace()):
+        return _rejected("empty caption" if blank.name else "empty text", blank.split, blank.name)
+    return Record(blank.kind, text.encode(), *blank[2:])
+
+
+def _rejected(reason: str, split: int, name: str = "") -> Record:
+    return Record(Kind.DOCUMENT, b"", (), None, name, split, reason)
+
+
+def _split(row: dict[str, Any], found: Roles, layout: Layout) -> int:
+    value = pick(row, found.split, "split", layout)
+    if value in (None, ""):
+        return layout.split
+    if (split := split_of_value(value)) < 0 and layout.fields.split:
+        raise RecordError(f"unknown split: {str(value)[:40]}")
+    return layout.split if split < 0 else split
+
+
+def _check(row: dict[str, Any], found: Roles) -> None:
+    for key in found.media:
+        if row[key]:
+            raise RecordError(f"unsupported content: {key}")
+
+
+def _without_bytes(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, str):
+        return (
+            places.uri_member(value) if value.startswith("data:") and places.DATA_URI.match(value) else value
+        )
+    if not isinstance(value, dict | list):
+        return value
+    if depth >= MAX_NESTING:
+        raise RecordError(TOO_DEEP)
+    if isinstance(value, list):
+        return [_without_bytes(item, depth + 1) for item in value]
+    if MEMBER in value:
+        return value.get("path")
+    return {key: _without_bytes(item, depth + 1) for key, item in value.items()}
