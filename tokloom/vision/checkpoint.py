@@ -82,8 +82,9 @@ class Checkpoint(NamedTuple):
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
             if status == 404 and name != "config.json":
                 return None
+            reason = first_line(error.__cause__ or error)
             raise self.error(
-                f"is not a folder, and the hub did not give its {name} ({first_line(error)}); check the "
-                "name, your connection and, for a gated model, `hf auth login`"
+                f"is not a folder, and the hub did not give its {name} ({reason}); check the name, "
+                "your connection and, for a gated model, `hf auth login`"
             ) from error
         return Path(found) if isinstance(found, str) else None

@@ -1,5 +1,6 @@
 """Frozen networks: vision towers that give features, and the VQ-GAN that gives codes."""
 
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -22,7 +23,7 @@ Forward = Callable[[Any, dict[str, Any]], Any]
 class Recipe(NamedTuple):
     """How to load only the part of a checkpoint that looks at images, and how to call it."""
 
-    module: str  # a class of transformers
+    module: str  # its class, by its path in transformers
     forward: Forward
     section: str | None = None  # of config.json, where a larger model holds the part
     prefix: str | None = None  # of the part's weights there, if transformers does not find them by itself
@@ -109,9 +110,7 @@ def run_tower(tower: Tower, encoding: Encoding, batch: Sequence[Entry]) -> list[
 
 
 def _from_pretrained(checkpoint: Checkpoint, recipe: Recipe, dtype: str | None) -> Any:
-    import transformers
-
-    kind, options = getattr(transformers, recipe.module), dict[str, Any]()
+    kind, options = pkgutil.resolve_name(f"transformers.{recipe.module}"), dict[str, Any]()
     if section := checkpoint.read("config.json").get(recipe.section or ""):
         options["config"] = kind.config_class.from_dict(section)
         if recipe.prefix:
@@ -166,12 +165,13 @@ def _quantised(module: Any, inputs: dict[str, Any]) -> Any:
     return module.encode(inputs["pixel_values"]).image_tokens
 
 
+_QWEN2_TOWER = "models.qwen2_vl.modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel"
 _CLIP = Recipe("CLIPVisionModel", _patch_vectors, "vision_config")
 _SIGLIP = Recipe("SiglipVisionModel", _patch_vectors, "vision_config")
 _VQGAN = Recipe("ChameleonVQVAE", _quantised, "vq_config", "vqmodel")
 
 RECIPES = {
-    "qwen2_vl": Recipe("Qwen2VisionTransformerPretrainedModel", _merged, "vision_config", "visual"),
+    "qwen2_vl": Recipe(_QWEN2_TOWER, _merged, "vision_config", "visual"),
     "qwen2_5_vl": Recipe("Qwen2_5_VisionTransformerPretrainedModel", _merged, "vision_config", "visual"),
     "idefics3": Recipe("Idefics3Model", _projected),
     "smolvlm": Recipe("SmolVLMModel", _projected),
