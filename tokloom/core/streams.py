@@ -30,7 +30,7 @@ FREE_EXPANSION = 256 * 2**20
 MAX_MEMBER = 256 * 2**20  # bytes of one image, or of anything else that is read from an archive at once
 
 _CODECS: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": lambda file: igzip.IGzipFile(fileobj=file, mode="rb"),
+    rb"\x1f\x8b": lambda file: igzip.IGzipFile(fileobj=file, mode="rb"),  # type: ignore[no-untyped-call]
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: pa.CompressedInputStream(_Lent(file), "zstd"),
     rb"BZh[1-9]1AY&SY": bz2.BZ2File,
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
@@ -52,11 +52,12 @@ class Unreadable(UserError):
 
 @contextmanager
 def _undamaged(*kinds: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (*_DAMAGE, *kinds)
     try:
         yield
     except Unreadable:
         raise
-    except (*_DAMAGE, *kinds) as error:
+    except caught as error:
         raise Unreadable(f"cut short or damaged ({first_line(error)}); download or copy it again") from error
 
 

@@ -125,7 +125,7 @@ def rows(content: bytes, layout: Layout) -> Rows:
 
 
 def _value(cell: str) -> Any:
-    """Beside images, a cell may be `name.jpg#0`, or a list of names or captions as JSON or pandas writes it."""
+    """Beside images, a cell may be `name.jpg#0`, or a list as JSON or pandas writes it."""
     if cell.startswith("[") and _LIST.fullmatch(cell):
         with suppress(RecordError):
             return parse_text(cell)

@@ -12,7 +12,7 @@ from tokloom.core import streams
 from tokloom.core.errors import RecordError, UserError, nearest
 from tokloom.core.record import Kind
 from tokloom.core.streams import Unreadable
-from tokloom.sources import delimited, parts, plain
+from tokloom.sources import delimited, jsons, parts, plain
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, roles
 from tokloom.sources.layout import MAX_RECORD, Entry, Layout, is_image, split_of_file, stem_and_suffix
@@ -130,7 +130,7 @@ def _textual(head: bytes, whole: bool, entry: Entry) -> Layout:
             return guess.layout
         if table and head[skip:].strip():
             raise NotData(
-                f"{entry.file}: no header or delimiter found; for plain text set {layout.option('format')} to txt"
+                f"{entry.file}: no header found; for plain text set {layout.option('format')} to txt"
             )
     return replace(layout, format="txt")
 
@@ -164,7 +164,7 @@ def _json(head: bytes, whole: bool, layout: Layout, suffix: str) -> Layout | Non
     per_line = (several and closed * 2 >= len(lines)) or suffix in JSON_SUFFIXES[1:]
     if forced != "object" and (not body.startswith(b"{") or (per_line and not pretty)):
         return replace(layout, format="jsonl")
-    if forced != "object" and re.search(rb'\},?\s*\n\{|"\}\{"', body):
+    if forced != "object" and jsons.has_several(body[: 2 * streams.BLOCK]):
         return replace(layout, format="json")
     if not claimed and not whole:
         return None
@@ -231,7 +231,7 @@ def _check_given(keys: tuple[str, ...], layout: Layout) -> None:
     for role in ("text", "image", "conversation", "prompt", "answer", "split"):
         if (name := getattr(layout.fields, role)) and plain_name(name) not in names:
             raise NoText(
-                f'{layout.option(f"fields.{role}")} is "{name}", which is no field here; {nearest(name, keys)}'
+                f'{layout.option(f"fields.{role}")} is "{name}", no field here; {nearest(name, keys)}'
             )
 
 

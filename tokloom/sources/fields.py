@@ -63,6 +63,7 @@ class Roles(NamedTuple):
     history: tuple[str, ...]
     folder: tuple[str, ...]
     media: tuple[str, ...]
+    document: str | None  # the text's key, where no other role is played
     numbered: bool  # `text` is caption_1, caption_2 and so on, each a record
 
 
@@ -103,7 +104,8 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     several = tuple(key for key, name in names.items() if re.fullmatch(r"caption\d+", name))
     if numbered := bool(several and not found["text"] and not given.keys() - {"image", "split"}):
         found["text"] = several
-    return Roles(**found, numbered=numbered)
+    alone = not numbered and sum(map(len, found.values())) == len(found["text"]) == 1
+    return Roles(**found, document=found["text"][0] if alone else None, numbered=numbered)
 
 
 def pick(row: dict[str, Any], keys: tuple[str, ...], role: str, layout: Layout) -> Any:

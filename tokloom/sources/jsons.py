@@ -74,6 +74,12 @@ def _value() -> re.Pattern[bytes]:
     return re.compile(rb'[\s,]*+(%s|%s|[^\s,"\[\]{}]*+)' % (nested, string), re.DOTALL)
 
 
+def has_several(content: bytes) -> bool:
+    """Whether a second value follows the first."""
+    match = _value().match(content)
+    return bool(match and re.compile(rb"[\s,]*\{").match(content, match.end()) and match[1].endswith(b"}"))
+
+
 def value_ends(layout: Layout) -> End:
     match_value = _value().match
 
@@ -107,7 +113,7 @@ def value_rows(content: bytes, layout: Layout) -> Rows:
 
 
 def object_content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
-    """The rows of a file that is one object, as JSON Lines. Its parts refer to each other, so it is loaded."""
+    """The rows of a file that is one object. Its parts refer to each other, so it is loaded whole."""
     whole = bytearray()
     for block in plain.content(file, layout):
         whole += block

@@ -39,6 +39,11 @@ class NoText(RecordError):
 def records(row: Any, file: str, layout: Layout) -> list[Record]:
     """One record, or one for each caption in a list. A bad one holds its reason."""
     try:
+        # A corpus has little else than plain documents, so they take a short cut.
+        if type(row) is dict and not layout.expects:
+            text = row.get(roles(tuple(row), layout.fields, layout.text_only).document)
+            if text and type(text) is str and ERROR not in row:
+                return [Record(Kind.DOCUMENT, text.encode(), (), None, "", layout.split)]
         return list(convert(row, file, layout))
     except RecordError as error:
         return [_rejected(str(error), layout.split)]

@@ -16,7 +16,7 @@ from tokloom.core.record import Kind
 from tokloom.core.settings import SourceSettings
 from tokloom.core.tables import table
 from tokloom.sources import parts
-from tokloom.sources.choose import choose, only_one, some
+from tokloom.sources.folders import choose, only_one, some
 from tokloom.sources.formats import ALIASES, FORMATS
 from tokloom.sources.image_folder import ImageFolders
 from tokloom.sources.layout import Entry, Layout

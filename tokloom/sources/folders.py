@@ -18,6 +18,8 @@ from tokloom.sources.layout import Entry, Layout, family, is_image, split_of_fil
 from tokloom.sources.listing import Given, Sizes
 
 _PROSE = (".md", ".rst", ".text", ".raw", ".tokens", "")
+_ONLY_DATA = (".jsonl", ".ndjson", ".parquet", ".arrow", ".tar")  # unlike .json or .csv, never notes
+FIGURES = 20  # fewer images than this beside other data are taken for its illustrations
 
 
 def choose(data: str, given: Given, sizes: Sizes, layout: Layout) -> tuple[list[Probe], list[str]]:
@@ -25,14 +27,20 @@ def choose(data: str, given: Given, sizes: Sizes, layout: Layout) -> tuple[list[
     pictures = [file for file in sizes if is_image(file)]
     beside = _sidecars(data, pictures, sizes if given == "folder" else None) if not layout.text_only else {}
     spoken_for = {*pictures, *(posixpath.splitext(file)[0] + suffix for file, suffix in beside.items())}
-    others = [file for file in sizes if file not in spoken_for and (given != "folder" or not is_about(file))]
+    others = [file for file in sizes if file not in spoken_for]
+    if given == "folder":
+        # img2dataset lists each tar's addresses in a Parquet file of the same name.
+        lists = {file.removesuffix("tar") + "parquet" for file in others if file.endswith(".tar")}
+        others = [file for file in others if not is_about(file) and file not in lists]
     if layout.format == "images":
         others, beside = [], {}
     probes, refusals = _probe_all(data, given, [Entry(file, sizes[file], layout) for file in others])
     if given == "folder" and not layout.format:
         probes = _without_notes(probes, 0 if layout.text_only else len(pictures))
     use_pictures = bool(pictures) and not layout.text_only and layout.format in ("", "images")
-    if use_pictures and not any(found.paths for found in probes):
+    illustrate = probes and not beside and len(pictures) < FIGURES
+    named = any(found.paths for found in probes)
+    if use_pictures and not illustrate and not named:
         for refusal in refusals.values() if not probes else ():
             if not isinstance(refusal, _Foreign):
                 raise UserError(f"{refusal}; or, to take the images alone, set source.format to images")
@@ -43,9 +51,10 @@ def choose(data: str, given: Given, sizes: Sizes, layout: Layout) -> tuple[list[
     taken = {found.entry.file for found in probes}
     families = set(map(family, taken)) if refusals else set()
     for file, refusal in refusals.items():
-        if family(file) in families or given == "glob":
+        if given == "glob" or family(file) in families or stem_and_suffix(file)[1] in _ONLY_DATA:
             raise refusal
-    passed = [file for file in sizes if file not in taken and not (use_pictures and file in spoken_for)]
+    used = taken | spoken_for if taken.issuperset(pictures) or named else taken
+    passed = [file for file in sizes if file not in used]
     return sorted(probes, key=lambda found: found.entry.file), passed
 
 
