@@ -66,7 +66,7 @@ def _trained(run: Run, encoded: Store, images: Store, codebook_size: int) -> Vis
     codes = Ragged.of([encoded.entry(entry, "values").copy() for entry in chosen], np.uint16)
     shapes = encoded.column("grid")[chosen, 1:]
     options = (run.settings.vbpe.num_merges, run.settings.vbpe.method, codebook_size)
-    key = (hashlib.sha256(codes.values).hexdigest(), shapes.tolist(), options)
+    key = (hashlib.sha256(codes.values.data).hexdigest(), shapes.tolist(), options)
     (result,) = run.runner.map(_learn_merges, [Task(key, (codes, shapes, *options))], in_process=True)
     run.runner.take_tally()
     return VisualBPE.load(f"{result.folder}/{MERGES}")

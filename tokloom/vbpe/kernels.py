@@ -176,7 +176,12 @@ def join_all(cells: Array, places: Array, token: int) -> Array:
 
 @compiled
 def _queue_merges(
-    board: Board, anchor: int, since: int, table: Array, firsts: Array, queue: list[tuple[int, ...]]
+    board: Board,
+    anchor: int,
+    since: int,
+    table: Array,
+    firsts: Array,
+    queue: list[tuple[int, int, int, int, int]],
 ) -> None:
     """Queue the merges that a token can make with those anchored from `since` on."""
     cells, found = board.cells, board.found

@@ -181,7 +181,7 @@ class VisualBPE:
         """The merges as `kernels.apply_merges` looks them up."""
         rows = [(*merge, token) for token, merge in enumerate(self.merges, self.init_size)]
         if self.method == "being":
-            # After the first merge the grid is one row, in which the step to a token is its forerunner's length.
+            # After the first merge the grid is one row, where a pair's step is its first token's length.
             lengths, flat = dict[int, int](), []
             for a, b, token in rows[1:]:
                 lengths[token] = min(lengths.get(a, 1) + lengths.get(b, 1), LARGEST)
@@ -226,8 +226,8 @@ def is_being_file(path: Location) -> bool:
     return Path(path).suffix.lower() == ".pkl"
 
 
-def check_grid(grid: ArrayLike, init_size: int, name: str) -> Array:
-    """The grid as an array, if it is integer (rows, cols) and holds only codes. `name` is for the message."""
+def check_grid(grid: ArrayLike, init_size: int, name: str, first: int = 0) -> Array:
+    """The grid as an array, if it is integer (rows, cols) and holds only codes, which count from `first`."""
     try:
         codes = np.asarray(grid)
     except ValueError:
@@ -236,10 +236,11 @@ def check_grid(grid: ArrayLike, init_size: int, name: str) -> Array:
         raise UserError(f"{name}: expected the shape (rows, cols), not {codes.shape}")
     if codes.dtype.kind not in "iu":
         raise UserError(f"{name}: expected an integer dtype, not {codes.dtype}")
-    if codes.size and not 0 <= int(codes.min()) <= int(codes.max()) < init_size:
-        row, col = np.argwhere((codes < 0) | (codes >= init_size))[0]
+    last = first + init_size - 1
+    if codes.size and not first <= int(codes.min()) <= int(codes.max()) <= last:
+        row, col = np.argwhere((codes < first) | (codes > last))[0]
         raise UserError(
-            f"{name}: code {codes[row, col]} in row {row}, column {col} is outside 0 to {init_size - 1}; "
+            f"{name}: code {codes[row, col]} in row {row}, column {col} is outside {first} to {last}; "
             "init_size must be the codebook's size"
         )
     return codes

@@ -1,0 +1,129 @@
+"""`tokloom vbpe images` and `dataset`: the pipeline's own stages, run in a temporary folder."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokloom.core import files
+from tokloom.core.config import build_settings
+from tokloom.core.errors import UserError
+from tokloom.core.terminal import log, plural
+from tokloom.pipeline.encode import encode
+from tokloom.pipeline.run import Run
+from tokloom.pipeline.sample import sample
+from tokloom.pipeline.vbpe import vbpe
+from tokloom.vision.encoding import CODEBOOK
+
+REJECTED = "sample/rejected.jsonl"
+# Any share at all overrides the source's own splits, and this one holds nothing out.
+ALL_TRAIN = {"sample": {"val_share": 1e-300}, "vbpe": {"num_merges": 0}}
+
+
+def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterator[str]:
+    """Lines for the user. Writes uint16 (N, rows, cols), the N files' names and any codebook that it fits."""
+    if not images.is_dir():
+        raise UserError(f"{images}: not a folder; give the folder that holds the images")
+    if output.suffix != ".npy" or output.is_dir():
+        raise UserError(f"{output}: name a file that ends in .npy, such as codes.npy")
+    source = {"source": {"path": ".", "name": str(images), "format": "images"}}
+    with _temporary_run(output.parent, images, source, keys) as run:
+        yield _sample(run, output.with_name(f"{output.stem}_rejected.jsonl"))
+        yield encode(run)
+        names, entries = zip(*_encoded_files(run), strict=True)
+        encoded = run.store("encode")
+        shape = (len(names), *encoded.column("grid")[entries[0], 1:].tolist())
+        grids = np.lib.format.open_memmap(run.out / "grids.npy", "w+", np.uint16, shape)
+        for grid, entry in zip(grids, entries, strict=True):
+            grid.flat = encoded.entry(entry, "values")
+        grids.flush()
+
+        listing = output.with_name(f"{output.stem}_files.txt")
+        files.write_bytes(listing, "".join(f"{name}\n" for name in names).encode())
+        files.move(run.out / "grids.npy", output)
+        yield f"wrote {shape} to {output}, and the files in that order to {listing}"
+        if not (run.settings.encode.model or run.settings.encode.codebook):
+            codebook = output.with_name(f"{output.stem}_{CODEBOOK}")
+            files.write_bytes(codebook, files.read_bytes(f"{encoded.folder}/{CODEBOOK}"))
+            yield f"wrote the codebook to {codebook}"
+
+
+def _encoded_files(run: Run) -> list[tuple[str, int]]:
+    """Each file that has codes, with its entry in the image store. Copies of an image share one."""
+    records, images, reasons = (
+        run.store("sample/records"),
+        run.store("sample/images"),
+        run.store("encode").reasons(),
+    )
+    tables = (images.read(shard, "images.arrow") for shard in range(len(images.shards)))
+    entries = {
+        name: at for at, name in enumerate(name for table in tables for name in table["hash"].to_pylist())
+    }
+    found = []
+    for shard in range(len(records.shards)):
+        names = records.read(shard, "origins.arrow")["file"].to_pylist()
+        for name, (image,) in zip(
+            names, records.read(shard, "records.arrow")["images"].to_pylist(), strict=True
+        ):
+            if entries[image] in reasons:
+                log.warning(f"left out {name}: {reasons[entries[image]]}")
+            else:
+                found.append((name, entries[image]))
+    if not found:
+        raise UserError(f"none of the {plural(len(records), 'image')} could be encoded; see the warnings")
+    return found
+
+
+def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[str, Any]) -> Iterator[str]:
+    """Lines for the user. Writes the being_vl export of a LLaVA file into `folder`."""
+    # These bring the tokenizers, which `encode_images` can do without.
+    from tokloom.pipeline.export import export
+    from tokloom.pipeline.pack import pack
+    from tokloom.pipeline.tokenise import tokenise
+
+    if not records.is_file():
+        raise UserError(f"--json_path: there is no file {records}; give a JSON file of LLaVA records")
+    if not images.is_dir():
+        raise UserError(f"--image_path: {images} is not a folder; give the folder that holds the images")
+    source = {"source": {"path": records.name, "images": "image_path"}, "pack": {"strategy": "pad"}}
+    with _temporary_run(folder, None, source, keys) as run:
+        # A source lies in one data folder with its images, and these two may lie anywhere.
+        (run.data / records.name).symlink_to(records.resolve())
+        (run.data / "image_path").symlink_to(images.resolve())
+        yield _sample(run, folder / f"{run.settings.export.name}_rejected.jsonl")
+        for stage in (tokenise, encode, vbpe):
+            yield stage(run)
+        pack(run)
+        export(run)
+        written, vocabulary = run.store("export/being_vl"), run.store("pack").meta["vocabulary"]
+        yield f"codes from id {vocabulary['vocab_pad']}, merges from {vocabulary['vocab_end']}, {vocabulary['size']:,} ids in all"
+        yield "records: " + ", ".join(
+            f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta["records"].items()
+        )
+        for name in written.manifest.files:
+            files.move(Path(written.folder, name), folder / name)
+            yield f"wrote {folder / name}"
+
+
+def _sample(run: Run, rejected: Path) -> str:
+    """The stage, with its list of bad records kept beside the output."""
+    summary = sample(run)
+    files.remove(rejected)
+    if run.store("sample").meta["records"]["rejected"]:
+        files.write_bytes(rejected, files.read_bytes(run.out / REJECTED))
+    return summary.replace(REJECTED, str(rejected))
+
+
+@contextmanager
+def _temporary_run(beside: Path, data: Path | None, *layers: Mapping[str, Any]) -> Iterator[Run]:
+    """A run of the vbpe preset on the outputs' file system. Without `data`, its data folder is empty."""
+    settings = build_settings("vbpe", [{"data": str(data or beside)}, ALL_TRAIN, *layers])
+    beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tokloom-", dir=beside) as name:
+        folder = Path(name).absolute()
+        (folder / "data").mkdir()
+        with Run.open(settings, folder / "run", data or folder / "data") as run:
+            yield run
