@@ -13,7 +13,7 @@ from tokloom.core.arrays import Array
 from tokloom.packing.histogram import Histogram
 
 MOST_IN_ROW = 8  # shorter examples are left to fill the gaps
-MAX_PIVOTS = 2500
+MAX_PIVOTS = 5000
 TOLERANCE = 1e-6
 
 
