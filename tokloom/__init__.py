@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "UserError": "core.errors",
     "VisualBPE": "vbpe.model",
+    "embed": "dataset.batches",
     "load": "dataset.examples",
     "loader": "dataset.loader",
     "pack": "packing.rows",

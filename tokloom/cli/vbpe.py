@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from tokloom.cli.arguments import Commands, natural, positive, share
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import printable
 
@@ -30,7 +31,7 @@ KEYS = {
 }
 
 
-def add_commands(subparsers: Any) -> None:
+def add_commands(subparsers: Commands) -> None:
     parser = subparsers.add_parser("vbpe", help="the visual BPE steps on loose files")
     steps = parser.add_subparsers(title="steps", metavar="STEP", required=True)
 
@@ -42,20 +43,20 @@ def add_commands(subparsers: Any) -> None:
     images.add_argument("images", type=Path, metavar="IMAGES", help="the folder, searched at any depth")
     images.add_argument("output", type=Path, metavar="OUT.npy", help="takes the codes, as (N, 32, 32)")
     _flag(images, "model_path", "a Chameleon VQ-GAN; without it or --codebook, a codebook is fitted")
-    _flag(images, "codebook_size", "of the codebook that is fitted", type=int, default=8192)
-    _flag(images, "seed", "for fitting the codebook", type=int, default=42)
+    _flag(images, "codebook_size", "of the codebook that is fitted", type=positive, default=8192)
+    _flag(images, "seed", "for fitting the codebook", type=natural, default=42)
     _encoder_flags(images)
     images.set_defaults(run=_images)
 
     train = step("train", "learn merges from grids of codes")
     _flag(train, "data_path", "a .npy file of shape (N, rows, cols)", type=Path, required=True)
     _flag(train, "output_path", "a .json file, or a .pkl file for Being-VL", type=Path, required=True)
-    _flag(train, "num_merges", "how many to learn", type=int, default=8192)
-    _flag(train, "init_size", "the codebook's size", type=int, default=8192)
+    _flag(train, "num_merges", "how many to learn", type=natural, default=8192)
+    _flag(train, "init_size", "the codebook's size", type=positive, default=8192)
     _flag(train, "method", "by default spatial, or being for a .pkl file", choices=("spatial", "being"))
-    _flag(train, "vocab_pad", "the first code's id; the data may hold codes or such ids", type=int)
-    _flag(train, "vocab_end", "the first merge's id", type=int)
-    _flag(train, "seed", "draws the grids to learn from, if there are too many", type=int, default=42)
+    _flag(train, "vocab_pad", "the first code's id; the data may hold codes or such ids", type=natural)
+    _flag(train, "vocab_end", "the first merge's id", type=natural)
+    _flag(train, "seed", "draws the grids to learn from, if there are too many", type=natural, default=42)
     _flag(train, "validate_data", "print the checks, which are always made", action="store_true")
     _flag(train, "save_intermediate", "save each merge's statistics beside the output", action="store_true")
     train.set_defaults(run=_train)
@@ -68,8 +69,8 @@ def add_commands(subparsers: Any) -> None:
     _flag(dataset, "model_path", "holds the tokenizer, and the VQ-GAN or a codebook.npy", required=True)
     _flag(dataset, "vbpe_path", "the merges; without them only the base file is written")
     _flag(dataset, "dataset_name", "NAME; by default the mode and the JSON file's name")
-    _flag(dataset, "vocab_pad", "the first code's id; by default it follows from the tokenizer", type=int)
-    _flag(dataset, "vocab_end", "the first merge's id; by default the one after the codes", type=int)
+    _flag(dataset, "vocab_pad", "the first code's id; by default it follows from the tokenizer", type=natural)
+    _flag(dataset, "vocab_end", "the first merge's id; by default the one after the codes", type=natural)
     _encoder_flags(dataset)
     dataset.set_defaults(run=_dataset)
 
@@ -77,20 +78,23 @@ def add_commands(subparsers: Any) -> None:
 def _flag(parser: ArgumentParser, name: str, text: str, **options: Any) -> None:
     spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
     default = " (default: %(default)s)" if "default" in options else ""
-    metavar = {} if options.keys() & {"action", "choices"} else {"metavar": name.rpartition("_")[2].upper()}
-    parser.add_argument(*spellings, help=text + default, **metavar, **options)
+    if not options.keys() & {"action", "choices"}:
+        options["metavar"] = (
+            "N" if options.get("type") in (natural, positive) else name.rpartition("_")[2].upper()
+        )
+    parser.add_argument(*spellings, help=text + default, **options)
 
 
 def _encoder_flags(parser: ArgumentParser) -> None:
     _flag(parser, "codebook", "a saved codebook, in place of a VQ-GAN")
-    _flag(parser, "image_max_len", "codes for each image", type=int, default=1024)
-    _flag(parser, "batch_size", "images that the VQ-GAN takes at once", type=int, default=8)
-    _flag(parser, "num_workers", "processes; by default one for each core", type=int)
+    _flag(parser, "image_max_len", "codes for each image", type=positive, default=1024)
+    _flag(parser, "batch_size", "images that the VQ-GAN takes at once", type=positive, default=8)
+    _flag(parser, "num_workers", "processes; by default one for each core", type=natural)
     _flag(
         parser, "torch_dtype", "the VQ-GAN's", choices=("float32", "float16", "bfloat16"), default="float32"
     )
     _flag(parser, "device", "the VQ-GAN's", choices=("auto", "cpu", "cuda", "mps"), default="auto")
-    _flag(parser, "max_rejected", "the share of bad records above which it fails", type=float, default=0.05)
+    _flag(parser, "max_rejected", "the share of bad records above which it fails", type=share, default=0.05)
 
 
 def _images(args: Namespace) -> None:
@@ -103,9 +107,9 @@ def _images(args: Namespace) -> None:
 
 def _train(args: Namespace) -> None:
     from tokloom.pipeline.loose_merges import train_merges
-    from tokloom.vbpe.model import VisualBPE, is_being_file
+    from tokloom.vbpe.model import Method, VisualBPE, is_being_file
 
-    method = args.method or ("being" if is_being_file(args.output_path) else "spatial")
+    method: Method = args.method or ("being" if is_being_file(args.output_path) else "spatial")
     untrained = VisualBPE(method, args.init_size, (), args.vocab_pad, args.vocab_end)
     options = {"seed": args.seed % 2**64, "checks": args.validate_data, "statistics": args.save_intermediate}
     _print(train_merges(args.data_path, args.output_path, args.num_merges, untrained, **options), args)

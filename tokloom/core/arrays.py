@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
+from xxhash import xxh3_64_intdigest
 
 Array = NDArray[Any]
 
@@ -22,6 +23,15 @@ def ranges(starts: Array, lengths: Array) -> Array:
     offsets = offsets_of(lengths)
     positions: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
     return positions
+
+
+def scramble(values: Array, seed: int) -> Array:
+    """uint64: a bijection that looks random and differs by seed (the finaliser of SplitMix64)."""
+    mixed: Array = values.astype(np.uint64) + np.uint64(xxh3_64_intdigest(str(seed).encode()))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
 
 
 def id_dtype(vocab_size: int) -> np.dtype[Any]:
@@ -58,6 +68,11 @@ class Ragged(NamedTuple):
             return self
         lengths = self.lengths
         return Ragged(self.values[np.repeat(keep, lengths)], offsets_of(lengths[keep]))
+
+    def take(self, indices: Array) -> "Ragged":
+        """The entries at these indices, in their order."""
+        lengths = self.lengths[indices]
+        return Ragged(self.values[ranges(self.offsets[indices], lengths)], offsets_of(lengths))
 
     def append(self, value: int, where: Array) -> "Ragged":
         """With `value` added to the end of each entry at which a boolean mask is true."""

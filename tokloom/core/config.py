@@ -206,11 +206,11 @@ def _check_together(settings: Settings) -> None:
         ),
         (
             encode.encoder in ("pixels", "features") and not encode.model,
-            f"encode.model: the {encode.encoder} encoder needs a model; name one, or use encode.encoder: patches",
+            f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches",
         ),
         (
             encode.lazy and encode.encoder in ("features", "codes"),
-            f"encode.lazy: only patches and pixels can be made while loading; set it to false for {encode.encoder}",
+            f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false",
         ),
         (
             encode.codebook and (encode.model or not codes),
@@ -226,7 +226,7 @@ def _check_together(settings: Settings) -> None:
         ),
         (
             pack.mix and (len(pack.mix) != len(settings.sources) or not sum(pack.mix)),
-            f"pack.mix: give one share for each of the {len(settings.sources)} in `source`, not all of them 0",
+            f"pack.mix: give one share for each entry of `source` ({len(settings.sources)}), not all 0",
         ),
     ]
     for broken, message in rules:

@@ -20,6 +20,11 @@ def is_url(path: Location) -> bool:
     return "://" in str(path)
 
 
+def is_local(name: str) -> bool:
+    """Whether a tokenizer's or model's name is meant as a path, even a mistyped one."""
+    return Path(name).expanduser().exists() or name.startswith(("/", ".", "~", "models/"))
+
+
 def absolute(path: Location) -> str:
     """A form that means the same in a worker with another working directory."""
     return str(path).rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))

@@ -25,7 +25,8 @@ from tokloom.core.terminal import log, plural
 
 T = TypeVar("T")
 
-PROCESS_BYTES = 300 * 2**20  # a worker with its libraries and a tokenizer, before it is given a shard
+PROCESS_BYTES = 120 * 2**20  # a process with its libraries
+SHARD_BYTES = 50 * 2**20  # the least that a worker must have for its shard to be worth starting
 RESTARTS = 2  # of a pool whose worker died, without a shard finishing in between
 PROGRESS_SECONDS = 5.0
 
@@ -74,17 +75,13 @@ class Runner:
         self.runtime, self.reuse, self.progress = runtime, reuse, progress
         self.cache = Cache(runtime.work_dir or default_folder())
         self.remote = runtime.scheduler is not None
-        memory = int(runtime.max_memory_gb * 2**30)
-        wanted = cores() if runtime.workers == "auto" else runtime.workers
-        self.workers = max(1, min(wanted, memory // PROCESS_BYTES - 1))
-        if runtime.workers != "auto" and self.workers < wanted:
-            log.info(f"using {self.workers} of {wanted} workers, to keep within {runtime.max_memory_gb:g} GB")
-        self._spare = memory - (self.workers + 1) * PROCESS_BYTES
+        self.workers = cores() if runtime.workers == "auto" else runtime.workers
         self._tally = Tally()
         self._said: set[str] = set()
         self._pool: Executor | None = None
         self._client: Any = None
         self._lock, self._workers = ExitStack(), ExitStack()
+        self.reserve(0)
 
     def __enter__(self) -> Self:
         self._lock.enter_context(files.locked(self.cache.folder, shared=True, wait=600))
@@ -95,6 +92,17 @@ class Runner:
         self._lock.close()
         if kind is None:
             self.cache.trim(self.runtime.work_max_gb * 2**30)
+
+    def reserve(self, resident: int) -> None:
+        """From now on each worker also holds this many bytes, such as a tokenizer; keep as many as fit."""
+        memory, each = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES, PROCESS_BYTES + resident
+        fitting = max(1, memory // (each + SHARD_BYTES))
+        if fitting < self.workers and not self.remote:
+            limit = f"{self.runtime.max_memory_gb:g} GB of memory"
+            log.info(f"using {fitting} of {self.workers} workers, to keep within {limit}")
+            self._workers.close()
+            self._pool, self.workers = None, fitting
+        self._spare = memory - self.workers * each
 
     def take_tally(self) -> Tally:
         """How many shards were mapped and reused since the last call."""
@@ -155,7 +163,9 @@ class Runner:
     def _must_wait(self, flying: "deque[_Flight[Any]]", memory: int) -> bool:
         if self.remote:
             return len(flying) >= 256 or flying[0].future.done()
-        held = memory + sum(flight.memory for flight in flying if not flight.future.done())
+        # Any of the unfinished calls may be the ones that run at the same time.
+        needs = [memory, *(flight.memory for flight in flying if not flight.future.done())]
+        held = sum(sorted(needs)[-self.workers :])
         return len(flying) >= 4 * self.workers or held > self._spare or flying[0].future.done()
 
     def _submit(self, work: Callable[[], T]) -> Future[T]:

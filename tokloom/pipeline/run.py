@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokloom import __version__
 from tokloom.core import files
-from tokloom.core.config import build_settings, read_config
+from tokloom.core.config import build_settings, read_config, read_text
+from tokloom.core.errors import UserError
 from tokloom.core.runner import Runner
 from tokloom.core.settings import Settings
 from tokloom.core.store import Store, StoreWriter
 from tokloom.core.terminal import program
+
+PIN = "tokloom.version"  # in a user's project, where it stands for the code in each stage's deps
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Run:
         """The run of a stage script: it writes to `intermediate/`, and a failure ends the process."""
         out = Path("intermediate")
         with program():
+            _check_pin(Path(params).with_name(PIN))
             settings = build_settings(layers=[read_config(Path(params))])
             with files.sole_writer(out), cls.open(settings, out) as run:
                 yield run
@@ -46,3 +51,12 @@ class Run:
 
     def writer(self, name: str) -> StoreWriter:
         return StoreWriter(self.out / name, name)
+
+
+def _check_pin(pin: Path) -> None:
+    pinned = read_text(pin).strip() if pin.exists() else __version__
+    if pinned != __version__:
+        raise UserError(
+            f"{pin}: this project is pinned to tokloom {pinned}, but {__version__} is installed; "
+            f"install {pinned}, or move the pin with `tokloom init --upgrade`"
+        )

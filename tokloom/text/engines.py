@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,7 @@ from tokloom.text.tokenizer import Backend, Loadable, read_definition, text_refe
 Engine = Callable[[Sequence[str]], Ragged]
 
 SPOT_CHARACTERS = 4096
+BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 
 # Where two implementations of one tokenizer are most likely to part.
@@ -48,8 +49,7 @@ def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int
     quick, refusal = _fast(place, sha256) if fast and backend == "tokenizers" else (None, None)
     notes = [refusal] if refusal else []
     batches = []
-    for start in range(0, len(texts), batch_size):
-        batch = texts[start : start + batch_size]
+    for batch in _batches(texts, batch_size):
         try:
             batches.append((quick or reference)(batch))
         except BaseException as error:  # a panic in Rust is no Exception
@@ -63,6 +63,15 @@ def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int
     if quick and texts and not notes:
         _spot_check(quick, reference, texts, ids)
     return ids, notes
+
+
+def _batches(texts: Sequence[str], size: int) -> Iterator[Sequence[str]]:
+    start = characters = 0
+    for stop, text in enumerate(texts, 1):
+        characters += len(text)
+        if stop in (start + size, len(texts)) or characters >= BATCH_CHARACTERS:
+            yield texts[start:stop]
+            start, characters = stop, 0
 
 
 def _spot_check(quick: Engine, reference: Engine, texts: Sequence[str], ids: Ragged) -> None:

@@ -31,7 +31,7 @@ class Processor:
         if self.text_field not in example:
             raise UserError(f"no field {self.text_field!r} among {list(example)}; name it with text_field")
         given = example[self.text_field]
-        texts = [given] if isinstance(given, str) or given is None else list(given)
+        texts: list[Any] = [given] if isinstance(given, str) or given is None else list(given)
         if odd := [text for text in texts if not isinstance(text, str)]:
             raise UserError(f"{self.text_field} holds {odd[0]!r} where text should be; filter such rows out")
         ids = self._encode(texts)

@@ -21,7 +21,7 @@ from tokloom.core.config import read_text
 from tokloom.core.errors import UserError, first_line, nearest, require
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
-from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, from_definition, is_local, read_definition
+from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, from_definition, read_definition
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -96,13 +96,13 @@ def auto_tokenizer(name: str, trust: bool) -> Any:
 
 
 def _located(name: str) -> tuple[str, str | None]:
-    repository, _, revision = (name, "", "") if is_local(name) else name.partition("@")
+    repository, _, revision = (name, "", "") if files.is_local(name) else name.partition("@")
     return repository, revision or None
 
 
 def _cached(name: str, trust: bool, keys: Keys) -> Loadable:
     identity: object = name
-    if is_local(name):
+    if files.is_local(name):
         path = Path(name).expanduser()
         if not path.exists():
             raise UserError(f"{keys.tokenizer}: there is no folder {name}; give a folder, or a hub name")
@@ -135,7 +135,9 @@ def _describe(name: str, trust: bool, keys: Keys) -> tuple[Tokenizer, bytes | No
         else:
             cure = "check the name, the network and, for a gated model, `hf auth login`"
             cure = (
-                "it should hold a tokenizer.json or what save_pretrained writes" if is_local(name) else cure
+                "it should hold a tokenizer.json or what save_pretrained writes"
+                if files.is_local(name)
+                else cure
             )
             message = f"cannot load {name} ({first_line(error)}); {cure}"
         raise UserError(f"{keys.tokenizer}: {message}") from error

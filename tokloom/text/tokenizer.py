@@ -2,7 +2,6 @@
 
 import json
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -101,8 +100,3 @@ def saved_files(loadable: Loadable) -> dict[str, bytes]:
         DEFINITION: files.read_bytes(f"{loadable.place}/{DEFINITION}"),
         "tokenizer_config.json": json.dumps(config, indent=2).encode(),
     }
-
-
-def is_local(name: str) -> bool:
-    """Whether a tokenizer's or model's name is meant as a path, even a mistyped one."""
-    return Path(name).expanduser().exists() or name.startswith(("/", ".", "~", "models/"))

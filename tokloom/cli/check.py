@@ -1,0 +1,55 @@
+"""`tokloom check`: what a source holds, before any run."""
+
+import argparse
+import glob
+import json
+import tempfile
+from pathlib import Path
+
+from tokloom.cli.arguments import Commands, add_settings, data_and_source, settings_from
+from tokloom.core.errors import UserError
+from tokloom.core.terminal import say
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("check", help="look at a source before any run")
+    parser.add_argument("source", metavar="SOURCE", help="a file, folder or glob")
+    parser.add_argument(
+        "--data", type=Path, metavar="DIR", help="the folder above SOURCE that also holds its images"
+    )
+    parser.add_argument(
+        "--sample-size", default="10000", help="records to open and tokenise (10,000), or all"
+    )
+    add_settings(parser, config=False)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tokloom.pipeline.check import check
+    from tokloom.pipeline.corpus import split_location
+    from tokloom.pipeline.run import Run
+
+    path = Path(arguments.source).absolute()
+    if path.exists():
+        data, source = data_and_source(path)
+    elif glob.has_magic(arguments.source) or not arguments.data:
+        folder, source = split_location(arguments.source)
+        data = Path(folder)
+    else:
+        data, source = arguments.data.absolute(), arguments.source
+    if arguments.data and data != arguments.data.absolute():
+        if not path.is_relative_to(data := arguments.data.absolute()):
+            raise UserError(
+                f"--data: {arguments.source} does not lie under {arguments.data}; name a folder above it"
+            )
+        source = str(path.relative_to(data))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        fixed = {"data": str(data), "source.path": source, "runtime.work_dir": f"{scratch}/work"}
+        settings = settings_from(
+            arguments,
+            *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in fixed.items()),
+            *(f"sample_size={arguments.sample_size}", "text_max_len=null", "sample.max_rejected=1"),
+        )
+        with Run.open(settings, Path(scratch, "out")) as opened:
+            say(check(opened))

@@ -1,0 +1,48 @@
+"""`tokloom clean`: frees the work cache."""
+
+import argparse
+from pathlib import Path
+
+from tokloom.cli.arguments import Commands
+from tokloom.core import files
+from tokloom.core.errors import UserError
+from tokloom.core.terminal import say
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("clean", help="empty the work cache; results are untouched")
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        metavar="DIR",
+        help="a work cache, or the OUT of `tokloom tokenise` (default: this project's)",
+    )
+    parser.add_argument(
+        "--tokenizers", action="store_true", help="also forget the tokenizers fetched from the hub"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tokloom.core.cache import Cache
+
+    folder = arguments.folder or _projects_cache()
+    if arguments.folder and not files.exists(folder):
+        raise UserError(f"{folder}: no such folder")
+    inside = (f"{folder}/{name}" for name in (".tokloom/checkpoints", ".work"))
+    folder = next(filter(files.exists, inside), folder)
+    freed = Cache(folder).trim(0)
+    if freed is None:
+        raise UserError(f"{folder}: a run is using it; wait until that has ended")
+    if arguments.tokenizers:
+        files.remove(files.user_cache() / "tokenizers")
+    say(f"removed {freed / 1e6:,.1f} MB from {folder}")
+
+
+def _projects_cache() -> str:
+    from tokloom.core.config import read_config
+
+    params = Path("params.yaml")
+    named = read_config(params).get("runtime", {}).get("work_dir") if params.exists() else None
+    root = next((folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / ".dvc").is_dir()), None)
+    return str(named or (".work" if root is None or Path(".work").is_dir() else root / ".work"))

@@ -1,0 +1,210 @@
+"""`tokloom tokenise`, `count` and `monitor`: a text corpus in one pass."""
+
+import argparse
+import sys
+import tempfile
+import time
+from typing import TYPE_CHECKING, get_args
+
+from tokloom.cli.arguments import Commands, amount, natural, positive, share
+from tokloom.core import files
+from tokloom.core.errors import TokloomError, UserError
+from tokloom.core.settings import (
+    Compression,
+    Documents,
+    Fields,
+    RuntimeSettings,
+    SampleSettings,
+    SourceSettings,
+    TokeniseSettings,
+)
+from tokloom.core.terminal import log, plural, say
+
+if TYPE_CHECKING:
+    from tokloom.pipeline.corpus import Job
+
+# The workers (None for all cores) and the documents in a call, unless flags say otherwise.
+MODES = {"hybrid": (None, 1000), "batch": (1, 1000), "streaming": (1, 16)}
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("tokenise", aliases=["tokenize"], help="tokenise a text corpus in one pass")
+    _add_input(parser)
+    add = parser.add_argument
+    add("out", metavar="OUT", help="a folder, or a URL such as s3://bucket/folder")
+    add("--val-share", type=share, default=0.0, help="share of documents for val")
+    add("--test-share", type=share, default=0.0, help="share of documents for test")
+    add("--max-rejected", type=share, default=0.05, help="share of bad records above which it fails (0.05)")
+    add("--output-format", default="arrow", choices=("arrow", "parquet", "bin", "llmc", "megatron"))
+    add("--compression", default="none", choices=get_args(Compression), help="for parquet; arrow has zstd")
+    add("--max-seq-length", type=positive, default=2048, help="tokens in a row of arrow or parquet (2048)")
+    add("--chunk-size", type=positive, default=10_000, help="documents in an arrow or parquet file (10,000)")
+    add("--mode", default="hybrid", choices=list(MODES), help="all cores, one process, or the least memory")
+    add("--batch-size", type=positive, help="documents in a tokenizer call")
+    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler's address, or local")
+    add("--resume", action=argparse.BooleanOptionalAction, default=True, help="reuse finished shards")
+    add("--no-checkpoint", action="store_true", help="keep no shards for a later run")
+    add("--checkpoint-dir", metavar="DIR", help="default: OUT/.tokloom/checkpoints")
+    add("--checkpoint-interval", type=positive, metavar="N", help="checkpoint at least every N files")
+    add("--no-rich-ui", action="store_true", help="plain progress lines, as off a terminal")
+    add("--report-interval", type=positive, default=1000, metavar="N", help="documents between those lines")
+    parser.set_defaults(run=tokenise)
+
+    parser = commands.add_parser("count", help="estimate or count a corpus's tokens")
+    _add_input(parser)
+    parser.add_argument("--sample-size", type=positive, default=1000, help="documents to draw (1,000)")
+    parser.add_argument("--exact", action="store_true", help="count them all")
+    parser.set_defaults(run=count)
+
+    parser = commands.add_parser("monitor", help="watch a `tokloom tokenise` from another terminal")
+    parser.add_argument("out", metavar="OUT")
+    parser.add_argument("--checkpoint-dir", metavar="DIR", help="the run's, where OUT is out of reach")
+    parser.add_argument("--continuous", action="store_true", help="keep watching until the run ends")
+    parser.set_defaults(run=monitor)
+
+
+def _add_input(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", metavar="IN", help="a file, folder or glob of .json, .jsonl, .txt, Parquet or Arrow")
+    add("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or tiktoken:NAME")
+    add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
+    add("--text-field", metavar="NAME", help="default: found")
+    add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: found)")
+    add("--documents", default="auto", choices=get_args(Documents), help="what parts the documents of a .txt")
+    add("--no-append-eos", action="store_true", help="append no end token to a document")
+    add("--eos-token", metavar="TOKEN", help="default: the tokenizer's")
+    add("--seed", type=natural, default=42, help="decides the splits, and count's sample")
+    add("--num-workers", type=positive, help="default: all cores")
+    add("--max-memory-gb", type=amount, help="default: half of the machine's")
+
+
+def _reading(arguments: argparse.Namespace) -> SourceSettings:
+    fields = Fields(text=arguments.text_field)
+    return SourceSettings(format=arguments.input_format, fields=fields, documents=arguments.documents)
+
+
+def _job(arguments: argparse.Namespace) -> "Job":
+    from tokloom.pipeline.corpus import Job, open_corpus
+    from tokloom.text.resolve import FLAGS, resolve
+
+    source = open_corpus(arguments.input, _reading(arguments))
+    found = "; ".join(f"{key} {value}" for key, value in source.found.items())
+    log.info(f"{arguments.input}: {plural(len(source.files), 'file')}, {source.size / 1e6:,.1f} MB; {found}")
+    settings = TokeniseSettings(
+        tokenizer=arguments.tokenizer,
+        eos_token=arguments.eos_token,
+        trust_remote_code=arguments.trust_remote_code,
+    )
+    return Job(
+        source,
+        resolve(settings, FLAGS),
+        arguments.tokenizer,
+        not arguments.no_append_eos,
+        seed=arguments.seed,
+    )
+
+
+def _runtime(arguments: argparse.Namespace, workers: int | None, **more: str | None) -> RuntimeSettings:
+    import psutil
+
+    memory = arguments.max_memory_gb or round(psutil.virtual_memory().total / 2**31, 1)
+    return RuntimeSettings(workers or "auto", memory, more.get("scheduler"), more.get("work_dir"))
+
+
+def tokenise(arguments: argparse.Namespace) -> None:
+    from dataclasses import replace
+
+    from tokloom.cli.progress import progress, totals
+    from tokloom.core.config import check_compression
+    from tokloom.pipeline.corpus_run import Checkpoints, tokenise_corpus
+    from tokloom.pipeline.status import Status
+
+    check_compression("--compression", arguments.compression, arguments.output_format)
+    if arguments.val_share + arguments.test_share >= 1:
+        raise UserError("--val-share and --test-share leave nothing to train on; keep their sum below 1")
+    location = files.absolute(arguments.input)
+    if f"{files.absolute(arguments.out)}/".startswith(f"{location}/"):
+        raise UserError(
+            f"{arguments.out} lies in {arguments.input}, so it would be read too; choose another OUT"
+        )
+    workers, batch_size = MODES[arguments.mode]
+    if arguments.mode == "batch" and (arguments.num_workers or 1) > 1:
+        log.info("--mode batch is one process, so --num-workers does nothing")
+    elif arguments.num_workers:
+        workers = arguments.num_workers
+    job = replace(
+        _job(arguments),
+        sample=SampleSettings(arguments.val_share, arguments.test_share, max_rejected=arguments.max_rejected),
+        output_format=arguments.output_format,
+        compression=arguments.compression,
+        max_seq_length=arguments.max_seq_length,
+        chunk_size=arguments.chunk_size,
+        batch_size=arguments.batch_size or batch_size,
+        files_per_shard=arguments.checkpoint_interval,
+    )
+    checkpoints = Checkpoints(arguments.checkpoint_dir, not arguments.no_checkpoint, arguments.resume)
+    runtime = _runtime(arguments, workers, scheduler=arguments.scheduler)
+    status = Status(location, _reading(arguments), job.source.size)
+    with progress(sys.stderr.isatty() and not arguments.no_rich_ui, arguments.report_interval) as show:
+        manifest, tally = tokenise_corpus(job, arguments.out, runtime, checkpoints, status, show)
+
+    meta = manifest.meta
+    lines = [f"wrote {arguments.out} as {meta['format']}: {totals(status)}; {tally}"]
+    for split, counts in meta["splits"].items():
+        lines.append(
+            f"  {split}: {plural(counts['documents'], 'document')}, {plural(counts['tokens'], 'token')}"
+        )
+    for split in ("val", "test"):
+        if meta[f"{split}_share"] and split not in meta["splits"]:
+            lines.append(f"  {split}: no document fell into it; raise --{split}-share")
+    if meta["rejected"]:
+        lines.append(
+            f"  rejected {meta['records']['rejected']:,} (--max-rejected), listed in rejected.jsonl:"
+        )
+        lines += [f"  {kind['count']:,} like {kind['first']}" for kind in meta["rejected"][:5]]
+    say("\n".join(lines))
+
+
+def count(arguments: argparse.Namespace) -> None:
+    from tokloom.core.runner import Runner
+    from tokloom.pipeline.count import count_all, estimate
+
+    job = _job(arguments)
+    with (
+        tempfile.TemporaryDirectory() as work,
+        Runner(_runtime(arguments, arguments.num_workers, work_dir=work)) as runner,
+    ):
+        found = count_all(job, runner) if arguments.exact else estimate(job, runner, arguments.sample_size)
+    eos = "" if job.eos is None else ", with an EOS after each"
+    if found.margin is None:
+        print(f"{plural(found.tokens, 'token')} in {plural(found.documents, 'document')}{eos} (exact)")
+    else:
+        print(
+            f"about {found.tokens:,} tokens ± {found.margin:,} ({found.margin / max(found.tokens, 1):.1%}, at 95% "
+            f"confidence) in about {found.documents:,} documents{eos}; from {arguments.sample_size:,} draws"
+        )
+    if found.rejected:
+        print(f"not counted: {plural(found.rejected, 'bad record')}; `tokloom check` shows why")
+
+
+def monitor(arguments: argparse.Namespace) -> None:
+    from tokloom.cli.progress import line, totals
+    from tokloom.pipeline.status import read_status
+
+    while True:
+        status = read_status(arguments.out, arguments.checkpoint_dir)
+        if status.verdict != "alive":
+            # It may have finished, and gone, since the file was read.
+            status = read_status(arguments.out, arguments.checkpoint_dir)
+            break
+        print(f"alive: {line(status)}", flush=True)
+        if not arguments.continuous:
+            return
+        time.sleep(1)
+    if status.verdict == "finished":
+        print(f"finished: {totals(status)}")
+        return
+    print(f"dead: at {status.share:.0%}, after {totals(status)}")
+    raise TokloomError(
+        f"the run stopped ({status.error or 'killed'}); the same command carries on from there"
+    )

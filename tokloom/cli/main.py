@@ -1,0 +1,41 @@
+"""The `tokloom` command. Each module adds its commands, and imports what they need only when they run."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+from tokloom import __version__
+from tokloom.core.errors import UserError
+from tokloom.core.terminal import program
+
+MODULES = ("init", "run", "corpus", "vbpe", "check", "clean")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would stop working when a flag is added.
+        super().__init__(**{"allow_abbrev": False, **options})
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see `{self.prog} --help`")
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="tokloom", description="Text, captioned images and conversations to training-ready tokens."
+    )
+    parser.add_argument("--version", action="version", version=f"tokloom {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in MODULES:
+        import_module(f"tokloom.cli.{name}").add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with program():
+        arguments = build_parser().parse_args(argv)
+        arguments.run(arguments)

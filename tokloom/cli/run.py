@@ -1,0 +1,100 @@
+"""`tokloom run`: the pipeline without Git or DVC."""
+
+import argparse
+import itertools
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokloom.cli.arguments import Commands, add_settings, settings_from
+from tokloom.core import files
+from tokloom.core.settings import DEMO, Settings
+from tokloom.core.terminal import say
+
+# Each of these flags sets one parameter.
+FLAGS = {
+    "--data": ("data", "the folder that every input lies under (default: the demo)"),
+    "--source": ("source", "a file, folder or glob in it, or auto"),
+    "--sample-size": ("sample_size", "records to keep, or all"),
+    "--text-max-length": ("text_max_len", "text tokens kept for each record, or null"),
+    "--image-max-length": ("image_max_len", "positions for each image, or null"),
+    "--batch-size": ("batch_size", "rows in a batch"),
+    "--seed": ("seed", "decides the sample and the splits"),
+    "--scheduler": ("runtime.scheduler", "a Dask scheduler's address, or local"),
+}
+
+
+def add_commands(commands: Commands) -> None:
+    parser = commands.add_parser("run", help="run all stages, without Git or DVC")
+    add_settings(parser)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="default: intermediate/tokens_YYYYMMDD-HHMMSS"
+    )
+    for flag, (key, meaning) in FLAGS.items():
+        parser.add_argument(flag, dest=key, metavar=key.rpartition(".")[2].upper(), help=meaning)
+    parser.add_argument(
+        "--save-tensors",
+        action=argparse.BooleanOptionalAction,
+        help="also write dense arrays; with --no-save-tensors and no --out, only print",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tokloom.pipeline.run import Run
+    from tokloom.pipeline.stages import run_all
+
+    given = {key: getattr(arguments, key) for key in (*(key for key, _ in FLAGS.values()), "save_tensors")}
+    settings = settings_from(
+        arguments, *(f"{key}={value}" for key, value in given.items() if value is not None)
+    )
+    only_print = arguments.save_tensors is False and arguments.out is None
+    with ExitStack() as stack:
+        if only_print:
+            out = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out")
+            work = settings.runtime.work_dir or (
+                ".work" if Path(".work").is_dir() else str(out.with_name("work"))
+            )
+            settings = replace(settings, runtime=replace(settings.runtime, work_dir=work))
+        else:
+            out = arguments.out or _new_folder()
+        stack.callback(_remove_if_empty, out)
+        for summary in run_all(stack.enter_context(Run.open(settings, out, _demo(settings)))):
+            say(summary)
+    if not only_print:
+        say(f"wrote {out}")
+
+
+def _demo(settings: Settings) -> Path | None:
+    """The demo, if the settings ask for it and the working directory has none."""
+    if settings.data != DEMO or Path(DEMO).is_dir():
+        return None
+    from tokloom.pipeline.demo import build_demo
+
+    folder = files.user_cache() / DEMO
+    with files.locked(folder.parent, wait=60), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        build_demo(fresh := Path(scratch, "demo"))
+        # Left alone if it is the same, since another run may be reading it.
+        if not folder.is_dir() or files.tree_digest(folder) != files.tree_digest(fresh):
+            files.remove(folder)
+            fresh.rename(folder)
+    return folder
+
+
+def _new_folder() -> Path:
+    """Making the folder claims the name, so two runs in one second cannot share it."""
+    stem = time.strftime("intermediate/tokens_%Y%m%d-%H%M%S")
+    Path(stem).parent.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := Path(stem if number == 1 else f"{stem}-{number}")).mkdir()
+            break
+    return folder
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,52 @@
+"""The account of records that were left out: one line each, and the reasons grouped."""
+
+from collections import Counter
+from typing import Any, BinaryIO
+
+import msgspec
+import pyarrow as pa
+
+from tokloom.core.errors import UserError
+from tokloom.core.record import Origin
+
+
+def origin_at(origins: pa.Table, row: int) -> Origin:
+    return Origin(*(origins[name][row].as_py() for name in Origin._fields))
+
+
+class Ledger:
+    """Writes rejected.jsonl or dropped.jsonl, and remembers only the count and first case of each kind."""
+
+    def __init__(self, file: BinaryIO | None = None) -> None:
+        self._file = file
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return self._counts.total()
+
+    def add(self, origin: Origin, reason: str) -> None:
+        if self._file:
+            self._file.write(msgspec.json.encode({**origin._asdict(), "reason": reason}) + b"\n")
+        kind = reason.partition(": ")[0]
+        self._counts[kind] += 1
+        self._first.setdefault(kind, f"{origin}: {reason[:300]}")
+
+    @property
+    def reasons(self) -> list[dict[str, Any]]:
+        """The kinds of reason, commonest first."""
+        return [
+            {"reason": kind, "count": count, "first": self._first[kind]}
+            for kind, count in self._counts.most_common()
+        ]
+
+    def listing(self) -> str:
+        """The commonest reasons, each on a new indented line."""
+        return "".join(f"\n  {row['count']:,} like {row['first']}" for row in self.reasons[:5])
+
+    def check_share(self, bad: int, read: int, limit: float, key: str) -> None:
+        if bad > limit * read:
+            raise UserError(
+                f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that {key} allows; "
+                f"mend them, or raise it{self.listing()}"
+            )

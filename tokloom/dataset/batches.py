@@ -1,0 +1,125 @@
+"""Rows to the keyword arguments of a transformers model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tokloom.core.arrays import Array, offsets_of, ranges
+from tokloom.core.errors import require
+from tokloom.dataset.examples import IGNORE, Image
+from tokloom.dataset.rows import Row
+from tokloom.vision.encoding import Encoding, Patches
+from tokloom.vision.reading import model_inputs
+
+Isolation = Literal["positions", "mask", "flash", "none"]
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Picklable, and a `data_collator` for the transformers `Trainer`."""
+
+    pad_id: int
+    image_token: int | None
+    encoding: Encoding | None
+    width: int | None  # None pads each batch to its longest row
+    packed: bool  # whether a row can hold several examples
+    padding_side: Literal["left", "right"] = "right"
+    isolation: Isolation = "positions"
+    mrope: bool = False
+    mask_dtype: Any = None
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        torch = require("torch", "torch")
+        if self.isolation == "flash":
+            rows = [_joined(rows)]
+        longest = max(len(row.input_ids) for row in rows)
+        shape = len(rows), longest if self.width is None or self.isolation == "flash" else self.width
+        ids, labels = np.full(shape, self.pad_id, np.int64), np.full(shape, IGNORE, np.int64)
+        # Padding is one more stretch with positions of its own, so nothing attends to it or from it.
+        stretch, positions, real = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, bool)
+        images = []
+        for at, row in enumerate(rows):
+            padding = shape[1] - len(row.input_ids)
+            shift = padding if self.padding_side == "left" else 0
+            span = slice(shift, shift + len(row.input_ids))
+            ids[at, span], labels[at, span], real[at, span] = row.input_ids, row.labels, True
+            own = [len(row.input_ids)] if self.isolation == "none" else row.lengths
+            lengths = np.array([shift, *own, padding - shift])
+            stretch[at] = np.repeat(np.arange(len(lengths)), lengths)
+            positions[at] = ranges(np.zeros_like(lengths), lengths)
+            images.append([(image, shift + image.start) for image in row.images])
+
+        arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        if self.encoding:
+            entries = [[(image.values, image.grid) for image in row.images] for row in rows]
+            arrays |= model_inputs(self.encoding, entries)
+        if self.mrope:
+            arrays["position_ids"] = self._rope_positions(positions, stretch, images)
+            arrays["mm_token_type_ids"] = ((ids == self.image_token) & real).astype(np.int64)
+        if self.isolation == "none" or (self.isolation == "positions" and not self.packed):
+            arrays["attention_mask"] = real.astype(np.int64)
+        # With a cache, transformers does not look for restarting positions.
+        batch = {name: torch.from_numpy(array) for name, array in arrays.items()} | {"use_cache": False}
+        if self.isolation == "mask":
+            owner, dtype = torch.from_numpy(stretch), self.mask_dtype or torch.float32
+            hidden = ~(owner[:, None, :, None] == owner[:, None, None, :]).tril()
+            batch["attention_mask"] = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(
+                hidden, torch.finfo(dtype).min
+            )
+        if self.isolation == "flash":
+            edges, most = torch.from_numpy(offsets_of(rows[0].lengths)).int(), max(rows[0].lengths)
+            batch |= {
+                "cu_seq_lens_q": edges,
+                "cu_seq_lens_k": edges,
+                "max_length_q": most,
+                "max_length_k": most,
+            }
+        return batch
+
+    def _rope_positions(
+        self, positions: Array, stretch: Array, images: list[list[tuple[Image, int]]]
+    ) -> Array:
+        """(4, B, L) for Qwen-VL: the text positions, then time, height and width."""
+        rope = np.stack([positions] * 4)
+        geometry = self.encoding and self.encoding.geometry
+        for at, row in enumerate(images if isinstance(geometry, Patches) else ()):
+            for image, start in row:
+                assert isinstance(geometry, Patches)
+                height, width = image.grid[1:] // geometry.merge
+                first, after = start + 1, start + 1 + height * width
+                rope[1:, at, first:after] = rope[1, at, first] + np.indices((1, height, width)).reshape(3, -1)
+                # The text goes on from the image's longer side, not from its area.
+                rest = after + np.flatnonzero(stretch[at, after:] == stretch[at, start])
+                rope[1:, at, rest] -= height * width - max(height, width)
+        return rope
+
+
+def _joined(rows: Sequence[Row]) -> Row:
+    """FlashAttention takes a batch as one row without padding."""
+    starts = offsets_of([len(row.input_ids) for row in rows]).tolist()
+    images = [
+        Image(image.entry, image.start + start, image.stop + start, image.stores)
+        for row, start in zip(rows, starts, strict=False)
+        for image in row.images
+    ]
+    ids, labels = (
+        np.concatenate([row.input_ids for row in rows]),
+        np.concatenate([row.labels for row in rows]),
+    )
+    return Row(ids, labels, images, [piece for row in rows for piece in row.pieces], rows[0].split)
+
+
+def embed(model: Any, batch: Mapping[str, Any], image_token: int) -> dict[str, Any]:
+    """A batch of stored features as one with `inputs_embeds` (B, L, D), which is how models take them.
+
+    `image_token` is `loader.vocabulary.image_token`. Gradients reach the model's token embedding, and any
+    projection that was applied to `batch["image_features"]` first.
+    """
+    rest = dict(batch)
+    ids, features = rest.pop("input_ids"), rest.pop("image_features", None)
+    vectors = model.get_input_embeddings()(ids)
+    if features is not None:
+        vectors = vectors.masked_scatter((ids == image_token)[..., None], features.to(vectors))
+    return {**rest, "inputs_embeds": vectors}

@@ -1,0 +1,241 @@
+"""A finished result as a sequence of examples."""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, overload
+
+import msgspec
+import numpy as np
+
+from tokloom.core.arrays import Array, Ragged
+from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.core.record import SPLITS, Kind, Origin
+from tokloom.core.settings import PackSettings
+from tokloom.core.store import Store, read_file
+from tokloom.core.tables import numbers
+from tokloom.dataset.layout import Layout
+from tokloom.dataset.stores import Stores
+from tokloom.dataset.vocabulary import Vocabulary
+from tokloom.vision import reading
+from tokloom.vision.encoding import Encoding
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Image:
+    """One image of an example. Nothing is read until it is asked for."""
+
+    entry: int  # in the image store
+    start: int  # its tokens, markers included, are `input_ids[start:stop]`
+    stop: int
+    stores: Stores = field(repr=False, compare=False)
+
+    @property
+    def encoding(self) -> Encoding:
+        assert self.stores.encoding
+        return self.stores.encoding
+
+    def _listed(self, name: str) -> str:
+        shard, at = self.stores.images.locate(self.entry)
+        return str(self.stores.images.read(shard, "images.arrow")[name][at].as_py())
+
+    @property
+    def hash(self) -> str:
+        """The SHA-256 of its file."""
+        return self._listed("hash")
+
+    @property
+    def place(self) -> str:
+        """Where it lies in the data folder."""
+        return self._listed("place")
+
+    @property
+    def grid(self) -> Array:
+        """int64 (3,); for patches, Qwen's `image_grid_thw`."""
+        shard, at = self.stores.encoded.locate(self.entry)
+        return np.array(self.stores.encoded.read(shard, "grid.npy")[at], np.int64)
+
+    @property
+    def values(self) -> Array:
+        """Flat, as stored: uint8 pixels, float features or uint16 codes."""
+        if not self.encoding.lazy:
+            return self.stores.encoded.entry(self.entry, "values")
+        return reading.remake(self.encoding, self.source_bytes())
+
+    def source_bytes(self) -> bytes:
+        """Its file, from the data folder."""
+        from tokloom.core.places import read_place
+
+        cure = "give the folder that it was made from as data=, or run the pipeline again"
+        try:
+            content = read_place(str(self.stores.data), self.place)
+        except RecordError as error:
+            raise UserError(f"{self.stores.data}: {error}; {cure}") from error
+        if hashlib.sha256(content).hexdigest() != self.hash:
+            raise UserError(f"{self.stores.data / self.place}: not the image that was sampled; {cure}")
+        return content
+
+    def array(self) -> Array:
+        """(positions, D): float32 patches, pixels or features, or uint16 codes with D = 1."""
+        return reading.positions(self.encoding, self.values, self.grid)
+
+    def picture(self) -> Array | None:
+        """uint8 (H, W, 3): the image as the model gets it; None for a network's features or codes."""
+        return reading.picture(self.encoding, self.values, self.grid, self.stores.encoded.folder)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    input_ids: Array  # int64 (n,)
+    labels: Array  # int64 (n,): the same ids, not shifted, and -100 where nothing is to be learnt
+    images: list[Image]
+    origin: Origin
+    split: str
+    kind: Kind
+    text_ids: Array  # int64: the text as tokenised, without images and without an appended EOS
+    cut: int  # the tokens that text_max_len cut off
+    record: int  # its entry in the record store
+    layout: Layout = field(repr=False)
+
+    def __getitem__(self, name: str) -> Any:
+        """`example["input_ids"]`, for code that expects a dict."""
+        if name not in self.__dataclass_fields__:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    @property
+    def original(self) -> str | None:
+        """A conversation's own JSON."""
+        return self.layout.stores.field(self.record, "original")  # type: ignore[no-any-return]
+
+
+class Dataset(Sequence[Example]):
+    """The examples in source order, without those that `pack` lists as dropped.
+
+    With `unpacked`, those that were dropped only for not fitting a row are there too.
+    """
+
+    def __init__(
+        self, folder: Path, split: str | None = None, data: Path | None = None, *, unpacked: bool = False
+    ) -> None:
+        if split is not None and split not in SPLITS:
+            raise UserError(f"there is no split {split!r}; {nearest(split, SPLITS)}")
+        if not folder.is_dir():
+            raise UserError(f"{folder}: no such folder; give intermediate/, or the folder of a `tokloom run`")
+        self.pack = Store(folder.absolute() / "pack")
+        self.stores = Stores(folder, data)
+        self.stores.check_inputs(self.pack)
+        self.split = split
+        self.settings = msgspec.convert(self.pack.meta["settings"], PackSettings)
+        self.vocabulary = msgspec.convert(self.pack.meta["vocabulary"], Vocabulary)
+        self.layout = Layout(self.stores, self.vocabulary, self.settings.append_eos)
+        self.splits = self.pack_array("splits")  # uint8 for each record
+        wanted = self.pack_array("usable" if unpacked else "fits")
+        self.records = np.flatnonzero(
+            wanted if split is None else wanted & (self.splits == SPLITS.index(split))
+        )
+
+    def pack_array(self, name: str) -> Array:
+        """One of the pack store's arrays, with an element for each record."""
+        array: Array = read_file(f"{self.pack.folder}/{name}.npy")
+        return array
+
+    @cached_property
+    def image_entries(self) -> Ragged:
+        """For each record, its images' entries in the image store."""
+        return Ragged(self.pack_array("images"), self.pack_array("images_offsets"))
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __repr__(self) -> str:
+        return f"<tokloom.Dataset of {len(self):,} examples in {self.stores.folder}>"
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return [self.example(record) for record in self.records[index].tolist()]
+        return self.example(int(self.records[operator.index(index)]))
+
+    def example(self, record: int) -> Example:
+        """The example of an entry of the record store."""
+        stores, layout = self.stores, self.layout
+        shard, at = stores.tokens.locate(record)
+        ids = stores.tokens.ragged(shard, "ids")
+        text = ids.entry(at).astype(np.int64)
+        kind = Kind(numbers(stores.records.read(shard, "records.arrow")["kind"])[at])
+        cut, entries = (
+            int(stores.tokens.read(shard, "cut.npy")[at]),
+            self.image_entries.entry(record).tolist(),
+        )
+        head = len(stores.tokenizer.head)
+        if kind == Kind.CONVERSATION:
+            learn = Ragged(stores.tokens.read(shard, "mask.npy"), ids.offsets).entry(at)
+            slots = stores.tokens.entry(record, "slots").tolist()
+        else:
+            learn, slots = np.arange(len(text)) >= head, [head] * len(entries)
+
+        inserts = [(slot, layout.block(entry), entry) for slot, entry in zip(slots, entries, strict=True)]
+        if kind == Kind.CAPTION and entries:
+            inserts = [(head, layout.frame[0], None), *inserts, (head, layout.frame[1], None)]
+        images, shift = [], 0
+        for slot, block, entry in inserts:
+            if entry is not None:
+                images.append(Image(entry, slot + shift, slot + shift + len(block), stores))
+            shift += len(block)
+        input_ids, labels = text, np.where(learn, text, IGNORE)
+        if inserts:
+            places = np.repeat([slot for slot, _, _ in inserts], [len(block) for _, block, _ in inserts])
+            input_ids = np.insert(text, places, np.concatenate([block for _, block, _ in inserts]))
+            labels = np.insert(labels, places, IGNORE)
+        if layout.ends_with_eos(kind, cut):
+            eos = [self.vocabulary.eos_id or 0]
+            input_ids, labels = np.append(input_ids, eos), np.append(labels, eos)
+        labels[:1] = IGNORE
+        split = SPLITS[self.splits[record]]
+        return Example(
+            input_ids, labels, images, stores.origin(record), split, kind, text, cut, record, layout
+        )
+
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        """The ids as text, with codes as `<code:N>` and merges as `<merge:N>`. Labels of -100 are skipped."""
+        words: list[str] = []
+        run: list[int] = []
+        for token in np.asarray(ids).tolist():
+            if name := self.visual_name(token):
+                words += [self.layout.reference.decode(run, skip_special_tokens=False), name]
+                run = []
+            elif token != IGNORE:
+                run.append(token)
+        return "".join([*words, self.layout.reference.decode(run, skip_special_tokens=False)])
+
+    def visual_name(self, token: int) -> str | None:
+        """How a code or a merge is shown; None for any other id."""
+        vocabulary = self.vocabulary
+        for name, first, count in (
+            ("code", vocabulary.vocab_pad, vocabulary.codes),
+            ("merge", vocabulary.vocab_end, vocabulary.merges),
+        ):
+            if first is not None and first <= token < first + count:
+                return f"<{name}:{token - first}>"
+        return None
+
+
+def load(
+    folder: str | PathLike[str], split: str | None = None, data: str | PathLike[str] | None = None
+) -> Dataset:
+    """The examples of `intermediate/` or a run's folder, each with input_ids, labels, images and origin.
+
+    `split` is train, val or test, or None for all. `data` is the data folder, needed only with
+    `encode.lazy`, and only if it is no longer where the settings say.
+    """
+    return Dataset(Path(folder), split, None if data is None else Path(data))

@@ -1,0 +1,139 @@
+"""Where images go among a record's tokens, and the ids that stand for them."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokloom.core.arrays import Array, Ragged, offsets_of, ranges
+from tokloom.core.record import Kind
+from tokloom.dataset.stores import Stores
+from tokloom.dataset.vocabulary import MARKERS, Vocabulary
+from tokloom.text.documents import adds_own_eos
+from tokloom.vision.reading import placeholder
+
+# Round the images of a caption pair, these make the row that Jina Embeddings v4 gives its decoder.
+JINA_FRAME = ("<|im_start|>user\n", "Describe the image.<|im_end|>\n")
+
+
+class Sizes(NamedTuple):
+    """Of every record's example, worked out without building any."""
+
+    lengths: Array  # int64 (N,)
+    spans: Ragged  # values int64 (images, 2): each image's start and stop in its example
+    images: Ragged  # each image's entry in the image store; not those that truncation cut off
+    reasons: dict[int, str]  # the records that a stage could not process
+
+
+class Layout:
+    def __init__(self, stores: Stores, vocabulary: Vocabulary, append_eos: bool) -> None:
+        self.stores, self.vocabulary = stores, vocabulary
+        self.append_eos = append_eos and not adds_own_eos(stores.tokenizer)
+        self._placeholders: dict[tuple[int, ...], Array] = {}
+
+    @cached_property
+    def reference(self) -> Any:
+        """The `tokenizers.Tokenizer`, with the markers that were appended."""
+        reference = self.stores.new_reference()
+        reference.add_special_tokens(list(self.vocabulary.appended))
+        if self.stores.encoding:
+            # A marker that is in the vocabulary as a mere word would not be matched whole.
+            added = {token.content for token in reference.get_added_tokens_decoder().values()}
+            markers = MARKERS.get(self.stores.encoding.layout, ())
+            reference.add_special_tokens([token for token in markers if token not in added])
+        return reference
+
+    def _ids(self, text: str) -> Array:
+        return np.array(self.reference.encode(text, add_special_tokens=False).ids, np.int64)
+
+    @cached_property
+    def frame(self) -> tuple[Array, Array]:
+        """The ids before and after the images of a caption pair."""
+        if self.stores.encoding and self.stores.encoding.layout == "qwen":
+            return self._ids(JINA_FRAME[0]), self._ids(JINA_FRAME[1])
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+
+    def ends_with_eos(self, kind: Any, cut: Any) -> Any:
+        """For one record or an array of them. A text that was cut did not end there."""
+        return self.append_eos & (kind != Kind.CONVERSATION) & (cut == 0)
+
+    def visual_ids(self, tokens: Array) -> Array:
+        """int64: codes and merges, which count from 0 in their stores, as ids of the vocabulary."""
+        vocabulary, ids = self.vocabulary, tokens.astype(np.int64)
+        first_code, first_merge = vocabulary.vocab_pad or 0, vocabulary.vocab_end or 0
+        return ids + np.where(ids < vocabulary.codes, first_code, first_merge - vocabulary.codes)
+
+    def block(self, entry: int) -> Array:
+        """int64: the ids that take the place of an image's slot, markers included."""
+        stores, vocabulary = self.stores, self.vocabulary
+        if vocabulary.codes:
+            tokens = (
+                stores.merged.entry(entry, "tokens")
+                if stores.merges
+                else stores.encoded.entry(entry, "values")
+            )
+            return np.array(
+                [vocabulary.image_start, *self.visual_ids(tokens), vocabulary.image_end], np.int64
+            )
+        shard, at = stores.encoded.locate(entry)
+        grid, count = (stores.encoded.read(shard, name)[at] for name in ("grid.npy", "tokens.npy"))
+        return self._placeholder((*grid.tolist(), int(count)))
+
+    def _placeholder(self, shape: tuple[int, ...]) -> Array:
+        if shape not in self._placeholders:
+            assert self.stores.encoding
+            self._placeholders[shape] = self._ids(
+                placeholder(self.stores.encoding, np.array(shape[:3]), shape[3])
+            )
+        return self._placeholders[shape]
+
+    def _block_lengths(self) -> Array:
+        """int64 (distinct images,)."""
+        encoded, merged = self.stores.encoded, self.stores.merged
+        if self.stores.merges:
+            return 2 + np.concatenate(
+                [merged.ragged(at, "tokens").lengths for at in range(len(merged.shards))]
+            )
+        counts = encoded.column("tokens").astype(np.int64)
+        if self.vocabulary.codes or not len(counts):
+            return 2 + counts
+        shapes, which = np.unique(
+            np.column_stack([encoded.column("grid"), counts]), axis=0, return_inverse=True
+        )
+        lengths = [len(self._placeholder(tuple(shape))) if shape[3] else 0 for shape in shapes.tolist()]
+        return np.array(lengths, np.int64).take(which.reshape(-1))
+
+    def slots(self, shard: int, kinds: Array, counts: Array) -> Ragged:
+        """For a shard's records with `counts` images each: the token that each image precedes."""
+        tokens, is_chat = self.stores.tokens, kinds == Kind.CONVERSATION
+        stored = tokens.ragged(shard, "slots") if is_chat.any() else None
+        counts = np.where(is_chat, stored.lengths, counts) if stored else counts
+        slots = np.full(counts.sum(), len(self.stores.tokenizer.head), np.int64)
+        if stored:
+            slots[np.repeat(is_chat, counts)] = stored.values
+        return Ragged(slots, offsets_of(counts))
+
+    def sizes(self) -> Sizes:
+        stores, tokens = self.stores, self.stores.tokens
+        kinds, listed = stores.record_column("records.arrow", "kind"), stores.image_entries()
+        all_counts, shards = listed.lengths, list(enumerate(map(slice, tokens.starts, tokens.starts[1:])))
+        slots = Ragged.join([self.slots(at, kinds[span], all_counts[span]) for at, span in shards], np.int64)
+        counts = slots.lengths
+        images = Ragged(listed.values[ranges(listed.offsets[:-1], counts)], slots.offsets)
+
+        blocks = self._block_lengths()[images.values]
+        before = offsets_of(blocks)
+        framed = (kinds == Kind.CAPTION) & (counts > 0)
+        lead, trail = map(len, self.frame)
+        starts = slots.values + before[:-1] + np.repeat(lead * framed - before[slots.offsets[:-1]], counts)
+        lengths = np.concatenate([tokens.ragged(at, "ids").lengths for at, _ in shards])
+        lengths += np.diff(before[slots.offsets]) + (lead + trail) * framed
+        lengths += self.ends_with_eos(kinds, tokens.column("cut"))
+
+        failed, owners = stores.encoded.reasons(), np.repeat(np.arange(len(kinds)), counts)
+        bad = np.flatnonzero(np.isin(images.values, list(failed)))
+        reasons = dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), "no tokens")
+        reasons |= {int(owners[at]): failed[int(images.values[at])] for at in bad} | tokens.reasons()
+        return Sizes(
+            lengths, Ragged(np.column_stack([starts, starts + blocks]), slots.offsets), images, reasons
+        )

@@ -1,0 +1,50 @@
+"""Which rows each rank takes at each step. The order belongs to the epoch, not to the ranks or workers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokloom.core.arrays import scramble
+
+FILLER = -1  # stands for a row with nothing to learn
+
+
+@dataclass
+class Schedule:
+    rows: int
+    batch_size: int
+    rank: int
+    world_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    epoch: int = 0
+    done: int = 0  # rows of this epoch that all ranks together have been given
+
+    @property
+    def step_rows(self) -> int:
+        return self.batch_size * self.world_size
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch; the same on every rank."""
+        return self._steps(self.rows)
+
+    def _steps(self, rows: int) -> int:
+        return rows // self.step_rows if self.drop_last else -(-rows // self.step_rows)
+
+    @property
+    def steps_left(self) -> int:
+        return self._steps(self.rows - self.done)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """This rank's batches from the present position on, however far ahead of it they are read."""
+        order = np.arange(self.rows)
+        if self.shuffle:
+            order = np.argsort(scramble(scramble(order, self.seed), self.epoch))
+        steps = order[self.done :][: self.steps_left * self.step_rows]
+        parts = (steps[start : start + self.step_rows] for start in range(0, len(steps), self.step_rows))
+        return (np.array_split(part, self.world_size)[self.rank].tolist() or [FILLER] for part in parts)
+
+    def advance(self) -> None:
+        self.done = min(self.rows, self.done + self.step_rows)

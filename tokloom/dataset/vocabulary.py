@@ -1,0 +1,97 @@
+"""One vocabulary: the tokenizer's ids, then any markers that it lacks, then codes, then merges."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tokloom.core.errors import UserError
+from tokloom.core.settings import PackSettings
+from tokloom.text.tokenizer import Tokenizer
+from tokloom.vision.encoding import Encoding
+
+VISION = ("<|vision_start|>", "<|vision_end|>")
+# The tokens that each layout writes. The first stands for one position of an image.
+MARKERS = {
+    "qwen": ("<|image_pad|>", *VISION, "<|im_start|>", "<|im_end|>"),
+    "plain": ("<|image_pad|>", *VISION),
+    "smolvlm": ("<image>", "<fake_token_around_image>"),
+    "llava": ("<image>",),
+}
+# For codes: the first of each that the tokenizer has, else the last, appended. Being-VL's come first.
+CODE_MARKERS = {
+    "image_start": ("<racm3:break>", "<|image_start|>", "<start_of_image>", VISION[0]),
+    "image_end": ("<eoss>", "<|image_end|>", "<end_of_image>", VISION[1]),
+    "separator": ("<reserved08706>", "<|separator|>"),
+}
+
+
+class Vocabulary(Struct, frozen=True):
+    size: int  # the rows that a model's embedding needs
+    text_size: int  # the tokenizer's own
+    pad_id: int
+    eos_id: int | None
+    appended: dict[str, int] = {}
+    image_token: int | None = None  # stands for one position of an image, unless images are codes
+    image_start: int | None = None
+    image_end: int | None = None
+    separator: int | None = None
+    vocab_pad: int | None = None  # the first code's id
+    vocab_end: int | None = None  # the first merge's id
+    codes: int = 0
+    merges: int = 0
+
+
+def build_vocabulary(
+    tokenizer: Tokenizer, reference: Any, encoding: Encoding | None, merges: int, settings: PackSettings
+) -> Vocabulary:
+    """`reference` is the tokenizer's `tokenizers.Tokenizer`, needed only with images."""
+    text = (tokenizer.vocab_size, tokenizer.pad_id, tokenizer.eos_id)
+    if encoding is None:
+        return Vocabulary(tokenizer.vocab_size, *text)
+
+    appended: dict[str, int] = {}
+
+    def id_of(token: str) -> int:
+        known = reference.token_to_id(token)
+        return (
+            appended.setdefault(token, tokenizer.vocab_size + len(appended)) if known is None else int(known)
+        )
+
+    if encoding.layout != "codes":
+        ids = [id_of(token) for token in MARKERS[encoding.layout]]
+        return Vocabulary(tokenizer.vocab_size + len(appended), *text, appended, image_token=ids[0])
+
+    markers = {}
+    for role, usual in CODE_MARKERS.items():
+        known = (token for token in usual if reference.token_to_id(token) is not None)
+        markers[role] = id_of(getattr(settings, role) or next(known, usual[-1]))
+    codes, free = encoding.codebook_size, tokenizer.vocab_size + len(appended)
+    first_code = free if settings.vocab_pad is None else settings.vocab_pad
+    first_merge = first_code + codes if settings.vocab_end is None else settings.vocab_end
+    start = max(free, first_code)
+    cure = f"use pack.vocab_pad: {start} and pack.vocab_end: {start + codes}, or leave both null"
+    for key, what, first in (("vocab_pad", "codes", first_code), ("vocab_end", "merges", first_merge)):
+        if first < free:
+            token = reference.id_to_token(first) or next(
+                (name for name in appended if appended[name] == first), ""
+            )
+            raise UserError(
+                f"pack.{key}: {what} from {first} would overlap the text and its special tokens, "
+                f"which run to {free - 1} ({first} is {token!r}); {cure}"
+            )
+    if first_code - merges < first_merge < first_code + codes:
+        raise UserError(
+            f"pack.vocab_end: merges from {first_merge} would overlap the codes, {first_code} to "
+            f"{first_code + codes - 1}; {cure}"
+        )
+    size = max(first_code + codes, first_merge + merges)
+    return Vocabulary(
+        size,
+        *text,
+        appended,
+        **markers,
+        vocab_pad=first_code,
+        vocab_end=first_merge,
+        codes=codes,
+        merges=merges,
+    )

@@ -1,0 +1,85 @@
+"""A look at a source before any run, through the pipeline's own first two stages."""
+
+import msgspec
+import numpy as np
+
+from tokloom.core.ledger import origin_at
+from tokloom.core.record import Conversation, Kind
+from tokloom.core.store import Store
+from tokloom.core.terminal import plural
+from tokloom.pipeline.run import Run
+from tokloom.pipeline.sample import sample
+from tokloom.pipeline.tokenise import tokenise
+
+SHOWN = 3
+WIDTH = 160
+PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
+
+
+def check(run: Run) -> str:
+    """`run` should allow any share of bad records and cut no text."""
+    sample(run)
+    tokenise(run)
+    meta, records, tokens = run.store("sample").meta, run.store("sample/records"), run.store("tokenise")
+    counts, lines = meta["records"], []
+    for source in meta["sources"]:
+        lines += [source["name"], *(f"  {key}: {found}" for key, found in source["found"].items())]
+
+    lines += ["", f"{plural(counts['read'], 'record')}, of which {counts['rejected']:,} bad"]
+    if counts["not_sampled"]:
+        lines.append(
+            f"  images, splits and lengths are those of a sample of {counts['kept']:,} (--sample-size)"
+        )
+    lines.append("  " + ", ".join(f"{count:,} {split}" for split, count in meta["splits"].items() if count))
+    lines.append(f"  {plural(meta['images']['distinct'], 'distinct image')}")
+
+    lines += [
+        "",
+        "First records",
+        *(line for at in range(min(SHOWN, len(records))) for line in _shown(records, at)),
+    ]
+
+    problems = [f"{kind['count']:,} like {kind['first']}" for kind in meta["rejected"]]
+    if failed := tokens.reasons():
+        shard, at = records.locate(first := min(failed))
+        origin = origin_at(records.read(shard, "origins.arrow"), at)
+        problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
+    if shared := meta["images"]["in_two_splits"]:
+        problems.append(
+            f"{plural(shared, 'image')} in two splits, like {meta['images']['in_two_splits_first'][0]}"
+        )
+    lines += ["", "Problems", *(f"  {problem}" for problem in problems or ["none"])]
+
+    lengths = np.concatenate([tokens.ragged(at, "ids").lengths for at in range(len(tokens.shards))])
+    lengths = np.delete(lengths, list(failed))
+    if len(lengths):
+        spread = {
+            name: int(np.percentile(lengths, at, method="inverted_cdf")) for name, at in PERCENTILES.items()
+        }
+        lines += [
+            "",
+            f"Text tokens in a record, by {run.settings.tokenise.tokenizer}",
+            "  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()),
+            f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole",
+        ]
+    return "\n".join(lines)
+
+
+def _shown(records: Store, entry: int) -> list[str]:
+    shard, at = records.locate(entry)
+    (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
+    kind, texts = Kind(record["kind"]), [record["text"]]
+    if kind == Kind.CONVERSATION:
+        turns = msgspec.json.decode(record["text"], type=Conversation).turns
+        texts = [
+            f"{turn.role}: "
+            + "".join("<image>" if part is None else part for part in turn.parts)
+            + "".join(f"<calls {call.name}>" for call in turn.calls)
+            for turn in turns[:4]
+        ]
+    origin = origin_at(records.read(shard, "origins.arrow"), at)
+    cut = (text[:WIDTH].replace("\n", "\\n") + ("..." if len(text) > WIDTH else "") for text in texts if text)
+    return [
+        f"  {origin}: {kind.name.lower()}, {plural(len(record['images']), 'image')}",
+        *(f"    {text}" for text in cut),
+    ]

@@ -1,0 +1,31 @@
+"""The report stage: figures, plots and one page to look at."""
+
+from typing import Any
+
+from tokloom.core import files
+from tokloom.core.settings import Settings
+from tokloom.core.store import to_json
+from tokloom.dataset.examples import Dataset
+from tokloom.pipeline.run import Run
+from tokloom.report.metrics import metrics
+
+
+def report(run: Run) -> str:
+    figures = metrics(Dataset(run.out, data=run.data), run.store("sample"))
+    files.write_bytes(run.out / "metrics.json", to_json(figures))
+    return "\n  ".join(["report: metrics.json", *_losses(figures, run.settings)])
+
+
+def _losses(figures: dict[str, Any], settings: Settings) -> list[str]:
+    """A run's last lines: whatever was left out or cut, and the key that decides it."""
+    records = figures["records"]
+    losses = {
+        f"not sampled (sample_size: {settings.sample_size})": records["not_sampled"],
+        "rejected (sample.max_rejected; see sample/rejected.jsonl)": records["rejected"],
+        "left out as duplicates (sample.dedup)": records["duplicates"],
+        f"truncated (text_max_len: {settings.text_max_len})": figures["text"]["truncated"],
+        "dropped (pack.max_len, pack.max_images, pack.overflow; see pack/dropped.jsonl)": figures["pack"][
+            "dropped"
+        ],
+    }
+    return [f"{count:,} of {records['read']:,} records {what}" for what, count in losses.items() if count]

@@ -1,0 +1,219 @@
+"""The sample stage: reads the sources, and checks, de-duplicates, samples and splits their records."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from itertools import compress, zip_longest
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokloom.core.arrays import Array
+from tokloom.core.borders import SHARD_IMAGES, spans
+from tokloom.core.errors import UserError
+from tokloom.core.ledger import Ledger, origin_at
+from tokloom.core.record import CONTENT, IMAGES, SPLITS
+from tokloom.core.runner import Output, Task
+from tokloom.core.tables import numbers, table
+from tokloom.core.terminal import log, plural
+from tokloom.pipeline.origins import Numbering
+from tokloom.pipeline.run import Run
+from tokloom.pipeline.survey import PIECE_MEMORY, Checked, Fate, Survey, Surveyed, source_pieces
+from tokloom.sources.choice import image_groups, own_splits, splits_by_share, text_hashes
+from tokloom.sources.source import Piece, Source, open_source, read
+
+COUNTS = {
+    "kept": Fate.KEPT,
+    "rejected": Fate.REJECTED,
+    "duplicates": Fate.DUPLICATE,
+    "not_sampled": Fate.NOT_SAMPLED,
+}
+
+
+def sample(run: Run) -> str:
+    settings = run.settings
+    sources = _open_sources(run)
+    survey = Survey(run.runner, str(run.data), sources)
+    for source in sources:
+        if not any(piece.source is source and piece.result.shard.entries for piece in survey.pieces):
+            raise UserError(f"source: {source.name} holds no records; name a file that has some")
+    if settings.sample.dedup:
+        survey.drop_duplicates()
+    if settings.sample_size == "all":
+        survey.take_all()
+    else:
+        survey.take(settings.sample_size, settings.seed)
+    splits = _splits(run, survey)
+
+    with run.writer("sample") as writer:
+        with open(writer.folder / "rejected.jsonl", "wb") as file:
+            rejected = _list_rejected(survey, splits, Ledger(file))
+        writer.adopt_file("rejected.jsonl")
+        rejected.check_share(
+            len(rejected), len(survey.fates), settings.sample.max_rejected, "sample.max_rejected"
+        )
+        if not survey.count(Fate.KEPT):
+            raise UserError(f"source: no record can be used; mend them{rejected.listing()}")
+        _write_records(run, sources, survey, splits)
+        distinct, shared = _write_images(run, survey, splits)
+        writer.meta = meta = {
+            "records": _counts(survey.fates),
+            "splits": _split_counts(splits[survey.fates == Fate.KEPT]),
+            "sources": [_account(source, survey, splits) for source in sources],
+            "rejected": rejected.reasons,
+            "images": {"distinct": distinct, "in_two_splits": len(shared), "in_two_splits_first": shared[:5]},
+            "inputs": {name: run.store(name).digest for name in ("sample/records", "sample/images")},
+        }
+    return _summary(run, meta, rejected)
+
+
+def _open_sources(run: Run) -> list[Source]:
+    if not run.data.is_dir():
+        cure = "give its folder as `data` and its name as `source`" if run.data.exists() else "check the path"
+        raise UserError(f"data: {run.settings.data} is not a folder; {cure}")
+    sources = [open_source(settings, str(run.data)) for settings in run.settings.sources]
+    name, count = Counter(source.name for source in sources).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"source: {count} entries are called {name}; give each a `name` of its own")
+    if "DVC_ROOT" in os.environ:
+        for folder, inner, _ in os.walk(run.data):
+            for link in filter(os.path.islink, (os.path.join(folder, name) for name in inner)):
+                log.warning(
+                    f"DVC does not look behind the linked folder {os.path.relpath(link)}; "
+                    "after a change there, run `dvc repro -f sample`"
+                )
+    return sources
+
+
+def _splits(run: Run, survey: Survey) -> Array:
+    """uint8 for each record. Text goes by its own hash, and a record with images by their group."""
+    shares = run.settings.sample.val_share, run.settings.sample.test_share
+    if not any(shares):
+        return np.concatenate([own_splits(piece.result.read("rows.arrow")) for piece in survey.pieces])
+    seed = run.settings.seed
+    keys = (piece.result.read("hashes.npy")[:, 0] for piece in survey.pieces)
+    splits = np.concatenate([splits_by_share(part, seed, *shares) for part in keys])
+    pictured = [record for record in survey.places if survey.fates[record] == Fate.KEPT]
+    group = image_groups(survey.hashes(record) for record in pictured if len(survey.places[record]) > 1)
+    groups = np.array([group(survey.hashes(record)[0]) for record in pictured], np.uint64)
+    splits[pictured] = splits_by_share(groups, seed, *shares)
+    return splits
+
+
+def _origins(survey: Survey, splits: Array, fate: Fate) -> Iterator[tuple[Surveyed, pa.Table]]:
+    """Each piece that has records of this fate, with their origins."""
+    numberings = {piece.source.name: Numbering(piece.source.name) for piece in survey.pieces}
+    for piece in survey.pieces:
+        rows, keep = piece.result.read("rows.arrow"), survey.fates[piece.span] == fate
+        origins = numberings[piece.source.name].origins(rows, piece.first_line, splits[piece.span], keep)
+        if len(origins):
+            yield piece, origins
+
+
+def _list_rejected(survey: Survey, splits: Array, ledger: Ledger) -> Ledger:
+    for piece, origins in _origins(survey, splits, Fate.REJECTED) if survey.count(Fate.REJECTED) else ():
+        errors = piece.result.read("rows.arrow")["error"].to_pylist()
+        for row, at in enumerate(np.flatnonzero(survey.fates[piece.span] == Fate.REJECTED).tolist()):
+            ledger.add(origin_at(origins, row), errors[at] or survey.fault(piece.start + at) or "")
+    return ledger
+
+
+def select_records(piece: Piece, keep: Array, images: list[list[str]]) -> Output:
+    rows = read(piece)
+    columns = {name: rows[name] for name in CONTENT.names}
+    if not keep.all():
+        columns = {name: list(compress(column.to_pylist(), keep)) for name, column in columns.items()}
+    records = table(CONTENT, columns | {"images": images})
+    # `tokenise` keys its work on this, so that a changed image tokenises nothing.
+    text = hashlib.sha256(text_hashes(records).tobytes()).hexdigest()
+    kinds = np.bincount(numbers(records["kind"]), minlength=3).tolist()
+    return Output(len(records), {"records.arrow": records}, {"text": text, "kinds": kinds})
+
+
+def _write_records(run: Run, sources: list[Source], survey: Survey, splits: Array) -> None:
+    """The second pass: the kept records' text. Reading twice spares a copy of all that is not kept."""
+
+    def tasks() -> Iterator[Task]:
+        for source in sources:
+            surveyed = [piece for piece in survey.pieces if piece.source is source]
+            for before, piece in zip_longest(surveyed, source_pieces(run.runner, source)):
+                if before is None or piece is None or before.digest != piece.digest:
+                    raise UserError(f"source: {source.name} changed during the run; run it again")
+                keep = survey.fates[before.span] == Fate.KEPT
+                if keep.any():
+                    images = [
+                        survey.hashes(record) for record in (before.start + np.flatnonzero(keep)).tolist()
+                    ]
+                    key = [piece.digest, np.packbits(keep).tobytes(), images]
+                    yield Task(key, (piece, keep, images), PIECE_MEMORY * piece.size)
+
+    with run.writer("sample/records") as writer:
+        results = run.runner.map(select_records, tasks())
+        for result, (_, origins) in zip(results, _origins(survey, splits, Fate.KEPT), strict=True):
+            writer.link_shard(result.shard, result.folder, {"origins.arrow": origins})
+
+
+def _write_images(run: Run, survey: Survey, splits: Array) -> tuple[int, list[str]]:
+    """Each distinct image once, where it first appears. Returns their count, and those in two splits."""
+    first: dict[str, tuple[str, int, str, int, int]] = {}
+    shared: dict[str, None] = {}
+    for record in sorted(survey.places):
+        for place in survey.places[record] if survey.fates[record] == Fate.KEPT else ():
+            image, split = survey.images[place], int(splits[record])
+            assert isinstance(image, Checked)
+            row = first.setdefault(image.hash, (image.hash, split, place, image.width, image.height))
+            if row[1] != split:
+                shared[row[2][:200]] = None
+                # What is held out anywhere must not shape a codebook or merges.
+                first[image.hash] = (row[0], max(row[1], split), *row[2:])
+    rows = list(first.values())
+    with run.writer("sample/images") as writer:
+        for span in spans(list(first), SHARD_IMAGES):
+            columns = dict(zip(IMAGES.names, map(list, zip(*rows[span], strict=True)), strict=True))
+            writer.write_shard(span.stop - span.start, {"images.arrow": table(IMAGES, columns)})
+    return len(rows), list(shared)
+
+
+def _counts(fates: Array) -> dict[str, int]:
+    return {"read": len(fates)} | {
+        name: int(np.count_nonzero(fates == fate)) for name, fate in COUNTS.items()
+    }
+
+
+def _split_counts(splits: Array) -> dict[str, int]:
+    return {name: int(np.count_nonzero(splits == at)) for at, name in enumerate(SPLITS)}
+
+
+def _account(source: Source, survey: Survey, splits: Array) -> dict[str, Any]:
+    own = [piece.span for piece in survey.pieces if piece.source is source]
+    span = slice(own[0].start, own[-1].stop)
+    fates = survey.fates[span]
+    kept = _split_counts(splits[span][fates == Fate.KEPT])
+    return {"name": source.name, "found": source.found, "records": _counts(fates), "splits": kept}
+
+
+def _summary(run: Run, meta: dict[str, Any], rejected: Ledger) -> str:
+    records, images, wanted = meta["records"], meta["images"], run.settings.sample_size
+    by_split = ", ".join(f"{count:,} {name}" for name, count in meta["splits"].items() if count)
+    lines = [
+        f"sample: kept {records['kept']:,} of {plural(records['read'], 'record')} ({by_split}), with "
+        f"{plural(images['distinct'], 'distinct image')}; {run.runner.take_tally()}"
+    ]
+    for source in meta["sources"]:
+        lines.append(
+            f"  {source['name']}: " + "; ".join(f"{key} {found}" for key, found in source["found"].items())
+        )
+    if wanted != "all" and wanted > records["kept"]:
+        lines.append(
+            f"  sample_size is {wanted:,} but only {records['kept']:,} can be used, so all were taken"
+        )
+    if images["in_two_splits"]:
+        lines.append(
+            f"  the source puts {plural(images['in_two_splits'], 'image')} in two splits, such as "
+            f"{images['in_two_splits_first'][0]}; sample.val_share would split it afresh"
+        )
+    if rejected:
+        lines.append(f"  rejected {len(rejected):,}, listed in sample/rejected.jsonl:{rejected.listing()}")
+    return "\n".join(lines)
