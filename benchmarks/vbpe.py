@@ -84,7 +84,7 @@ def main():
     train, held_out = np.split(pixels, [round(0.9 * len(pixels))])
     codebooks = [codebook.fit(train, size, SEED) for size in (1024, 8192)]
     print_table(
-        f"Visual BPE: tokens left of 1,024 on {len(held_out)} unseen Flickr8k photos, after {MERGES:,} merges",
+        f"Visual BPE: tokens left of 1,024 on {len(held_out)} unseen Flickr8k photos, {MERGES:,} merges",
         ["Codes", "PSNR, dB", "spatial", "Flattened BPE", "being", "spatial below being", "Target"],
         [compression_row(blocks, train, held_out) for blocks in codebooks],
     )

@@ -11,11 +11,14 @@ import numpy as np
 from tokloom.core import files
 from tokloom.core.config import build_settings
 from tokloom.core.errors import UserError
+from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.vbpe import vbpe
+from tokloom.vbpe.model import VisualBPE
+from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import CODEBOOK
 
 REJECTED = "sample/rejected.jsonl"
@@ -90,6 +93,7 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
         raise UserError(f"--image_path: {images} is not a folder; give the folder that holds the images")
     source = {"source": {"path": records.name, "images": "image_path"}, "pack": {"strategy": "pad"}}
     with _temporary_run(folder, None, source, keys) as run:
+        _check_models(run.settings)
         # A source lies in one data folder with its images, and these two may lie anywhere.
         (run.data / records.name).symlink_to(records.resolve())
         (run.data / "image_path").symlink_to(images.resolve())
@@ -99,13 +103,26 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
         pack(run)
         export(run)
         written, vocabulary = run.store("export/being_vl"), run.store("pack").meta["vocabulary"]
-        yield f"codes from id {vocabulary['vocab_pad']}, merges from {vocabulary['vocab_end']}, {vocabulary['size']:,} ids in all"
+        yield "ids: codes from {vocab_pad}, merges from {vocab_end}, {size:,} in all".format_map(vocabulary)
         yield "records: " + ", ".join(
             f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta["records"].items()
         )
         for name in written.manifest.files:
             files.move(Path(written.folder, name), folder / name)
             yield f"wrote {folder / name}"
+
+
+def _check_models(settings: Settings) -> None:
+    """Mistakes that the stages would come to only after they had read every image."""
+    if settings.vbpe.merges:
+        VisualBPE.load(files.absolute(settings.vbpe.merges))
+    if (name := settings.encode.model) and "chameleon" not in str(
+        Checkpoint.of(name).read("config.json").get("model_type")
+    ):
+        raise UserError(
+            f"--model_path: {name} holds no Chameleon VQ-GAN; name the codebook of `tokloom vbpe images` "
+            "with --codebook"
+        )
 
 
 def _sample(run: Run, rejected: Path) -> str:

@@ -14,6 +14,8 @@ from tokloom.core.terminal import log, plural
 from tokloom.pipeline.vbpe import TRAINING_CODES
 from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
 
+BEING_VOCAB_PAD = 128261
+
 
 def train_merges(
     data: Path,
@@ -31,7 +33,7 @@ def train_merges(
     if output.is_dir() or (output.exists() and data.exists() and output.samefile(data)):
         raise UserError(f"--output_path: {output} is a folder or the data itself; name a .json or .pkl file")
     stored, size = _read_grids(data), untrained.init_size
-    first = _first_id(stored[0], size, untrained.vocab_pad or 0)
+    first = _first_id(stored[0], size, untrained.vocab_pad or BEING_VOCAB_PAD)
     used = np.zeros(size, bool)
     for at, grid in enumerate(stored):
         used[check_grid(grid, size, f"{data}: grid {at}", first) - first] = True
@@ -54,9 +56,10 @@ def train_merges(
         np.add.at(histogram, model.encode(grid), 1)
     left = model.tokens_left(histogram)
     yield (
-        f"wrote {plural(len(model.merges), f'{model.method} merge')} to {output}; on {plural(len(grids), 'grid')} "
-        f"they leave {left[-1] / len(grids):,.1f} of {grids[0].size:,} tokens ({left[-1] / left[0]:.1%})"
+        f"tokens left on {plural(len(grids), 'grid')}: {left[-1] / len(grids):,.1f} of {grids[0].size:,} "
+        f"({left[-1] / left[0]:.1%})"
     )
+    yield f"wrote {plural(len(model.merges), f'{model.method} merge')} to {output}"
     if statistics:
         path = output.with_name(f"{output.stem}_stats.json")
         files.write_bytes(
