@@ -153,6 +153,7 @@ stages:
     - tokloom/__init__.py
     - tokloom/core
     - tokloom/dataset
+    - tokloom/packing
     - tokloom/pipeline/report.py
     - tokloom/pipeline/run.py
     - tokloom/report

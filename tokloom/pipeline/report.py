@@ -8,12 +8,20 @@ from tokloom.core.store import to_json
 from tokloom.dataset.examples import Dataset
 from tokloom.pipeline.run import Run
 from tokloom.report.metrics import metrics
+from tokloom.report.padding import compare, pictures
+from tokloom.report.plots import plots
 
 
 def report(run: Run) -> str:
-    figures = metrics(Dataset(run.out, data=run.data), run.store("sample"))
-    files.write_bytes(run.out / "metrics.json", to_json(figures))
-    return "\n  ".join(["report: metrics.json", *_losses(figures, run.settings)])
+    dataset = Dataset(run.out, data=run.data)
+    figures, comparison = metrics(dataset, run.store("sample")), compare(dataset)
+    outputs = {"metrics.json": to_json(figures), "report.html": b"<!doctype html><title>tokloom</title>\n"}
+    outputs |= {f"plots/{name}.csv": plot.csv() for name, plot in plots(dataset).items()}
+    for name, picture in pictures(comparison, dataset.settings.max_len).items():
+        outputs[f"plots/padding/{name}.png"] = picture
+    for name, content in outputs.items():
+        files.write_bytes(run.out / name, content)
+    return "\n  ".join(["report: report.html, metrics.json and plots/", *_losses(figures, run.settings)])
 
 
 def _losses(figures: dict[str, Any], settings: Settings) -> list[str]:

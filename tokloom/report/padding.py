@@ -1,0 +1,138 @@
+"""The same examples under every packing strategy: rows, padding and a picture of each."""
+
+import io
+from enum import IntEnum
+from typing import NamedTuple, get_args
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from tokloom.core.arrays import Array, Ragged, offsets_of, scramble
+from tokloom.core.settings import Strategy
+from tokloom.core.terminal import plural
+from tokloom.dataset.examples import Dataset
+from tokloom.dataset.rows import row_lengths
+from tokloom.packing.plan import plan, widths
+
+# The comparison plans seven times, so it stops at this many examples or rows' worth of tokens.
+SAMPLE_EXAMPLES, SAMPLE_ROWS = 10_000, 500
+DRAWN_ROWS, COLUMNS = 16, 440
+
+
+class Cell(IntEnum):
+    BLANK = 0
+    PADDING = 1
+    TEXT = 2
+    IMAGE = 3
+
+
+class Packing(NamedTuple):
+    strategy: Strategy
+    rows: int
+    padding: float
+    cells: Array  # uint8 (at most DRAWN_ROWS, COLUMNS) of Cell: rows from all over the plan
+
+
+class Comparison(NamedTuple):
+    examples: int  # those that were planned
+    of: int
+    packings: list[Packing]
+
+
+def compare(dataset: Dataset) -> Comparison:
+    """Plan a seeded sample of the first split that has examples."""
+    splits, settings = dataset.splits[dataset.records], dataset.settings
+    members = dataset.records[splits == splits.min(initial=255)]
+    lengths = dataset.pack_array("lengths")
+    drawn = members[np.argsort(scramble(members, dataset.pack.meta["seed"]))[:SAMPLE_EXAMPLES]]
+    drawn = np.sort(drawn[offsets_of(lengths[drawn])[:-1] < SAMPLE_ROWS * settings.max_len])
+    spans = Ragged(dataset.pack_array("spans"), dataset.image_entries.offsets).take(drawn)
+
+    packings = []
+    for strategy in get_args(Strategy):
+        limits = {"max_len": settings.max_len, "max_images": settings.max_images}
+        planned = plan(lengths[drawn], spans, strategy=strategy, overflow=settings.overflow, **limits)  # type: ignore[arg-type]
+        rows = Ragged(planned.pieces, planned.offsets)
+        filled = row_lengths(rows)
+        padded = widths(filled, strategy, dataset.pack.meta["batch_size"], settings.max_len)
+        cells = np.zeros((min(len(filled), DRAWN_ROWS), COLUMNS), np.uint8)
+        for line, row in zip(cells, _spread(len(filled), strategy, dataset), strict=True):
+            _paint(line, rows.entry(row), spans, int(padded[row]), settings.max_len)
+        padding = 1 - int(filled.sum()) / int(padded.sum()) if len(filled) else 0.0
+        packings.append(Packing(strategy, len(filled), padding, cells))
+    return Comparison(len(drawn), len(members), packings)
+
+
+def _spread(rows: int, strategy: Strategy, dataset: Dataset) -> list[int]:
+    """Evenly spaced, as several strategies sort their rows; `pad` makes sense only in whole batches."""
+    count = min(rows, DRAWN_ROWS)
+    if strategy == "pad":
+        return list(range(count))
+    return np.linspace(0, rows - 1, count).round().astype(int).tolist()  # type: ignore[no-any-return]
+
+
+def _paint(line: Array, pieces: Array, spans: Ragged, width: int, max_len: int) -> None:
+    def column(position: int) -> int:
+        return round(position * COLUMNS / max_len)
+
+    line[: max(column(width), 1)] = Cell.PADDING
+    filled = 0
+    for example, start, stop in pieces.tolist():
+        left, right = column(filled), column(filled + stop - start)
+        line[left : max(right, 1)] = Cell.TEXT
+        for first, last in spans.entry(example).tolist():
+            if start <= first < stop:
+                line[column(filled + first - start) : column(filled + last - start)] = Cell.IMAGE
+        if filled and right - left > 3:
+            line[left] = Cell.BLANK
+        filled += stop - start
+
+
+COLOURS = np.array([(255, 255, 255), (218, 221, 227), (52, 112, 214), (240, 160, 48)], np.uint8)
+INK, FAINT = (28, 32, 40), (96, 104, 118)
+MARGIN, HEADING, PITCH = 16, 30, 10
+
+
+def pictures(comparison: Comparison, max_len: int) -> dict[str, bytes]:
+    """PNG files by name: one for each strategy, and `all` with them side by side."""
+    panels = {packing.strategy: _panel(packing) for packing in comparison.packings}
+    tiles = [*panels.values(), _legend(comparison.examples, max_len)]
+    lines = [tiles[at : at + 2] for at in range(0, len(tiles), 2)]
+    tops = offsets_of([max(tile.height for tile in line) for line in lines]).tolist()
+    sheet = Image.new("RGB", (2 * tiles[0].width, tops[-1]), "white")
+    for at, tile in enumerate(tiles):
+        sheet.paste(tile, (at % 2 * tile.width, tops[at // 2]))
+    return {name: _png(image) for name, image in [*panels.items(), ("all", sheet)]}
+
+
+def _canvas(height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
+    image = Image.new("RGB", (COLUMNS + 2 * MARGIN, height + 2 * MARGIN), "white")
+    return image, ImageDraw.Draw(image)
+
+
+def _panel(packing: Packing) -> Image.Image:
+    image, draw = _canvas(HEADING + PITCH * len(packing.cells))
+    figures = f"{plural(packing.rows, 'row')}, {packing.padding:.1%} padding"
+    draw.text((MARGIN, MARGIN + 18), packing.strategy, INK, ImageFont.load_default(20), "ls")
+    draw.text((MARGIN + COLUMNS, MARGIN + 18), figures, FAINT, ImageFont.load_default(16), "rs")
+    cells = packing.cells.repeat(PITCH, axis=0)
+    cells[np.arange(len(cells)) % PITCH >= PITCH - 2] = Cell.BLANK
+    image.paste(Image.fromarray(COLOURS[cells]), (MARGIN, MARGIN + HEADING))
+    return image
+
+
+def _legend(examples: int, max_len: int) -> Image.Image:
+    (image, draw), font = _canvas(HEADING + 24), ImageFont.load_default(16)
+    caption = f"The same {plural(examples, 'example')} in rows of {plural(max_len, 'token')}"
+    draw.text((MARGIN, MARGIN + 18), caption, FAINT, font, "ls")
+    for at, cell in enumerate((Cell.TEXT, Cell.IMAGE, Cell.PADDING)):
+        left, top = MARGIN + 90 * at, MARGIN + HEADING + 2
+        draw.rectangle((left, top, left + 13, top + 13), tuple(COLOURS[cell].tolist()))
+        draw.text((left + 20, top + 12), cell.name.lower(), INK, font, "ls")
+    return image
+
+
+def _png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=3)
+    return file.getvalue()
