@@ -21,7 +21,7 @@ from tokloom.core.errors import RecordError
 from tokloom.core.streams import MAX_MEMBER, Cursor, Unreadable
 
 DATA_URI = re.compile(r"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,")
-_PAYLOAD = re.compile(rb";base64,((?:[\w+/=-]++|\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z)*+)")
+_PAYLOAD = re.compile(rb";base64,((?:\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z|[\w+/=-]++)*+)")
 
 Stamp = tuple[int, ...]
 
@@ -81,10 +81,10 @@ def read_place(data: str, place: str) -> bytes:
         _check_size(identity[0])
         with open(path, "rb") as file:
             return file.read()
-    except (LookupError, FileNotFoundError):
-        raise RecordError(f"missing image: {place}") from None
     except (Unreadable, binascii.Error) as error:
         raise RecordError(f"unreadable image: {place}: {error}") from None
+    except (LookupError, ValueError, TypeError, FileNotFoundError):
+        raise RecordError(f"missing image: {place}") from None
     except OSError as error:
         raise RecordError(f"unreadable image: {place}: {error.strerror}") from None
 
@@ -132,7 +132,7 @@ def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
     return read
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=256)
 def _index(path: str, _identity: Stamp, is_tar: bool) -> dict[str, tuple[int, int]]:
     """Each member's offset and size in the decompressed file."""
     with open(path, "rb") as file:

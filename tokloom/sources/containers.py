@@ -1,6 +1,7 @@
 """Files that are not text (Parquet, Arrow, tar, an image with its caption), each rewritten as JSON Lines."""
 
 import posixpath
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -21,6 +22,8 @@ SIDECARS = (".txt", ".caption", ".text")
 TOO_LARGE = f"record too large: over {MAX_RECORD >> 20} MiB"
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow", ".token", ".tar")
 
+Sample = dict[str, bytes | str]  # by suffix: a text's content, or an image's name
+
 
 def columnar(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
     for first, batch in streams.batches(file, layout.columns):
@@ -32,9 +35,8 @@ def columnar(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
                 word in str(column.type) for word in ("timestamp[", "duration[", "time64[", "interval")
             ):
                 values = _values(column, name in texts, layout)
-                columns[name] = [
-                    _cell(value, f"{row}/{quote(name, '')}") for row, value in enumerate(values, first)
-                ]
+                key = quote(name, "")
+                columns[name] = [_cell(value, f"{row}/{key}") for row, value in enumerate(values, first)]
         for row in zip(*columns.values(), strict=True):
             bad = next((value for value in row if isinstance(value, RecordError)), None)
             yield as_line({ERROR: str(bad)} if bad else dict(zip(columns, row, strict=True)))
@@ -94,16 +96,15 @@ def image(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
 
 def tar(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
     """WebDataset: the files that differ only in their suffix make one row."""
-    waiting: dict[str, dict[str, bytes | str]] = {}
+    waiting: OrderedDict[str, Sample] = OrderedDict()
     held = 0
     seen: set[tuple[bool, bool]] = set()
 
     def oldest() -> bytes:
         nonlocal held
-        parts = waiting.pop(next(iter(waiting)))
+        _, parts = waiting.popitem(last=False)
         held -= sum(len(part) + 1024 for part in parts.values())
-        pictured = any(isinstance(part, str) for part in parts.values())
-        seen.add((pictured, any(isinstance(part, bytes) for part in parts.values())))
+        seen.add(_halves(parts))
         return as_line(_sample(parts, layout))
 
     for member, read in streams.members(file):
@@ -123,18 +124,26 @@ def tar(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
             continue
         if suffix in waiting.get(key, ()):
             raise Unreadable(f"holds {member.name} twice; pack it again")
+        # A tar made from a folder is in no order, so a row waits for its other half while there is room.
+        while waiting and key not in waiting:
+            if held <= 2 * MAX_RECORD and not all(_halves(next(iter(waiting.values())))):
+                break
+            yield oldest()
         waiting.setdefault(key, {})[suffix] = part
         held += len(part) + 1024
-        # A tar made from a folder is in no order, so a row waits for its other files while there is room.
-        while held > 4 * MAX_RECORD:
-            yield oldest()
     while waiting:
         yield oldest()
     if seen == {(True, False), (False, True)}:
         raise Unreadable("holds images and texts, but none under the same name; unpack it first")
 
 
-def _sample(parts: dict[str, bytes | str], layout: Layout) -> dict[str, Any]:
+def _halves(parts: Sample) -> tuple[bool, bool]:
+    """Whether it has an image, and whether it has text."""
+    kinds = set(map(type, parts.values()))
+    return str in kinds, bytes in kinds
+
+
+def _sample(parts: Sample, layout: Layout) -> dict[str, Any]:
     names = [part for part in parts.values() if isinstance(part, str)]
     row: dict[str, Any] = {}
     for suffix, part in sorted(parts.items(), key=lambda item: item[0] != ".json"):

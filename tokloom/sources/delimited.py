@@ -26,7 +26,7 @@ from tokloom.sources.layout import IMAGE_SUFFIXES, MAX_RECORD, End, Layout, Rows
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar", " ": "space"}
 _TITLE_ROWS = 20
 _NUMBERED = re.compile(rf"(\.(?:{IMAGE_SUFFIXES})(?:\.\d)?)#\d+\s*$", re.IGNORECASE)
-_LIST = re.compile(r"""\[\s*(?:(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')\s*(?:,\s*|(?=\])))++\]""")
+_LIST = re.compile(r"""\[\s*(?:(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')\s*+(?:,\s*+|(?=\])))+\]""")
 
 
 class _Grammar(NamedTuple):
@@ -39,15 +39,17 @@ class _Grammar(NamedTuple):
 def _grammar(delimiter: str) -> _Grammar:
     mark = re.escape(delimiter)
     # A line that starts with an image's name and the delimiter is a row, whatever quote stands open.
-    inside = rf'(?:[^"\n]++|""|\n(?![^\s"{mark}]{{1,255}}\.(?i:{IMAGE_SUFFIXES})(?:#\d+)?{mark}))*+'
-    quoted = rf' *+"({inside})" *+(?={mark}|\r?\n|\r?\Z)'
+    row_start = rf'[^\s"{mark}]{{1,255}}\.(?i:{IMAGE_SUFFIXES})(?:#\d+)?{mark}'
+    # Before Python 3.11.5 a possessive group goes wrong if its last choice can fail half way.
+    inside = rf'(?:""|\n(?!{row_start})|[^"\n]++)*+'
+    closed = rf'" *+(?={mark}|\r?\n|\r?\Z)'
 
-    def row(cell: str) -> re.Pattern[bytes]:
-        cell = rf"(?>{cell}\r?|[^{mark}\n]*+)"
+    def row(ending: str) -> re.Pattern[bytes]:
+        cell = rf'(?> *+"{inside}(?:{ending})\r?|[^{mark}\n]*+)'
         return re.compile(rf"{cell}(?:{mark}{cell})*+\n?".encode())
 
-    cell = re.compile(rf"{mark}(?:{quoted}|([^{mark}]*+))")
-    return _Grammar(row(quoted), row(rf' *+"{inside}\Z|{quoted}'), cell)
+    cell = re.compile(rf'{mark}(?: *+"({inside}){closed}|([^{mark}]*+))')
+    return _Grammar(row(closed), row(rf"\Z|{closed}"), cell)
 
 
 def ends(layout: Layout) -> End:
@@ -73,11 +75,10 @@ def _cells(text: str, layout: Layout) -> list[str]:
     cells = []
     for match in _grammar(layout.delimiter).cell.finditer(layout.delimiter + text):
         if (cell := match[2]) is None:
-            cells.append(match[1].replace('""', '"'))
+            cell = match[1].replace('""', '"')
         elif cell.lstrip().startswith('"') and cell.count('"') % 2:
             raise RecordError("malformed row: a quote is never closed")
-        else:
-            cells.append(cell.strip() if layout.padded else cell)
+        cells.append(cell.strip() if layout.padded else cell)
     return cells
 
 
@@ -151,74 +152,74 @@ def guess(head: bytes, layout: Layout, usual: str) -> Guess | None:
 
 def _guess(head: bytes, layout: Layout) -> Guess | None:
     layout = replace(layout, quoted=_is_quoted(head, layout.delimiter))
-    sample = itertools.islice(_lines(head[layout.skip :], layout), 200)
-    lines = [(line, line.cells) for line in sample if isinstance(line.cells, list)]
-    known = USUAL | {plain_name(name) for name in astuple(layout.fields) if name and not name.isdigit()}
-    named = [
-        sum(plain_name(cell) in known for cell in cells if len(cell) < 40) for _, cells in lines[:_TITLE_ROWS]
-    ]
-    pictured = [index for index, (_, cells) in enumerate(lines) if _image_columns(cells, layout)]
+    lines = list(itertools.islice(_lines(head[layout.skip :], layout), 200))
+    table = [line.cells if isinstance(line.cells, list) else [] for line in lines]
+    pictured = [index for index, cells in enumerate(table) if _names_an_image(cells, layout)]
     has_images = (
-        len(pictured) * 2 >= len(lines[pictured[0] :]) and pictured[0] <= _TITLE_ROWS if pictured else False
+        bool(pictured) and pictured[0] <= _TITLE_ROWS and len(pictured) * 2 >= len(table) - pictured[0]
     )
-    if not lines or (layout.delimiter == " " and not has_images):
+    first = pictured[0] if has_images else 0
+    widths = Counter(len(cells) for cells in table[first:] if cells)
+    if not widths or (layout.delimiter == " " and not has_images):
         return None
-    width = Counter(len(cells) for _, cells in lines[pictured[0] if has_images else 0 :]).most_common(1)[0][0]
-    above = range(min(len(named), pictured[0] if has_images else len(named)))
-    full = [
-        index
-        for index in above
-        if len(lines[index][1]) == width and sum(map(bool, lines[index][1])) >= min(2, width)
-    ]
-    header = next((index for index in full if named[index]), None)
-    if header is None and not (has_images and full):
-        header = next((index for index in above if named[index]), None)
-    if header is None and full:
-        header = full[-1 if has_images else 0]
-    body = lines[header + 1 :] if header is not None else lines[pictured[0] if has_images else 0 :]
-    if header is None and width < 2 and not has_images:
+    width = widths.most_common(1)[0][0]
+    header, usual = _header(table[: first if has_images else _TITLE_ROWS], width, has_images, layout)
+    if header is not None:
+        names, body = table[header], table[header + 1 :]
+        skip = ends(layout)(head, layout.skip + lines[header].start, True)
+    elif has_images or width > 1:
+        # What cannot be parsed is no title, but a bad row to be counted.
+        first = next((index for index in range(first) if not table[index]), first)
+        names, body = [str(number + 1) for number in range(width)], table[first:]
+        skip = layout.skip + lines[first].start
+    else:
         return None
-    names = lines[header][1] if header is not None else [str(number + 1) for number in range(width)]
-    columns: list[str] = []
-    for name in names:
-        columns.append(name.strip())
-        while columns[-1] in columns[:-1]:
-            columns[-1] += " "
     layout = replace(
         layout,
-        columns=tuple(columns),
+        columns=_distinct(names),
         padded=has_images or (len(names) > 1 and all(name.startswith(" ") for name in names[1:])),
         expects="captions" if has_images else "",
-        skip=layout.skip + body[0][0].start if body else len(head),
-        first_line=1 + (body[0][0].number if body else 0),
+        skip=skip,
+        first_line=1 + head.count(b"\n", 0, skip),
     )
-    if header is not None:
-        layout = _after(head, layout, lines[header][0], layout.skip - body[0][0].start if body else 0)
-    regular = sum(len(cells) == len(columns) for _, cells in body) / max(len(body), 1)
-    return Guess(0 if header is None else named[header], has_images, regular - (len(columns) < 2) / 2, layout)
+    regular = sum(len(cells) == len(names) for cells in body) / max(len(body), 1)
+    return Guess(usual, has_images, regular - (len(names) < 2) / 2, layout)
 
 
-def _after(head: bytes, layout: Layout, header: _Line, origin: int) -> Layout:
-    """Start right after the header, so that a first row that cannot be parsed is still counted."""
-    if layout.skip == len(head):
-        return layout
-    skip = ends(layout)(head, origin + header.start, True)
-    return replace(layout, skip=skip, first_line=1 + head.count(b"\n", 0, skip))
+def _header(above: list[list[str]], width: int, has_images: bool, layout: Layout) -> tuple[int | None, int]:
+    """Which of the first rows is the header, the others being titles, and how many known names it has."""
+    known = USUAL | {plain_name(name) for name in astuple(layout.fields) if name and not name.isdigit()}
+    counts = [sum(plain_name(cell) in known for cell in cells if len(cell) < 100) for cells in above]
+    named = [index for index, count in enumerate(counts) if count]
+    full = [index for index, cells in enumerate(above) if len(cells) == width and any(cells[1:] or cells)]
+    likeliest = [index for index in full if counts[index]] or (
+        full[::-1] or named if has_images else named or full
+    )
+    return (likeliest[0], counts[likeliest[0]]) if likeliest else (None, 0)
 
 
-def _image_columns(cells: list[str], layout: Layout) -> bool:
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    """A repeated name gets a space, so that both columns are seen and a choice between them is asked for."""
+    seen: Counter[str] = Counter()
+    columns = []
+    for name in map(str.strip, names):
+        columns.append(name + " " * min(seen[name], 1))
+        seen[name] += 1
+    return tuple(columns)
+
+
+def _names_an_image(cells: list[str], layout: Layout) -> bool:
     names = (_value(cell.strip()) for cell in (cells[:1] if layout.delimiter == " " else cells))
     firsts = (name[0] if isinstance(name, list) else name for name in names)
     return any(is_image(name) and not re.search("[\t;|\n]", name) for name in firsts)
 
 
 def _is_quoted(head: bytes, delimiter: str) -> bool:
-    """Lists with tabs or bars are mostly written without quoting, and then a quote is part of the text."""
+    """Lists with tabs or bars are often written without quoting, and then a quote is part of the text."""
     if delimiter in ",; ":
         return delimiter != " "
     mark = re.escape(delimiter.encode())
-    if re.search(
-        rb'(?:^|%s) *"[^"\n]*+(?:""|\n[^"%s]*"(?:%s|\r?$))|^"[^"\n]*"%s' % ((mark,) * 4), head, re.MULTILINE
-    ):
-        return True
-    return not re.search(rb'#\d+\t[^"]|(?:^|%s) *[^" %s\n][^"%s\n]*+"' % ((mark,) * 3), head, re.MULTILINE)
+    cell = re.compile(rb'(?m)(?:^|%s) *+"((?:""|[^"]++)*+)(?:" *(?=%s|\r?$)|\Z)' % (mark, mark))
+    head = head.removeprefix(b"\xef\xbb\xbf")
+    doubled = any(b'""' in inside for inside in cell.findall(head))
+    return doubled or not re.search(rb'"|#\d+\t', cell.sub(b"", head))

@@ -18,7 +18,8 @@ from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, ro
 from tokloom.sources.layout import MAX_RECORD, Entry, Layout, is_image, split_of_file, stem_and_suffix
 from tokloom.sources.records import MEMBER, NoText, convert, image_path, images_of, is_conversation
 
-PROBE_ROWS = 200
+PROBE_ROWS = 100
+PROBE_PARTS = 25  # of at least one row each, so that huge rows are not all held
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 TABLE_SUFFIXES = (".csv", ".tsv", ".psv", ".tab", ".token")
 
@@ -156,14 +157,19 @@ def _json(head: bytes, whole: bool, layout: Layout, suffix: str) -> Layout | Non
         return layout
     if not claimed and not re.match(rb'(?:\[\s*)?\{\s*"[^"\n]*"\s*:', body):
         return None
-    if body.startswith(b"[") and forced != "object":
+    stray = closed * 2 > len(lines) and lines[0].endswith(b"]")
+    if body.startswith(b"[") and forced != "object" and not stray:
         skip = len(head) - len(body) + 1
         first_line = 1 + head.count(b"\n", 0, skip)
         return replace(layout, format="json", array=True, skip=skip, first_line=first_line, numbered=several)
-    pretty = bool(lines) and lines[0].startswith(b"{") and lines[0][-1:] in b"{[,"
+    pretty = (
+        bool(lines) and lines[0].startswith(b"{") and lines[0][-1:] in b"{[," and closed * 2 <= len(lines)
+    )
     per_line = (several and closed * 2 >= len(lines)) or suffix in JSON_SUFFIXES[1:]
-    if forced != "object" and (not body.startswith(b"{") or (per_line and not pretty)):
+    if forced != "object" and (not body or (per_line and not pretty)):
         return replace(layout, format="jsonl")
+    if not body.startswith(b"{"):
+        raise Unreadable(f"not JSON: it starts with {body[:20].decode(errors='replace')!r}")
     if forced != "object" and jsons.has_several(body[: 2 * streams.BLOCK]):
         return replace(layout, format="json")
     if not claimed and not whole:
@@ -181,7 +187,7 @@ def _documents(entry: Entry, layout: Layout, head: bytes, blocks: Any, found: di
         for block in itertools.chain(
             [head[layout.skip :]], itertools.islice(blocks, MAX_RECORD // streams.BLOCK)
         ):
-            if plain.SEPARATOR.search(tail + block):
+            if plain.SEPARATOR.search(tail + (block.replace(b"\r", b"\n") if layout.returns else block)):
                 documents = "separator"
                 break
             tail = b" " + block[-32:]
@@ -194,7 +200,7 @@ def _documents(entry: Entry, layout: Layout, head: bytes, blocks: Any, found: di
 
 
 def _with_fields(data: str, entry: Entry, found: dict[str, str]) -> Probe:
-    first = itertools.islice(parts.cut(data, entry, base=streams.HEAD), 8)
+    first = itertools.islice(parts.cut(data, entry, base=4096), PROBE_PARTS)
     every = (row for part in first for _, row in parts.rows(data, part))
     rows = [row for row in itertools.islice(every, PROBE_ROWS) if isinstance(row, dict)]
     layout = entry.layout
@@ -273,16 +279,18 @@ def _with_images(rows: list[dict[str, Any]], keys: tuple[str, ...], layout: Layo
 
 
 def _is_picture(value: Any) -> bool:
-    return (
-        (isinstance(value, dict) and MEMBER in value) or is_image(value) or str(value)[:11] == "data:image/"
-    )
+    if isinstance(value, str):
+        return is_image(value) or value.startswith("data:image/")
+    return isinstance(value, dict) and MEMBER in value
 
 
 def _is_wording(value: Any) -> bool:
     """Whether a value could be a caption, rather than a number, an id or an address."""
     if isinstance(value, dict):
-        return MEMBER not in value and any(map(_is_wording, value.values()))
-    return isinstance(value, str) and not re.fullmatch(r"[\W\d]*|[!-~]*[\d/_][!-~]*", value)
+        return MEMBER not in value and any(
+            isinstance(item, str) and _is_wording(item) for item in value.values()
+        )
+    return isinstance(value, str) and not re.fullmatch(r"[\W\d]*|[!-~]*[\d/_][!-~]*", value[:200])
 
 
 def _check_readable(rows: list[dict[str, Any]], file: str, layout: Layout) -> None:
@@ -299,13 +307,14 @@ def _check_readable(rows: list[dict[str, Any]], file: str, layout: Layout) -> No
     if kinds[Ambiguous] * 2 > len(rows):
         raise next(fault for fault in faults if isinstance(fault, Ambiguous))
     if kinds[NoText] == len(rows):
-        raise NoText(f"{faults[0]}; name the text's with {layout.option('fields.text')}")
+        alone = ", or source.fields.image to take the images alone" if layout.expects else ""
+        raise NoText(f"{faults[0]}; set {layout.option('fields.text')} to the text's field{alone}")
 
 
 def _images(row: dict[str, Any], layout: Layout) -> list[Any]:
     used: Roles = roles(tuple(row), layout.fields, layout.text_only)
     listed = []
-    with suppress(RecordError):
+    with suppress(RecordError, RecursionError):
         listed = images_of(row, used, layout)
         if is_conversation(row, used, layout):
             return conversation(row, used, listed, layout)[1]

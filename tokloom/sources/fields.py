@@ -14,7 +14,6 @@ NAMES = {
     "text": (
         "text caption captions",
         "content comment sentence sentences raw description txt document story article body code alttext",
-        "prompt",
     ),
     "image": (
         "image images img imgs",
@@ -97,6 +96,8 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     asked = given.keys() & {"prompt", "answer"}
     if not (found["prompt"] and found["answer"]) or (given.keys() & {"text", "conversation"} and not asked):
         found["prompt"] = found["answer"] = ()
+    if found["image"] and not found["text"] and not found["answer"] and "text" not in given:
+        found["text"] = named({"prompt"})
     if asked or "conversation" in given:
         found["text"] = ()
     found["context"] = tuple(key for key in found["context"] if key not in found["prompt"])

@@ -26,12 +26,13 @@ def _rewritten(lines: Content) -> Format:
 
 
 def _gathered(lines: Iterator[bytes]) -> Iterator[bytes]:
-    block = bytearray()
+    """In blocks that start small, so that a look at the first rows reads few."""
+    block, size = bytearray(), 4096
     for line in lines:
         block += line
-        if len(block) >= streams.HEAD:
+        if len(block) >= size:
             yield bytes(block)
-            block.clear()
+            block, size = bytearray(), min(2 * size, streams.BLOCK)
     yield bytes(block)
 
 

@@ -66,11 +66,11 @@ def line_rows(content: bytes, layout: Layout) -> Rows:
 
 @cache
 def _value() -> re.Pattern[bytes]:
-    """Finds a value's end without parsing it. It never fails: it stops where the buffer or the depth ends."""
+    """Finds a value's end without parsing it. It stops where the buffer does, and is empty if too deep."""
     string = rb'"(?:[^"\\]++|\\.?)*+"?'
     nested = b""
     for _ in range(MAX_NESTING):
-        nested = rb'[\[{](?:[^"\[\]{}]++|%s%s)*+[\]}]?' % (string, nested and b"|" + nested)
+        nested = rb'[\[{](?:%s|%s[^"\[\]{}]++)*+(?:[\]}]|\Z)' % (string, nested and nested + b"|")
     return re.compile(rb'[\s,]*+(%s|%s|[^\s,"\[\]{}]*+)' % (nested, string), re.DOTALL)
 
 
@@ -92,7 +92,7 @@ def value_ends(layout: Layout) -> End:
             if final and layout.array and not closed:
                 raise Unreadable("the array is never closed, so the file is cut short or a quote is missing")
             return len(buffer) if final else -1
-        if buffer[stop] in b"[{" and buffer[stop - 1] not in b"]}":
+        if not match[1] and buffer[stop] in b"[{":
             raise Unreadable(f"{TOO_DEEP}, or a quote or bracket is missing")
         if not match[1] or match[1][0] not in b'{["n':
             # Once a quote or bracket is lost, there is no telling where the next record starts.

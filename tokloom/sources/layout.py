@@ -43,7 +43,7 @@ class Layout(Struct, frozen=True, omit_defaults=True):
     documents: Documents = "auto"
     delimiter: str = ""
     quoted: bool = True
-    padded: bool = False  # spaces round an unquoted cell are not part of it
+    padded: bool = False  # spaces round a cell are not part of it
     columns: tuple[str, ...] = ()
     sidecar: str = ""  # the suffix of an image's caption file
 

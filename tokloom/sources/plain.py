@@ -11,10 +11,10 @@ from tokloom.sources.layout import End, Layout, Rows
 SEPARATOR = re.compile(rb"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]*\r?(?:\n|\Z)")
 _BORDERS = {
     "separator": SEPARATOR,
-    "paragraph": re.compile(rb"\n(?:[ \t\r]*+\n)++"),
+    "paragraph": re.compile(rb"\n[ \t\r\n]*\n"),
     "line": re.compile(rb"\n"),
 }
-_BLANK_LINES = re.compile(rb"(?:[ \t\r]*+\n)*+")
+_BLANK_LINES = re.compile(rb"[ \t\r\n]*\n")
 _MULTIBYTE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 # Accents stand among plain letters. In the old encodings of other scripts whole words are above 127.
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff][\x80-\xff]{3}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
@@ -24,8 +24,7 @@ def decode(content: bytes, layout: Layout) -> str:
     try:
         return content.decode()
     except UnicodeDecodeError as error:
-        cut = error.reason == "unexpected end of data" and _MULTIBYTE.search(content)
-        if layout.legacy and not cut and may_be_legacy(content):
+        if layout.legacy and may_be_legacy(content):
             return content.decode("windows-1252")
         raise RecordError(f"not UTF-8: byte {content[error.start]:#x}; save the file as UTF-8") from None
 
@@ -58,7 +57,7 @@ def ends(layout: Layout) -> End:
 
 
 def rows(content: bytes, layout: Layout) -> Rows:
-    """Blank lines before a document and the line break after it belong to the border."""
+    """The line break that ends a document belongs to the border after it, if the file has borders."""
     border = _BORDERS.get(layout.documents)
     line = start = 0
     while start < len(content):
