@@ -180,8 +180,9 @@ def count(arguments: argparse.Namespace) -> None:
         print(f"{plural(found.tokens, 'token')} in {plural(found.documents, 'document')}{eos} (exact)")
     else:
         print(
-            f"about {found.tokens:,} tokens ± {found.margin:,} ({found.margin / max(found.tokens, 1):.1%}, at 95% "
-            f"confidence) in about {found.documents:,} documents{eos}; from {arguments.sample_size:,} draws"
+            f"about {found.tokens:,} tokens ± {found.margin:,} ({found.margin / max(found.tokens, 1):.1%}, "
+            "at 95% confidence) "
+            f"in about {found.documents:,} documents{eos}; from {arguments.sample_size:,} draws"
         )
     if found.rejected:
         print(f"not counted: {plural(found.rejected, 'bad record')}; `tokloom check` shows why")

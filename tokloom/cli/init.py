@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         if not pin.exists():
             raise UserError(f"{pin}: not found, so this is no tokloom project; name the project's folder")
         pin.write_text(f"{__version__}\n")
-        return say(f"pinned {folder} to tokloom {__version__}; a moved pin makes `dvc repro` rerun all")
+        return say(f"pinned {folder} to tokloom {__version__}")
 
     settings = _settings(arguments, folder.absolute())
     contents = project_files(settings, pinned=True) | {PIN: f"{__version__}\n"}
@@ -73,9 +73,8 @@ def run(arguments: argparse.Namespace) -> None:
     if "params.yaml" in there:
         say(f"{folder} is a tokloom project already; its files are unchanged")
     else:
-        say(
-            f"wrote a {arguments.preset} project in {folder}, reading {settings.sources[0].path} in {settings.data}"
-        )
+        source = settings.sources[0].path
+        say(f"wrote a {arguments.preset} project in {folder}, reading {source} in {settings.data}")
     scripts = Path(sys.executable).parent
     path = (
         ""

@@ -1,5 +1,6 @@
 """Settings from a preset, a file and KEY=VALUE changes, each refused with its key if it is wrong."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -32,6 +33,13 @@ _Loader.add_implicit_resolver(
 )
 
 
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise yaml.MarkedYAMLError(problem=f"{twice[0]} is set twice")
+    return dict(pairs)
+
+
 def read_text(path: Path) -> str:
     """A small file that a person saved: UTF-8, UTF-16 with its mark, or Windows-1252."""
     try:
@@ -50,8 +58,8 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         try:
             # JSON is nearly YAML, but for its tabs and surrogate pairs.
-            values = msgspec.json.decode(text)
-        except msgspec.DecodeError:
+            values = json.loads(text, object_pairs_hook=_each_once)
+        except ValueError:
             values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""

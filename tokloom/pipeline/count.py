@@ -40,11 +40,12 @@ def count_all(job: Job, runner: Runner) -> Count:
 def estimate(job: Job, runner: Runner, draws: int) -> Count:
     """Draws documents in proportion to their length, at random places in all files.
 
-    Tokens for each character vary far less than tokens for each document do, so the margin is small.
+    Tokens for each byte vary far less than tokens for each document do, so the margin is small.
     Only the pieces that a draw falls in are parsed.
     """
     edges = offsets_of([piece.size for piece in source_pieces(runner, job.source)])
-    places = np.sort(scramble(np.arange(draws), job.seed) / 2.0**64) * edges[-1]
+    # One draw in each of `draws` equal stretches, so that no file or language is missed by chance.
+    places = (np.arange(draws) + scramble(np.arange(draws), job.seed) / 2.0**64) * edges[-1] / draws
     firsts = np.searchsorted(places, edges)
 
     def attempt(fast: bool) -> list[Array]:
@@ -55,7 +56,7 @@ def estimate(job: Job, runner: Runner, draws: int) -> Count:
         )
         return list(runner.spread(partial(_draw, job.loadable, job.eos is not None, fast), hit))
 
-    # Each draw is by itself an unbiased estimate of the whole (Hansen and Hurwitz).
+    # Their mean is unbiased (Hansen and Hurwitz). Ignoring the stretches only widens the margin.
     totals = np.concatenate([np.empty((0, 3)), *fast_or_reference(runner, attempt)]) * edges[-1]
     if len(totals) < 2 or totals[:, 0].mean() <= draws:
         return count_all(job, runner)
@@ -84,7 +85,7 @@ def _draw(loadable: Loadable, eos: bool, fast: bool, hit: tuple[Piece, Array]) -
     texts, bad = _texts(piece)
     tokens = np.zeros(len(places))
     if texts:
-        weights = np.array([len(text) + 1 for text in texts])
+        weights = np.array([len(text.encode()) + 1 for text in texts])
         chosen = np.searchsorted(np.cumsum(weights)[:-1], places * weights.sum(), side="right")
         distinct, which = np.unique(chosen, return_inverse=True)
         lengths = tokenise_texts(loadable, [texts[at] for at in distinct], fast=fast).ids.lengths[which] + eos

@@ -16,7 +16,7 @@ def validate(run: Run) -> str:
     """The settings were checked when they were read. A stamp changes only with its stage's local files."""
     if Path.cwd().is_relative_to(run.data) or run.data.is_relative_to(run.out):
         raise UserError(
-            f"data: {run.settings.data} overlaps the pipeline's results; keep the inputs in a folder of their own"
+            f"data: {run.settings.data} overlaps the pipeline's results; give the inputs their own folder"
         )
     for stage, names in _named_files(run.settings).items():
         paths = {key: _local(key, name) for key, name in names.items() if name}

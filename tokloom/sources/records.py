@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +19,8 @@ from tokloom.sources.layout import MAX_NESTING, Layout, split_of_value
 # A container puts {MEMBER: where in the file, "path": a name} in place of an image's bytes,
 # and {ERROR: reason} in place of a row that it cannot make.
 MEMBER, ERROR = "tokloom:member", "tokloom:error"
+
+MAX_TEXTS = 10_000  # in one row's list
 
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9]+://", re.IGNORECASE)
 
@@ -63,16 +66,14 @@ def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
         raise RecordError(str(row[ERROR]))
     found = roles(tuple(row), layout.fields, layout.text_only)
     split = _split(row, found, layout)
-    talks = is_conversation(row, found, layout)
-    given = images_of(row, found, layout) if found.image or talks else []
-    located = [_locate(image, file, layout) for image in given] if not talks else []
-    if talks:
-        _check(row, found)
+    given = images_of(row, found, layout)
+    talk = None
+    if is_conversation(row, found, layout):
         talk, given = conversation(row, found, given, layout)
-        located = [_locate(image, file, layout) for image in given]
-    images = tuple(place for place, _ in located) if layout.images else ()
-    name = "/".join(name for _, name in located)
-    if talks:
+    located = [_locate(image, file, layout) for image in given]
+    images = tuple([place for place, _ in located]) if layout.images else ()
+    name = "/".join([name for _, name in located])
+    if talk:
         encode = msgspec.json.encode
         yield Record(Kind.CONVERSATION, encode(talk), images, encode(_without_bytes(row)), name, split)
         return
@@ -90,9 +91,11 @@ def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
         yield from (_text_record(text, blank) for text in texts)
     else:
         text = pick(row, found.text, "text", layout)
-        yield from (
-            _text_record(item, blank) for item in (text if isinstance(text, list) and text else [text])
-        )
+        texts = text if isinstance(text, list) and text else [text]
+        if len(texts) > MAX_TEXTS:
+            raise RecordError(f"record too large: over {MAX_TEXTS:,} texts")
+        for item in texts:
+            yield _text_record(item, blank)
 
 
 def is_conversation(row: dict[str, Any], found: Roles, layout: Layout) -> bool:
@@ -143,7 +146,7 @@ def _locate(image: Any, file: str, layout: Layout) -> tuple[str, str]:
         path = path.removeprefix(layout.prefix) + layout.suffix
         if len(path) > 4096 or "\0" in path:
             raise RecordError("malformed image: not a path")
-        return places.join(layout.folder, path) if layout.images else "", _base_name(path)
+        return _on_disk(layout.folder, path) if layout.images else ("", _base_name(path))
     address = str(image.get("url") or image.get("path") if isinstance(image, dict) else image).strip()
     if places.DATA_URI.match(address):
         member = places.uri_member(address)
@@ -153,6 +156,11 @@ def _locate(image: Any, file: str, layout: Layout) -> tuple[str, str]:
     if _URL.match(address):
         raise RecordError(f"image is a URL: {address[:200]}; download the images first, with img2dataset")
     raise RecordError("malformed image: neither a path nor an image's bytes")
+
+
+@lru_cache(maxsize=16)  # an image's captions mostly follow each other
+def _on_disk(folder: str, path: str) -> tuple[str, str]:
+    return places.join(folder, path), _base_name(path)
 
 
 def _base_name(path: str) -> str:
@@ -166,7 +174,8 @@ def _text_record(text: Any, blank: Record) -> Record:
         text = str(text)
     if not isinstance(text, str | None):
         return _rejected("malformed text: not a string", blank.split, blank.name)
-    if not text or (blank.name and text.isspace()):
+    # An empty document is ordinary (a third of WikiText's rows), and other tools give it its EOS too.
+    if text is None or (blank.name and not text.strip()):
         return _rejected("empty caption" if blank.name else "empty text", blank.split, blank.name)
     return Record(blank.kind, text.encode(), *blank[2:])
 
@@ -182,12 +191,6 @@ def _split(row: dict[str, Any], found: Roles, layout: Layout) -> int:
     if (split := split_of_value(value)) < 0 and layout.fields.split:
         raise RecordError(f"unknown split: {str(value)[:40]}")
     return layout.split if split < 0 else split
-
-
-def _check(row: dict[str, Any], found: Roles) -> None:
-    for key in found.media:
-        if row[key]:
-            raise RecordError(f"unsupported content: {key}")
 
 
 def _without_bytes(value: Any, depth: int = 0) -> Any:

@@ -11,7 +11,8 @@ from xxhash import xxh3_64_intdigest
 
 from tokloom.core.arrays import Ragged
 from tokloom.core.errors import TokloomError, UserError, first_line, require
-from tokloom.text.resolve import auto_tokenizer, import_function
+from tokloom.text.official import auto_tokenizer
+from tokloom.text.resolve import import_function
 from tokloom.text.tokenizer import Backend, Loadable, read_definition, text_reference
 
 Engine = Callable[[Sequence[str]], Ragged]

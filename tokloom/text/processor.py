@@ -1,6 +1,6 @@
 """A tokenising function for `datasets.map`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from os import PathLike
@@ -12,7 +12,8 @@ from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
 from tokloom.text.documents import adds_own_eos, tokenise_texts
 from tokloom.text.engines import Disagreement
-from tokloom.text.resolve import Keys, resolve
+from tokloom.text.official import Keys
+from tokloom.text.resolve import resolve
 from tokloom.text.tokenizer import Loadable
 
 _distrusted: set[str] = set()
@@ -31,7 +32,9 @@ class Processor:
         if self.text_field not in example:
             raise UserError(f"no field {self.text_field!r} among {list(example)}; name it with text_field")
         given = example[self.text_field]
-        texts: list[Any] = [given] if isinstance(given, str) or given is None else list(given)
+        texts: list[Any] = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
         if odd := [text for text in texts if not isinstance(text, str)]:
             raise UserError(f"{self.text_field} holds {odd[0]!r} where text should be; filter such rows out")
         ids = self._encode(texts)

@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import inspect
 import json
 import os
 import re
@@ -10,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -21,10 +20,9 @@ from tokloom.core.config import read_text
 from tokloom.core.errors import UserError, first_line, nearest, require
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
+from tokloom.text.official import Keys, auto_tokenizer, describe
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, from_definition, read_definition
 
-ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
-USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".npy")
 
 # tiktoken would fetch these from a host of its own, so each is rebuilt from the hub's copy.
@@ -35,14 +33,6 @@ TIKTOKEN = {
     "o200k_base": "Xenova/gpt-4o",
     "o200k_harmony": "openai/gpt-oss-20b",
 }
-
-
-class Keys(NamedTuple):
-    """What the user calls each setting, for messages."""
-
-    tokenizer: str = "tokenise.tokenizer"
-    eos: str = "tokenise.eos_token"
-    trust: str = "tokenise.trust_remote_code: true"
 
 
 PARAMS = Keys()
@@ -85,21 +75,6 @@ def import_function(name: str) -> Callable[[str], Sequence[int]]:
     return found  # type: ignore[no-any-return]
 
 
-def auto_tokenizer(name: str, trust: bool) -> Any:
-    """The official tokenizer of a hub name, NAME@REVISION, a folder or a tokenizer.json."""
-    import transformers
-
-    if Path(name).is_file():
-        return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
-    repository, revision = _located(name)
-    return transformers.AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=trust)
-
-
-def _located(name: str) -> tuple[str, str | None]:
-    repository, _, revision = (name, "", "") if files.is_local(name) else name.partition("@")
-    return repository, revision or None
-
-
 def _cached(name: str, trust: bool, keys: Keys) -> Loadable:
     identity: object = name
     if files.is_local(name):
@@ -115,81 +90,14 @@ def _cached(name: str, trust: bool, keys: Keys) -> Loadable:
         tokenizer = msgspec.json.decode((folder / "description.json").read_bytes(), type=Tokenizer)
         if files.sha256(folder / DEFINITION) == tokenizer.sha256:
             return Loadable(tokenizer, str(folder))
-    tokenizer, definition = _describe(name, trust, keys)
+    tokenizer, definition, note = describe(name, trust, keys)
+    if note:
+        log.info(note)
     if definition is None:
         return Loadable(tokenizer, name)
-    files.write_bytes(folder / DEFINITION, definition)
+    files.write_bytes(folder / DEFINITION, definition.encode())
     files.write_bytes(folder / "description.json", msgspec.json.encode(tokenizer))
     return Loadable(tokenizer, str(folder))
-
-
-def _describe(name: str, trust: bool, keys: Keys) -> tuple[Tokenizer, bytes | None]:
-    try:
-        official = auto_tokenizer(name, trust)
-        template, of_processor = _chat_template(name, official)
-    except (
-        Exception
-    ) as error:  # the hub, transformers and the tokenizer's parser each have kinds of their own
-        if "trust_remote_code" in str(error):
-            message = f"{name} runs code of its own; read that code, then allow it with {keys.trust}"
-        else:
-            cure = "check the name, the network and, for a gated model, `hf auth login`"
-            cure = (
-                "it should hold a tokenizer.json or what save_pretrained writes"
-                if files.is_local(name)
-                else cure
-            )
-            message = f"cannot load {name} ({first_line(error)}); {cure}"
-        raise UserError(f"{keys.tokenizer}: {message}") from error
-
-    vocab = official.get_vocab()
-    if len(vocab) <= len(official.all_special_tokens):
-        raise UserError(f"{keys.tokenizer}: {name} has no vocabulary; add its tokenizer.json")
-    special = {role: str(token) for role in ROLES if (token := getattr(official, role, None)) in vocab}
-    if "eos_token" not in special and (usual := [token for token in USUAL_EOS if token in vocab]):
-        log.info(f"{name} names no end-of-text token; taking {usual[0]} ({keys.eos} changes that)")
-        special["eos_token"] = usual[0]
-    bare, whole = official.encode("a", add_special_tokens=False), official.encode("a")
-    start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
-
-    definition = None
-    identity = json.dumps(sorted(vocab.items())).encode()
-    if type(official).__module__.startswith("transformers_modules"):
-        identity += Path(inspect.getfile(type(official))).read_bytes()
-    elif hasattr(official, "backend_tokenizer"):
-        official.backend_tokenizer.no_truncation()
-        official.backend_tokenizer.no_padding()
-        definition = identity = official.backend_tokenizer.to_str().encode()
-    tokenizer = Tokenizer(
-        backend="tokenizers" if definition else "python",
-        sha256=hashlib.sha256(identity).hexdigest(),
-        vocab_size=max(vocab.values()) + 1,
-        special_tokens=special,
-        special_ids={role: vocab[token] for role, token in special.items()},
-        head=tuple(whole[:start]),
-        tail=tuple(whole[start + len(bare) :]),
-        chat_template=template,
-        template_takes_head=of_processor or template is None,
-    )
-    return tokenizer, definition
-
-
-def _chat_template(name: str, official: Any) -> tuple[str | None, bool]:
-    """The template, and whether it is a processor's. That one knows images, where the tokenizer's may not."""
-    from transformers.utils import cached_file
-
-    def beside(file: str) -> dict[str, Any]:
-        repository, revision = _located(name)
-        with suppress(OSError):
-            path = None if Path(name).is_file() else cached_file(repository, file, revision=revision)
-            return dict(json.loads(read_text(Path(path)))) if path else {}
-        return {}
-
-    processor = (
-        beside("preprocessor_config.json") | beside("processor_config.json") | beside("chat_template.json")
-    )
-    template = processor.get("chat_template") or official.chat_template
-    return template.get("default") if isinstance(template, dict) else template, bool(processor)
 
 
 def _read_template(path: Path) -> str:

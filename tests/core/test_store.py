@@ -1,0 +1,57 @@
+import hashlib
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from tokloom import UserError
+from tokloom.core.arrays import Ragged
+from tokloom.core.errors import DamagedError
+from tokloom.core.store import Store, StoreWriter
+
+ENTRIES = [[1, 2, 3], [], [4], list(range(50_000)), [5, 6]]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with StoreWriter(tmp_path / "store", "test") as writer:
+        for part in (ENTRIES[:2], [], ENTRIES[2:]):
+            writer.write_shard(len(part), Ragged.of(part, np.uint16).files("ids"))
+    return tmp_path / "store"
+
+
+def test_entries_read_back_across_shards_and_after_pickling(folder):
+    store = pickle.loads(pickle.dumps(Store(folder)))
+    assert [store.entry(at, "ids").tolist() for at in range(len(store))] == ENTRIES
+
+
+def test_plain_numpy_and_json_read_a_store(folder):
+    shard = json.loads((folder / "manifest.json").read_text())["shards"][2]
+    assert np.load(folder / "00002.ids.npy", allow_pickle=False)[:2].tolist() == [4, 0]
+    assert (
+        shard["files"]["ids.npy"]["sha256"]
+        == hashlib.sha256((folder / "00002.ids.npy").read_bytes()).hexdigest()
+    )
+
+
+def test_a_store_whose_writing_failed_is_no_store(folder):
+    with pytest.raises(ZeroDivisionError), StoreWriter(folder, "test") as writer:
+        writer.write_shard(1, Ragged.of([[1]], np.uint16).files("ids"))
+        raise ZeroDivisionError
+    with pytest.raises(UserError, match="not a finished result"):
+        Store(folder)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error", "words"),
+    [
+        ('"format_version": 1', '"format_version": 2', UserError, "upgrade tokloom"),
+        ('"entries": 2', '"entries": 3', DamagedError, "changed since it was written"),
+    ],
+)
+def test_a_newer_or_edited_manifest_is_refused(folder, old, new, error, words):
+    manifest = folder / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(old, new))
+    with pytest.raises(error, match=words):
+        Store(folder)

@@ -1,0 +1,146 @@
+"""What transformers makes of a tokenizer's name. Run as a script, it answers one such question."""
+
+import hashlib
+import inspect
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokloom.core import files
+from tokloom.core.config import read_text
+from tokloom.core.errors import TokloomError, UserError, first_line
+from tokloom.text.tokenizer import Tokenizer
+
+ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
+USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+
+class Keys(NamedTuple):
+    """What the user calls each setting, for messages."""
+
+    tokenizer: str = "tokenise.tokenizer"
+    eos: str = "tokenise.eos_token"
+    trust: str = "tokenise.trust_remote_code: true"
+
+
+class Described(NamedTuple):
+    tokenizer: Tokenizer
+    definition: str | None
+    note: str | None
+
+
+def describe(name: str, trust: bool, keys: Keys) -> Described:
+    """Asks a child process, which spares this one the memory of transformers and the time of torch."""
+    if trust or "transformers" in sys.modules:
+        return _describe(name, trust, keys)
+    child = subprocess.run([sys.executable, "-m", __name__, name, *keys], capture_output=True)
+    if child.returncode:
+        raise TokloomError(f"loading {name} failed: {child.stderr.decode(errors='replace')[-500:]}")
+    answer = msgspec.json.decode(child.stdout.splitlines()[-1], type=Described | str)
+    if isinstance(answer, str):
+        raise UserError(answer)
+    return answer
+
+
+def _answer(name: str, keys: Keys) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        answer: Described | str = _describe(name, False, keys)
+    except UserError as error:
+        answer = str(error)
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))
+
+
+def auto_tokenizer(name: str, trust: bool) -> Any:
+    """The official tokenizer of a hub name, NAME@REVISION, a folder or a tokenizer.json."""
+    import transformers
+
+    if Path(name).is_file():
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+    repository, revision = _located(name)
+    return transformers.AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=trust)
+
+
+def _located(name: str) -> tuple[str, str | None]:
+    repository, _, revision = (name, "", "") if files.is_local(name) else name.partition("@")
+    return repository, revision or None
+
+
+def _describe(name: str, trust: bool, keys: Keys) -> Described:
+    try:
+        official = auto_tokenizer(name, trust)
+        template, of_processor = _chat_template(name, official)
+    except (
+        Exception
+    ) as error:  # the hub, transformers and the tokenizer's parser each have kinds of their own
+        if "trust_remote_code" in str(error):
+            message = f"{name} runs code of its own; read that code, then allow it with {keys.trust}"
+        else:
+            cure = "check the name, the network and, for a gated model, `hf auth login`"
+            cure = (
+                "it should hold a tokenizer.json or what save_pretrained writes"
+                if files.is_local(name)
+                else cure
+            )
+            message = f"cannot load {name} ({first_line(error)}); {cure}"
+        raise UserError(f"{keys.tokenizer}: {message}") from error
+
+    vocab = official.get_vocab()
+    if len(vocab) <= len(official.all_special_tokens):
+        raise UserError(f"{keys.tokenizer}: {name} has no vocabulary; add its tokenizer.json")
+    special = {role: str(token) for role in ROLES if (token := getattr(official, role, None)) in vocab}
+    note = None
+    if "eos_token" not in special and (usual := [token for token in USUAL_EOS if token in vocab]):
+        note = f"the tokenizer names no end-of-text token; taking {usual[0]} ({keys.eos} changes that)"
+        special["eos_token"] = usual[0]
+    bare, whole = official.encode("a", add_special_tokens=False), official.encode("a")
+    start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
+
+    definition = None
+    identity = json.dumps(sorted(vocab.items())).encode()
+    if type(official).__module__.startswith("transformers_modules"):
+        identity += Path(inspect.getfile(type(official))).read_bytes()
+    elif hasattr(official, "backend_tokenizer"):
+        official.backend_tokenizer.no_truncation()
+        official.backend_tokenizer.no_padding()
+        definition = official.backend_tokenizer.to_str()
+        identity = definition.encode()
+    tokenizer = Tokenizer(
+        backend="tokenizers" if definition else "python",
+        sha256=hashlib.sha256(identity).hexdigest(),
+        vocab_size=max(vocab.values()) + 1,
+        special_tokens=special,
+        special_ids={role: vocab[token] for role, token in special.items()},
+        head=tuple(whole[:start]),
+        tail=tuple(whole[start + len(bare) :]),
+        chat_template=template,
+        template_takes_head=of_processor or template is None,
+    )
+    return Described(tokenizer, definition, note)
+
+
+def _chat_template(name: str, official: Any) -> tuple[str | None, bool]:
+    """The template, and whether it is a processor's. That one knows images, where the tokenizer's may not."""
+    from transformers.utils import cached_file
+
+    def beside(file: str) -> dict[str, Any]:
+        repository, revision = _located(name)
+        with suppress(OSError):
+            path = None if Path(name).is_file() else cached_file(repository, file, revision=revision)
+            return dict(json.loads(read_text(Path(path)))) if path else {}
+        return {}
+
+    processor = (
+        beside("preprocessor_config.json") | beside("processor_config.json") | beside("chat_template.json")
+    )
+    template = processor.get("chat_template") or official.chat_template
+    return template.get("default") if isinstance(template, dict) else template, bool(processor)
+
+
+if __name__ == "__main__":
+    _answer(sys.argv[1], Keys(*sys.argv[2:]))
