@@ -1,19 +1,29 @@
 """Rows to the keyword arguments of a transformers model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from tokloom.core.arrays import Array, offsets_of, ranges
-from tokloom.core.errors import require
+from tokloom.core.errors import UserError, require
 from tokloom.dataset.examples import IGNORE, Image
 from tokloom.dataset.rows import Row
 from tokloom.vision.encoding import Encoding, Patches
 from tokloom.vision.reading import model_inputs
 
 Isolation = Literal["positions", "mask", "flash", "none"]
+
+
+class Batch(dict[str, Any]):
+    """A model's keyword arguments. Not all are tensors, so `to` moves those that are."""
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+        return Batch(
+            (name, value.to(device, non_blocking=non_blocking) if hasattr(value, "to") else value)
+            for name, value in self.items()
+        )
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Collator:
     mrope: bool = False
     mask_dtype: Any = None
 
-    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def __call__(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
         if self.isolation == "flash":
             rows = [_joined(rows)]
@@ -61,7 +71,7 @@ class Collator:
         if self.isolation == "none" or (self.isolation == "positions" and not self.packed):
             arrays["attention_mask"] = real.astype(np.int64)
         # With a cache, transformers does not look for restarting positions.
-        batch = {name: torch.from_numpy(array) for name, array in arrays.items()} | {"use_cache": False}
+        batch = Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, use_cache=False)
         if self.isolation == "mask":
             owner, dtype = torch.from_numpy(stretch), self.mask_dtype or torch.float32
             hidden = ~(owner[:, None, :, None] == owner[:, None, None, :]).tril()
@@ -83,11 +93,11 @@ class Collator:
     ) -> Array:
         """(4, B, L) for Qwen-VL: the text positions, then time, height and width."""
         rope = np.stack([positions] * 4)
-        geometry = self.encoding and self.encoding.geometry
-        for at, row in enumerate(images if isinstance(geometry, Patches) else ()):
+        if not (self.encoding and isinstance(self.encoding.geometry, Patches)):
+            return rope
+        for at, row in enumerate(images):
             for image, start in row:
-                assert isinstance(geometry, Patches)
-                height, width = image.grid[1:] // geometry.merge
+                height, width = image.grid[1:] // self.encoding.geometry.merge
                 first, after = start + 1, start + 1 + height * width
                 rope[1:, at, first:after] = rope[1, at, first] + np.indices((1, height, width)).reshape(3, -1)
                 # The text goes on from the image's longer side, not from its area.
@@ -100,7 +110,7 @@ def _joined(rows: Sequence[Row]) -> Row:
     """FlashAttention takes a batch as one row without padding."""
     starts = offsets_of([len(row.input_ids) for row in rows]).tolist()
     images = [
-        Image(image.entry, image.start + start, image.stop + start, image.stores)
+        replace(image, start=image.start + start, stop=image.stop + start)
         for row, start in zip(rows, starts, strict=False)
         for image in row.images
     ]
@@ -111,15 +121,21 @@ def _joined(rows: Sequence[Row]) -> Row:
     return Row(ids, labels, images, [piece for row in rows for piece in row.pieces], rows[0].split)
 
 
-def embed(model: Any, batch: Mapping[str, Any], image_token: int) -> dict[str, Any]:
+def embed(model: Any, batch: Mapping[str, Any], image_token: int | None = None) -> Batch:
     """A batch of stored features as one with `inputs_embeds` (B, L, D), which is how models take them.
 
-    `image_token` is `loader.vocabulary.image_token`. Gradients reach the model's token embedding, and any
-    projection that was applied to `batch["image_features"]` first.
+    `image_token` is `loader.vocabulary.image_token`, by default the model's own. Gradients reach the model's
+    token embedding, and any projection that was applied to `batch["image_features"]` first.
     """
-    rest = dict(batch)
+    rest = Batch(batch)
     ids, features = rest.pop("input_ids"), rest.pop("image_features", None)
     vectors = model.get_input_embeddings()(ids)
     if features is not None:
-        vectors = vectors.masked_scatter((ids == image_token)[..., None], features.to(vectors))
-    return {**rest, "inputs_embeds": vectors}
+        places = ids == (getattr(model.config, "image_token_id", -1) if image_token is None else image_token)
+        if features.shape != (wanted := (int(places.sum()), vectors.shape[-1])):
+            raise UserError(
+                f"embed: image_features is {tuple(features.shape)}, but the image tokens take {wanted}; "
+                "give loader.vocabulary.image_token, and project the features to the model's width first"
+            )
+        vectors = vectors.masked_scatter(places[..., None], features.to(vectors))
+    return Batch(rest, inputs_embeds=vectors)

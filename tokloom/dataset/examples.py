@@ -21,6 +21,7 @@ from tokloom.core.tables import numbers
 from tokloom.dataset.layout import Layout
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import Vocabulary
+from tokloom.text.tokenizer import from_definition
 from tokloom.vision import reading
 from tokloom.vision.encoding import Encoding
 
@@ -197,6 +198,8 @@ class Dataset(Sequence[Example]):
             places = np.repeat([slot for slot, _, _ in inserts], [len(block) for _, block, _ in inserts])
             input_ids = np.insert(text, places, np.concatenate([block for _, block, _ in inserts]))
             labels = np.insert(labels, places, IGNORE)
+            if self.vocabulary.codes and stores.tokens.meta["train_on"] == "all":
+                labels = input_ids.copy()  # unlike placeholders, codes can be predicted
         if layout.ends_with_eos(kind, cut):
             eos = [self.vocabulary.eos_id or 0]
             input_ids, labels = np.append(input_ids, eos), np.append(labels, eos)
@@ -217,6 +220,25 @@ class Dataset(Sequence[Example]):
             elif token != IGNORE:
                 run.append(token)
         return "".join([*words, self.layout.reference.decode(run, skip_special_tokens=False)])
+
+    def tokenizer(self) -> Any:
+        """A transformers tokenizer of the whole vocabulary, with the chat template that was used.
+
+        It has the appended markers, and codes and merges under the names that `decode` shows.
+        """
+        from transformers import PreTrainedTokenizerFast
+
+        from tokloom.text.template import PLAIN_TEMPLATE
+
+        used, vocabulary = self.stores.tokenizer, self.vocabulary
+        backend = from_definition(self.layout.reference.to_str())
+        visual = range(vocabulary.text_size + len(vocabulary.appended), vocabulary.size)
+        backend.add_tokens([self.visual_name(token) or f"<unused:{token}>" for token in visual])
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            chat_template=used.chat_template or PLAIN_TEMPLATE,
+            **{"pad_token": backend.id_to_token(vocabulary.pad_id), **used.special_tokens},
+        )
 
     def visual_name(self, token: int) -> str | None:
         """How a code or a merge is shown; None for any other id."""

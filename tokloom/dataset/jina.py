@@ -8,6 +8,7 @@ import numpy as np
 from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError, require
 from tokloom.core.record import Kind
+from tokloom.dataset.batches import Batch
 from tokloom.dataset.examples import Example
 
 
@@ -23,11 +24,9 @@ def prepare_decoder_inputs(
     `flat` suits the stock Qwen2.5-VL: `pixel_values` (all patches, 1176), and `mm_token_type_ids`.
     """
     torch = require("torch", "torch")
-    examples = list(batch)
-    if not examples:
-        raise UserError(
-            "prepare_decoder_inputs: the batch is empty; give a list of examples from tokloom.load"
-        )
+    examples = [batch] if isinstance(batch, Example) else list(batch)
+    if not examples or not all(isinstance(example, Example) for example in examples):
+        raise UserError("prepare_decoder_inputs: give a list of examples, such as tokloom.load(DIR)[:2]")
     layout = examples[0].layout
     vocabulary, encoding = layout.vocabulary, layout.stores.encoding
     if encoding and (encoding.layout != "qwen" or encoding.encoder == "features"):
@@ -36,7 +35,7 @@ def prepare_decoder_inputs(
             "set encode.encoder: patches, or use tokloom.loader"
         )
 
-    def tensors(rows: list[Array], pictured: bool) -> dict[str, Any]:
+    def tensors(rows: list[Array], pictured: bool) -> Batch:
         lengths = np.array(list(map(len, rows)))
         mask = np.arange(lengths.max()) < lengths[:, None]
         ids = np.full(mask.shape, vocabulary.pad_id, np.int64)
@@ -50,7 +49,7 @@ def prepare_decoder_inputs(
             arrays["image_grid_thw"] = np.stack([image.grid for image in images])
             if flat:
                 arrays["mm_token_type_ids"] = (ids == vocabulary.image_token).astype(np.int64)
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return Batch({name: torch.from_numpy(array) for name, array in arrays.items()})
 
     if not separate:
         ends = (len(one.input_ids) - layout.ends_with_eos(one.kind, one.cut) for one in examples)

@@ -101,7 +101,8 @@ class Layout:
             np.column_stack([encoded.column("grid"), counts]), axis=0, return_inverse=True
         )
         lengths = [len(self._placeholder(tuple(shape))) if shape[3] else 0 for shape in shapes.tolist()]
-        return np.array(lengths, np.int64).take(which.reshape(-1))
+        blocks: Array = np.array(lengths, np.int64)[which.reshape(-1)]
+        return blocks
 
     def slots(self, shard: int, kinds: Array, counts: Array) -> Ragged:
         """For a shard's records with `counts` images each: the token that each image precedes."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from tokloom.core.errors import UserError, missing_extra, nearest
-from tokloom.dataset.batches import Collator, Isolation
+from tokloom.dataset.batches import Batch, Collator, Isolation
 from tokloom.dataset.examples import IGNORE, load
 from tokloom.dataset.rows import Row, Rows
 from tokloom.dataset.schedule import FILLER, Schedule
@@ -46,30 +46,39 @@ class Loader(torch.utils.data.DataLoader[Row]):
         super().__init__(RowDataset(rows), batch_sampler=schedule, collate_fn=collator, **options)
         self.schedule = schedule
         self.vocabulary = rows.dataset.vocabulary
-        plan = rows.dataset.pack.digest
         self._identity = {
-            "data": plan,
+            "data": rows.dataset.pack.digest,
             "split": rows.dataset.split,
             "seed": schedule.seed,
             "shuffle": schedule.shuffle,
         }
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:  # type: ignore[override]
-        schedule = self.schedule
-        for batch in super().__iter__():
-            schedule.advance()
-            # Before the last batch is handed over, so that a state saved with it starts the next epoch.
-            if last := not schedule.steps_left:
-                self.set_epoch(schedule.epoch + 1)
-            yield batch
-            if last:
-                return
-        self.set_epoch(schedule.epoch + 1)
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        schedule, batches = self.schedule, super().__iter__()
+        try:
+            for batch in batches:
+                schedule.advance()
+                # Before the last batch is handed over, so that a state saved with it starts the next epoch.
+                if last := not schedule.steps_left:
+                    self.set_epoch(schedule.epoch + 1)
+                yield batch
+                if last:
+                    return
+            self.set_epoch(schedule.epoch + 1)
+        except Exception:
+            # The error's traceback would keep the workers alive until a collection, which then waits for each.
+            if not self.persistent_workers and hasattr(batches, "_shutdown_workers"):
+                batches._shutdown_workers()
+            raise
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self.schedule.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. Naming the present one keeps a resumed position."""
-        if epoch != self.schedule.epoch:
-            self.schedule.epoch, self.schedule.done = epoch, 0
+        """Go to the start of another epoch, but for what a loaded state has done of it."""
+        self.schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over; plain JSON, and the same on all ranks."""
@@ -83,7 +92,7 @@ class Loader(torch.utils.data.DataLoader[Row]):
                     f"this state was saved with another {key} ({state.get(key)!r}, not {own!r}); "
                     "make the loader as it was then, or start afresh"
                 )
-        self.schedule.epoch, self.schedule.done = state["epoch"], state["row"]
+        self.schedule.epoch, self.schedule.done = self.schedule.resumed = state["epoch"], state["row"]
 
 
 def loader(
@@ -119,6 +128,8 @@ def loader(
     for name, (given, allowed) in choices.items():
         if given not in allowed:
             raise UserError(f"{name}: there is no {given!r}; {nearest(given, allowed)}")
+    if not options.get("in_order", True):
+        raise UserError("in_order: batches out of order could not be resumed; leave it true")
     dataset = load(folder, split, data)
     rows, meta, encoding = Rows(dataset), dataset.pack.meta, dataset.stores.encoding
     if not rows:

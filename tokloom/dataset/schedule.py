@@ -21,6 +21,7 @@ class Schedule:
     drop_last: bool
     epoch: int = 0
     done: int = 0  # rows of this epoch that all ranks together have been given
+    resumed: tuple[int, int] = (0, 0)  # a loaded epoch and `done`, until the next step
 
     @property
     def step_rows(self) -> int:
@@ -47,4 +48,10 @@ class Schedule:
         return (np.array_split(part, self.world_size)[self.rank].tolist() or [FILLER] for part in parts)
 
     def advance(self) -> None:
-        self.done = min(self.rows, self.done + self.step_rows)
+        self.done, self.resumed = min(self.rows, self.done + self.step_rows), (0, 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """A training loop that names epochs from before the resumed position finds them done."""
+        if epoch != self.epoch:
+            first, done = self.resumed
+            self.epoch, self.done = epoch, self.rows if epoch < first else done if epoch == first else 0

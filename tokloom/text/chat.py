@@ -6,6 +6,7 @@ found by rendering it again with marks around them, and reach the tokens through
 
 import json
 import re
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -21,7 +22,6 @@ from tokloom.text.tokenizer import Loadable, Tokenizer, from_definition, read_de
 # Noncharacters, which Unicode sets aside for a program's own use.
 OPEN, CLOSE, BREAK = "\ufdec", "\ufded", "\ufdee"
 RESERVED = re.compile(f"[{OPEN}{CLOSE}{BREAK}{OWN_IMAGE}]")
-SLOT = "<\ufdd0image\ufdd1>"
 
 Span = tuple[int, int]
 
@@ -49,11 +49,11 @@ class ChatTokenizer:
         markup = sorted(special | {self.template.image}, key=lambda text: (-len(text), text))
         self._special = re.compile("|".join(map(re.escape, markup)))
         self._end_token = re.compile(rf"\s*(?:{self._special.pattern})")
-        self._slot = self._reference.token_to_id(SLOT)
+        self._slot = self._reference.token_to_id(OWN_IMAGE)
 
     def encode(self, conversation: Conversation, train_on: str, max_len: int | None) -> Chat:
         """Cut to `max_len` ids after the last whole exchange that fits, else inside the first answer."""
-        conversation = self._escaped(self.template.adapt(self._unreserved(conversation)))
+        conversation = self._escaped(self.template.adapt(_unreserved(conversation)))
         turns = conversation.turns
         chat = whole = self._encode(conversation, train_on)
         if max_len is not None and len(whole.ids) > max_len:
@@ -69,7 +69,7 @@ class ChatTokenizer:
                 )
             chat = fits or Chat(chat.ids[:max_len], chat.mask[:max_len], chat.slots[chat.slots < max_len])
         if not chat.mask[1:].any():
-            why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no assistant turn"
+            why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no answer"
             raise RecordError(f"nothing to learn: {why}")
         return chat._replace(cut=len(whole.ids) - len(chat.ids))
 
@@ -78,16 +78,16 @@ class ChatTokenizer:
         tools = [_as_function(tool) for tool in conversation.tools] or None
         messages = [self.template.message(turn) for turn in turns]
         text = self._render(messages, tools)
-        reference = self._guarded if BREAK in text else self._reference
+        reference, true_ids = self._guarded if BREAK in text else (self._reference, None)
         encoding = reference.encode(text, add_special_tokens=False)
-        ids = np.array(encoding.ids, np.int64)
+        ids = np.array(encoding.ids, np.int64) if true_ids is None else true_ids[encoding.ids]
         mask = np.full(len(ids), train_on == "all")
-        if train_on != "all":
+        answers = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
+        answers = answers[-1:] if train_on == "last" else answers
+        if train_on != "all" and not all(_is_blank(turns[at]) for at in answers):
             starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-            answers = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
-            answers = answers[-1:] if train_on == "last" else answers
             spans = self._marked(text, turns, messages, tools, answers)
-            for start, stop in spans or [self._by_prefix(text, messages, tools, at) for at in answers]:
+            for start, stop in spans or [self._by_difference(text, messages, tools, at) for at in answers]:
                 mask |= (stops > start) & (starts < stop)
         head = self.tokenizer.head
         if self.tokenizer.template_takes_head and tuple(ids[: len(head)]) != head:
@@ -99,7 +99,7 @@ class ChatTokenizer:
         return Chat(ids[~is_slot], mask[~is_slot], np.flatnonzero(is_slot) - np.arange(images))
 
     def _render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
-        return self.template.render(messages, tools, prompt).replace(self.template.image, SLOT)
+        return self.template.render(messages, tools, prompt).replace(self.template.image, OWN_IMAGE)
 
     def _marked(
         self,
@@ -126,17 +126,31 @@ class ChatTokenizer:
         found = self._end_token.match(text, stop)
         return found.end() if found else stop
 
-    def _by_prefix(self, text: str, messages: list[Message], tools: list[Any] | None, at: int) -> Span:
-        """An answer as what its turn adds to the prompt before it; slower, but it covers tool calls."""
-        prompt, through = self._render(messages[:at], tools, True), self._render(messages[: at + 1], tools)
-        if not (text.startswith(through.rstrip()) and through.startswith(prompt)):
-            raise RecordError("the chat template rewrites earlier turns, so the answers cannot be found")
-        return len(prompt), len(through.rstrip())
+    def _by_difference(self, text: str, messages: list[Message], tools: list[Any] | None, at: int) -> Span:
+        """An answer as what the text has more than one without it.
 
-    def _unreserved(self, conversation: Conversation) -> Conversation:
-        if found := RESERVED.search(msgspec.json.encode(conversation).decode()):
-            raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(found[0]):X}")
-        return conversation
+        Slower than marks, but it covers tool calls and templates that rewrite answers, as by dropping
+        earlier reasoning. Where another answer would change the text around it too, the conversation up to
+        that turn shows the edge.
+        """
+
+        def rendered(part: list[Message], prompt: bool = False) -> str:
+            with suppress(RecordError):
+                return self._render(part, tools, prompt)
+            return OPEN  # which no text starts or ends with
+
+        stand_in = self.template.message(Turn("assistant", (CLOSE,)))
+        before, found, after = rendered([*messages[:at], stand_in, *messages[at + 1 :]]).partition(CLOSE)
+        after = after[self._past_end_token(after, 0) :]
+        if not (found and text.startswith(before)):
+            before = rendered(messages[:at], prompt=True)
+        if found and text.endswith(after):
+            through = text[: len(text) - len(after)]
+        else:
+            through = rendered(messages[: at + 1]).rstrip()
+        if not (text.startswith(through) and through.startswith(before)):
+            raise RecordError("the chat template rewrites other turns, so the answers cannot be found")
+        return len(before), len(through)
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         """With each special token's string broken, so that `_guarded` reads it as text."""
@@ -148,32 +162,49 @@ class ChatTokenizer:
                 return {escape(key): escape(item) for key, item in value.items()}
             return [escape(item) for item in value] if isinstance(value, list | tuple) else value
 
-        return msgspec.convert(escape(msgspec.to_builtins(conversation)), Conversation)
+        def whole(turn: Turn) -> Turn:
+            """A token's string can also run from one part into the next."""
+            if not self._special.search("".join(part or "" for part in turn.parts)):
+                return turn
+            return Turn(turn.role, tuple(part and BREAK.join(part) for part in turn.parts), turn.calls)
+
+        escaped = msgspec.convert(escape(msgspec.to_builtins(conversation)), Conversation)
+        return Conversation(tuple(map(whole, escaped.turns)), escaped.tools)
 
     @cached_property
-    def _guarded(self) -> Any:
-        """The reference, matching special tokens in the raw text and only then dropping the breaks."""
+    def _guarded(self) -> tuple[Any, Array]:
+        """A reference that drops the breaks only after matching special tokens, and its ids' true values."""
         parsed = json.loads(self._definition)
-        special = {token["content"] for token in parsed["added_tokens"] if token["special"]}
         for token in parsed["added_tokens"]:
-            token["normalized"] &= not token["special"]
+            token["normalized"] &= not self._special.fullmatch(token["content"])
         drop = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-        parsed["normalizer"] = {
-            "type": "Sequence",
-            "normalizers": [drop, *filter(None, [parsed["normalizer"]])],
-        }
+        steps = [drop, *filter(None, [parsed["normalizer"]])]
+        parsed["normalizer"] = {"type": "Sequence", "normalizers": steps}
         if parsed["model"]["type"] == "Unigram":
-            # Its vocabulary spells the special tokens too; at this score letters always win.
-            parsed["model"]["vocab"] = [
-                [piece, -1e9 if piece in special else score] for piece, score in parsed["model"]["vocab"]
-            ]
-        return self._with_slot(json.dumps(parsed))
+            # Its vocabulary spells the special tokens too. Taken out of it, they get new ids.
+            for piece in parsed["model"]["vocab"]:
+                piece[0] = BREAK + piece[0] if self._special.fullmatch(piece[0]) else piece[0]
+        guarded = self._with_slot(json.dumps(parsed))
+        added = guarded.get_added_tokens_decoder()
+        true_ids = np.arange(max(*added, self.tokenizer.vocab_size) + 1, dtype=np.int64)
+        true_ids[list(added)] = [self._reference.token_to_id(token.content) for token in added.values()]
+        return guarded, true_ids
 
     @staticmethod
     def _with_slot(definition: str) -> Any:
         reference = from_definition(definition)
-        reference.add_special_tokens([SLOT])
+        reference.add_special_tokens([OWN_IMAGE])
         return reference
+
+
+def _unreserved(conversation: Conversation) -> Conversation:
+    if found := RESERVED.search(msgspec.json.encode(conversation).decode()):
+        raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(found[0]):X}")
+    return conversation
+
+
+def _is_blank(turn: Turn) -> bool:
+    return not turn.calls and not any(part is None or part.strip() for part in turn.parts)
 
 
 def _as_function(tool: Any) -> Any:

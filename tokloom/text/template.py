@@ -20,10 +20,11 @@ Message = dict[str, Any]
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
 )
 # A template that prints today's date would give other bytes tomorrow.
 TEMPLATE_DATE = datetime(2025, 1, 1)
-# Where a template knows no images, this stands in the text for one.
+# Stands in the text for an image, in place of the markup of a template that has its own.
 OWN_IMAGE = "\ufdef"
 IMAGE_MARKUP = (
     "<|vision_start|><|image_pad|><|vision_end|>",
