@@ -176,6 +176,6 @@ def test_text_only_takes_every_record_for_a_document(tmp_path):
 
 
 def test_an_image_without_its_caption_file_is_reported(tmp_path):
-    save(tmp_path, {"a.jpg": "", "a.txt": "x\n".encode("utf-16"), "b.jpg": ""})
-    assert [text.partition(":")[0] for text in texts(tmp_path)] == ["x", "no caption"]
-    assert texts(tmp_path, format="images") == ["", ""]
+    save(tmp_path, {"a.jpg": "", "a.txt": "x\n".encode("utf-16"), "b.jpg": "", "c.png": "", "c.png.txt": "y"})
+    assert [text.partition(":")[0] for text in texts(tmp_path)] == ["x", "no caption", "y"]
+    assert texts(tmp_path, format="images") == ["", "", ""]

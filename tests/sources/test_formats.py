@@ -286,3 +286,10 @@ def test_places_stay_in_the_data_folder_but_follow_its_links(tmp_path):
     for place, reason in (refused | {"c.jpg": "missing image: c.jpg", "inner/b.jpg//x": "missing"}).items():
         with pytest.raises(RecordError, match=reason):
             read_place(data, place)
+
+
+def test_an_oversized_image_is_refused_without_being_read(tmp_path):
+    with open(tmp_path / "a.jpg", "wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(RecordError, match="larger than 256 MiB"):
+        read_place(str(tmp_path), "a.jpg")

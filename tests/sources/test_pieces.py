@@ -141,6 +141,7 @@ LIMITS = {
     "whole.txt": (lambda: filler(70), 0, "whole.txt:1: record too large: over 64 MiB; set source.documents"),
     "open.json": (lambda: gzip.compress(b'[{"text": "') + filler(70), 0, "open.json: record too large"),
     "bomb.jsonl": (lambda: filler(5000), 0, "bomb.jsonl: expands to over 500 times its size"),
+    "list.jsonl": (lambda: b'{"text": [' + b'"a",' * 10**6 + b'"a"]}', 1, "record too large: over 10,000"),
     "deep.jsonl": (lambda: b'{"text": "a"}\n{"text": ' + DEEP + b"}\n", 2, "nested too deeply"),
     "deep.json": (lambda: b'[{"text": "a"},\n{"text": ' + DEEP + b"}]", 0, "deep.json:2: nested too deeply"),
 }

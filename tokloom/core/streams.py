@@ -35,7 +35,14 @@ _CODECS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.BZ2File,
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
 }
-_DAMAGE = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, tarfile.TarError, pa.ArrowException)
+_DAMAGE: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    isal_zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+    pa.ArrowException,
+)
 
 # Latin letters in UTF-16 have a zero byte, which shows the byte order where no mark does.
 _WIDE = {
@@ -52,7 +59,7 @@ class Unreadable(UserError):
 
 @contextmanager
 def _undamaged(*kinds: type[Exception]) -> Iterator[None]:
-    caught: tuple[type[Exception], ...] = (*_DAMAGE, *kinds)
+    caught = (*_DAMAGE, *kinds)
     try:
         yield
     except Unreadable:
@@ -235,7 +242,7 @@ def batches(
             plain.writelines(blocks(file))
             yield from batches(plain, columns, row)
         return
-    with _undamaged(ValueError, OverflowError):
+    with _undamaged(ValueError, OverflowError, MemoryError):
         yield from (_parquet if _peek(file).startswith(b"PAR1") else _arrow)(file, list(columns), row)
 
 
@@ -272,9 +279,10 @@ def _arrow(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int, 
     for batch in whole:
         if first + len(batch) > row:
             batch.validate(full=True)
+            batch = batch.select(columns or batch.schema.names)
             size = _batch_rows(len(batch), batch.get_total_buffer_size())
             for start in range(0, len(batch), size):
-                yield first + start, (batch.select(columns) if columns else batch).slice(start, size)
+                yield first + start, batch.slice(start, size)
         first += len(batch)
 
 

@@ -33,6 +33,8 @@ def conversation(
     row: dict[str, Any], found: Roles, listed: list[Any], layout: Layout
 ) -> tuple[Conversation, list[Any]]:
     """The conversation, and its images in order: those `listed` beside it and those named inside it."""
+    if media := [key for key in found.media if row[key]]:
+        raise RecordError(f"unsupported content: {media[0]}")
     slots = _Slots(literal=not listed and not layout.images)
     turns = [_turn(message, slots) for message in _messages(row, found, layout)]
     if not any(turn.parts or turn.calls for turn in turns):

@@ -126,13 +126,13 @@ def _without_notes(probes: list[Probe], pictures: int) -> list[Probe]:
 def _sidecars(data: str, pictures: list[str], listed: Sizes | None) -> dict[str, str]:
     """The suffix of each image's caption file."""
     there = listed.__contains__ if listed is not None else lambda file: files.exists(f"{data}/{file}")
-    suffixes = [spelt for suffix in reversed(SIDECARS) for spelt in (suffix.upper(), suffix)]
-    return {
-        file: suffix
-        for file in pictures
-        for suffix in suffixes
-        if there(posixpath.splitext(file)[0] + suffix)
-    }
+    found = {}
+    for file in pictures:
+        stem, own = posixpath.splitext(file)
+        suffixes = (*SIDECARS, ".TXT", f"{own}.txt")
+        if suffix := next((suffix for suffix in suffixes if there(stem + suffix)), None):
+            found[file] = suffix
+    return found
 
 
 def _pictures(pictures: list[str], beside: dict[str, str], sizes: Sizes, layout: Layout) -> list[Probe]:
