@@ -158,6 +158,7 @@ stages:
     - tokloom/pipeline/run.py
     - tokloom/report
     - tokloom/text
+    - tokloom/vbpe
     - tokloom/vision
     - intermediate/sample
     - intermediate/tokenise

@@ -9,14 +9,18 @@ from tokloom.dataset.examples import Dataset
 from tokloom.pipeline.run import Run
 from tokloom.report.metrics import metrics
 from tokloom.report.padding import compare, pictures
+from tokloom.report.page import page
 from tokloom.report.plots import plots
 
 
 def report(run: Run) -> str:
-    dataset = Dataset(run.out, data=run.data)
-    figures, comparison = metrics(dataset, run.store("sample")), compare(dataset)
-    outputs = {"metrics.json": to_json(figures), "report.html": b"<!doctype html><title>tokloom</title>\n"}
-    outputs |= {f"plots/{name}.csv": plot.csv() for name, plot in plots(dataset).items()}
+    dataset, sampled = Dataset(run.out, data=run.data), run.store("sample")
+    figures, tables, comparison = metrics(dataset, sampled), plots(dataset), compare(dataset)
+    outputs = {
+        "metrics.json": to_json(figures),
+        "report.html": page(dataset, sampled, run.settings, tables, comparison),
+    }
+    outputs |= {f"plots/{name}.csv": plot.csv() for name, plot in tables.items()}
     for name, picture in pictures(comparison, dataset.settings.max_len).items():
         outputs[f"plots/padding/{name}.png"] = picture
     for name, content in outputs.items():

@@ -2,12 +2,13 @@
 
 import io
 from enum import IntEnum
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tokloom.core.arrays import Array, Ragged, offsets_of, scramble
+from tokloom.core.record import SPLITS
 from tokloom.core.settings import Strategy
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
@@ -15,8 +16,17 @@ from tokloom.dataset.rows import row_lengths
 from tokloom.packing.plan import plan, widths
 
 # The comparison plans seven times, so it stops at this many examples or rows' worth of tokens.
-SAMPLE_EXAMPLES, SAMPLE_ROWS = 10_000, 500
+SAMPLE_EXAMPLES, SAMPLE_ROWS = 10_000, 1000
 DRAWN_ROWS, COLUMNS = 16, 440
+MEANINGS: dict[Strategy, str] = {
+    "pad": "one each, padded to its batch's longest",
+    "fixed": "one each, padded to the limit",
+    "greedy": "in order, until one does not fit",
+    "binpack": "longest first, into the first row with room",
+    "balanced": "longest first, into the emptiest row",
+    "best": "the fewest rows that can be found",
+    "concat": "end to end, cut where a row ends",
+}
 
 
 class Cell(IntEnum):
@@ -30,10 +40,15 @@ class Packing(NamedTuple):
     strategy: Strategy
     rows: int
     padding: float
-    cells: Array  # uint8 (at most DRAWN_ROWS, COLUMNS) of Cell: rows from all over the plan
+    cells: Array  # uint8 (at most DRAWN_ROWS, COLUMNS) of Cell
+
+    @property
+    def meaning(self) -> str:
+        return MEANINGS[self.strategy]
 
 
 class Comparison(NamedTuple):
+    split: str
     examples: int  # those that were planned
     of: int
     packings: list[Packing]
@@ -41,34 +56,38 @@ class Comparison(NamedTuple):
 
 def compare(dataset: Dataset) -> Comparison:
     """Plan a seeded sample of the first split that has examples."""
-    splits, settings = dataset.splits[dataset.records], dataset.settings
-    members = dataset.records[splits == splits.min(initial=255)]
-    lengths = dataset.pack_array("lengths")
+    splits, lengths = dataset.splits[dataset.records], dataset.pack_array("lengths")
+    split = int(splits.min()) if len(splits) else 0
+    members = dataset.records[splits == split]
     drawn = members[np.argsort(scramble(members, dataset.pack.meta["seed"]))[:SAMPLE_EXAMPLES]]
-    drawn = np.sort(drawn[offsets_of(lengths[drawn])[:-1] < SAMPLE_ROWS * settings.max_len])
+    # A long document counts for no more than a tenth of the sample, so that it cannot be all of it.
+    budget = SAMPLE_ROWS * dataset.settings.max_len
+    drawn = np.sort(drawn[offsets_of(np.minimum(lengths[drawn], budget // 10))[:-1] < budget])
     spans = Ragged(dataset.pack_array("spans"), dataset.image_entries.offsets).take(drawn)
-
-    packings = []
-    for strategy in get_args(Strategy):
-        limits = {"max_len": settings.max_len, "max_images": settings.max_images}
-        planned = plan(lengths[drawn], spans, strategy=strategy, overflow=settings.overflow, **limits)  # type: ignore[arg-type]
-        rows = Ragged(planned.pieces, planned.offsets)
-        filled = row_lengths(rows)
-        padded = widths(filled, strategy, dataset.pack.meta["batch_size"], settings.max_len)
-        cells = np.zeros((min(len(filled), DRAWN_ROWS), COLUMNS), np.uint8)
-        for line, row in zip(cells, _spread(len(filled), strategy, dataset), strict=True):
-            _paint(line, rows.entry(row), spans, int(padded[row]), settings.max_len)
-        padding = 1 - int(filled.sum()) / int(padded.sum()) if len(filled) else 0.0
-        packings.append(Packing(strategy, len(filled), padding, cells))
-    return Comparison(len(drawn), len(members), packings)
+    packings = [_packing(dataset, strategy, lengths[drawn], spans) for strategy in MEANINGS]
+    return Comparison(SPLITS[split], len(drawn), len(members), packings)
 
 
-def _spread(rows: int, strategy: Strategy, dataset: Dataset) -> list[int]:
-    """Evenly spaced, as several strategies sort their rows; `pad` makes sense only in whole batches."""
-    count = min(rows, DRAWN_ROWS)
-    if strategy == "pad":
-        return list(range(count))
-    return np.linspace(0, rows - 1, count).round().astype(int).tolist()  # type: ignore[no-any-return]
+def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:
+    settings = dataset.settings
+    pieces, offsets, _ = plan(
+        lengths,
+        spans,
+        strategy=strategy,
+        max_len=settings.max_len,
+        max_images=settings.max_images,
+        overflow=settings.overflow,
+    )
+    rows = Ragged(pieces, offsets)
+    filled = row_lengths(rows)
+    padded = widths(filled, strategy, dataset.pack.meta["batch_size"], settings.max_len)
+    cells = np.zeros((min(len(filled), DRAWN_ROWS), COLUMNS), np.uint8)
+    # A strategy that sorts its rows needs some from all over the plan; `pad` needs whole batches.
+    last = len(cells) if strategy in ("pad", "fixed") else len(filled)
+    for line, row in zip(cells, np.linspace(0, last - 1, len(cells)).round().astype(int), strict=True):
+        _paint(line, rows.entry(row), spans, int(padded[row]), settings.max_len)
+    padding = 1 - int(filled.sum()) / int(padded.sum()) if len(filled) else 0.0
+    return Packing(strategy, len(filled), padding, cells)
 
 
 def _paint(line: Array, pieces: Array, spans: Ragged, width: int, max_len: int) -> None:

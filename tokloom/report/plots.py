@@ -23,24 +23,24 @@ class Plot(NamedTuple):
 
 def plots(dataset: Dataset) -> dict[str, Plot]:
     """A histogram's point is where a bin starts, and its count. No plot is empty, which DVC would refuse."""
-    edges, counts = histogram(dataset.pack_array("lengths")[dataset.pack_array("usable")])
+    lengths = dataset.pack_array("lengths")[dataset.pack_array("usable")]
     filled = [row_lengths(dataset.pack.ragged(at, "pieces")) for at in range(len(dataset.pack.shards))]
     steps = np.concatenate(filled) * 100 // dataset.settings.max_len // FILL_STEP
     rows = np.bincount(steps, minlength=100 // FILL_STEP + 1).tolist()
     curve = dataset.stores.merged.meta.get("curve") or [(0, _tokens_per_image(dataset))]
     return {
-        "lengths": Plot("tokens", "examples", list(zip(edges.tolist(), counts.tolist(), strict=False))),
+        "lengths": Plot("tokens", "examples", _histogram(lengths)),
         "fill": Plot("percent_full", "rows", [(at * FILL_STEP, count) for at, count in enumerate(rows)]),
         "merges": Plot("merges", "tokens_per_image", [(at, tokens) for at, tokens in curve]),
     }
 
 
-def histogram(lengths: Array, reach: int = 0) -> tuple[Array, Array]:
-    """int64 edges (bins + 1,) and counts (bins,). Bins are a power of two wide, so that runs share edges."""
-    top = max(int(lengths.max(initial=0)), reach)
+def _histogram(lengths: Array) -> list[tuple[int, float]]:
+    """Bins are a power of two wide, so that runs share edges. The last also takes any outliers."""
+    top = min(int(lengths.max()), 2 * int(np.percentile(lengths, 99)))
     width = 1 << (top // BINS).bit_length()
-    counts = np.bincount(lengths // width, minlength=top // width + 1)
-    return np.arange(len(counts) + 1) * width, counts
+    counts = np.bincount(np.minimum(lengths, top) // width).tolist()
+    return [(at * width, count) for at, count in enumerate(counts)]
 
 
 def _tokens_per_image(dataset: Dataset) -> float:

@@ -1,0 +1,104 @@
+"""A few examples, each image as the model gets it."""
+
+import base64
+import io
+from typing import NamedTuple
+
+import numpy as np
+from PIL.Image import Resampling, fromarray
+
+from tokloom.core.arrays import Array, scramble
+from tokloom.core.terminal import plural
+from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
+from tokloom.report.tokens import Word, image_tokens, reference_of, words
+from tokloom.vbpe.model import VisualBPE
+from tokloom.vision.encoding import Tiles
+
+EXAMPLES, PICTURES, WORDS = 5, 2, 320
+SIDE = 480  # of a stored picture, at most
+GRID_CELLS = 80 * 80  # finer lines would only hide the picture
+
+
+class Picture(NamedTuple):
+    place: str
+    note: str
+    tokens: str
+    jpeg: str = ""  # in base64; empty if a network's output cannot be turned back into pixels
+    rows: int = 1
+    columns: int = 1
+    lines: str = ""  # an SVG path, in cells
+
+
+class Exhibit(NamedTuple):
+    number: int  # for `tokloom show --example`
+    why: str
+    example: Example
+    learnt: int
+    words: list[Word]
+    pictures: list[Picture]
+
+
+def exhibits(dataset: Dataset) -> list[Exhibit]:
+    """Seeded draws, and the two where a mistake shows first: the most truncated and the longest."""
+    if not len(records := dataset.records):
+        return []
+    cut = dataset.stores.tokens.column("cut")[records]
+    extremes = {int(dataset.pack_array("lengths")[records].argmax()): "the longest"}
+    extremes |= {int(cut.argmax()): "the most truncated"} if cut.any() else {}
+    drawn = np.argsort(scramble(records, dataset.pack.meta["seed"]))[:EXAMPLES].tolist()
+    others = [number for number in drawn if number not in extremes][: EXAMPLES - len(extremes)]
+    stores = dataset.stores
+    merges = VisualBPE.load(f"{stores.merged.folder}/merges.json") if stores.merges else None
+    chosen = dict.fromkeys(sorted(others), "") | extremes
+    return [_exhibit(dataset, number, why, merges) for number, why in chosen.items()]
+
+
+def _exhibit(dataset: Dataset, number: int, why: str, merges: VisualBPE | None) -> Exhibit:
+    example = dataset[number]
+    ids, labels = example.input_ids, example.labels
+    pictures = [
+        _picture(image, image_tokens(dataset, ids[image.start : image.stop]), merges)
+        for image in example.images[:PICTURES]
+    ]
+    shown = words(reference_of(dataset), ids, labels, example.images, WORDS)
+    return Exhibit(number, why, example, int(np.count_nonzero(labels != IGNORE)), shown, pictures)
+
+
+def _picture(image: Image, tokens: str, merges: VisualBPE | None) -> Picture:
+    encoding, pixels, (count, rows, columns) = image.encoding, image.picture(), image.grid.tolist()
+    if pixels is None:
+        return Picture(image.place, f"a network's {encoding.encoder}, which show no picture", tokens)
+    note, unit = f"{pixels.shape[1]}×{pixels.shape[0]} pixels", "codes" if encoding.codebook else "patches"
+    if isinstance(encoding.geometry, Tiles):
+        rows, columns = rows or 1, columns or 1
+        note += f" in {rows * columns} tiles, then whole in one more" if count > 1 else " in one tile"
+    else:
+        note += f" {'rebuilt from' if encoding.codebook else 'in'} {columns}×{rows} {unit}"
+    lines = "" if encoding.codebook else _grid(rows, columns)
+    if merges:
+        merged = image.stores.merged.entry(image.entry, "tokens")
+        note += f", merged to {plural(len(merged), 'token')}"
+        if merges.lossless:
+            owners = merges.regions(merged, (rows, columns))
+            lines = _outlines(np.where(merged[owners] >= merges.init_size, owners, -1))
+    lines = lines if rows * columns <= GRID_CELLS else ""
+    return Picture(image.place, note, tokens, _jpeg(pixels), rows, columns, lines)
+
+
+def _grid(rows: int, columns: int) -> str:
+    across = (f"M0 {row}h{columns}" for row in range(1, rows))
+    return "".join([*across, *(f"M{column} 0v{rows}" for column in range(1, columns))])
+
+
+def _outlines(owners: Array) -> str:
+    """The borders between cells of different owners."""
+    across = (f"M{x} {y + 1}h1" for y, x in np.argwhere(owners[1:] != owners[:-1]).tolist())
+    down = (f"M{x + 1} {y}v1" for y, x in np.argwhere(owners[:, 1:] != owners[:, :-1]).tolist())
+    return "".join([*across, *down])
+
+
+def _jpeg(pixels: Array) -> str:
+    picture, file = fromarray(pixels), io.BytesIO()
+    picture.thumbnail((SIDE, SIDE), Resampling.BOX)
+    picture.save(file, "JPEG", quality=80)
+    return base64.b64encode(file.getvalue()).decode()

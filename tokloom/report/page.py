@@ -1,0 +1,144 @@
+"""report.html: one page that needs no script and makes no request."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import msgspec
+import numpy as np
+
+from tokloom import __version__
+from tokloom.core.arrays import Array
+from tokloom.core.record import SPLITS
+from tokloom.core.settings import Settings
+from tokloom.core.store import Store
+from tokloom.core.terminal import plural
+from tokloom.dataset.examples import Dataset
+from tokloom.report import charts
+from tokloom.report.account import LOSSES, fates, text_lengths, warnings
+from tokloom.report.gallery import exhibits
+from tokloom.report.metrics import metrics
+from tokloom.report.padding import COLUMNS, Comparison
+from tokloom.report.plots import Plot
+from tokloom.report.tokens import visible
+
+LISTED = 20  # sources or reasons in a table
+CHARACTERS = 400  # of a name, a reason or a parameter
+UNSHOWN = ("data", "runtime")  # these describe a machine, and the page is the same on all
+
+
+def page(
+    dataset: Dataset, sampled: Store, settings: Settings, plots: dict[str, Plot], comparison: Comparison
+) -> bytes:
+    stores, usable = dataset.stores, dataset.pack_array("usable")
+    sources, cut = fates(dataset, sampled), stores.tokens.column("cut")
+    text, whole = (text_lengths(dataset) + cut)[usable], dataset.pack_array("lengths")[usable]
+    context = {
+        "settings": settings,
+        "figures": metrics(dataset, sampled),
+        "packed": dataset.pack.meta,
+        "warnings": warnings(dataset, sampled),
+        "names": [source["source"] for source in sources],
+        "sources": _folded(sources),
+        "total": _summed(sources, "all sources"),
+        "fates": (*SPLITS, *LOSSES),
+        "reasons": {"rejected": sampled.meta["rejected"], "dropped": dataset.pack.meta["dropped"]},
+        "text": _lengths(text, "text_max_len", settings.text_max_len) | {"cut": int(cut.sum())},
+        "whole": _lengths(whole, "pack.max_len", dataset.settings.max_len),
+        "fill": charts.fill_chart(plots["fill"]),
+        "comparison": comparison,
+        "exhibits": exhibits(dataset),
+        "merged": stores.merged.meta,
+        "curve": charts.merge_chart(plots["merges"]) if len(plots["merges"].points) > 1 else None,
+        "made_with": dict(_made_with(dataset)),
+        "parameters": _parameters(settings),
+    }
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.globals |= {"LISTED": LISTED, "COLUMNS": COLUMNS, "cell_paths": charts.cell_paths}
+    environment.filters |= {
+        "n": "{:,}".format,
+        "share": "{:.1%}".format,
+        "css": "{:.2%}".format,
+        "plural": plural,
+        "users": _users_text,
+    }
+    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    return environment.from_string(template).render(context, style=style).encode()
+
+
+def _users_text(value: object) -> str:
+    text = str(value)
+    return visible(text[:CHARACTERS]) + ("…" if len(text) > CHARACTERS else "")
+
+
+def _summed(sources: list[dict[str, Any]], name: str) -> dict[str, Any]:
+    return {"source": name} | {key: sum(own[key] for own in sources) for key in ("read", *SPLITS, *LOSSES)}
+
+
+def _folded(sources: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if len(sources) <= LISTED:
+        return sources
+    ordered = sorted(sources, key=lambda source: -source["read"])
+    return [*ordered[:LISTED], _summed(ordered[LISTED:], plural(len(ordered) - LISTED, "other source"))]
+
+
+def _lengths(lengths: Array, key: str, limit: int | None) -> dict[str, Any]:
+    marks = np.percentile(lengths, (0, 50, 99, 100), method="inverted_cdf").tolist()
+    return {
+        "chart": charts.length_chart(lengths, key, limit),
+        "marks": dict(zip(("shortest", "median", "99th percentile", "longest"), marks, strict=True)),
+        "over": int(np.count_nonzero(lengths > limit)) if limit else 0,
+    }
+
+
+def _made_with(dataset: Dataset) -> Iterator[tuple[str, object]]:
+    stores, vocabulary = dataset.stores, dataset.vocabulary
+    yield "tokenizer", _portable(stores.tokens.meta["name"])
+    yield "its SHA-256", stores.tokenizer.sha256[:16]
+    grown = f", of which {vocabulary.text_size:,} are the tokenizer's"
+    yield "vocabulary", f"{vocabulary.size:,} ids{grown if vocabulary.size != vocabulary.text_size else ''}"
+    for role, token in stores.tokenizer.special_tokens.items():
+        yield role, f"{token} = {stores.tokenizer.special_ids[role]}"
+    for token, number in vocabulary.appended.items():
+        yield f"appended as {number}", token
+    if vocabulary.codes:
+        yield "codes", f"{vocabulary.codes:,} from id {vocabulary.vocab_pad}"
+    if vocabulary.merges:
+        yield "merges", f"{vocabulary.merges:,} from id {vocabulary.vocab_end}"
+    if stores.encoding and stores.encoding.model:
+        yield "image model", stores.encoding.model
+    yield "tokloom", __version__
+    yield from (stores.tokens.meta["versions"] | stores.encoded.meta["versions"]).items()
+
+
+def _parameters(settings: Settings) -> dict[str, dict[str, str]]:
+    """By section, with the top level's under ""."""
+    sections: dict[str, dict[str, str]] = {"": {}}
+    for name, value in msgspec.to_builtins(settings).items():
+        if name in UNSHOWN:
+            continue
+        if isinstance(value, dict) and name != "source":
+            sections[name] = {key: _written(key, item) for key, item in value.items()}
+        else:
+            sections[""][name] = _written(name, value)
+    return sections
+
+
+def _written(key: str, value: Any) -> str:
+    if isinstance(value, str) and key != "prefix":
+        return _portable(value)
+    if isinstance(value, dict):
+        given = {name: _written(name, item) for name, item in value.items() if item is not None}
+        return "{" + ", ".join(f"{name}: {item}" for name, item in given.items() if item != "{}") + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(_written(key, item) for item in value) + "]"
+    return msgspec.json.encode(value).decode()
+
+
+def _portable(name: str) -> str:
+    return f"…/{Path(name).name}" if os.path.isabs(name) else name

@@ -1,0 +1,99 @@
+"""Tokens as a person reads them, for the page and for the terminal."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from tokloom.core.arrays import Array
+from tokloom.core.terminal import plural, printable
+from tokloom.dataset.examples import IGNORE, Dataset, Image
+
+Role = Literal["learnt", "context", "image", "gap"]
+
+CHARACTER_TOKENS = 4  # a character has at most four bytes
+WORD_CHARACTERS = 120
+CODES_SHOWN = 6
+
+
+class Word(NamedTuple):
+    """A token; or the tokens of one character, of one image, or of what is not shown."""
+
+    start: int
+    stop: int
+    role: Role
+    text: str  # holds nothing that a terminal or a browser would obey
+
+
+def reference_of(dataset: Dataset) -> Any:
+    """The `tokenizers.Tokenizer`, or None for a tokenizer that only its own code can run."""
+    return None if dataset.stores.tokenizer.backend in ("python", "function") else dataset.layout.reference
+
+
+def words(reference: Any, ids: Array, labels: Array, images: Sequence[Image], limit: int) -> list[Word]:
+    """At most about `limit` words, from the start and the end. An image counts as one."""
+    opens = np.ones(len(ids), bool)
+    for image in images:
+        opens[image.start + 1 : image.stop] = False
+    starts, tail = np.flatnonzero(opens), max(limit // 5, 1)
+    by_start = {image.start: image for image in images}
+    if len(starts) <= limit:
+        return list(_words(reference, ids, labels, by_start, 0, len(ids)))
+    left, right = int(starts[limit - tail]), int(starts[-tail])
+    return [
+        *_words(reference, ids, labels, by_start, 0, left),
+        Word(left, right, "gap", f"{plural(right - left, 'token')} not shown"),
+        *_words(reference, ids, labels, by_start, right, len(ids)),
+    ]
+
+
+def _words(
+    reference: Any, ids: Array, labels: Array, images: dict[int, Image], start: int, end: int
+) -> Iterator[Word]:
+    before = start
+    while start < end:
+        if image := images.get(start):
+            before = stop = image.stop
+            yield Word(start, stop, "image", f"image, {plural(stop - start, 'token')}")
+        else:
+            stop, text = _character(reference, ids[before:start].tolist(), ids, start, end)
+            role: Role = "context" if labels[stop - 1] == IGNORE else "learnt"
+            yield Word(start, stop, role, visible(text[:WORD_CHARACTERS]))
+            before = start
+        start = stop
+
+
+def _character(reference: Any, before: list[int], ids: Array, start: int, end: int) -> tuple[int, str]:
+    """Where the next whole text stops. Many decoders give a token its space only after another token."""
+    if reference is None:
+        return start + 1, f"<{ids[start]}>"
+    lead, texts = reference.decode(before, skip_special_tokens=False), []
+    for stop in range(start + 1, min(start + CHARACTER_TOKENS, end) + 1):
+        text = reference.decode(before + ids[start:stop].tolist(), skip_special_tokens=False)
+        texts.append(text.removeprefix(lead))
+        if not text.endswith("\ufffd"):
+            return stop, texts[-1]
+    return start + 1, texts[0]
+
+
+def visible(text: str) -> str:
+    """A user's text on one line."""
+    return printable(text).replace("\n", "↵").replace("\t", "⇥")
+
+
+def token_name(dataset: Dataset, token: int) -> str:
+    return dataset.visual_name(token) or vocabulary_entry(reference_of(dataset), token)
+
+
+def vocabulary_entry(reference: Any, token: int) -> str:
+    return visible((reference and reference.id_to_token(token)) or f"<{token}>")
+
+
+def image_tokens(dataset: Dataset, ids: Array) -> str:
+    """The start and the end of an image's block of ids, with repeats counted."""
+    starts = np.flatnonzero(np.diff(ids, prepend=-1))
+    runs = list(zip(ids[starts].tolist(), np.diff(starts, append=len(ids)).tolist(), strict=True))
+    shown = runs if len(runs) <= CODES_SHOWN + 1 else [*runs[:CODES_SHOWN], None, runs[-1]]
+    return " ".join(
+        token_name(dataset, run[0]) + (f"×{run[1]}" if run[1] > 1 else "") if run else "…" for run in shown
+    )
