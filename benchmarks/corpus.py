@@ -4,11 +4,14 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+from isal import igzip
+
 from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, measure, print_table, verdict
 from tokloom.core.files import sha256
 
 REPEATS = 3
-# Every tool has fetched GPT-2 by its second run, and none should be charged for asking the hub again.
+# GPT-2's files are fetched first, and no tool is charged for asking the hub again.
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 Command = Callable[[Path], Sequence[object]]
@@ -27,8 +30,8 @@ def median_run(command: Command, repeats: int, result: str | None = None) -> tup
 def main() -> None:
     corpus, peers = data_folder() / "text/corpus", ROOT / "benchmarks/peers"
     measure([TOKLOOM, "count", corpus])
-    fetch = "import huggingface_hub as hub, sys; [hub.hf_hub_download('openai-community/gpt2', name) for name in sys.argv[1:]]"
-    measure([PEERS, "-c", fetch, "merges.txt", "vocab.json", "tokenizer.json"])
+    for name in ("merges.txt", "vocab.json", "tokenizer.json"):
+        hf_hub_download("openai-community/gpt2", name)
 
     def one_pass(source: Path, form: str = "bin") -> Command:
         return lambda out: [TOKLOOM, "tokenise", source, out, "--output-format", form, "--num-workers", 2]
@@ -88,8 +91,6 @@ def main() -> None:
 
 
 def _write_copy(source: Path, target: Path, copy: int) -> None:
-    from isal import igzip
-
     text = igzip.decompress(source.read_bytes()).replace(b'{"text": "', b'{"text": "%d ' % copy)
     target.write_bytes(igzip.compress(text, 1))
 

@@ -134,7 +134,11 @@ def test_megatron_reads_whole_documents_from_either_command(tmp_path, corpus, wi
     tokenise(
         corpus, tmp_path / "one", "--output-format", "megatron", "--max-seq-length", 8, "--tokenizer", name
     )
-    keys = {"pack": {"max_len": 8, "overflow": "drop", "append_eos": False}, "sample__val_share": 0}
+    keys = {
+        "source": ".",
+        "pack": {"max_len": 8, "overflow": "drop", "append_eos": False},
+        "sample__val_share": 0,
+    }
     build(
         tmp_path / "staged",
         "corpus",

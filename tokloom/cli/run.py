@@ -9,15 +9,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokloom.cli.arguments import Commands, add_settings, settings_from
+from tokloom.cli.arguments import Commands, add_settings, data_and_source, settings_from
 from tokloom.core import files
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import say
 
 # Each of these flags sets one parameter.
 FLAGS = {
-    "--data": ("data", "the folder that every input lies under (default: the demo)"),
-    "--source": ("source", "a file, folder or glob in it, or auto"),
+    "--data": ("data", "the folder that every input lies under, or the source's file (default: the demo)"),
+    "--source": ("source.path", "a file, folder or glob in it, or auto"),
     "--sample-size": ("sample_size", "records to keep, or all"),
     "--text-max-length": ("text_max_len", "text tokens kept for each record, or null"),
     "--image-max-length": ("image_max_len", "positions for each image, or null"),
@@ -34,7 +34,7 @@ def add_commands(commands: Commands) -> None:
         "--out", type=Path, metavar="DIR", help="default: intermediate/tokens_YYYYMMDD-HHMMSS"
     )
     for flag, (key, meaning) in FLAGS.items():
-        parser.add_argument(flag, dest=key, metavar=key.rpartition(".")[2].upper(), help=meaning)
+        parser.add_argument(flag, dest=key, metavar=flag.split("-")[-1].upper(), help=meaning)
     parser.add_argument(
         "--save-tensors",
         action=argparse.BooleanOptionalAction,
@@ -48,6 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     from tokloom.pipeline.stages import run_all
 
     given = {key: getattr(arguments, key) for key in (*(key for key, _ in FLAGS.values()), "save_tensors")}
+    if given["data"] and Path(given["data"]).is_file():
+        given["data"], given["source.path"] = data_and_source(Path(given["data"]))
     settings = settings_from(
         arguments, *(f"{key}={value}" for key, value in given.items() if value is not None)
     )

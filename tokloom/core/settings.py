@@ -134,7 +134,7 @@ class Settings(Section, frozen=True):
 _WHOLE = {"sample_size": "all", "text_max_len": None, "save_tensors": False}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "captions": {},
+    "captions": {"source": "captions.jsonl"},
     "corpus": {
         **_WHOLE,
         "source": "corpus.jsonl",

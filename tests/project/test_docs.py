@@ -1,0 +1,85 @@
+import argparse
+import re
+import sys
+
+import msgspec
+import pytest
+
+from tests.runs import ROOT, command
+from tokloom.cli.main import build_parser
+from tokloom.core.settings import Fields, Settings, SourceSettings
+
+README = (ROOT / "README.md").read_text()
+PAGES = {path.name: path.read_text() for path in ROOT.glob("docs/*.md")}
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+def test_the_readmes_commands_run(tmp_path):
+    setting_up, jobs = blocks("sh")
+    targets = re.findall(r"^make (\w+)", setting_up, re.MULTILINE)
+    planned = command("make", "--dry-run", *targets, cwd=ROOT).stdout
+    assert "dvc repro" in planned and "pytest" in planned
+
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").touch()
+    command("bash", "-ec", jobs, cwd=tmp_path)
+    assert len(list(tmp_path.glob("intermediate/*/report.html"))) == 4
+    assert (tmp_path / "intermediate/corpus/export/bin/train.bin").stat().st_size
+    (loading,) = blocks("python")
+    assert "torch.Size([1, 8192])" in command(sys.executable, "-c", loading, cwd=tmp_path).stdout
+
+
+def test_the_readmes_commands_for_your_own_data_run(tmp_path, data):
+    for name, folder in {"flickr8k": "flickr8k", "coco": "coco", "corpus": "text/tatoeba"}.items():
+        (tmp_path / name).symlink_to(data / folder)
+    (tmp_path / "llava").mkdir()
+    (tmp_path / "llava/train.json").symlink_to(data / "llava/single_image.json")
+    (tmp_path / "llava/images").symlink_to(data / "llava/images")
+    (typed,) = blocks("console")
+    lines = [line.removeprefix("$ ") for line in typed.splitlines() if not line.startswith("$ pip")]
+    identity = {
+        f"GIT_{who}_{what}": "test@example.com"
+        for who in ("AUTHOR", "COMMITTER")
+        for what in ("NAME", "EMAIL")
+    }
+    said = command("bash", "-ec", "\n".join(lines), cwd=tmp_path, env=identity).stdout
+    assert "1,615 records" in said
+    assert "text.truncated" in said
+
+
+def test_every_parameter_is_documented():
+    values = msgspec.to_builtins(Settings())
+    keys = [f"{name}.{key}" for name, own in values.items() if isinstance(own, dict) for key in own]
+    keys += [name for name, own in values.items() if not isinstance(own, dict)]
+    assert [key for key in keys if f"`{key}`" not in PAGES["parameters.md"]] == []
+    options = [*SourceSettings.__struct_fields__, *Fields.__struct_fields__]
+    assert [key for key in options if not re.search(rf"`(fields\.)?{key}\b", PAGES["sources.md"])] == []
+
+
+def flags(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            yield from (flag for inner in action.choices.values() for flag in flags(inner))
+        yield from (flag for flag in action.option_strings if flag != "-h")
+
+
+def test_every_flag_is_documented():
+    manual = "".join(PAGES[name] for name in ("commands.md", "visual-bpe.md", "report.md")).replace("_", "-")
+    wanted = {flag.replace("_", "-") for flag in flags(build_parser())}
+    assert sorted(flag for flag in wanted if not re.search(rf"{flag}(?![\w-])", manual)) == []
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}" for name in sorted(PAGES))])
+def test_every_link_leads_somewhere(page):
+    assert page == "README.md" or f"({page})" in README
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
