@@ -1,5 +1,6 @@
 """A file's content in bounded memory, whatever its compression: as blocks, tar members or Arrow batches."""
 
+import atexit
 import bz2
 import codecs
 import io
@@ -181,6 +182,8 @@ class Cursor:
 
 
 _local = threading.local()
+# A cursor is a paused generator, which cannot be closed once Python has begun to unload modules.
+atexit.register(lambda: vars(_local).clear())
 
 
 def recent(key: Hashable, make: Callable[[], T], *, anew: bool = False) -> T:
