@@ -43,6 +43,7 @@ def _projects_cache() -> str:
     from tokloom.core.config import read_config
 
     params = Path("params.yaml")
-    named = read_config(params).get("runtime", {}).get("work_dir") if params.exists() else None
+    runtime = read_config(params).get("runtime") if params.exists() else None
+    named = runtime.get("work_dir") if isinstance(runtime, dict) else None
     root = next((folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / ".dvc").is_dir()), None)
     return str(named or (".work" if root is None or Path(".work").is_dir() else root / ".work"))

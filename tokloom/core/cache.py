@@ -1,6 +1,7 @@
 """The work cache: one folder for each finished shard, named by its key."""
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -14,7 +15,7 @@ from tokloom.core import files
 from tokloom.core.store import Content, Shard, serialise
 
 RECEIPT = "shard.json"
-# Only names of this form are ever removed, since the cache may share its folder with other things.
+# Only names of this form are ever removed.
 _ENTRY = re.compile(r"[0-9a-f]{40}")
 
 
@@ -31,7 +32,8 @@ def default_folder() -> str:
 
 class Cache:
     def __init__(self, folder: files.Location) -> None:
-        self.folder = files.absolute(folder)
+        # A folder of its own, so that its lock is never that of an output, whatever the user names.
+        self.folder = f"{files.absolute(folder)}/shards"
 
     def path(self, key: str) -> str:
         return f"{self.folder}/{key}"
@@ -68,7 +70,7 @@ class Cache:
 
         Returns the bytes removed, or None if a run is using the cache.
         """
-        if not files.exists(self.folder):
+        if limit == math.inf or not files.exists(self.folder):
             return 0
         with files.locked(self.folder) as alone:
             if not alone:

@@ -47,4 +47,5 @@ def fingerprint(module_file: str, libraries: tuple[str, ...]) -> dict[str, str]:
     """What besides its arguments decides a function's result: tokloom's code, and libraries' versions."""
     sources = sorted(path.read_bytes() for path in imported_files(Path(module_file).resolve()))
     code = hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
-    return {"tokloom code": code, **{name: version(name) for name in ("numpy", "pyarrow", *libraries)}}
+    names = ("numpy", "pyarrow", "msgspec", *libraries)
+    return {"tokloom code": code, **{name: version(name) for name in names}}

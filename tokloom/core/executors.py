@@ -1,5 +1,7 @@
 """Where shard functions run: in this process, in a pool of processes, or on a Dask cluster."""
 
+import ctypes
+import inspect
 import logging
 import multiprocessing
 import os
@@ -7,12 +9,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
 
+from tokloom.core import files
+from tokloom.core.code import fingerprint
 from tokloom.core.errors import UserError, first_line, require
+
+T = TypeVar("T")
 
 # A child forked after one of these started its threads waits for ever on threads that it does not have.
 _THREADED = ("torch", "tokenizers", "fastokens", "numba", "fsspec")
@@ -24,25 +30,68 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@contextmanager
-def process_pool(workers: int) -> Iterator[Executor]:
-    """A pool whose workers end with the block, and with this process however that dies."""
-    quiet = threading.active_count() == 1 and not any(name in sys.modules for name in _THREADED)
-    # Forking saves each worker a third of a second of imports.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" and quiet else "spawn")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (os.getpid(),))
-    try:
-        yield pool
-    finally:
+class Needs(NamedTuple):
+    """What a worker must share with this process for its results to be the same, and of any use."""
+
+    function: Callable[..., Any]
+    libraries: tuple[str, ...]
+    versions: dict[str, str]
+    folder: str
+
+    def run(self, work: Callable[[], T]) -> T:
+        found = fingerprint(inspect.getfile(self.function), self.libraries)
+        odd = [
+            f"{name} {found.get(name)}, not {own}"
+            for name, own in self.versions.items()
+            if found.get(name) != own
+        ]
+        if odd:
+            raise UserError(f"a worker has {'; '.join(odd)}; install the same versions on every machine")
+        if not files.is_url(self.folder) and not os.path.isdir(self.folder):
+            raise UserError(
+                f"{self.folder}: a worker cannot see this folder; keep the data and the work cache on "
+                "storage that every machine has under the same path"
+            )
+        return work()
+
+
+class ProcessPool(ProcessPoolExecutor):
+    """A pool whose workers end with its `with` block, and with this process however that dies."""
+
+    def __init__(self, workers: int) -> None:
+        quiet = threading.active_count() == 1 and not any(name in sys.modules for name in _THREADED)
+        # Forking saves each worker a third of a second of imports.
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" and quiet else "spawn")
+        super().__init__(workers, context, _start_worker, (os.getpid(),))
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> Future[T]:
+        # A worker started here inherits the mask, so Ctrl-C is this process's alone even while that imports.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            return super().submit(function, *args, **keywords)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def lost_a_worker(self) -> bool:
+        """The pool does not notice by itself if one died halfway through sending a result."""
+        return not all(process.is_alive() for process in list(self._processes.values()))
+
+    def __exit__(self, *_: object) -> None:
         # Whatever still runs is wanted by nobody, and the cache is safe against a death at any moment.
-        for process in list((pool._processes or {}).values()):
+        for process in list(self._processes.values()):
             process.kill()
-        pool.shutdown(cancel_futures=True)
+        # Without its last writer the pipe ends, which frees a thread that waits for the rest of a result.
+        self._result_queue._writer.close()  # type: ignore[attr-defined]
+        self.shutdown()
 
 
 def _start_worker(parent: int) -> None:
     os.environ.update(_ONE_THREAD)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The BLAS of numpy's wheels read the environment when it was imported, which was before a fork.
+    with suppress(KeyError, OSError, AttributeError):
+        numpy = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)
+        numpy.scipy_openblas_set_num_threads64_(1)
 
     def follow_parent() -> None:
         while os.getppid() == parent:

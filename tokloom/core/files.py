@@ -11,9 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from tokloom.core.errors import UserError, missing_extra
+from tokloom.core.errors import TokloomError, UserError, first_line, missing_extra
 
 Location = str | Path
+
+READ_AHEAD = 2**21  # s3fs would fetch 50 MB for each small read
 
 
 def is_url(path: Location) -> bool:
@@ -52,32 +54,63 @@ def filesystem(url: Location) -> tuple[Any, str]:
     return system, path
 
 
+@contextmanager
+def _remote(url: Location, *, writing: bool = False) -> Iterator[tuple[Any, str]]:
+    """As `filesystem`, with each storage library's own failures in the block made into one message."""
+    try:
+        system, path = filesystem(url)
+        # An object store has no folders to make, and would make a mistyped bucket instead.
+        if writing and not hasattr(system, "split_path"):
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        yield system, path
+    except (TokloomError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, FileNotFoundError) and not writing:
+            raise
+        raise UserError(
+            f"{url}: {first_line(error)}; check the bucket's name, the credentials and the endpoint"
+        ) from error
+
+
 def open_file(path: Location) -> BinaryIO:
     """A seekable reader of the file's own bytes."""
     if not is_url(path):
         return open(path, "rb")
-    system, inner = filesystem(path)
-    return cast(BinaryIO, system.open(inner, "rb"))
+    with _remote(path) as (system, inner):
+        return cast(BinaryIO, system.open(inner, "rb", block_size=READ_AHEAD))
 
 
 def read_bytes(path: Location) -> bytes:
-    with open_file(path) as file:
-        return file.read()
+    if not is_url(path):
+        return Path(path).read_bytes()
+    with _remote(path) as (system, inner):
+        return cast(bytes, system.cat_file(inner))
 
 
 def exists(path: Location) -> bool:
     if not is_url(path):
         return os.path.lexists(path)
-    system, inner = filesystem(path)
-    return bool(system.exists(inner))
+    with _remote(path) as (system, inner):
+        return bool(system.exists(inner))
+
+
+def revision(path: Location) -> object:
+    """Something that changes whenever the file does; None if there is no such file."""
+    with suppress(FileNotFoundError):
+        if not is_url(path):
+            status = os.stat(path)
+            return status.st_size, status.st_mtime_ns
+        with _remote(path) as (system, inner):
+            return system.ukey(inner)
+    return None
 
 
 def write_bytes(path: Location, data: bytes) -> None:
     """Write a file so that a reader sees all of it or none."""
     if is_url(path):
-        system, inner = filesystem(path)
-        system.makedirs(inner.rpartition("/")[0], exist_ok=True)
-        system.pipe_file(inner, data)
+        with _remote(path, writing=True) as (system, inner):
+            system.pipe_file(inner, data)
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -85,6 +118,9 @@ def write_bytes(path: Location, data: bytes) -> None:
     try:
         partial.write_bytes(data)
         partial.replace(target)
+    except OSError as error:
+        error.filename = str(target)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -92,9 +128,8 @@ def write_bytes(path: Location, data: bytes) -> None:
 def move(source: Path, target: Location) -> None:
     """Move a local file into place, replacing what is there."""
     if is_url(target):
-        system, inner = filesystem(target)
-        system.makedirs(inner.rpartition("/")[0], exist_ok=True)
-        system.put_file(str(source), inner)
+        with _remote(target, writing=True) as (system, inner):
+            system.put_file(str(source), inner)
         source.unlink()
     else:
         Path(target).parent.mkdir(parents=True, exist_ok=True)
@@ -103,6 +138,8 @@ def move(source: Path, target: Location) -> None:
 
 def link(source: Location, target: Path) -> None:
     """Give a file a second name, or a copy where the two cannot share storage."""
+    # Writing through an old name would also change every file that shares its storage.
+    target.unlink(missing_ok=True)
     if not is_url(source):
         with suppress(OSError):
             return os.link(source, target)
@@ -114,8 +151,8 @@ def remove(path: Location) -> None:
     """Remove a file or a folder, if it is there."""
     with suppress(FileNotFoundError):
         if is_url(path):
-            system, inner = filesystem(path)
-            system.rm(inner, recursive=True)
+            with _remote(path) as (system, inner):
+                system.rm(inner, recursive=True)
         elif os.path.isdir(path) and not os.path.islink(path):
             shutil.rmtree(path)
         else:

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
+from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,8 +17,8 @@ import msgspec
 from tokloom.core import files
 from tokloom.core.cache import Cache, default_folder
 from tokloom.core.code import fingerprint
-from tokloom.core.errors import TokloomError, UserError
-from tokloom.core.executors import cores, dask_client, process_pool
+from tokloom.core.errors import TokloomError, first_line
+from tokloom.core.executors import Needs, ProcessPool, cores, dask_client
 from tokloom.core.settings import RuntimeSettings
 from tokloom.core.store import Content, Shard, read_file
 from tokloom.core.terminal import log, plural
@@ -28,6 +28,7 @@ T = TypeVar("T")
 PROCESS_BYTES = 120 * 2**20  # a process with its libraries
 SHARD_BYTES = 50 * 2**20  # the least that a worker must have for its shard to be worth starting
 RESTARTS = 2  # of a pool whose worker died, without a shard finishing in between
+CLUSTER_AHEAD = 1024  # calls handed to a cluster at a time
 PROGRESS_SECONDS = 5.0
 
 
@@ -69,13 +70,19 @@ class Tally:
 
 
 class Runner:
-    """Use it as a context manager: it holds the workers, and trims the cache when it ends."""
+    """Use it as a context manager: it holds the workers, and trims the cache when it ends.
 
-    def __init__(self, runtime: RuntimeSettings, *, reuse: bool = True, progress: bool = True) -> None:
-        self.runtime, self.reuse, self.progress = runtime, reuse, progress
+    Without `keep`, a result's files are removed as soon as the next result is asked for.
+    """
+
+    def __init__(
+        self, runtime: RuntimeSettings, *, reuse: bool = True, keep: bool = True, progress: bool = True
+    ) -> None:
+        self.runtime, self.reuse, self.keep, self.progress = runtime, reuse and keep, keep, progress
         self.cache = Cache(runtime.work_dir or default_folder())
         self.remote = runtime.scheduler is not None
         self.workers = cores() if runtime.workers == "auto" else runtime.workers
+        self._elsewhere = runtime.scheduler not in (None, "local")  # the memory is then Dask's to manage
         self._tally = Tally()
         self._said: set[str] = set()
         self._pool: Executor | None = None
@@ -88,8 +95,8 @@ class Runner:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._workers.close()
-        self._lock.close()
+        with self._lock:
+            self._stop_workers()
         if kind is None:
             self.cache.trim(self.runtime.work_max_gb * 2**30)
 
@@ -97,11 +104,17 @@ class Runner:
         """From now on each worker also holds this many bytes, such as a tokenizer; keep as many as fit."""
         memory, each = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES, PROCESS_BYTES + resident
         fitting = max(1, memory // (each + SHARD_BYTES))
-        if fitting < self.workers and not self.remote:
+        if not self._elsewhere:
             limit = f"{self.runtime.max_memory_gb:g} GB of memory"
-            log.info(f"using {fitting} of {self.workers} workers, to keep within {limit}")
-            self._workers.close()
-            self._pool, self.workers = None, fitting
+            if resident and memory < resident + SHARD_BYTES:
+                least = (each + SHARD_BYTES) / 2**30
+                self._warn(
+                    f"one process alone needs about {least:.1f} GB here, more than the {limit} allowed"
+                )
+            if fitting < self.workers:
+                log.info(f"using {fitting} of {self.workers} workers, to keep within {limit}")
+                self._stop_workers()
+                self.workers = fitting
         self._spare = memory - self.workers * each
 
     def take_tally(self) -> Tally:
@@ -122,94 +135,122 @@ class Runner:
         `libraries` are those whose version can change a result. `in_process` is for a function that
         uses all cores or a GPU by itself; on a cluster it still goes to the workers.
         """
-        expected = fingerprint(inspect.getfile(function), libraries)
+        needs = self._needs(function, libraries)
 
-        def call(task: Task) -> tuple[Callable[[], Result], int]:
-            named = msgspec.json.encode([function.__name__, expected, task.key], order="deterministic")
-            key = hashlib.sha256(named).hexdigest()[:40]
-            work = partial(_execute, function, task.args, self.cache, key, self.reuse, libraries, expected)
-            return work, task.memory
+        def call(number: int, task: Task) -> tuple[Callable[[], Result], int]:
+            # Two equal tasks must not share files that are removed after the first.
+            key = [function.__name__, needs.versions, task.key, None if self.keep else number]
+            name = hashlib.sha256(msgspec.json.encode(key, order="deterministic")).hexdigest()[:40]
+            return partial(_execute, function, task.args, self.cache, name, self.reuse), task.memory
 
-        last = time.monotonic()
-        for done, result in enumerate(self._run(map(call, tasks), in_process), 1):
+        calls, last = itertools.starmap(call, enumerate(tasks)), time.monotonic()
+        for done, result in enumerate(self._run(calls, needs, in_process), 1):
             self._tally.shards += 1
             self._tally.reused += result.reused
-            for note in sorted(set(result.notes) - self._said):
-                self._said.add(note)
-                log.warning(note)
+            for note in result.notes:
+                self._warn(note)
             if self.progress and time.monotonic() - last > PROGRESS_SECONDS:
                 last = time.monotonic()
                 log.info(f"{function.__name__.strip('_').replace('_', ' ')}: {plural(done, 'shard')} done")
             yield result
+            if not self.keep:
+                files.remove(result.folder)
 
     def spread(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         """`map(function, items)` on the workers, for small results that are not worth keeping."""
-        return self._run(((partial(function, item), 0) for item in items), False)
+        needs = self._needs(function.func if isinstance(function, partial) else function, ())
+        return self._run(((partial(function, item), 0) for item in items), needs, False)
 
-    def _run(self, calls: Iterator[tuple[Callable[[], T], int]], in_process: bool) -> Iterator[T]:
+    def _needs(self, function: Callable[..., Any], libraries: tuple[str, ...]) -> Needs:
+        versions = fingerprint(inspect.getfile(function), libraries)
+        return Needs(function, libraries, versions, self.cache.folder)
+
+    def _warn(self, note: str) -> None:
+        if note not in self._said:
+            self._said.add(note)
+            log.warning(note)
+
+    def _run(self, calls: Iterator[tuple[Callable[[], T], int]], needs: Needs, here: bool) -> Iterator[T]:
         first = list(itertools.islice(calls, 2))
         calls = itertools.chain(first, calls)
-        if not first or (not self.remote and (in_process or self.workers == 1 or len(first) == 1)):
+        if not first or (not self.remote and (here or self.workers == 1 or len(first) == 1)):
             yield from (work() for work, _ in calls)
             return
         flying: deque[_Flight[T]] = deque()
-        for work, memory in calls:
-            while flying and self._must_wait(flying, memory):
+        try:
+            for work, memory in calls:
+                while flying and self._must_wait(flying, memory):
+                    yield self._land(flying)
+                guarded = partial(needs.run, work)
+                flying.append(_Flight(guarded, memory, self._submit(guarded)))
+            while flying:
                 yield self._land(flying)
-            flying.append(_Flight(work, memory, self._submit(work)))
-        while flying:
-            yield self._land(flying)
+        except Exception:
+            # The caller may start afresh, and must not find the workers busy with what nobody wants.
+            self._stop_workers()
+            raise
 
     def _must_wait(self, flying: "deque[_Flight[Any]]", memory: int) -> bool:
-        if self.remote:
-            return len(flying) >= 256 or flying[0].future.done()
+        if flying[0].future.done() or len(flying) >= (CLUSTER_AHEAD if self._elsewhere else 4 * self.workers):
+            return True
+        if self._elsewhere:
+            return False
         # Any of the unfinished calls may be the ones that run at the same time.
         needs = [memory, *(flight.memory for flight in flying if not flight.future.done())]
-        held = sum(sorted(needs)[-self.workers :])
-        return len(flying) >= 4 * self.workers or held > self._spare or flying[0].future.done()
+        return sum(sorted(needs)[-self.workers :]) > self._spare
 
     def _submit(self, work: Callable[[], T]) -> Future[T]:
         if self._pool is None and self.runtime.scheduler:
             self._client = self._workers.enter_context(dask_client(self.runtime.scheduler, self.workers))
             self._pool = self._client.get_executor(pure=False)
         if self._pool is None:
-            self._pool = self._workers.enter_context(process_pool(self.workers))
+            self._pool = self._workers.enter_context(ProcessPool(self.workers))
         try:
             return self._pool.submit(work)
-        except BrokenExecutor as error:
+        except Exception as error:  # a pool that broke, or a client that lost its scheduler
             failed: Future[T] = Future()
             failed.set_exception(error)
             return failed
+
+    def _stop_workers(self) -> None:
+        self._pool = None
+        self._workers.close()
 
     def _land(self, flying: "deque[_Flight[T]]") -> T:
         """The oldest call's result. Dask redoes a lost worker's calls by itself; a pool needs a restart."""
         for _ in range(RESTARTS + 1):
             try:
-                while self.remote and not wait([flying[0].future], timeout=15).done:
-                    self._check_cluster()
+                while not wait([flying[0].future], timeout=PROGRESS_SECONDS).done:
+                    self._check_workers()
                 result = flying[0].future.result()
             except BrokenExecutor:
                 log.warning("a worker died; its shards are being redone")
-                self._workers.close()
-                self._pool = None
+                self._stop_workers()
                 for flight in flying:
-                    flight.future = self._submit(flight.work)
+                    if not flight.future.done() or flight.future.exception():
+                        flight.future = self._submit(flight.work)
             except Exception as error:
-                if isinstance(error, CancelledError) or type(error).__module__.startswith("distributed"):
-                    raise TokloomError(f"the Dask cluster gave up ({error!r}); run it again") from error
-                raise
+                if not self.remote or isinstance(error, TokloomError) or getattr(error, "errno", None):
+                    raise
+                raise TokloomError(
+                    f"the Dask cluster at {self.runtime.scheduler} gave up ({type(error).__name__}: "
+                    f"{first_line(error)}); see its logs, and run it again"
+                ) from error
             else:
                 flying.popleft()
                 return result
         raise TokloomError(
-            "workers keep dying, most likely for lack of memory; lower runtime.workers and run it again"
+            "workers keep dying, most likely for lack of memory; use fewer workers and run it again"
         )
 
-    def _check_cluster(self) -> None:
-        if self._client.status != "running":
-            raise TokloomError(f"lost the Dask scheduler at {self.runtime.scheduler}; run it again")
-        if not self._client.nthreads():
-            log.warning(f"waiting for workers to join {self.runtime.scheduler}")
+    def _check_workers(self) -> None:
+        if isinstance(self._pool, ProcessPool):
+            if self._pool.lost_a_worker():
+                raise BrokenExecutor
+        elif self._client.status != "running":
+            raise ConnectionError("lost the scheduler")
+        elif not self._client.nthreads():
+            self._warn(f"waiting for workers to join {self.runtime.scheduler}")
 
 
 @dataclass
@@ -220,20 +261,8 @@ class _Flight(Generic[T]):
 
 
 def _execute(
-    function: Callable[..., Output],
-    args: tuple[Any, ...],
-    cache: Cache,
-    key: str,
-    reuse: bool,
-    libraries: tuple[str, ...],
-    expected: dict[str, str],
+    function: Callable[..., Output], args: tuple[Any, ...], cache: Cache, key: str, reuse: bool
 ) -> Result:
-    found = fingerprint(inspect.getfile(function), libraries)
-    if found != expected:
-        odd = ", ".join(
-            f"{name} {found[name]}, not {own}" for name, own in expected.items() if found[name] != own
-        )
-        raise UserError(f"a worker has {odd}; install the same versions on every machine")
     if reuse and (shard := cache.get(key)):
         return Result(shard, cache.path(key), True)
     output = function(*args)

@@ -1,5 +1,6 @@
 """Around the one pass: checkpoints, the status that a monitor reads, and putting the files into OUT."""
 
+import math
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -15,8 +16,9 @@ from tokloom.core.runner import Runner, Tally
 from tokloom.core.settings import RuntimeSettings
 from tokloom.core.store import MANIFEST, Manifest, read_manifest, to_json
 from tokloom.pipeline.corpus import Job, Step, write_corpus
-from tokloom.pipeline.status import STATE, Status, StatusFile
+from tokloom.pipeline.status import STATE, STATUS, Status, StatusFile, read_status
 from tokloom.pipeline.tokenise import fast_or_reference
+from tokloom.sources.source import Source
 
 JOURNAL = f"{STATE}/written.json"  # the names that tokloom may have put into OUT, even if it then died
 
@@ -39,6 +41,8 @@ def tokenise_corpus(
     out = files.absolute(out)
     with ExitStack() as stack:
         stack.enter_context(files.sole_writer(out))
+        _refuse_running(out)
+        revisions = _revisions(job.source)
         owned = _owned(out)
         _refuse_foreign(out, {MANIFEST} - owned)
         scratch = (
@@ -46,16 +50,13 @@ def tokenise_corpus(
         )
         building = Path(scratch, "building")
         stack.callback(files.remove, building)
-        work = checkpoints.folder or f"{out}/{STATE}/checkpoints"
-        if not checkpoints.keep:
-            work = f"{out}/{STATE}/scratch"
-            stack.callback(files.remove, work)
+        stack.callback(files.remove, passing := f"{out}/{STATE}/scratch")
+        work = (checkpoints.folder or f"{out}/{STATE}/checkpoints") if checkpoints.keep else passing
         folders = [f"{out}/{STATE}", *([checkpoints.folder] if checkpoints.folder else [])]
         board = stack.enter_context(StatusFile(folders, status))
         # Checkpoints are not held to a size limit: resuming needs them all.
-        runner = Runner(
-            replace(runtime, work_dir=work, work_max_gb=1e9), reuse=checkpoints.resume, progress=False
-        )
+        runtime = replace(runtime, work_dir=work, work_max_gb=math.inf)
+        runner = Runner(runtime, reuse=checkpoints.resume, keep=checkpoints.keep, progress=False)
         used: set[str] = set()
 
         def advance(step: Step) -> None:
@@ -69,10 +70,24 @@ def tokenise_corpus(
 
         with runner:
             fast_or_reference(runner, attempt)
+        # One pass would not notice by itself, and would join the old file's start to the new one's end.
+        for name, revision in _revisions(job.source).items():
+            if revision != revisions[name]:
+                raise UserError(f"{name}: changed during the run; run it again")
         manifest = _install(building, out, owned)
         if not checkpoints.folder:
             runner.cache.trim(0, keep=used)
     return manifest, runner.take_tally()
+
+
+def _refuse_running(out: str) -> None:
+    """An object store has no locks, so the other run's status stands in for one."""
+    if files.is_url(out) and files.exists(f"{out}/{STATE}/{STATUS}") and read_status(out).verdict == "alive":
+        raise UserError(f"{out}: another tokloom run is writing here; wait for it, or write elsewhere")
+
+
+def _revisions(source: Source) -> dict[str, object]:
+    return {name: files.revision(f"{source.data}/{name}") for name in source.files}
 
 
 def _owned(out: str) -> set[str]:
