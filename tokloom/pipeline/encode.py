@@ -22,6 +22,8 @@ from tokloom.vision.encoding import CODEBOOK, Encoding
 from tokloom.vision.geometry import grid_of, shape_of, tokens_of
 from tokloom.vision.reading import positions
 
+SHARD_PIXELS = 32 * 2**20  # bytes
+
 
 class Listed(NamedTuple):
     """A row of `core.record.IMAGES`."""
@@ -48,7 +50,11 @@ def encode(run: Run) -> str:
     blocks = codebook.load(encoder.codebook) if encoder.codebook else None
     neural = encoder.checkpoint is not None
     libraries = ("pillow", "torch", "transformers") if neural else ("pillow",)
-    tasks = (_task(encoder, str(run.data), shard) for shard in _shards(images))
+    tasks = (
+        _task(encoder, str(run.data), part)
+        for shard in _shards(images)
+        for part in _parts(encoder.encoding, shard)
+    )
     results = list(run.runner.map(_encode_shard, tasks, libraries=libraries, in_process=neural))
     with run.writer("encode") as writer:
         for result in results:
@@ -70,12 +76,25 @@ def _shards(images: Store) -> Iterator[list[Listed]]:
         yield [Listed(**row) for row in images.read(shard, "images.arrow").to_pylist()]
 
 
+def _parts(encoding: Encoding, images: list[Listed]) -> Iterator[list[Listed]]:
+    """A shard is built in memory, so one of large pixels is cut up. Codes stay aligned with the images."""
+    start = filled = 0
+    for stop, image in enumerate(images, 1):
+        filled += 0 if encoding.lazy or encoding.encoder == "codes" else _pixel_bytes(encoding, image)
+        if filled >= SHARD_PIXELS or stop == len(images):
+            yield images[start:stop]
+            start, filled = stop, 0
+
+
+def _pixel_bytes(encoding: Encoding, image: Listed) -> int:
+    return math.prod(shape_of(encoding, grid_of(encoding, image.width, image.height)))
+
+
 def _task(encoder: Encoder, data: str, images: list[Listed]) -> Task:
     encoding = encoder.encoding
     # A network's floats depend on both; for the other encoders they are constants.
     key = [encoding, encoder.device, encoder.batch_size, [image.hash for image in images]]
-    grids = (grid_of(encoding, image.width, image.height) for image in images)
-    stored = sum(math.prod(shape_of(encoding, grid)) for grid in grids)
+    stored = sum(_pixel_bytes(encoding, image) for image in images)
     decoded = max((image.width * image.height for image in images), default=0)
     return Task(key, (encoder, data, images), 0 if encoding.lazy else 4 * stored + 8 * decoded)
 

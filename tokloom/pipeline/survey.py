@@ -124,7 +124,7 @@ class Survey:
         batches = [places[span] for span in spans(places, SHARD_IMAGES)]
         # Like DVC, this trusts a file whose size and times are unchanged; `encode` checks the bytes again.
         tasks = (
-            Task([(place, stamp(self._data, place)) for place in batch], (self._data, batch))
+            Task([self._data, [(place, stamp(self._data, place)) for place in batch]], (self._data, batch))
             for batch in batches
         )
         for batch, result in zip(
