@@ -1,0 +1,36 @@
+"""The `tokloom` command, stopped by SIGSTOP at an exact point of its progress.
+
+Arguments: FUNCTION, N, then the command's own. It stops just before the Nth file operation that the main
+process makes inside FUNCTION. With an N of 0 it runs through, and its last line counts every function's.
+"""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from collections import Counter
+
+from tokloom.cli.main import main
+
+CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
+
+
+def watch(event, details):
+    opens_result = event == "open" and "/out/" in str(details[0])
+    if (opens_result or event in CHANGES) and os.getpid() == pid and "__pycache__" not in str(details[0]):
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        inside = {
+            frame.f_code.co_name for frame in frames if frame.f_globals["__name__"].startswith("tokloom")
+        }
+        counts.update(inside)
+        if function in inside and counts[function] == moment:
+            os.kill(pid, signal.SIGSTOP)
+
+
+if __name__ == "__main__":
+    function, moment, pid, counts = sys.argv[1], int(sys.argv[2]), os.getpid(), Counter()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it ignored
+    sys.addaudithook(watch)
+    main(sys.argv[3:])
+    print(json.dumps(counts))

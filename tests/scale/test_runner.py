@@ -1,0 +1,85 @@
+"""The runner on its own: the memory limit, workers that die, and work that is given up."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from benchmarks.measure import measure
+from tests.runs import SMOLVLM, settings_for, tree, write_jsonl
+from tests.scale.support import documents
+from tokloom.core.errors import TokloomError, UserError
+from tokloom.core.runner import Output, Runner, Task
+from tokloom.core.settings import RuntimeSettings
+from tokloom.pipeline.encode import encode
+from tokloom.pipeline.run import Run
+from tokloom.pipeline.sample import sample
+
+
+def alone_in(folder, number):
+    """Fails if another call is running."""
+    (mark := Path(folder, "running")).touch(exist_ok=False)
+    time.sleep(0.02)
+    mark.unlink()
+    return Output(number, {})
+
+
+def die(number):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def refuse_or_hang(number):
+    if number == 0:
+        raise UserError("refused")
+    if number > 0:
+        threading.Event().wait()
+    return Output(0, {})
+
+
+def runner_in(folder, gigabytes=4.0):
+    return Runner(RuntimeSettings(2, gigabytes, work_dir=str(folder / "work")))
+
+
+def test_calls_that_do_not_fit_in_memory_together_run_one_after_another(tmp_path):
+    tasks = [Task(number, (str(tmp_path), number), 2**29) for number in range(12)]
+    with runner_in(tmp_path, 1.0) as runner:
+        assert [result.shard.entries for result in runner.map(alone_in, tasks)] == list(range(12))
+
+
+def test_workers_that_keep_dying_end_in_one_error(tmp_path):
+    with pytest.raises(TokloomError, match="keep dying"), runner_in(tmp_path) as runner:
+        list(runner.map(die, [Task(number, (number,)) for number in range(4)]))
+
+
+def test_work_given_up_halfway_does_not_hold_up_the_next(tmp_path):
+    with runner_in(tmp_path) as runner:
+        with pytest.raises(UserError, match="refused"):
+            list(runner.map(refuse_or_hang, [Task(number, (number,)) for number in range(6)]))
+        assert len(list(runner.map(refuse_or_hang, [Task(number, (number,)) for number in (-1, -2)]))) == 2
+
+
+def test_max_memory_gb_is_kept_however_many_workers_are_asked_for(tmp_path):
+    write_jsonl(tmp_path / "corpus.jsonl", documents(0, 3000, words=400))
+    words = [sys.executable, "-m", "tokloom", "tokenise", "corpus.jsonl", "--output-format", "bin"]
+    measure([*words, "one", "--mode", "batch"], cwd=tmp_path)
+    held = measure([*words, "many", "--num-workers", 8, "--max-memory-gb", 0.7], cwd=tmp_path)
+    assert held.megabytes * 1e6 < 0.7 * 2**30
+    assert tree(tmp_path / "many") == tree(tmp_path / "one")
+
+
+def test_a_shard_of_large_pixels_stays_small(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for shade in range(4):
+        Image.new("L", (32, 32), shade).save(data / f"{shade}.png")
+    write_jsonl(data / "captions.jsonl", [{"image": f"{shade}.png", "caption": "grey"} for shade in range(4)])
+    keys = {"data": data, "image_max_len": None, "encode__encoder": "pixels", "encode__model": SMOLVLM}
+    with Run.open(settings_for(tmp_path / "out", **keys), tmp_path / "out") as run:
+        sample(run)
+        encode(run)
+    sizes = [path.stat().st_size for path in tmp_path.glob("out/encode/*.values.npy")]
+    assert sum(sizes) > 4 * 17 * 512 * 512 * 3 and max(sizes) < 48 * 2**20
