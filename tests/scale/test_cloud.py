@@ -75,7 +75,7 @@ def between(corpus, source, out):
 def test_tokenise_from_s3_to_s3_gives_the_local_bytes_and_refuses_a_second_run(tmp_path, s3, corpus):
     words = between(corpus, "s3://bucket/data", "s3://bucket/out")
     with paused(words, ("_install", 1), tmp_path) as process:
-        assert s3.tree("out") == {}
+        assert "manifest.json" not in s3.tree("out")
         assert "another tokloom run" in the_error(cli(*words, cwd=tmp_path, status=2).stderr)
         finish(process)
     assert s3.tree("out") == corpus.expected

@@ -81,13 +81,14 @@ def test_two_workers_give_the_bytes_of_one_process_also_when_one_is_killed(
             assert tree(whole / "out") == tree(harmed / "out") == job.expected
 
 
-def test_a_worker_with_another_library_version_is_refused(tmp_path, cluster, job):
+def test_a_worker_with_another_library_version_is_refused(tmp_path, cluster, captions, corpus):
     (described := tmp_path / "other/msgspec-0.1.dist-info").mkdir(parents=True)
     (described / "METADATA").write_text("Metadata-Version: 2.1\nName: msgspec\nVersion: 0.1\n")
     with cluster.workers(1, PYTHONPATH=os.pathsep.join([str(described.parent), str(ROOT)])):
-        done = cli(*job.words, "--scheduler", cluster.address, cwd=tmp_path, status=2)
-    assert "a worker has msgspec 0.1, not" in the_error(done.stderr)
-    assert not list(tmp_path.rglob("shard.json"))
+        for job in (captions, corpus):
+            done = cli(*job.words, "--scheduler", cluster.address, cwd=tmp_path, status=2)
+            assert "a worker has msgspec 0.1, not" in the_error(done.stderr)
+    assert not list(tmp_path.rglob("rows.arrow"))
 
 
 def test_a_local_cluster_gives_the_same_bytes_and_ends_with_a_killed_run(tmp_path, captions):

@@ -106,6 +106,8 @@ def dask_client(scheduler: str, workers: int) -> Iterator[Any]:
     """A client of the scheduler at an address or, for `local`, of a new cluster on loopback."""
     distributed = require("distributed", "dask")
     with ExitStack() as stack:
+        # Dask would log a traceback for each step of losing its scheduler; the runner says it in one line.
+        stack.enter_context(distributed.utils.silence_logging_cmgr(logging.CRITICAL))
         target = scheduler
         if scheduler == "local":
             cluster = distributed.LocalCluster(

@@ -233,8 +233,8 @@ class Runner:
                 if not self.remote or isinstance(error, TokloomError) or getattr(error, "errno", None):
                     raise
                 raise TokloomError(
-                    f"the Dask cluster at {self.runtime.scheduler} gave up ({type(error).__name__}: "
-                    f"{first_line(error)}); see its logs, and run it again"
+                    f"the Dask cluster at {self.runtime.scheduler} gave up ({first_line(error)}); "
+                    "see the logs of its scheduler and workers, and run it again"
                 ) from error
             else:
                 flying.popleft()
