@@ -66,7 +66,7 @@ class Loader(torch.utils.data.DataLoader[Row]):
                     return
             self.set_epoch(schedule.epoch + 1)
         except Exception:
-            # The error's traceback would keep the workers alive until a collection, which then waits for each.
+            # The traceback would keep the workers alive until a collection, which then waits for each.
             if not self.persistent_workers and hasattr(batches, "_shutdown_workers"):
                 batches._shutdown_workers()
             raise
