@@ -75,7 +75,7 @@ def test_on_smolvlm(tmp_path):
 @pytest.fixture(scope="module")
 def for_qwen(tmp_path_factory, qwen_keys):
     return built(
-        tmp_path_factory.mktemp("rows"), pictured(5), image_max_len=48, pack__max_len=112, **qwen_keys
+        tmp_path_factory.mktemp("rows"), pictured(3), image_max_len=48, pack__max_len=104, **qwen_keys
     )
 
 

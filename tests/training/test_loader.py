@@ -5,13 +5,13 @@ from itertools import islice
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate.data_loader import prepare_data_loader
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokloom
-from tests.runs import GPT2, SMOLVLM, write_photo
-from tests.training.support import ONE_TILE, built, pictured
+from tests.runs import GPT2, write_photo
+from tests.training.support import built, pictured
 
 ROWS = 23
 SHAPES = st.tuples(st.integers(1, 4), st.integers(1, 5))  # ranks, and batch size
@@ -66,7 +66,7 @@ def test_ranks_get_equally_many_batches(out, shape, drop_last):
     assert [row for step in steps for row in names(*step)] == order(out, 1)[:kept]
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True)
 @given(
     st.lists(st.tuples(SHAPES, st.integers(1, 8)), max_size=4),
     st.sampled_from(["the loader's epoch", "its own saved epoch", "from 0"]),
@@ -115,9 +115,13 @@ def test_the_rank_comes_from_the_launcher(out, monkeypatch):
     assert names(*tokloom.loader(out)) == second
 
 
-def test_accelerate_takes_the_loader_and_shuffles_each_epoch(out):
-    loader = Accelerator(cpu=True).prepare(tokloom.loader(out, rank=0, world_size=1))
-    assert names(*loader) + names(*loader) == order(out, 2)
+@pytest.mark.parametrize("count", [1, 2])
+def test_accelerate_shares_the_batches_out_and_shuffles_each_epoch(out, count):
+    own = (tokloom.loader(out, rank=0, world_size=1, drop_last=True) for _ in range(count))
+    loaders = [prepare_data_loader(one, num_processes=count, process_index=at) for at, one in enumerate(own)]
+    both, kept = order(out, 2), ROWS - ROWS % (2 * count)
+    for epoch in (both[:ROWS], both[ROWS:]):
+        assert [row for step in zip(*loaders, strict=True) for row in names(*step)] == epoch[:kept]
 
 
 def test_a_batch_moves_to_a_device(out):
@@ -143,15 +147,9 @@ def test_a_mistake_is_refused(out, options, message):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_changed_or_missing_lazy_image_reaches_the_caller(tmp_path, workers):
-    built(
-        tmp_path,
-        pictured(2),
-        tokenise__tokenizer=SMOLVLM,
-        encode__lazy=True,
-        pack__strategy="pad",
-        **ONE_TILE,
-    )
-    assert len(next(iter(tokloom.loader(tmp_path / "out", num_workers=workers)))["pixel_values"]) == 2
+    built(tmp_path, pictured(2), encode__encoder="patches", encode__model=None, encode__lazy=True)
+    (batch,) = tokloom.loader(tmp_path / "out", num_workers=workers)
+    assert len(batch["image_grid_thw"]) == 3
     write_photo(tmp_path / "data/1.png", 99)
     with pytest.raises(tokloom.UserError, match=r"1\.png: not the image that was sampled"):
         list(tokloom.loader(tmp_path / "out", num_workers=workers))

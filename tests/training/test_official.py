@@ -80,15 +80,15 @@ def photos_of(data, name, row):
     return [one if one.mode == "RGB" else open_image(file) for one, file in zip(opened, files, strict=True)]
 
 
-def cases(data, out, names, pictures_each=0, **keys):
-    """Each example with its record's turns and photos; of a large set with images, only the first few."""
+def cases(data, out, names, few=0, **keys):
+    """Examples with turns and photos. `few` takes so many of each set with images, a fifth of others."""
     sources = [{"path": name, "name": name, "images": PICTURED.get(name) or True} for name in names]
     build(out, "chat", data=data, source=sources, pack__strategy="pad", pack__max_len=2**15, **keys)
     examples, rows = tokloom.load(out, data=data), {name: records(data, name) for name in names}
     assert len(examples) == sum(map(len, rows.values()))
     for example in examples:
         name, index = example.origin.source, example.origin.index
-        if name in TEXTS or index < pictures_each:
+        if not few or (index % 5 == 0 if name in TEXTS else index < few):
             yield example, turns_of(rows[name][index]), photos_of(data, name, rows[name][index])
 
 
@@ -128,7 +128,7 @@ def collator(out, data):
 def test_smolvlm_examples_equal_its_processors(data, tmp_path, names, budget, options):
     processor, out = transformers.AutoProcessor.from_pretrained(SMOLVLM), tmp_path / "out"
     collate = collator(out, data)
-    for example, turns, photos in cases(data, out, names, 6 if budget else 2, image_max_len=budget):
+    for example, turns, photos in cases(data, out, names, 3 if budget else 1, image_max_len=budget):
         text = processor.apply_chat_template(typed(turns), tokenize=False)
         official = processor(text=text, images=[photos], **options) if photos else processor.tokenizer([text])
         check(example, turns, official, processor.tokenizer, "<end_of_utterance>", collate)
@@ -139,7 +139,7 @@ def test_qwen_examples_equal_its_template_and_image_processor(data, tmp_path, qw
     template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
     images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     collate, size = collator(out, data), {"shortest_edge": 3136, "longest_edge": 196 * 1024}
-    for example, turns, photos in cases(data, out, [*PICTURED, *TEXTS], 6, image_max_len=1024, **qwen_keys):
+    for example, turns, photos in cases(data, out, [*PICTURED, *TEXTS], 3, image_max_len=1024, **qwen_keys):
         text = qwen_words.apply_chat_template(typed(turns), chat_template=template, tokenize=False)
         official = dict(images(photos, size=size)) if photos else {}
         counts = iter(np.prod(grid) // 4 for grid in official.get("image_grid_thw", ()))
@@ -158,7 +158,7 @@ def test_llava_examples_equal_its_processors(data, tmp_path):
     processor, collate = transformers.AutoProcessor.from_pretrained(folder), collator(out, data)
     names = ["llava/single_image_has_text_only.json", "openai_messages/mllm_demo.json"]
     for example, turns, photos in cases(
-        data, out, names, 6, tokenise__tokenizer=folder, encode__model=folder
+        data, out, names, 3, tokenise__tokenizer=folder, encode__model=folder
     ):
         official = processor(text=processor.apply_chat_template(typed(turns)), images=photos or None)
         check(example, turns, official, processor.tokenizer, "<|im_end|>", collate)

@@ -90,13 +90,11 @@ class Layout:
     def _block_lengths(self) -> Array:
         """int64 (distinct images,)."""
         encoded, merged = self.stores.encoded, self.stores.merged
+        counts: Array = encoded.column("tokens").astype(np.int64)
         if self.stores.merges:
-            return 2 + np.concatenate(
-                [merged.ragged(at, "tokens").lengths for at in range(len(merged.shards))]
-            )
-        counts = encoded.column("tokens").astype(np.int64)
+            counts = np.concatenate([merged.ragged(at, "tokens").lengths for at in range(len(merged.shards))])
         if self.vocabulary.codes or not len(counts):
-            return 2 + counts
+            return counts + 2  # the start and end markers
         shapes, which = np.unique(
             np.column_stack([encoded.column("grid"), counts]), axis=0, return_inverse=True
         )

@@ -47,6 +47,11 @@ class Schedule:
         parts = (steps[start : start + self.step_rows] for start in range(0, len(steps), self.step_rows))
         return (np.array_split(part, self.world_size)[self.rank].tolist() or [FILLER] for part in parts)
 
+    @property
+    def sampler(self) -> "Schedule":
+        """Where Accelerate looks for `set_epoch` when it shares batches out."""
+        return self
+
     def advance(self) -> None:
         self.done, self.resumed = min(self.rows, self.done + self.step_rows), (0, 0)
 
