@@ -69,10 +69,9 @@ def test_the_wheel_and_a_git_url_install_into_an_empty_environment_and_run_witho
         "--constraint",
         ROOT / "constraints.txt",
     )
-    # The packages would otherwise be compiled anew by each of the processes below.
-    env = {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE": ""}
+    env = {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}"}
 
-    for name, origin in (("wheel", wheel.as_uri()), ("git", f"git+{repository.as_uri()}")):
+    for name, origin in (("wheel", wheel.as_uri()), ("git", f"git+file://localhost{repository}")):
         if name == "git":
             command(*pip, "--python", scripts / "python", "uninstall", "--yes", "tokloom")
         command(*install, f"tokloom[demo] @ {origin}")

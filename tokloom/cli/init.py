@@ -59,8 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
     if not shutil.which("git"):
         raise UserError("git: not found, and DVC needs it; install Git, or use `tokloom run`")
-    # The pin comes first: with it there, a second `init` finishes what an interrupted one began.
-    for name in reversed(contents):
+    # The pin comes first and params.yaml last, so a second `init` finishes an interrupted one.
+    for name in () if "params.yaml" in there else reversed(contents):
         if name not in there:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(contents[name], encoding="utf-8")

@@ -68,4 +68,5 @@ def requirement(extras: str) -> str:
         return f"PATH/TO/tokloom-{__version__}-py3-none-any.whl[{extras}]"
     vcs = origin.get("vcs_info")
     url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
-    return f"tokloom[{extras}] @ {url}"
+    # An older pip takes no Git URL without a host.
+    return f"tokloom[{extras}] @ {url.replace('git+file:///', 'git+file://localhost/')}"

@@ -23,6 +23,8 @@ CODE_MARKERS = {
     "image_end": ("<eoss>", "<|image_end|>", "<end_of_image>", VISION[1]),
     "separator": ("<reserved08706>", "<|separator|>"),
 }
+# Being-VL's tokenizer ends with placeholders for its codes and merges, of which this is the first.
+FIRST_PLACEHOLDER = "IMGIMGAAAAAAZ"
 
 
 class Vocabulary(Struct, frozen=True):
@@ -66,6 +68,8 @@ def build_vocabulary(
         known = (token for token in usual if reference.token_to_id(token) is not None)
         markers[role] = id_of(getattr(settings, role) or next(known, usual[-1]))
     codes, free = encoding.codebook_size, tokenizer.vocab_size + len(appended)
+    if not appended:
+        free = reference.token_to_id(FIRST_PLACEHOLDER) or free
     first_code = free if settings.vocab_pad is None else settings.vocab_pad
     first_merge = first_code + codes if settings.vocab_end is None else settings.vocab_end
     start = max(free, first_code)
@@ -84,7 +88,7 @@ def build_vocabulary(
             f"pack.vocab_end: merges from {first_merge} would overlap the codes, {first_code} to "
             f"{first_code + codes - 1}; {cure}"
         )
-    size = max(first_code + codes, first_merge + merges)
+    size = max(tokenizer.vocab_size, first_code + codes, first_merge + merges)
     return Vocabulary(
         size,
         *text,
