@@ -66,7 +66,9 @@ def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, text, encod
     [
         ("c.yaml", "seed: 1\nbatch_size: 2\nseed: 3\n", "c.yaml:3: .*seed is set twice"),
         ("c.json", '{"seed": 1,\n"seed": 3}', "seed is set twice"),
-        ("c.yaml", "pack:\n\tmax_len: 3\n", "c.yaml:2"),
+        ("c.yaml", "pack:\n\tmax_len: 3\n", "c.yaml:2.*plain spaces"),
+        ("c.yaml", "seed:\xa01\nbatch_size: 2\n", "no-break spaces"),
+        ("c.json", '{"seed": NaN}', "not NaN"),
         ("c.yaml", "- a\n", "key: value"),
         ("c.yaml", "[" * 5000, "c.yaml"),
     ],

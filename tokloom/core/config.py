@@ -63,7 +63,9 @@ def read_config(path: Path) -> dict[str, Any]:
             values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: not valid YAML or JSON: {error.problem}") from error
+        odd = re.search(r"^ *\t|:\xa0", text, re.MULTILINE) and not text.lstrip().startswith("{")
+        cure = "; indent and part with plain spaces, not tabs or no-break spaces" if odd else ""
+        raise UserError(f"{path}{line}: not valid YAML or JSON: {error.problem}{cure}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{path}: not a YAML or JSON file; save it as UTF-8 text") from error
     if not isinstance(values, dict | None):
@@ -156,7 +158,7 @@ def _checked(value: Any, kind: types.Type, key: str) -> Any:
     wanted = " or ".join(_wording(option) for option in _options(kind))
     literals = [option for option in _options(kind) if isinstance(option, types.LiteralType)]
     hint = nearest(value, (str(word) for literal in literals for word in literal.values))
-    shown = msgspec.json.encode(value, enc_hook=str).decode() if not isinstance(value, dict) else "a mapping"
+    shown = "a mapping" if isinstance(value, dict) else json.dumps(value, default=str, ensure_ascii=False)
     raise UserError(f"{key}: expected {wanted}, not {shown}" + (f"; {hint}" if hint.endswith("?") else ""))
 
 
