@@ -60,7 +60,7 @@ def warnings(dataset: Dataset, sampled: Store) -> list[Advice]:
 
     def warn(count: int, of: int, limit: float, what: str, key: str, cure: str) -> None:
         if count and count >= limit * of:
-            found.append(Advice(f"{count:,} of {of:,} {what} ({count / of:.0%}).", key, cure))
+            found.append(Advice(f"{count:,} of {of:,} ({count / of:.0%}) {what}.", key, cure))
 
     if np.count_nonzero(cut) >= TRUNCATED * kept or cut.sum() >= TRUNCATED * (total + cut.sum()):
         what = f"text tokens were cut off, in {plural(int(np.count_nonzero(cut)), 'record')}"

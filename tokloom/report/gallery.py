@@ -15,7 +15,7 @@ from tokloom.vbpe.model import VisualBPE
 from tokloom.vision.encoding import Tiles
 
 EXAMPLES, PICTURES, WORDS = 5, 2, 320
-SIDE = 480  # of a stored picture, at most
+SIDE, SHOWN_SIDE = 480, 280  # a picture's longer side in the file, at most, and on the page
 GRID_CELLS = 80 * 80  # finer lines would only hide the picture
 
 
@@ -24,6 +24,7 @@ class Picture(NamedTuple):
     note: str
     tokens: str
     jpeg: str = ""  # in base64; empty if a network's output cannot be turned back into pixels
+    width: int = 0  # on the page
     rows: int = 1
     columns: int = 1
     lines: str = ""  # an SVG path, in cells
@@ -82,7 +83,8 @@ def _picture(image: Image, tokens: str, merges: VisualBPE | None) -> Picture:
             owners = merges.regions(merged, (rows, columns))
             lines = _outlines(np.where(merged[owners] >= merges.init_size, owners, -1))
     lines = lines if rows * columns <= GRID_CELLS else ""
-    return Picture(image.place, note, tokens, _jpeg(pixels), rows, columns, lines)
+    width = max(SHOWN_SIDE * pixels.shape[1] // max(pixels.shape[:2]), 1)
+    return Picture(image.place, note, tokens, _jpeg(pixels), width, rows, columns, lines)
 
 
 def _grid(rows: int, columns: int) -> str:

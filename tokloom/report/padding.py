@@ -1,7 +1,9 @@
 """The same examples under every packing strategy: rows, padding and a picture of each."""
 
 import io
+from collections.abc import Sequence
 from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +36,14 @@ class Cell(IntEnum):
     PADDING = 1
     TEXT = 2
     IMAGE = 3
+
+
+class Sketch(NamedTuple):
+    """All that a picture needs of a row."""
+
+    lengths: Sequence[int]  # of its pieces
+    images: Sequence[Sequence[int]]  # each one's start and stop in the row
+    width: int  # with its padding
 
 
 class Packing(NamedTuple):
@@ -81,30 +91,36 @@ def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged
     rows = Ragged(pieces, offsets)
     filled = row_lengths(rows)
     padded = widths(filled, strategy, dataset.pack.meta["batch_size"], settings.max_len)
-    cells = np.zeros((min(len(filled), DRAWN_ROWS), COLUMNS), np.uint8)
+    count = min(len(filled), DRAWN_ROWS)
     # A strategy that sorts its rows needs some from all over the plan; `pad` needs whole batches.
-    last = len(cells) if strategy in ("pad", "fixed") else len(filled)
-    for line, row in zip(cells, np.linspace(0, last - 1, len(cells)).round().astype(int), strict=True):
-        _paint(line, rows.entry(row), spans, int(padded[row]), settings.max_len)
+    last = count if strategy in ("pad", "fixed") else len(filled)
+    drawn = np.linspace(0, last - 1, count).round().astype(int)
+    sketches = [_sketch(rows.entry(row), spans, int(padded[row])) for row in drawn]
     padding = 1 - int(filled.sum()) / int(padded.sum()) if len(filled) else 0.0
-    return Packing(strategy, len(filled), padding, cells)
+    return Packing(strategy, len(filled), padding, _cells(sketches, settings.max_len))
 
 
-def _paint(line: Array, pieces: Array, spans: Ragged, width: int, max_len: int) -> None:
+def _sketch(pieces: Array, spans: Ragged, width: int) -> Sketch:
+    lengths, images = pieces[:, 2] - pieces[:, 1], []
+    for (example, start, stop), filled in zip(pieces.tolist(), offsets_of(lengths).tolist(), strict=False):
+        own = spans.entry(example)
+        images += (own[(start <= own[:, 0]) & (own[:, 0] < stop)] + filled - start).tolist()
+    return Sketch(lengths.tolist(), images, width)
+
+
+def _cells(sketches: Sequence[Sketch], full_width: int) -> Array:
     def column(position: int) -> int:
-        return round(position * COLUMNS / max_len)
+        return round(position * COLUMNS / full_width)
 
-    line[: max(column(width), 1)] = Cell.PADDING
-    filled = 0
-    for example, start, stop in pieces.tolist():
-        left, right = column(filled), column(filled + stop - start)
-        line[left : max(right, 1)] = Cell.TEXT
-        for first, last in spans.entry(example).tolist():
-            if start <= first < stop:
-                line[column(filled + first - start) : column(filled + last - start)] = Cell.IMAGE
-        if filled and right - left > 3:
-            line[left] = Cell.BLANK
-        filled += stop - start
+    cells = np.zeros((len(sketches), COLUMNS), np.uint8)
+    for line, (lengths, images, width) in zip(cells, sketches, strict=True):
+        borders = [column(border) for border in offsets_of(lengths).tolist()]
+        line[: max(column(width), 1)] = Cell.PADDING
+        line[: max(borders[-1], 1)] = Cell.TEXT
+        for start, stop in images:
+            line[column(start) : column(stop)] = Cell.IMAGE
+        line[[left for left, right in pairwise(borders[1:]) if right - left > 3]] = Cell.BLANK
+    return cells
 
 
 COLOURS = np.array([(255, 255, 255), (218, 221, 227), (52, 112, 214), (240, 160, 48)], np.uint8)
@@ -114,7 +130,7 @@ MARGIN, HEADING, PITCH = 16, 30, 10
 
 def pictures(comparison: Comparison, max_len: int) -> dict[str, bytes]:
     """PNG files by name: one for each strategy, and `all` with them side by side."""
-    panels = {packing.strategy: _panel(packing) for packing in comparison.packings}
+    panels = {own.strategy: _panel(*own) for own in comparison.packings}
     tiles = [*panels.values(), _legend(comparison.examples, max_len)]
     lines = [tiles[at : at + 2] for at in range(0, len(tiles), 2)]
     tops = offsets_of([max(tile.height for tile in line) for line in lines]).tolist()
@@ -124,17 +140,24 @@ def pictures(comparison: Comparison, max_len: int) -> dict[str, bytes]:
     return {name: _png(image) for name, image in [*panels.items(), ("all", sheet)]}
 
 
+def batch_picture(title: str, rows: Sequence[Sketch]) -> bytes:
+    """A PNG file of any rows."""
+    padding = 1 - sum(sum(row.lengths) for row in rows) / sum(row.width for row in rows)
+    return _png(_panel(title, len(rows), padding, _cells(rows, max(row.width for row in rows))))
+
+
 def _canvas(height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
     image = Image.new("RGB", (COLUMNS + 2 * MARGIN, height + 2 * MARGIN), "white")
     return image, ImageDraw.Draw(image)
 
 
-def _panel(packing: Packing) -> Image.Image:
-    image, draw = _canvas(HEADING + PITCH * len(packing.cells))
-    figures = f"{plural(packing.rows, 'row')}, {packing.padding:.1%} padding"
-    draw.text((MARGIN, MARGIN + 18), packing.strategy, INK, ImageFont.load_default(20), "ls")
+def _panel(title: str, rows: int, padding: float, cells: Array) -> Image.Image:
+    image, draw = _canvas(HEADING + PITCH * len(cells))
+    drawn = f" ({len(cells)} drawn)" if len(cells) < rows else ""
+    figures = f"{plural(rows, 'row')}{drawn}, {padding:.1%} padding"
+    draw.text((MARGIN, MARGIN + 18), title, INK, ImageFont.load_default(20), "ls")
     draw.text((MARGIN + COLUMNS, MARGIN + 18), figures, FAINT, ImageFont.load_default(16), "rs")
-    cells = packing.cells.repeat(PITCH, axis=0)
+    cells = cells.repeat(PITCH, axis=0)
     cells[np.arange(len(cells)) % PITCH >= PITCH - 2] = Cell.BLANK
     image.paste(Image.fromarray(COLOURS[cells]), (MARGIN, MARGIN + HEADING))
     return image

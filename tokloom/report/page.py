@@ -100,12 +100,12 @@ def _made_with(dataset: Dataset) -> Iterator[tuple[str, object]]:
     stores, vocabulary = dataset.stores, dataset.vocabulary
     yield "tokenizer", _portable(stores.tokens.meta["name"])
     yield "its SHA-256", stores.tokenizer.sha256[:16]
-    grown = f", of which {vocabulary.text_size:,} are the tokenizer's"
-    yield "vocabulary", f"{vocabulary.size:,} ids{grown if vocabulary.size != vocabulary.text_size else ''}"
+    yield "its ids", f"{vocabulary.text_size:,}"
+    yield "all ids", f"{vocabulary.size:,}"
     for role, token in stores.tokenizer.special_tokens.items():
         yield role, f"{token} = {stores.tokenizer.special_ids[role]}"
     for token, number in vocabulary.appended.items():
-        yield f"appended as {number}", token
+        yield f"new: {number}", token
     if vocabulary.codes:
         yield "codes", f"{vocabulary.codes:,} from id {vocabulary.vocab_pad}"
     if vocabulary.merges:

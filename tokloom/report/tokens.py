@@ -30,18 +30,20 @@ def reference_of(dataset: Dataset) -> Any:
     return None if dataset.stores.tokenizer.backend in ("python", "function") else dataset.layout.reference
 
 
-def words(reference: Any, ids: Array, labels: Array, images: Sequence[Image], limit: int) -> list[Word]:
-    """At most about `limit` words, from the start and the end. An image counts as one."""
-    opens = np.ones(len(ids), bool)
+def words(
+    reference: Any, ids: Array, labels: Array, images: Sequence[Image], limit: int, start: int = 0
+) -> list[Word]:
+    """At most about `limit` words, from both ends of `ids[start:]`. An image counts as one."""
+    opens = np.arange(len(ids)) >= start
     for image in images:
         opens[image.start + 1 : image.stop] = False
     starts, tail = np.flatnonzero(opens), max(limit // 5, 1)
     by_start = {image.start: image for image in images}
     if len(starts) <= limit:
-        return list(_words(reference, ids, labels, by_start, 0, len(ids)))
+        return list(_words(reference, ids, labels, by_start, start, len(ids)))
     left, right = int(starts[limit - tail]), int(starts[-tail])
     return [
-        *_words(reference, ids, labels, by_start, 0, left),
+        *_words(reference, ids, labels, by_start, start, left),
         Word(left, right, "gap", f"{plural(right - left, 'token')} not shown"),
         *_words(reference, ids, labels, by_start, right, len(ids)),
     ]
@@ -54,7 +56,8 @@ def _words(
     while start < end:
         if image := images.get(start):
             before = stop = image.stop
-            yield Word(start, stop, "image", f"image, {plural(stop - start, 'token')}")
+            learnt = "" if labels[stop - 1] == IGNORE else ", supervised"
+            yield Word(start, stop, "image", f"image, {plural(stop - start, 'token')}{learnt}")
         else:
             stop, text = _character(reference, ids[before:start].tolist(), ids, start, end)
             role: Role = "context" if labels[stop - 1] == IGNORE else "learnt"

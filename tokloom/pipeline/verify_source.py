@@ -1,0 +1,260 @@
+"""`verify --against-source`: a seeded sample, read from the source again and redone by transformers."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokloom.core import files
+from tokloom.core.arrays import Array, scramble
+from tokloom.core.config import build_settings, read_config
+from tokloom.core.errors import RecordError, UserError, first_line
+from tokloom.core.images import open_image
+from tokloom.core.places import read_place
+from tokloom.core.record import Conversation, Kind, Origin
+from tokloom.core.settings import Settings, SourceSettings
+from tokloom.core.store import Store
+from tokloom.dataset.examples import Dataset, Example, Image
+from tokloom.pipeline.corpus import open_corpus
+from tokloom.pipeline.exported import documents, is_stream, splits_of
+from tokloom.pipeline.origins import Numbering
+from tokloom.pipeline.status import read_status
+from tokloom.sources.source import Source, open_source, pieces, read
+from tokloom.text.official import Keys, auto_tokenizer, describe
+from tokloom.text.resolve import TIKTOKEN, import_function
+from tokloom.text.template import OWN_IMAGE, PLAIN_TEMPLATE, TEMPLATE_DATE, compile_template
+from tokloom.text.tokenizer import Tokenizer
+from tokloom.vision.official import official_inputs
+from tokloom.vision.reading import model_inputs
+
+TRUST = "--trust-remote-code"
+SPELT = "texts passed over for spelling a special token"
+UNOFFICIAL = "images passed over for having no official pixels"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    size: int
+    seed: int
+    data: str | None = None  # stands in for where the source was
+    trust: bool = False  # never taken from the result's own settings, which would let a file run code
+
+    def draw(self, count: int) -> Array:
+        return np.sort(np.argsort(scramble(np.arange(count), self.seed))[: self.size])
+
+
+@dataclass
+class Outcome:
+    counts: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+
+    def note(self, equal: bool, what: str, fault: str) -> None:
+        self.counts[f"{what} equal"] += equal
+        self.faults += [] if equal else [fault]
+
+
+class _Official:
+    """transformers' tokenizer; or the user's function, which is its own reference."""
+
+    def __init__(self, name: str, used: Tokenizer, trust: bool) -> None:
+        self.name, self.used, self.trust = name, used, trust
+        if used.backend == "function" and not trust:
+            raise UserError(f"{name} is code that would be run; allow it with {TRUST}")
+        try:
+            hub = TIKTOKEN[name.removeprefix("tiktoken:")] if used.backend == "tiktoken" else name
+            self.tokenizer: Any = (
+                import_function(name) if used.backend == "function" else auto_tokenizer(hub, trust)
+            )
+        except Exception as error:  # the hub, transformers and an import each have kinds of their own
+            cure = (
+                f"allow its code with {TRUST}" if "trust_remote_code" in str(error) else "is it still there?"
+            )
+            raise UserError(f"cannot load the tokenizer {name} ({first_line(error)}); {cure}") from error
+        added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
+        self.special = {token.content for token in added if token.special} | {*used.special_tokens.values()}
+
+    def spells_special(self, text: str) -> bool:
+        return any(token in text for token in self.special)
+
+    def text(self, text: str, max_len: int | None) -> list[int]:
+        if self.used.backend == "function":
+            return list(self.tokenizer(text))[:max_len]
+        self.tokenizer.truncation_side = "right"
+        options = {"add_special_tokens": self.used.backend != "tiktoken", "split_special_tokens": True}
+        cut = {"truncation": max_len is not None, "max_length": max_len}
+        return list(self.tokenizer.encode(text, **options, **cut, verbose=False))
+
+    def conversations(self, conversation: Conversation, source: str | None) -> Iterator[list[int]]:
+        """The ids without the images: of all turns, and then of those up to each earlier answer."""
+        template = compile_template(source, self.used.special_tokens)
+        conversation = template.adapt(conversation)
+        messages = [template.message(turn) for turn in conversation.turns]
+        tools = [
+            tool
+            if not isinstance(tool, dict) or "function" in tool
+            else {"type": "function", "function": tool}
+            for tool in conversation.tools
+        ]
+        self.tokenizer.add_tokens([OWN_IMAGE], special_tokens=True)
+        slot, head = self.tokenizer.convert_tokens_to_ids(OWN_IMAGE), list(self.used.head)
+        for end in range(len(messages), 0, -1):
+            if end == len(messages) or messages[end - 1]["role"] == "assistant":
+                text = self.tokenizer.apply_chat_template(
+                    messages[:end],
+                    tools or None,
+                    chat_template=source or PLAIN_TEMPLATE,
+                    tokenize=False,
+                    strftime_now=TEMPLATE_DATE.strftime,
+                    **self.used.special_tokens,
+                ).replace(template.image, OWN_IMAGE)
+                ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+                lacks_head = self.used.template_takes_head and ids[: len(head)] != head
+                yield [token for token in (head if lacks_head else []) + ids if token != slot]
+
+
+def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origin, dict[str, Any] | None]]:
+    """The source's record at each origin, in the source's order; None if it is no longer there."""
+    wanted, numbering = {(origin.file, origin.index): origin for origin in origins}, Numbering(source.name)
+    names = {origin.file for origin in origins}
+    for piece in pieces(source):
+        if not wanted:
+            return
+        if any(part.entry.file in names for part in piece.parts):
+            rows = read(piece)
+            for row, key in enumerate(
+                zip(rows["file"].to_pylist(), numbering.indices(rows).tolist(), strict=True)
+            ):
+                if key in wanted:
+                    yield wanted.pop(key), rows.slice(row, 1).to_pylist()[0]
+    yield from ((origin, None) for origin in wanted.values())
+
+
+def corpus_against_source(store: Store, sampling: Sampling) -> Outcome:
+    meta, outcome = store.meta, Outcome()
+    source = _corpus_source(str(store.folder), sampling.data)
+    official = _Official(meta["name"], msgspec.convert(meta["tokenizer"], Tokenizer), sampling.trust)
+    eos = [] if meta["appended_eos"] is None else [meta["appended_eos"]]
+    drawn, stored = sampling.draw(meta["records"]["kept"]), {}
+    for split, counts in splits_of(store).items():
+        path = f"{store.folder}/{split}{'.bin' if is_stream(store) else '-*.' + meta['format']}"
+        for origin, ids in documents(store, split, drawn[(drawn >= 0) & (drawn < counts["documents"])]):
+            stored[origin] = path, ids.tolist()
+        drawn = drawn - counts["documents"]
+    for origin, row in _reread(source, stored):
+        path, ids = stored[origin]
+        if row is None or row["error"]:
+            outcome.faults.append(f"{origin}: no longer in the source")
+        elif not (equal := official.text(row["text"], None) + eos == ids) and official.spells_special(
+            row["text"]
+        ):
+            outcome.counts[SPELT] += 1
+        else:
+            outcome.note(equal, "texts", f"{path}: not the official ids of {origin} as it is now")
+    return outcome
+
+
+def _corpus_source(out: str, data: str | None) -> Source:
+    try:
+        status = read_status(out)
+        location, reading = status.input, status.reading
+    except UserError:
+        location, reading = "", SourceSettings()
+    if not (data or location):
+        raise UserError(f"{out}: does not say where its text lies; give that IN as --data")
+    try:
+        return open_corpus(data or location, reading)
+    except UserError as error:
+        raise UserError(f"{error}; give the IN of `tokloom tokenise` as --data") from error
+
+
+def pipeline_against_source(folder: Path, sampling: Sampling) -> Outcome:
+    dataset = Dataset(folder, data=Path(sampling.data) if sampling.data else None, unpacked=True)
+    settings, outcome, stores = _settings(folder), Outcome(), dataset.stores
+    try:
+        data = files.absolute(stores.data)
+    except UserError:
+        raise UserError(f"{folder}: its data is not at {settings.data}; give that folder as --data") from None
+    official = _Official(_in_project(folder, stores.tokens.meta["name"]), stores.tokenizer, sampling.trust)
+    model = settings.encode.model and _in_project(folder, settings.encode.model)
+    examples = {example.origin: example for example in map(dataset.__getitem__, sampling.draw(len(dataset)))}
+    template, seen = stores.tokenizer.chat_template, set()
+    if not settings.tokenise.chat_template and any(
+        own.kind == Kind.CONVERSATION for own in examples.values()
+    ):
+        template = describe(official.name, sampling.trust, Keys(trust=TRUST)).tokenizer.chat_template
+
+    names = [source["name"] for source in Store(folder / "sample").meta["sources"]]
+    if len(names) != len(settings.sources):
+        raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
+    for name, reading in zip(names, settings.sources, strict=True):
+        origins = [origin for origin in examples if origin.source == name]
+        for origin, row in _reread(open_source(reading, data), origins) if origins else ():
+            example = examples[origin]
+            contents = _contents(data, row["images"]) if row else None
+            stored = [stores.field(example.record, column) for column in ("text", "images")]
+            if row is None or contents is None or [row["text"], [*map(_sha256, contents)]] != stored:
+                outcome.faults.append(f"{origin}: changed since it was sampled")
+                continue
+            _compare_text(example, row["text"], official, template, outcome)
+            for image, content in zip(example.images, contents, strict=False):
+                if image.entry not in seen:
+                    seen.add(image.entry)
+                    _compare_image(image, content, model, outcome)
+    return outcome
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _contents(data: str, places: list[str]) -> list[bytes] | None:
+    try:
+        return [read_place(data, place) for place in places]
+    except RecordError:
+        return None
+
+
+def _settings(folder: Path) -> Settings:
+    for path in (folder / "config.json", folder.absolute().parent / "params.yaml"):
+        if path.is_file():
+            return build_settings(layers=[read_config(path)])
+    raise UserError(f"{folder}: has no config.json, and no params.yaml beside it, to say what its source is")
+
+
+def _in_project(folder: Path, name: str) -> str:
+    """A relative path such as models/NAME means the project's, wherever this command runs."""
+    return next((str(base / name) for base in folder.absolute().parents[:2] if (base / name).exists()), name)
+
+
+def _compare_text(
+    example: Example, text: str, official: _Official, template: str | None, outcome: Outcome
+) -> None:
+    tokens, ids = example.layout.stores.tokens, example.text_ids.tolist()
+    if example.kind == Kind.CONVERSATION:
+        conversation = msgspec.json.decode(text, type=Conversation)
+        whole = next(versions := official.conversations(conversation, template))
+        equal = len(whole) == len(ids) + example.cut and (whole[: len(ids)] == ids or ids in versions)
+    else:
+        text = text and tokens.meta["prefix"] + text
+        equal = official.text(text, tokens.meta["text_max_len"]) == ids
+    if not equal and official.spells_special(text):
+        outcome.counts[SPELT] += 1
+    else:
+        path = tokens.path(tokens.locate(example.record)[0], "ids.npy")
+        outcome.note(equal, "texts", f"{path}: not the official ids of {example.origin}")
+
+
+def _compare_image(image: Image, content: bytes, model: str | None, outcome: Outcome) -> None:
+    wanted = official_inputs(image.encoding, model, open_image(content))
+    if wanted is None:
+        outcome.counts[UNOFFICIAL] += 1
+        return
+    made, encoded = model_inputs(image.encoding, [[(image.values, image.grid)]]), image.stores.encoded
+    path = encoded.path(encoded.locate(image.entry)[0], "grid.npy" if image.encoding.lazy else "values.npy")
+    equal = all(np.array_equal(array, wanted[name]) for name, array in made.items())
+    outcome.note(equal, "images", f"{path}: not the official pixels of {image.place[:200]}")
