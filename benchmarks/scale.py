@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import sys
 import tempfile
 import time
 from contextlib import chdir, redirect_stdout
@@ -49,7 +50,7 @@ def cost_of(command: list[object], size: int, scratch: Path) -> Cost:
     """The command runs in this process, so that its CPU time can be told from its workers'."""
     (folder := scratch / "cost").mkdir()
     main, workers = time.process_time(), sum(os.times()[2:4])
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), chdir(folder):
+    with redirect_stdout(sys.stderr), chdir(folder):
         tokloom([str(word) for word in command[1:]])
     spent = time.process_time() - main, sum(os.times()[2:4]) - workers, size_of(folder)
     shutil.rmtree(folder)
@@ -78,6 +79,7 @@ def main() -> None:
         write_captions(captions := scratch / "captions")
         write_photos(photos := scratch / "photos")
         text = [TOKLOOM, "tokenise", corpus, "out", "--output-format", "bin", "--num-workers", 2]
+        text += ["--report-interval", 10**9]
         # Fetching the tokenizers is not part of any figure.
         from_nothing(run_command(photos, "sample_size=1"), scratch)
         from_nothing([*text[:2], min(corpus.glob("*.gz")), *text[3:]], scratch)

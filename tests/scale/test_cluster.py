@@ -106,7 +106,8 @@ def test_an_unreachable_scheduler_gives_one_clear_error(tmp_path, corpus):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
-        done = cli(*corpus.words, "--scheduler", address, cwd=tmp_path, status=2)
+        impatient = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "0.5s"}
+        done = cli(*corpus.words, "--scheduler", address, cwd=tmp_path, env=impatient, status=2)
     assert f"no Dask scheduler answers at {address}" in the_error(done.stderr)
 
 

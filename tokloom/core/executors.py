@@ -122,8 +122,10 @@ def dask_client(scheduler: str, workers: int) -> Iterator[Any]:
                 env=_ONE_THREAD,
             )
             target = stack.enter_context(cluster)
+        # Dask's own default, half a minute, is a long wait to learn of a mistyped address.
+        patience = os.environ.get("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "10s")
         try:
-            client = stack.enter_context(distributed.Client(target, timeout=10, set_as_default=False))
+            client = stack.enter_context(distributed.Client(target, timeout=patience, set_as_default=False))
         except (OSError, ValueError) as error:
             raise UserError(
                 f"runtime.scheduler: no Dask scheduler answers at {scheduler} ({first_line(error)}); "
