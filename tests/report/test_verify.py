@@ -69,13 +69,16 @@ def test_a_flipped_byte_a_cut_and_a_loss_of_any_file_are_named(copy, run_command
     for path in listed:
         damage(path)
     assert sorted(fault.split(": ")[0] for fault in verify(str(result)).faults) == sorted(map(str, listed))
-    for path in listed:
-        path.unlink(missing_ok=True)  # which spares hashing them again
-    # From the inside out, since a store's manifest says which stores lie in it.
-    for path in sorted(result.rglob("manifest.json"), key=lambda path: -len(path.parts)):
-        damage(path)
-        assert any(fault.startswith(f"{path}: ") for fault in verify(str(result)).faults)
     assert "is damaged" in run_command("verify", result, status=1)
+
+    for path in result.rglob("*.npy"):
+        path.unlink()  # which spares hashing them again
+    (result / "config.json").touch()
+    for path in list(result.rglob("manifest.json")):
+        sound = path.read_bytes()
+        damage(path)
+        assert f"{path}: " in "\n".join(verify(str(result)).faults)
+        path.write_bytes(sound)
 
 
 @pytest.mark.parametrize("store", [*STORES, "export/tensors", "export/bin"])
