@@ -96,9 +96,19 @@ def test_resuming_in_another_shape_neither_skips_nor_repeats(out, stints, style)
 def test_rows_that_workers_read_ahead_are_not_lost(out, persistent):
     options = {"num_workers": 2, "prefetch_factor": 3, "persistent_workers": persistent}
     (loader,) = ranks(out, 1, 4, **options)
-    seen = names(*islice(loader, 2)) + names(*islice(loader, 4)) + names(*islice(loader, 1))
+    next(iter(loader))
+    seen = names(*loader) + names(*islice(loader, 1))
     (loader,) = ranks(out, 1, 3, loader.state_dict(), **options | {"num_workers": 1})
     assert seen + names(*loader) + names(*loader) == order(out, 3)
+
+
+def test_a_look_at_the_first_batch_costs_no_row_before_or_after_resuming(out):
+    (loader,) = ranks(out, 1, 2)
+    next(iter(loader))
+    seen = names(*islice(loader, 3))
+    (loader,) = ranks(out, 1, 2, loader.state_dict())
+    next(iter(loader))
+    assert seen + names(*loader) == order(out, 1)
 
 
 def test_an_epoch_can_be_played_again(out):

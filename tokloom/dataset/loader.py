@@ -40,7 +40,7 @@ class RowDataset(torch.utils.data.Dataset[Row]):
 
 
 class Loader(torch.utils.data.DataLoader[Row]):
-    """Each pass is one epoch, or what is left of it; the next pass is the next epoch."""
+    """Each pass is one epoch, or what a loaded state left of it. After a whole pass comes the next epoch."""
 
     def __init__(self, rows: Rows, schedule: Schedule, collator: Collator, **options: Any) -> None:
         super().__init__(RowDataset(rows), batch_sampler=schedule, collate_fn=collator, **options)
@@ -54,6 +54,7 @@ class Loader(torch.utils.data.DataLoader[Row]):
         }
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        self.schedule.rewind()
         schedule, batches = self.schedule, super().__iter__()
         try:
             for batch in batches:

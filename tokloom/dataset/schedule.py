@@ -21,7 +21,7 @@ class Schedule:
     drop_last: bool
     epoch: int = 0
     done: int = 0  # rows of this epoch that all ranks together have been given
-    resumed: tuple[int, int] = (0, 0)  # a loaded epoch and `done`, until the next step
+    resumed: tuple[int, int] = (0, 0)  # a loaded epoch and `done`, until that epoch ends
 
     @property
     def step_rows(self) -> int:
@@ -53,10 +53,16 @@ class Schedule:
         return self
 
     def advance(self) -> None:
-        self.done, self.resumed = min(self.rows, self.done + self.step_rows), (0, 0)
+        self.done = min(self.rows, self.done + self.step_rows)
+        if not self.steps_left:
+            self.resumed = (0, 0)
+
+    def rewind(self) -> None:
+        """To where the epoch began. A loop that names epochs from before a resumed one finds them done."""
+        first, done = self.resumed
+        self.done = self.rows if self.epoch < first else done if self.epoch == first else 0
 
     def set_epoch(self, epoch: int) -> None:
-        """A training loop that names epochs from before the resumed position finds them done."""
         if epoch != self.epoch:
-            first, done = self.resumed
-            self.epoch, self.done = epoch, self.rows if epoch < first else done if epoch == first else 0
+            self.epoch = epoch
+            self.rewind()
