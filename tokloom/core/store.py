@@ -142,6 +142,10 @@ class Store:
     def __len__(self) -> int:
         return self.starts[-1]
 
+    def __bool__(self) -> bool:
+        """A store without entries, such as an export, is still a store."""
+        return True
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_open": OrderedDict()}
 
