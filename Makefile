@@ -8,7 +8,7 @@ repro: .venv/ready
 	.venv/bin/dvc repro
 
 test: .venv/ready
-	.venv/bin/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -15,6 +15,8 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = ROOT / ".venv-peers/bin/python"  # the peers' own environment, which `make bench` builds
 TOKLOOM = Path(sys.executable).with_name("tokloom")
+# pip has compiled the peers; a checkout compiles on its first run, unless this variable forbids it.
+COMPILED = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 class Measured(NamedTuple):
@@ -35,7 +37,9 @@ def measure(command: Sequence[object], cwd: Path = ROOT, env: Mapping[str, str] 
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         start, peak = time.perf_counter(), 0
         words = [str(word) for word in command]
-        process = psutil.Popen(words, cwd=cwd, env={**os.environ, **(env or {})}, stdout=out, stderr=errors)
+        process = psutil.Popen(
+            words, cwd=cwd, env={**os.environ, **COMPILED, **(env or {})}, stdout=out, stderr=errors
+        )
         while True:
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]

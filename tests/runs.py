@@ -21,7 +21,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def settings_for(out, preset="captions", **keys):
-    """`pack__max_len=512` sets pack.max_len. One process, and a work cache beside `out`, unless they are set."""
+    """`pack__max_len=512` sets pack.max_len. By default, one process and a work cache beside `out`."""
     layers = [{"runtime": {"workers": 1, "work_dir": str(Path(out).parent / ".work")}}]
     for key, value in keys.items():
         value = str(value) if isinstance(value, Path) else value
@@ -40,7 +40,13 @@ def build(out, preset="captions", **keys):
 def command(*words, cwd=None, status=0, env=None):
     """Run a program of this environment, and check its exit status."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "DVC_NO_ANALYTICS": "1", **(env or {})}
+    environment = {
+        **os.environ,
+        "PATH": path,
+        "DVC_NO_ANALYTICS": "1",
+        "PYTHONDONTWRITEBYTECODE": "",
+        **(env or {}),
+    }
     done = subprocess.run(list(map(str, words)), cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr

@@ -9,7 +9,7 @@ import msgspec
 import yaml
 
 from tokloom.core.code import ROOT, imported_files
-from tokloom.core.settings import DEMO, Settings
+from tokloom.core.settings import DEMO, SHAPING, Settings
 from tokloom.pipeline.run import PIN
 
 
@@ -21,16 +21,6 @@ class Stage(NamedTuple):
 
 
 _STAMPED = ("sample", "tokenise", "encode", "vbpe")
-_SHAPING = (
-    "sample_size",
-    "seed",
-    "text_max_len",
-    "image_max_len",
-    "batch_size",
-    "sample",
-    "tokenise",
-    "encode",
-)
 _STORES = (*_STAMPED, "pack")
 STAGES = {
     "demo": Stage("Build the demo's data", (), (), ()),
@@ -59,13 +49,13 @@ STAGES = {
     ),
     "export": Stage(
         "Write dense tensors and other tools' layouts",
-        (*_SHAPING, "save_tensors", "export"),
+        (*SHAPING, "save_tensors", "export"),
         _STORES,
         ("export",),
     ),
     "report": Stage(
         "Write the metrics, the plots and the page",
-        ("source", *_SHAPING, "save_tensors", "vbpe", "pack", "export"),
+        ("source", *SHAPING, "save_tensors", "vbpe", "pack", "export"),
         _STORES,
         ("report.html", "plots/padding"),
     ),

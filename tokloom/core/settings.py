@@ -17,6 +17,17 @@ ExportFormat = Literal["parquet", "arrow", "bin", "llmc", "megatron", "being_vl"
 Compression = Literal["none", "gzip", "snappy", "zstd"]
 
 DEMO = "data/demo"
+# The keys that decide the ids and the images, before any packing.
+SHAPING = (
+    "sample_size",
+    "seed",
+    "text_max_len",
+    "image_max_len",
+    "batch_size",
+    "sample",
+    "tokenise",
+    "encode",
+)
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,7 +1,7 @@
 """Arrow tables to and from plain values. `pa.array` and `to_numpy` would import pandas, which is slow."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,17 @@ def numbers(column: pa.Array | pa.ChunkedArray, null: int = -1) -> Array:
                 values = np.where(present, values, dtype.type(null))
             parts.append(values)
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+
+
+def utf8(column: pa.ChunkedArray) -> Iterator[memoryview]:
+    """The bytes of each value of a large_string column, neither decoded nor copied."""
+    for chunk in filter(len, column.chunks):
+        _, offsets, data = chunk.buffers()
+        edges, text = (
+            np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset),
+            memoryview(data or b""),
+        )
+        yield from (text[start:stop] for start, stop in pairwise(edges.tolist()))
 
 
 def _dtype(kind: pa.DataType) -> np.dtype[Any]:

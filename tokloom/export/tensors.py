@@ -10,7 +10,7 @@ import numpy as np
 
 from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError
-from tokloom.core.settings import Settings
+from tokloom.core.settings import SHAPING, Settings
 from tokloom.core.store import StoreWriter, to_json
 from tokloom.dataset.examples import Dataset, Example
 
@@ -29,20 +29,10 @@ def write_tensors(dataset: Dataset, settings: Settings, writer: StoreWriter) -> 
             f"({settings.export.max_dense_gb:g}); set save_tensors: false and use tokloom.load, "
             "lower sample_size, or raise that limit"
         )
-    _write_rows(writer.folder, shapes, (_row(example, shapes) for example in dataset))
+    write_rows(writer.folder, shapes, (_row(example, shapes) for example in dataset))
     for name in shapes:
         writer.adopt_file(f"{name}.npy")
-    shaping = (
-        "sample_size",
-        "seed",
-        "text_max_len",
-        "image_max_len",
-        "batch_size",
-        "sample",
-        "tokenise",
-        "encode",
-    )
-    writer.write_file("config.json", to_json({name: getattr(settings, name) for name in shaping}))
+    writer.write_file("config.json", to_json({name: getattr(settings, name) for name in SHAPING}))
 
     stores = dataset.stores
     several = int(np.count_nonzero(dataset.image_entries.lengths[dataset.records] > 1))
@@ -103,7 +93,7 @@ def _row(example: Example, shapes: Shapes) -> dict[str, Array]:
     return row
 
 
-def _write_rows(folder: Path, shapes: Shapes, rows: Iterator[dict[str, Array]]) -> None:
+def write_rows(folder: Path, shapes: Shapes, rows: Iterator[dict[str, Array]]) -> None:
     """A row at a time and without a memory map, on which a full disk would be a crash and not an error."""
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / f"{name}.npy", "wb")) for name in shapes}

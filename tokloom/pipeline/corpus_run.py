@@ -17,8 +17,8 @@ from tokloom.core.settings import RuntimeSettings
 from tokloom.core.store import MANIFEST, Manifest, read_manifest, to_json
 from tokloom.pipeline.corpus import Job, Step, write_corpus
 from tokloom.pipeline.status import STATE, STATUS, Status, StatusFile, read_status
+from tokloom.pipeline.survey import unchanged
 from tokloom.pipeline.tokenise import fast_or_reference
-from tokloom.sources.source import Source
 
 JOURNAL = f"{STATE}/written.json"  # the names that tokloom may have put into OUT, even if it then died
 
@@ -42,7 +42,6 @@ def tokenise_corpus(
     with ExitStack() as stack:
         stack.enter_context(files.sole_writer(out))
         _refuse_running(out)
-        revisions = _revisions(job.source)
         owned = _owned(out)
         _refuse_foreign(out, {MANIFEST} - owned)
         scratch = (
@@ -68,12 +67,8 @@ def tokenise_corpus(
             board.restart()
             write_corpus(job, runner, building, fast, advance)
 
-        with runner:
+        with runner, unchanged([job.source]):
             fast_or_reference(runner, attempt)
-        # One pass would not notice by itself, and would join the old file's start to the new one's end.
-        for name, revision in _revisions(job.source).items():
-            if revision != revisions[name]:
-                raise UserError(f"{name}: changed during the run; run it again")
         manifest = _install(building, out, owned)
         if not checkpoints.folder:
             runner.cache.trim(0, keep=used)
@@ -84,10 +79,6 @@ def _refuse_running(out: str) -> None:
     """An object store has no locks, so the other run's status stands in for one."""
     if files.is_url(out) and files.exists(f"{out}/{STATE}/{STATUS}") and read_status(out).verdict == "alive":
         raise UserError(f"{out}: another tokloom run is writing here; wait for it, or write elsewhere")
-
-
-def _revisions(source: Source) -> dict[str, object]:
-    return {name: files.revision(f"{source.data}/{name}") for name in source.files}
 
 
 def _owned(out: str) -> set[str]:

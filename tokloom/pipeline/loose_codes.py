@@ -13,6 +13,7 @@ from tokloom.core.config import build_settings
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
+from tokloom.export.tensors import write_rows
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
@@ -39,10 +40,8 @@ def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterat
         names, entries = zip(*_encoded_files(run), strict=True)
         encoded = run.store("encode")
         shape = (len(names), *encoded.column("grid")[entries[0], 1:].tolist())
-        grids = np.lib.format.open_memmap(run.out / "grids.npy", "w+", np.uint16, shape)
-        for grid, entry in zip(grids, entries, strict=True):
-            grid.flat = encoded.entry(entry, "values")
-        grids.flush()
+        rows = ({"grids": encoded.entry(entry, "values")} for entry in entries)
+        write_rows(run.out, {"grids": (shape, np.dtype(np.uint16))}, rows)
 
         listing = output.with_name(f"{output.stem}_files.txt")
         files.write_bytes(listing, "".join(f"{name}\n" for name in names).encode())

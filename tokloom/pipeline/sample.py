@@ -1,6 +1,5 @@
 """The sample stage: reads the sources, and checks, de-duplicates, samples and splits their records."""
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -16,11 +15,22 @@ from tokloom.core.errors import UserError
 from tokloom.core.ledger import Ledger, origin_at
 from tokloom.core.record import CONTENT, IMAGES, SPLITS
 from tokloom.core.runner import Output, Task
-from tokloom.core.tables import numbers, table
+from tokloom.core.store import Shard
+from tokloom.core.tables import table
 from tokloom.core.terminal import log, plural
 from tokloom.pipeline.origins import Numbering
 from tokloom.pipeline.run import Run
-from tokloom.pipeline.survey import PIECE_MEMORY, Checked, Fate, Survey, Surveyed, source_pieces
+from tokloom.pipeline.survey import (
+    PIECE_MEMORY,
+    RECORDS,
+    Checked,
+    Fate,
+    Survey,
+    Surveyed,
+    records_shard,
+    source_pieces,
+    unchanged,
+)
 from tokloom.sources.choice import image_groups, own_splits, splits_by_share, text_hashes
 from tokloom.sources.source import Piece, Source, open_source, read
 
@@ -35,7 +45,8 @@ COUNTS = {
 def sample(run: Run) -> str:
     settings = run.settings
     sources = _open_sources(run)
-    survey = Survey(run.runner, str(run.data), sources)
+    with unchanged(sources):
+        survey = Survey(run.runner, str(run.data), sources, settings.sample_size == "all")
     for source in sources:
         if not any(piece.source is source and piece.result.shard.entries for piece in survey.pieces):
             raise UserError(f"source: {source.name} holds no records; name a file that has some")
@@ -126,23 +137,25 @@ def select_records(piece: Piece, keep: Array, images: list[list[str]]) -> Output
     if not keep.all():
         columns = {name: list(compress(column.to_pylist(), keep)) for name, column in columns.items()}
     records = table(CONTENT, columns | {"images": images})
-    # `tokenise` keys its work on this, so that a changed image tokenises nothing.
-    text = hashlib.sha256(text_hashes(records).tobytes()).hexdigest()
-    kinds = np.bincount(numbers(records["kind"]), minlength=3).tolist()
-    return Output(len(records), {"records.arrow": records}, {"text": text, "kinds": kinds})
+    return records_shard(records, text_hashes(records))
 
 
 def _write_records(run: Run, sources: list[Source], survey: Survey, splits: Array) -> None:
     """The second pass: the kept records' text. Reading twice spares a copy of all that is not kept."""
 
+    def ready(piece: Surveyed) -> bool:
+        return RECORDS in piece.result.shard.files and bool((survey.fates[piece.span] == Fate.KEPT).all())
+
     def tasks() -> Iterator[Task]:
         for source in sources:
             surveyed = [piece for piece in survey.pieces if piece.source is source]
+            if all(map(ready, surveyed)):
+                continue
             for before, piece in zip_longest(surveyed, source_pieces(run.runner, source)):
                 if before is None or piece is None or before.digest != piece.digest:
                     raise UserError(f"source: {source.name} changed during the run; run it again")
                 keep = survey.fates[before.span] == Fate.KEPT
-                if keep.any():
+                if keep.any() and not ready(before):
                     images = [
                         survey.hashes(record) for record in (before.start + np.flatnonzero(keep)).tolist()
                     ]
@@ -151,8 +164,12 @@ def _write_records(run: Run, sources: list[Source], survey: Survey, splits: Arra
 
     with run.writer("sample/records") as writer:
         results = run.runner.map(select_records, tasks())
-        for result, (_, origins) in zip(results, _origins(survey, splits, Fate.KEPT), strict=True):
-            writer.link_shard(result.shard, result.folder, {"origins.arrow": origins})
+        for piece, origins in _origins(survey, splits, Fate.KEPT):
+            shard, folder, *_ = piece.result if ready(piece) else next(results)
+            content = Shard(shard.entries, {RECORDS: shard.files[RECORDS]}, shard.summary)
+            writer.link_shard(content, folder, {"origins.arrow": origins})
+        # Reading to the end is what checks the last pieces for a change.
+        next(results, None)
 
 
 def _write_images(run: Run, survey: Survey, splits: Array) -> tuple[int, list[str]]:

@@ -1,21 +1,27 @@
-"""The first pass of `sample`: what each record is, without its text, and which records are kept."""
+"""The first pass of `sample`: what each record is, and which records are kept."""
 
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from tokloom.core.arrays import Array
 from tokloom.core.borders import SHARD_IMAGES, spans
-from tokloom.core.errors import RecordError
+from tokloom.core.errors import RecordError, UserError
+from tokloom.core.files import revision
 from tokloom.core.places import read_place, stamp
+from tokloom.core.record import CONTENT, Kind
 from tokloom.core.runner import Output, Result, Runner, Task
+from tokloom.core.tables import numbers
 from tokloom.sources.choice import identities, repeats, sample_order, text_hashes
 from tokloom.sources.source import Piece, Source, pieces, read
 
+RECORDS = "records.arrow"
 PIECE_MEMORY = 12  # bytes of working memory for each byte of a piece's text
 
 
@@ -51,7 +57,27 @@ def source_pieces(runner: Runner, source: Source, max_files: int | None = None) 
     return pieces(source, runner.spread if runner.remote else None, max_files)
 
 
-def survey_piece(piece: Piece) -> Output:
+@contextmanager
+def unchanged(sources: Iterable[Source]) -> Iterator[None]:
+    """Refuse what the block made if a file changed meanwhile: it may join one's start to another's end."""
+    paths = {f"{source.data}/{name}": name for source in sources for name in source.files}
+    before = list(map(revision, paths))
+    yield
+    for (path, name), old in zip(paths.items(), before, strict=True):
+        if revision(path) != old:
+            raise UserError(f"{name}: changed during the run; run it again")
+
+
+def records_shard(records: pa.Table, hashes: Array) -> Output:
+    """A shard of the record store, from its content and that content's `text_hashes`."""
+    # `tokenise` keys its work on this, so that a changed image tokenises nothing.
+    text = hashlib.sha256(hashes.tobytes()).hexdigest()
+    kinds = np.bincount(numbers(records["kind"]), minlength=len(Kind)).tolist()
+    return Output(len(records), {RECORDS: records}, {"text": text, "kinds": kinds})
+
+
+def survey_piece(piece: Piece, whole: bool) -> Output:
+    """With `whole`, a piece without images also becomes a shard at once, to spare a second reading."""
     rows = read(piece)
     hashes = text_hashes(rows)
     files = {
@@ -59,7 +85,14 @@ def survey_piece(piece: Piece) -> Output:
         "hashes.npy": hashes,
         "identities.npy": identities(rows["name"].to_pylist(), hashes),
     }
-    return Output(len(rows), files)
+    if not whole or has_images(rows):
+        return Output(len(rows), files)
+    shard = records_shard(rows.select(CONTENT.names), hashes)
+    return Output(len(rows), {**files, **shard.files}, shard.summary)
+
+
+def has_images(rows: pa.Table) -> bool:
+    return any(len(chunk.values) for chunk in rows["images"].chunks)
 
 
 def check_images(data: str, places: list[str]) -> Output:
@@ -81,7 +114,8 @@ def check_images(data: str, places: list[str]) -> Output:
 class Survey:
     """Every record's fate, one byte each. A record is known by its number over all sources."""
 
-    def __init__(self, runner: Runner, data: str, sources: Iterable[Source]) -> None:
+    def __init__(self, runner: Runner, data: str, sources: Iterable[Source], whole: bool) -> None:
+        """`whole` says that all records are wanted."""
         self._runner, self._data = runner, data
         self.pieces: list[Surveyed] = []
         self.places: dict[int, list[str]] = {}  # of the records that have images
@@ -89,7 +123,7 @@ class Survey:
         fates, count = [np.empty(0, np.uint8)], 0
         for source in sources:
             met: list[tuple[str, int]] = []
-            for at, result in enumerate(runner.map(survey_piece, self._tasks(source, met))):
+            for at, result in enumerate(runner.map(survey_piece, self._tasks(source, whole, met))):
                 self.pieces.append(Surveyed(source, *met[at], count, result))
                 rows = result.read("rows.arrow")
                 fates.append(np.array([error is not None for error in rows["error"].to_pylist()], np.uint8))
@@ -97,10 +131,10 @@ class Survey:
         self.fates = np.concatenate(fates)
         self._starts = [piece.start for piece in self.pieces]
 
-    def _tasks(self, source: Source, met: list[tuple[str, int]]) -> Iterator[Task]:
+    def _tasks(self, source: Source, whole: bool, met: list[tuple[str, int]]) -> Iterator[Task]:
         for piece in source_pieces(self._runner, source):
             met.append((piece.digest, piece.first_line))
-            yield Task(piece.digest, (piece,), PIECE_MEMORY * piece.size)
+            yield Task([piece.digest, whole], (piece, whole), PIECE_MEMORY * piece.size)
 
     def count(self, fate: Fate) -> int:
         return int(np.count_nonzero(self.fates == fate))
@@ -143,9 +177,8 @@ class Survey:
         while at < len(ordered):
             piece = self.pieces[bisect_right(self._starts, ordered[at]) - 1]
             stop = int(np.searchsorted(ordered, piece.span.stop))
-            column = piece.result.read("rows.arrow")["images"]
-            if any(len(chunk.values) for chunk in column.chunks):
-                places = column.to_pylist()
+            if has_images(rows := piece.result.read("rows.arrow")):
+                places = rows["images"].to_pylist()
                 found = ((record, places[record - piece.start]) for record in ordered[at:stop].tolist())
                 self.places |= {record: own for record, own in found if own}
             at = stop

@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from tokloom.core.arrays import Array, scramble
 from tokloom.core.record import SPLITS
-from tokloom.core.tables import numbers
+from tokloom.core.tables import numbers, utf8
 
 TRAIN, VAL, TEST = map(SPLITS.index, ("train", "val", "test"))
 HASHES_AT_ONCE = 4_000_000  # about 250 MB while they are sorted
@@ -16,8 +16,7 @@ HASHES_AT_ONCE = 4_000_000  # about 250 MB while they are sorted
 
 def text_hashes(rows: pa.Table) -> Array:
     """uint64 (N, 2): 128 bits of each record's kind and text."""
-    texts = rows["text"].to_pylist()
-    digests = map(xxh3_128_digest, map(str.encode, texts), numbers(rows["kind"]).tolist())
+    digests = map(xxh3_128_digest, utf8(rows["text"]), numbers(rows["kind"]).tolist())
     return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 
 

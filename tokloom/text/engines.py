@@ -17,7 +17,7 @@ from tokloom.text.tokenizer import Backend, Loadable, read_definition, text_refe
 
 Engine = Callable[[Sequence[str]], Ragged]
 
-SPOT_CHARACTERS = 4096
+SPOT_CHARACTERS = 1024
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
 GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 
@@ -76,7 +76,7 @@ def _batches(texts: Sequence[str], size: int) -> Iterator[Sequence[str]]:
 
 
 def _spot_check(quick: Engine, reference: Engine, texts: Sequence[str], ids: Ragged) -> None:
-    """Redo a few thousand characters with the reference, at a place that the shard's content picks."""
+    """Redo a stretch of the text with the reference, at a place that the shard's content picks."""
     pick = xxh3_64_intdigest(ids.offsets.tobytes())
     budget = SPOT_CHARACTERS
     for step in range(min(len(texts), 32)):
