@@ -1,11 +1,13 @@
 """What every benchmark shares: timing a whole process, and printing a table."""
 
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -37,22 +39,32 @@ def measure(command: Sequence[object], cwd: Path = ROOT, env: Mapping[str, str] 
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         start, peak = time.perf_counter(), 0
         words = [str(word) for word in command]
-        process = psutil.Popen(
+        process = subprocess.Popen(
             words, cwd=cwd, env={**os.environ, **COMPILED, **(env or {})}, stdout=out, stderr=errors
         )
-        while True:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
-                status = process.wait(0.05)
-                break
-        seconds = time.perf_counter() - start
+        root = psutil.Process(process.pid)
+        with ThreadPoolExecutor(1) as waiter:
+            ended = waiter.submit(lambda: (process.wait(), time.perf_counter() - start))
+            family = [root]
+            for turn in itertools.count():
+                with suppress(psutil.Error):
+                    # Finding the children reads all of /proc, too slow to do on every turn.
+                    family = [root, *root.children(recursive=True)] if turn % 5 == 0 else family
+                peak = max(peak, sum(map(_resident, family)))
+                if wait([ended], 0.05).done:
+                    break
+        status, seconds = ended.result()
         out.seek(0)
         errors.seek(0)
         if status:
             sys.exit(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
         return Measured(seconds, peak / 1e6, out.read())
+
+
+def _resident(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        return process.memory_info().rss
+    return 0
 
 
 def verdict(target: str, met: bool) -> str:

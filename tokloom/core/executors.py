@@ -24,6 +24,7 @@ T = TypeVar("T")
 _THREADED = ("torch", "tokenizers", "fastokens", "numba", "fsspec")
 # The workers are the parallelism: threads inside each would only fight over the cores.
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+_MALLOC = {-1: 2**25, -3: 2**23}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
 def cores() -> int:
@@ -88,6 +89,10 @@ class ProcessPool(ProcessPoolExecutor):
 def _start_worker(parent: int) -> None:
     os.environ.update(_ONE_THREAD)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # glibc would hand each image's memory back to the kernel, and fault it in again for the next.
+    with suppress(OSError, AttributeError):
+        for option, size in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, size)
     # The BLAS of numpy's wheels read the environment when it was imported, which was before a fork.
     with suppress(KeyError, OSError, AttributeError):
         numpy = ctypes.CDLL(sys.modules["numpy._core._multiarray_umath"].__file__)

@@ -14,6 +14,8 @@ from tokloom.vision.reading import placeholder
 
 # Round the images of a caption pair, these make the row that Jina Embeddings v4 gives its decoder.
 JINA_FRAME = ("<|im_start|>user\n", "Describe the image.<|im_end|>\n")
+# Loading a tokenizer takes longer than a small stage, and the stages of one run all need the same.
+_latest: dict[object, Any] = {}
 
 
 class Sizes(NamedTuple):
@@ -26,7 +28,9 @@ class Sizes(NamedTuple):
 
 
 class Layout:
-    def __init__(self, stores: Stores, vocabulary: Vocabulary, append_eos: bool) -> None:
+    def __init__(self, stores: Stores, vocabulary: Vocabulary, append_eos: bool, fresh: Any = None) -> None:
+        """`fresh` is a `stores.new_reference()` that the caller has no more use for."""
+        self._fresh = fresh
         self.stores, self.vocabulary = stores, vocabulary
         self.append_eos = append_eos and not adds_own_eos(stores.tokenizer)
         self._placeholders: dict[tuple[int, ...], Array] = {}
@@ -34,7 +38,14 @@ class Layout:
     @cached_property
     def reference(self) -> Any:
         """The `tokenizers.Tokenizer`, with the markers that were appended."""
-        reference = self.stores.new_reference()
+        encoding = self.stores.encoding
+        key = self.stores.tokenizer.sha256, encoding and encoding.layout, *self.vocabulary.appended
+        if (reference := _latest.get(key)) is None:
+            _latest.clear()
+            reference = _latest[key] = self._with_markers(self._fresh or self.stores.new_reference())
+        return reference
+
+    def _with_markers(self, reference: Any) -> Any:
         reference.add_special_tokens(list(self.vocabulary.appended))
         if self.stores.encoding:
             # A marker that is in the vocabulary as a mere word would not be matched whole.
@@ -131,8 +142,7 @@ class Layout:
 
         failed, owners = stores.encoded.reasons(), np.repeat(np.arange(len(kinds)), counts)
         bad = np.flatnonzero(np.isin(images.values, list(failed)))
-        reasons = dict.fromkeys(np.flatnonzero(lengths == 0).tolist(), "no tokens")
-        reasons |= {int(owners[at]): failed[int(images.values[at])] for at in bad} | tokens.reasons()
+        reasons = {int(owners[at]): failed[int(images.values[at])] for at in bad} | tokens.reasons()
         return Sizes(
             lengths, Ragged(np.column_stack([starts, starts + blocks]), slots.offsets), images, reasons
         )

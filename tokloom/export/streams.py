@@ -16,7 +16,7 @@ from tokloom.core.tables import table
 STREAM_FORMATS = ("bin", "llmc", "megatron")
 # One row for each document of a split's files, which leads from any position back to its record.
 INDEX = pa.schema([*list(ORIGINS)[:4], ("tokens", pa.int64())])
-INDEX_ROWS = 65536
+INDEX_ROWS = 4096
 LLMC_HEADER = 256  # int32s
 LLMC_TOKENS = 2**31 - 1  # its header counts them in an int32
 LLMC_MAGIC = {"uint16": (20240520, 1), "uint32": (20240801, 7)}

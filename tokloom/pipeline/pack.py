@@ -22,7 +22,7 @@ def pack(run: Run) -> str:
     settings, stores, sampled = run.settings.pack, Stores(run.out), run.store("sample").meta
     reference = stores.new_reference() if stores.encoding else None
     vocabulary = build_vocabulary(stores.tokenizer, reference, stores.encoding, stores.merges, settings)
-    layout = Layout(stores, vocabulary, settings.append_eos)
+    layout = Layout(stores, vocabulary, settings.append_eos, reference)
     if layout.append_eos and any(
         sum(shard.summary["kinds"][: Kind.CONVERSATION]) for shard in stores.records.shards
     ):
@@ -33,10 +33,12 @@ def pack(run: Run) -> str:
     _check_failures(run, stores, sizes.reasons, sampled["records"])
 
     with run.writer("pack") as writer:
-        dropped, figures = dict(sizes.reasons), {}
+        # An empty document without an EOS is not bad, but there is nothing of it to put in a row.
+        dropped, figures = dict.fromkeys(np.flatnonzero(sizes.lengths == 0).tolist(), "no tokens"), {}
+        dropped |= sizes.reasons
         mixed: list[dict[str, Any]] = []
         for at, split in enumerate(SPLITS):
-            members = np.flatnonzero(usable & (splits == at))
+            members = np.flatnonzero(usable & (sizes.lengths > 0) & (splits == at))
             planned = _plan(run, sizes, members)
             dropped |= planned.dropped
             if settings.mix and split == "train":
