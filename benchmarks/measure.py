@@ -36,6 +36,7 @@ def data_folder() -> Path:
 
 def measure(command: Sequence[object], cwd: Path = ROOT, env: Mapping[str, str] | None = None) -> Measured:
     """Run a command to its end, sampling its memory every 50 ms."""
+    os.sync()  # so that it does not pay for writing out what the command before it left
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
         start, peak = time.perf_counter(), 0
         words = [str(word) for word in command]
