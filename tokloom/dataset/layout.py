@@ -9,7 +9,6 @@ from tokloom.core.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.core.record import Kind
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import MARKERS, Vocabulary
-from tokloom.text.documents import adds_own_eos
 from tokloom.vision.reading import placeholder
 
 # Round the images of a caption pair, these make the row that Jina Embeddings v4 gives its decoder.
@@ -32,7 +31,7 @@ class Layout:
         """`fresh` is a `stores.new_reference()` that the caller has no more use for."""
         self._fresh = fresh
         self.stores, self.vocabulary = stores, vocabulary
-        self.append_eos = append_eos and not adds_own_eos(stores.tokenizer)
+        self.append_eos = append_eos and not stores.tokenizer.adds_own_eos
         self._placeholders: dict[tuple[int, ...], Array] = {}
 
     @cached_property

@@ -10,7 +10,6 @@ from tokloom.core.arrays import Array, Ragged, id_dtype
 from tokloom.core.record import ORIGINS, SPLITS, Kind
 from tokloom.core.tables import numbers, table
 from tokloom.dataset.examples import Dataset
-from tokloom.text.documents import adds_own_eos
 
 
 def by_split(documents: Ragged, origins: pa.Table, keep: Array) -> Iterator[tuple[str, Ragged, pa.Table]]:
@@ -33,7 +32,7 @@ def whole_documents(dataset: Dataset) -> Iterator[tuple[str, Ragged, pa.Table]]:
     dtype, images = id_dtype(dataset.vocabulary.size), dataset.image_entries.lengths
     for shard, span in enumerate(map(slice, stores.records.starts, stores.records.starts[1:])):
         kinds = numbers(stores.records.read(shard, "records.arrow")["kind"])
-        lacking = (kinds != Kind.CONVERSATION) & (not adds_own_eos(stores.tokenizer))
+        lacking = (kinds != Kind.CONVERSATION) & (not stores.tokenizer.adds_own_eos)
         ids = stores.tokens.ragged(shard, "ids")
         if images[span].any():
             records = range(span.start, span.stop)

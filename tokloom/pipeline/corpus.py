@@ -29,7 +29,7 @@ from tokloom.pipeline.survey import source_pieces
 from tokloom.pipeline.tokenise import LIBRARIES, TEXT_MEMORY, within_reach
 from tokloom.sources.choice import own_splits, splits_by_share, text_hashes
 from tokloom.sources.source import Piece, Source, open_source, read
-from tokloom.text.documents import BATCH_SIZE, adds_own_eos, tokenise_texts
+from tokloom.text.documents import BATCH_SIZE, tokenise_texts
 from tokloom.text.tokenizer import Loadable, saved_files
 
 
@@ -53,7 +53,7 @@ class Job:
     def eos(self) -> int | None:
         """The id to append to each document, if any."""
         tokenizer = self.loadable.tokenizer
-        if not self.append_eos or adds_own_eos(tokenizer):
+        if not self.append_eos or tokenizer.adds_own_eos:
             return None
         return tokenizer.need_eos("--eos-token", "pass --no-append-eos")
 

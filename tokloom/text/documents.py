@@ -7,7 +7,7 @@ import numpy as np
 
 from tokloom.core.arrays import Array, Ragged, id_dtype, offsets_of, ranges
 from tokloom.text.engines import encode
-from tokloom.text.tokenizer import Loadable, Tokenizer
+from tokloom.text.tokenizer import Loadable
 
 BATCH_SIZE = 1000
 
@@ -40,8 +40,3 @@ def tokenise_texts(
     for token in tokenizer.tail:
         ids = ids.append(token, np.ones(len(texts), bool))
     return Tokenised(ids, cut, notes)
-
-
-def adds_own_eos(tokenizer: Tokenizer) -> bool:
-    """T5, XLM-R and BERT end every text themselves, and a document is to have one end token, not two."""
-    return tokenizer.tail[-1:] == (tokenizer.eos_id,)

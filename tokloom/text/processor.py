@@ -10,7 +10,7 @@ from tokloom import __version__
 from tokloom.core.errors import UserError
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
-from tokloom.text.documents import adds_own_eos, tokenise_texts
+from tokloom.text.documents import tokenise_texts
 from tokloom.text.engines import Disagreement
 from tokloom.text.official import Keys
 from tokloom.text.resolve import resolve
@@ -54,7 +54,7 @@ class Processor:
             log.warning(f"{error}; the reference takes over")
             _distrusted.add(self.tokenizer)
             return self._encode(texts)
-        end = -1 if adds_own_eos(loadable.tokenizer) else None
+        end = -1 if loadable.tokenizer.adds_own_eos else None
         return [ids.entry(index)[:end].tolist() for index in range(len(texts))]
 
 

@@ -37,6 +37,11 @@ class Tokenizer(Struct, frozen=True):
     def pad_id(self) -> int:
         return self.special_ids.get("pad_token", self.eos_id or 0)
 
+    @property
+    def adds_own_eos(self) -> bool:
+        """T5, XLM-R and BERT end every text themselves, and a document is to have one end token, not two."""
+        return self.tail[-1:] == (self.eos_id,)
+
     def need_eos(self, key: str, without: str) -> int:
         if self.eos_id is None:
             raise UserError(f"the tokenizer names no end-of-text token; name one with {key}, or {without}")
