@@ -2,13 +2,17 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test lint bench templates
+.PHONY: repro test test-oldest lint bench templates
 
-repro: .venv/ready
+repro: .venv/pipeline
 	.venv/bin/dvc repro
 
 test: .venv/ready
 	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal
+
+# The tests again, on the lowest version of each dependency that pyproject.toml allows.
+test-oldest: .venv-oldest/ready
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -23,11 +27,24 @@ bench: .venv/ready .venv-peers/ready
 templates: .venv/ready
 	.venv/bin/python -m tokloom.cli.templates
 
-.venv/ready: pyproject.toml constraints.txt
+.venv/pipeline: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[demo,vbpe]"
+	touch $@
+
+.venv/ready: .venv/pipeline
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	@# The tests need only its reader of .idx files, not the GPU stack that it asks for.
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --no-deps megatron-core
+	touch $@
+
+# pip takes too long to find test tools that go with old versions.
+.venv-oldest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet uv
+	sed -n '/^dependencies/,/^all =/p' $< | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(@D)/bounds.txt
+	.venv-oldest/bin/uv pip install --quiet --native-tls --python $(@D) --constraint $(@D)/bounds.txt --editable ".[dev]"
+	.venv-oldest/bin/uv pip install --quiet --native-tls --python $(@D) --constraint constraints.txt --no-deps megatron-core
 	touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt

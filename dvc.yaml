@@ -16,7 +16,12 @@ stages:
     - tokloom/__init__.py
     - tokloom/core
     - tokloom/pipeline/run.py
+    - tokloom/pipeline/tokenise.py
     - tokloom/pipeline/validate.py
+    - tokloom/pipeline/vbpe.py
+    - tokloom/text
+    - tokloom/vbpe
+    - tokloom/vision
     - models
     params:
     - params.yaml: null
@@ -124,6 +129,7 @@ stages:
     - tokloom/core
     - tokloom/dataset
     - tokloom/export
+    - tokloom/packing
     - tokloom/pipeline/export.py
     - tokloom/pipeline/run.py
     - tokloom/text

@@ -12,6 +12,7 @@ sample:
   test_share: 0.0
   dedup: false               # keep only the first of exact duplicates
   max_rejected: 0.05         # share of bad records above which the run fails
+  own_splits: replace        # with a share set, the source's val and test: replace | keep
 
 tokenise:
   tokenizer: HuggingFaceTB/SmolVLM-256M-Instruct # a hub name, NAME@REVISION, or a folder in models/

@@ -15,7 +15,7 @@ ENTRIES = [[1, 2, 3], [], [4], list(range(50_000)), [5, 6]]
 
 @pytest.fixture
 def folder(tmp_path):
-    with StoreWriter(tmp_path / "store", "test") as writer:
+    with StoreWriter.replace(tmp_path / "store", "test") as writer:
         for part in (ENTRIES[:2], [], ENTRIES[2:]):
             writer.write_shard(len(part), Ragged.of(part, np.uint16).files("ids"))
     return tmp_path / "store"
@@ -35,12 +35,14 @@ def test_plain_numpy_and_json_read_a_store(folder):
     )
 
 
-def test_a_store_whose_writing_failed_is_no_store(folder):
-    with pytest.raises(ZeroDivisionError), StoreWriter(folder, "test") as writer:
-        writer.write_shard(1, Ragged.of([[1]], np.uint16).files("ids"))
-        raise ZeroDivisionError
+def test_a_store_whose_writing_failed_is_no_store_and_leaves_the_earlier_one(folder, tmp_path):
+    for target in (folder, tmp_path / "new"):
+        with pytest.raises(ZeroDivisionError), StoreWriter.replace(target, "test") as writer:
+            writer.write_shard(1, Ragged.of([[1]], np.uint16).files("ids"))
+            raise ZeroDivisionError
+    assert Store(folder).entry(0, "ids").tolist() == ENTRIES[0]
     with pytest.raises(UserError, match="not a finished result"):
-        Store(folder)
+        Store(tmp_path / "new")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import warnings
 
 import datasets
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import tiktoken
 from huggingface_hub import hf_hub_download
@@ -136,7 +137,7 @@ def test_megatron_reads_whole_documents_from_either_command(tmp_path, corpus, wi
     )
     keys = {
         "source": ".",
-        "pack": {"max_len": 8, "overflow": "drop", "append_eos": False},
+        "pack": {"max_len": 8, "overflow": "drop"},
         "sample__val_share": 0,
     }
     build(
@@ -165,6 +166,17 @@ def test_llmc_files_count_their_tokens_and_go_on_in_the_next_when_full(
         assert np.fromfile(file, np.int32, 256).tolist() == [20240520, 1, len(own), *[0] * 253]
         ids += own
     assert (ids, len(files)) == (flat(documents), -(-len(ids) // 5000))
+
+
+@pytest.mark.parametrize(
+    ("compression", "form"),
+    [("None", "arrow"), ("zstd", "arrow"), ("gzip", "parquet"), ("snappy", "parquet")],
+)
+def test_a_compression_alone_chooses_the_format_that_has_it(tmp_path, corpus, capsys, compression, form):
+    tokenise(corpus, tmp_path / "out", "--compression", compression)
+    (file,) = tmp_path.glob(f"out/train-*.{form}")
+    assert ("writing Parquet" in capsys.readouterr().err) == (form == "parquet")
+    assert form == "arrow" or pq.read_metadata(file).row_group(0).column(0).compression == compression.upper()
 
 
 def test_a_large_vocabulary_is_written_as_uint32(tmp_path, data, corpus):
@@ -243,7 +255,7 @@ def test_bad_lines_are_listed_and_too_many_fail(tmp_path, corpus, documents):
     [
         (["nothing", "out"], "no such file"),
         (["in", "in/out"], "another OUT"),
-        (["in", "out", "--compression", "gzip"], "arrow has no gzip"),
+        (["in", "out", "--compression", "gzip", "--output-format", "arrow"], "arrow has no gzip"),
         (["in", "out", "--text-field", "txt"], "--text-field"),
         (["in", "out", "--num-workers", "0"], "--num-workers"),
     ],
@@ -314,11 +326,5 @@ def test_empty_documents_without_an_end_token_are_dropped_but_are_not_bad(tmp_pa
     write_jsonl(tmp_path / "in/a.jsonl", [{"text": text} for text in ("", "Hello world", "")])
     build(tmp_path / "out", "corpus", data=tmp_path / "in", pack__append_eos=False, sample__val_share=0)
     assert [row["line"] for row in read_jsonl(tmp_path / "out/pack/dropped.jsonl")] == [1, 3]
-    assert np.fromfile(tmp_path / "out/export/bin/train.bin", np.uint16).tolist() == [
-        EOS,
-        15496,
-        995,
-        EOS,
-        EOS,
-    ]
+    assert np.fromfile(tmp_path / "out/export/bin/train.bin", np.uint16).tolist() == [15496, 995]
     main(["verify", str(tmp_path / "out")])

@@ -85,6 +85,21 @@ def test_without_tensors_and_without_a_folder_it_only_prints(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_shapes_lengths_and_the_frozen_check_are_printed_whether_or_not_tensors_are_saved(tmp_path):
+    flags = "run", "--sample-size", 10, "--text-max-length", 64
+    printed, saved = (
+        cli(*flags, *more, cwd=tmp_path).stdout for more in (["--no-save-tensors"], ["--out", "out"])
+    )
+    block = printed[printed.index("export:") : printed.index("not saved")]
+    assert block in saved
+    text, image = (
+        np.load(tmp_path / "out/text_attention_mask.npy").sum(1),
+        np.load(tmp_path / "out/img_lengths.npy"),
+    )
+    lengths = f"text {text[:5].tolist()}, image {image[:5].tolist()}"
+    assert all(words in block for words in ("(10, 64)", "(10, 256, 1176)", lengths, "encoders are frozen"))
+
+
 def test_text_and_patches_import_neither_torch_nor_transformers(tmp_path):
     script = (
         "import sys; from tokloom.cli.main import main; main(['run', '--out', 'out']); print(*sys.modules)"

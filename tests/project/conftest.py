@@ -12,6 +12,7 @@ def repository(tmp_path_factory):
     for name in ("tokloom", "stages", "models"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     names = ("pyproject.toml", "README.md", "LICENSE", "params.yaml", "dvc.yaml", ".gitignore", ".dvcignore")
+    names += "Makefile", "constraints.txt"
     (folder / ".dvc").mkdir()
     for name in (*names, ".dvc/config", ".dvc/.gitignore"):
         shutil.copy(ROOT / name, folder / name)

@@ -17,19 +17,28 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
-def test_the_readmes_commands_run(tmp_path):
+def test_the_readmes_commands_run_in_their_order_in_a_fresh_clone(tmp_path, repository):
+    """All but `make test`, which would run this test again. This environment stands in for it."""
+    command("git", "clone", "--quiet", repository, clone := tmp_path / "clone")
     setting_up, jobs = blocks("sh")
-    targets = re.findall(r"^make (\w+)", setting_up, re.MULTILINE)
-    planned = command("make", "--dry-run", *targets, cwd=ROOT).stdout
-    assert "dvc repro" in planned and "pytest" in planned
-
-    (tmp_path / ".venv/bin").mkdir(parents=True)
-    (tmp_path / ".venv/bin/activate").touch()
-    command("bash", "-ec", jobs, cwd=tmp_path)
-    assert len(list(tmp_path.glob("intermediate/*/report.html"))) == 4
-    assert (tmp_path / "intermediate/corpus/export/bin/train.bin").stat().st_size
+    assert "make test" in setting_up
+    env = {"MAKEFLAGS": "", "PIP_NO_COMPILE": "0", "DVC_SITE_CACHE_DIR": str(tmp_path / "site")}
+    command("bash", "-ec", setting_up.replace("make test", "make --dry-run test") + jobs, cwd=clone, env=env)
+    installed = {path.name for path in clone.glob(".venv/lib/*/site-packages/*")}
+    assert "dvc" in installed and not installed & {
+        "torch",
+        "pytest",
+        "moto",
+        "playwright",
+        "datasets",
+        "dask",
+    }
+    assert "[dev]" in command("make", "--dry-run", "test", cwd=clone).stdout
+    assert len(list(clone.glob("intermediate/*/report.html"))) == 4
+    assert (clone / "intermediate/corpus/export/bin/train.bin").stat().st_size
     (loading,) = blocks("python")
-    assert "torch.Size([1, 8192])" in command(sys.executable, "-c", loading, cwd=tmp_path).stdout
+    assert "torch.Size([1, 8192])" in command(sys.executable, "-c", loading, cwd=clone).stdout
+    assert "up to date" in command(clone / ".venv/bin/dvc", "status", cwd=clone, env=env).stdout
 
 
 def test_the_readmes_commands_for_your_own_data_run(tmp_path, data):

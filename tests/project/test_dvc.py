@@ -117,7 +117,7 @@ def test_an_edited_caption_or_edited_text_code_encodes_no_image(project):
         ("text_max_len: 128", "text_max_len: -1", "text_max_len: expected", True),
         ("seed: 42", "sede: 42", "did you mean seed?", True),
         ("tokenizer: HuggingFaceTB/SmolVLM-256M-Instruct", "tokenizer: stages", "DVC could not track", True),
-        ("tokenizer: HuggingFaceTB/SmolVLM-256M-Instruct", "tokenizer: no such/name", "cannot load", False),
+        ("tokenizer: HuggingFaceTB/SmolVLM-256M-Instruct", "tokenizer: no such/name", "cannot load", True),
         ("source: captions.jsonl", "source: missing.jsonl", "missing.jsonl", False),
     ],
 )

@@ -8,6 +8,7 @@ import yaml
 
 import tokloom
 from tests.runs import ROOT, cli, command, tree, write_jsonl
+from tokloom.core.code import installed_pin
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_a_project_inside_a_repository_runs_and_overwrites_nothing(tmp_path, tex
     (folder / "tokloom.version").write_text("0.0.1\n")
     assert "tokloom init --upgrade" in command("dvc", "repro", cwd=folder, status=255).stderr
     cli("init", "--upgrade", cwd=folder)
-    assert (folder / "tokloom.version").read_text() == f"{tokloom.__version__}\n"
+    assert (folder / "tokloom.version").read_text() == f"{installed_pin()}\n"
     stages = yaml.safe_load((folder / "dvc.yaml").read_text())["stages"]
     assert all("tokloom.version" in stage["deps"] for stage in stages.values())
 

@@ -6,7 +6,8 @@ import pytest
 import yaml
 
 from tests.runs import ROOT
-from tokloom.cli.templates import DVCIGNORE, GITIGNORE, params_yaml, project_files
+from tokloom.cli.ignores import DVCIGNORE, gitignore_lines
+from tokloom.cli.templates import params_yaml, project_files
 from tokloom.core.config import build_settings, read_config
 from tokloom.core.settings import PRESETS, Settings
 
@@ -16,7 +17,7 @@ STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
 def test_this_repositorys_pipeline_is_the_template():
     for name, text in project_files(Settings(), pinned=False).items():
         assert name == "params.yaml" or (ROOT / name).read_text() == text, f"{name}: run `make templates`"
-    assert set(GITIGNORE) <= set((ROOT / ".gitignore").read_text().splitlines())
+    assert set(gitignore_lines("data/demo")) <= set((ROOT / ".gitignore").read_text().splitlines())
     assert set(DVCIGNORE) <= set((ROOT / ".dvcignore").read_text().splitlines())
 
 

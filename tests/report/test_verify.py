@@ -8,7 +8,8 @@ import pytest
 
 from tests.report.conftest import write_mixed, write_texts
 from tests.runs import GPT2, build, write_jsonl, write_photo
-from tokloom.core.store import Store, describe, read_manifest, seal, shard_file
+from tokloom.core.manifest import read_manifest, seal, shard_file
+from tokloom.core.store import Store, describe
 from tokloom.pipeline.verify import verify
 
 FORMATS = ("arrow", "parquet", "bin", "llmc", "megatron")

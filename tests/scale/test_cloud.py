@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from tests.runs import cli, tree
+from tests.runs import cli, tree, write_jsonl
 from tests.scale.support import finish, paused, redone, the_error
+from tokloom.core.settings import SourceSettings
+from tokloom.pipeline.corpus import open_corpus
 
 boto3 = pytest.importorskip("boto3")
 server = pytest.importorskip("moto.server")
@@ -74,7 +76,7 @@ def between(corpus, source, out):
 
 def test_tokenise_from_s3_to_s3_gives_the_local_bytes_and_refuses_a_second_run(tmp_path, s3, corpus):
     words = between(corpus, "s3://bucket/data", "s3://bucket/out")
-    with paused(words, ("_install", 1), tmp_path) as process:
+    with paused(words, ("publish", 1), tmp_path) as process:
         assert "manifest.json" not in s3.tree("out")
         assert "another tokloom run" in the_error(cli(*words, cwd=tmp_path, status=2).stderr)
         finish(process)
@@ -117,3 +119,15 @@ def test_wrong_or_no_credentials_give_one_clear_error(tmp_path, s3, corpus):
             assert "s3://bucket/" in error and "credentials" in error
     finally:
         s3.check_credentials(False)
+
+
+@pytest.mark.parametrize("pattern", ["**", "**/*.jsonl", "*", "a/**", "*/b", "**/b/*", "a/*.jsonl", "[at]*"])
+def test_a_glob_on_s3_takes_the_files_that_it_takes_on_a_disk(tmp_path, s3, pattern):
+    for name in ("top.jsonl", "a/one.jsonl", "a/b/two.jsonl", "a/b/c/three.jsonl", "d/b/four.jsonl"):
+        body = write_jsonl(tmp_path / name, [{"text": name}]).read_bytes()
+        s3.client.put_object(Bucket="bucket", Key=f"nested/{name}", Body=body)
+    s3.client.put_object(Bucket="bucket", Key="nested/a/", Body=b"")  # a folder, as the console makes one
+    local, remote = (
+        open_corpus(f"{top}/{pattern}", SourceSettings()) for top in (tmp_path, "s3://bucket/nested")
+    )
+    assert remote.files == local.files

@@ -23,18 +23,17 @@ from tests.scale.support import (
     started,
     the_error,
 )
-from tokloom.core.store import read_manifest
+from tokloom.core.manifest import read_manifest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="takes a run's children for its workers")
 
 PATCHES = {"save_tensors": True, "image_max_len": 16}
 CODES = {"encode__encoder": "codes", "encode__codebook_size": 16, "image_max_len": 16, "vbpe__num_merges": 8}
-# Sixteen kills, and four where there are merges to learn. `remove` is mostly the end of the earlier result.
+# Sixteen kills, and four where there are merges to learn. The last `publish` is that of the whole result.
 KILLS = [
     (
         PATCHES,
-        2 * ("sample", "tokenise", "pack", "export", "report", "_swap")
-        + ("encode", "_write_top", "_swap", "remove"),
+        2 * ("sample", "tokenise", "pack", "export", "report") + ("encode", "_write_top") + 4 * ("publish",),
     ),
     (CODES, 2 * ("encode", "vbpe")),
 ]
@@ -64,11 +63,11 @@ def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_never_looks_who
     assert old != new
 
     draw, refused = random.Random(0), 0
-    counts["_swap"] = 24  # its renames; the rest is `remove`
     for trial, step in enumerate(steps):
         out = tmp_path / str(trial) / "out"
         shutil.copytree(tmp_path / "old/out", out)
-        with paused(words, (step, draw.randint(1, counts[step])), out.parent) as process:
+        first = counts[step] - len(new) if step == "publish" else 1
+        with paused(words, (step, draw.randint(first, counts[step])), out.parent) as process:
             kill(process)
         visible_stores_are_whole(out, old, new)
         try:
@@ -80,7 +79,7 @@ def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_never_looks_who
         build(out, **keys)
         assert tree(out) == new, step
         assert not list(out.rglob(".*"))
-    assert bool(refused) == ("_swap" in steps)
+    assert bool(refused) == ("publish" in steps)
 
 
 def test_tokenise_killed_twice_gives_the_same_bytes_and_redoes_no_finished_shard(tmp_path, corpus):
@@ -128,9 +127,12 @@ def test_ctrl_c_ends_with_one_line_and_the_next_run_carries_on(tmp_path, job):
 
 def test_ctrl_c_while_a_result_is_replaced_does_not_lock_the_user_out(tmp_path, captions):
     build(tmp_path / "out", **captions.keys, seed=1)
-    with paused(captions.words, ("_swap", 6), tmp_path) as process:
+    shutil.copytree(tmp_path / "out", tmp_path / "counted/out")
+    nearly_done = operations(captions.words, tmp_path / "counted")["publish"] - 30
+    with paused([*captions.words, "-Sruntime.work_dir=empty"], ("publish", nearly_done), tmp_path) as process:
         process.send_signal(signal.SIGINT)
         finish(process, 130)
+    assert not (tmp_path / "out/pack/manifest.json").exists()
     build(tmp_path / "out", **captions.keys)
     assert tree(tmp_path / "out") == captions.expected
 
@@ -167,7 +169,7 @@ def test_a_full_disk_gives_one_error_and_spoils_nothing(tmp_path, job, room):
     [
         ("corpus", after_shards(3), lambda data: write_jsonl(data / "00.jsonl", documents(99, 20))),
         ("corpus", after_shards(3), lambda data: (data / "29.jsonl").unlink()),
-        ("captions", ("_write_records", 1), lambda data: write_jsonl(data / "captions.jsonl", [])),
+        ("captions", ("create", 2), lambda data: write_jsonl(data / "captions.jsonl", [])),
         ("captions", ("tokenise", 1), lambda data: write_photo(data / "150.jpg", 999)),
     ],
     ids=["a file already read", "a file removed", "the captions", "an image"],

@@ -121,18 +121,16 @@ def cached(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def test_damaged_cache_entries_are_rebuilt_even_if_damaged_through_the_output(tmp_path, captions):
+def test_damaged_cache_entries_are_rebuilt_and_a_damaged_output_costs_none(tmp_path, captions):
     build(out := tmp_path / "out", **captions.keys)
-    linked = out / "encode/00000.values.npy"
-    entries = [path for path in sorted(tmp_path.glob(".work/*/*/values.npy")) if not path.samefile(linked)]
-    assert linked.stat().st_nlink == 2
-    flip(linked)
+    entries = sorted(tmp_path.glob(".work/*/*/values.npy"))
+    flip(out / "encode/00000.values.npy")
     flip(entries[0])
     flip(entries[1].with_name("shard.json"))
     entries[2].write_bytes(b"")
     entries[3].unlink()
     entries[4].with_name("shard.json").write_bytes(b"")
-    assert redone(build(out, **captions.keys))[0] == 6
+    assert redone(build(out, **captions.keys))[0] == 5
     assert tree(out) == captions.expected
     assert redone(build(out, **captions.keys))[0] == 0
 

@@ -109,7 +109,7 @@ def test_llava_pads_and_counts_tokens_as_its_processor(tmp_path):
 def test_the_picture_of_tiles_is_the_whole_image(tiny):
     encoder, image = encoder_for("pixels", tiny("smolvlm")), noise(256, 128)
     (entry,) = encoder.encode([saved(image)])
-    assert np.array_equal(picture(encoder.encoding, *entry, ""), image)
+    assert np.array_equal(picture(encoder.encoding, *entry, None), image)
 
 
 def test_pixels_import_neither_torch_nor_transformers(photos):

@@ -35,7 +35,7 @@ def stage(tmp_path):
             path.write_bytes(content)
             fields = (hashlib.sha256(content).hexdigest(), splits[number] if splits else 0, path.name)
             rows.append(dict(zip(IMAGES.names, (*fields, *Image.open(path).size), strict=True)))
-        with StoreWriter(tmp_path / "out/sample/images", "sample/images") as writer:
+        with StoreWriter.replace(tmp_path / "out/sample/images", "sample/images") as writer:
             for start in range(0, len(rows), 2):
                 table = pa.Table.from_pylist(rows[start : start + 2], IMAGES)
                 writer.write_shard(len(table), {"images.arrow": table})
@@ -102,7 +102,9 @@ def test_the_codebook_is_fitted_on_the_training_split_alone(stage):
     images = [noise(32, 32, seed) for seed in range(3)]
     settings = {"image_max_len": 16, "encode": {"encoder": "codes", "codebook_size": 64}}
     _, store, encoding = stage(list(map(saved, images)), splits=[0, 1, 0], **settings)
-    rebuilt = [picture(encoding, store.entry(n, "values"), (1, 4, 4), store.folder) for n in range(3)]
+    rebuilt = [
+        picture(encoding, store.entry(n, "values"), (1, 4, 4), store.array("codebook.npy")) for n in range(3)
+    ]
     assert [np.array_equal(*pair) for pair in zip(rebuilt, images, strict=True)] == [True, False, True]
     assert "reused 3 of 3" in stage(list(map(saved, images)), splits=[0, 2, 0], **settings)[0]
     with pytest.raises(UserError, match="no image is in the training split"):

@@ -35,15 +35,17 @@ def run(arguments: argparse.Namespace) -> None:
     if freed is None:
         raise UserError(f"{folder}: a run is using it; wait until that has ended")
     if arguments.tokenizers:
-        files.remove(files.user_cache() / "tokenizers")
+        from tokloom.text.resolve import forget_tokenizers
+
+        forget_tokenizers()
     say(f"removed {freed / 1e6:,.1f} MB from {folder}")
 
 
 def _projects_cache() -> str:
-    from tokloom.core.config import read_config
+    from tokloom.core.config import read_mapping
 
     params = Path("params.yaml")
-    runtime = read_config(params).get("runtime") if params.exists() else None
+    runtime = read_mapping(params).get("runtime") if params.exists() else None
     named = runtime.get("work_dir") if isinstance(runtime, dict) else None
     root = next((folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / ".dvc").is_dir()), None)
     return str(named or (".work" if root is None or Path(".work").is_dir() else root / ".work"))

@@ -13,6 +13,7 @@ from tokloom.core.settings import (
     Compression,
     Documents,
     Fields,
+    OwnSplits,
     RuntimeSettings,
     SampleSettings,
     SourceSettings,
@@ -34,11 +35,27 @@ def add_commands(commands: Commands) -> None:
     add("out", metavar="OUT", help="a folder, or a URL such as s3://bucket/folder")
     add("--val-share", type=share, default=0.0, help="share of documents for val")
     add("--test-share", type=share, default=0.0, help="share of documents for test")
+    add(
+        "--own-splits",
+        default="keep",
+        choices=get_args(OwnSplits),
+        help="with a share: keep the source's val and test (default), or replace them",
+    )
     add("--max-rejected", type=share, default=0.05, help="share of bad records above which it fails (0.05)")
-    add("--output-format", default="arrow", choices=("arrow", "parquet", "bin", "llmc", "megatron"))
-    add("--compression", default="none", choices=get_args(Compression), help="for parquet; arrow has zstd")
-    add("--max-seq-length", type=positive, default=2048, help="tokens in a row of arrow or parquet (2048)")
-    add("--chunk-size", type=positive, default=10_000, help="documents in an arrow or parquet file (10,000)")
+    add(
+        "--output-format",
+        choices=("arrow", "parquet", "bin", "llmc", "megatron"),
+        help="default: arrow, or parquet with gzip or snappy",
+    )
+    add(
+        "--compression",
+        type=str.lower,
+        default="none",
+        choices=get_args(Compression),
+        help="for parquet; arrow has zstd",
+    )
+    add("--max-seq-length", type=positive, help="tokens in a row of arrow or parquet (2048)")
+    add("--chunk-size", type=positive, help="documents in an arrow or parquet file (10,000)")
     add("--mode", default="hybrid", choices=list(MODES), help="all cores, one process, or the least memory")
     add("--batch-size", type=positive, help="documents in a tokenizer call")
     add("--scheduler", metavar="ADDRESS", help="a Dask scheduler's address, or local")
@@ -87,7 +104,7 @@ def _job(arguments: argparse.Namespace) -> "Job":
     from tokloom.pipeline.corpus import Job, open_corpus
     from tokloom.text.resolve import FLAGS, resolve
 
-    source = open_corpus(arguments.input, _reading(arguments))
+    source = open_corpus(arguments.input, _reading(arguments), _runtime(arguments, None).max_memory_gb)
     found = "; ".join(f"{key} {value}" for key, value in source.found.items())
     log.info(f"{arguments.input}: {plural(len(source.files), 'file')}, {source.size / 1e6:,.1f} MB; {found}")
     settings = TokeniseSettings(
@@ -111,15 +128,32 @@ def _runtime(arguments: argparse.Namespace, workers: int | None, **more: str | N
     return RuntimeSettings(workers or "auto", memory, more.get("scheduler"), more.get("work_dir"))
 
 
+def _output_format(arguments: argparse.Namespace) -> str:
+    from tokloom.core.rules import COMPRESSIONS, check_compression
+
+    chosen: str = arguments.output_format or "arrow"
+    if not arguments.output_format and arguments.compression not in COMPRESSIONS["arrow"]:
+        chosen = "parquet"
+        log.info(f"writing Parquet, since Arrow has no {arguments.compression} (--output-format)")
+    check_compression("--compression", arguments.compression, chosen)
+    for flag, value in (
+        ("--max-seq-length", arguments.max_seq_length),
+        ("--chunk-size", arguments.chunk_size),
+    ):
+        if value and chosen not in COMPRESSIONS:
+            log.warning(f"{flag} is for arrow and parquet; {chosen} holds whole documents end to end")
+    return chosen
+
+
 def tokenise(arguments: argparse.Namespace) -> None:
     from dataclasses import replace
 
     from tokloom.cli.progress import progress, totals
-    from tokloom.core.config import check_compression
+    from tokloom.pipeline.corpus import Job
     from tokloom.pipeline.corpus_run import Checkpoints, tokenise_corpus
     from tokloom.pipeline.status import Status
 
-    check_compression("--compression", arguments.compression, arguments.output_format)
+    output_format = _output_format(arguments)
     if arguments.val_share + arguments.test_share >= 1:
         raise UserError("--val-share and --test-share leave nothing to train on; keep their sum below 1")
     location = files.absolute(arguments.input)
@@ -134,11 +168,16 @@ def tokenise(arguments: argparse.Namespace) -> None:
         workers = arguments.num_workers
     job = replace(
         _job(arguments),
-        sample=SampleSettings(arguments.val_share, arguments.test_share, max_rejected=arguments.max_rejected),
-        output_format=arguments.output_format,
+        sample=SampleSettings(
+            arguments.val_share,
+            arguments.test_share,
+            max_rejected=arguments.max_rejected,
+            own_splits=arguments.own_splits,
+        ),
+        output_format=output_format,
         compression=arguments.compression,
-        max_seq_length=arguments.max_seq_length,
-        chunk_size=arguments.chunk_size,
+        max_seq_length=arguments.max_seq_length or Job.max_seq_length,
+        chunk_size=arguments.chunk_size or Job.chunk_size,
         batch_size=arguments.batch_size or batch_size,
         files_per_shard=arguments.checkpoint_interval,
     )

@@ -8,12 +8,10 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokloom import __version__
 from tokloom.cli.arguments import Commands, add_settings, data_and_source, settings_from
 from tokloom.core.errors import TokloomError, UserError, missing_extra
 from tokloom.core.settings import DEMO, Settings
@@ -30,25 +28,30 @@ def add_commands(commands: Commands) -> None:
     )
     add_settings(parser, config=False)
     parser.add_argument(
-        "--upgrade", action="store_true", help="move a project's pin to the installed version"
+        "--upgrade", action="store_true", help="bring a project's files and pin up to the installed tokloom"
     )
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tokloom.cli.templates import DVCIGNORE, GITIGNORE, project_files
-    from tokloom.pipeline.run import PIN
+    from tokloom.cli.ignores import write_ignores
+    from tokloom.cli.templates import project_files
+    from tokloom.core.code import PIN, installed_pin
+    from tokloom.core.config import read_config
 
     folder = arguments.folder
     pin = folder / PIN
     if arguments.upgrade:
-        if not pin.exists():
-            raise UserError(f"{pin}: not found, so this is no tokloom project; name the project's folder")
-        pin.write_text(f"{__version__}\n")
-        return say(f"pinned {folder} to tokloom {__version__}")
+        from tokloom.cli.upgrade import upgrade
+
+        if arguments.changes or arguments.data or arguments.preset != "captions":
+            raise UserError(
+                "--upgrade changes no value, so it takes no -S, --data or --preset; edit params.yaml"
+            )
+        return say("\n".join(upgrade(folder)))
 
     settings = _settings(arguments, folder.absolute())
-    contents = project_files(settings, pinned=True) | {PIN: f"{__version__}\n"}
+    contents = project_files(settings, pinned=True) | {PIN: f"{installed_pin()}\n"}
     there = [name for name in contents if os.path.lexists(folder / name)]
     if not pin.exists() and (
         foreign := [name for name in there if contents[name] and "__init__" not in name]
@@ -65,13 +68,11 @@ def run(arguments: argparse.Namespace) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(contents[name], encoding="utf-8")
     _start_repositories(folder)
-    # `dvc exp run` would commit any data that Git does not ignore.
-    inside = not Path(settings.data).is_absolute() and Path(settings.data).parts[0] != "data"
-    _add_lines(folder / ".gitignore", [*GITIGNORE, *([f"/{settings.data}/"] if inside else [])])
-    _add_lines(folder / ".dvcignore", DVCIGNORE)
+    # The project's own data folder, which a second `init` is not told.
+    write_ignores(folder, read_config(folder / "params.yaml").get("data", DEMO))
 
     if "params.yaml" in there:
-        say(f"{folder} is a tokloom project already; its files are unchanged")
+        say(f"{folder} is a tokloom project already; params.yaml and dvc.yaml are unchanged")
     else:
         source = settings.sources[0].path
         say(f"wrote a {arguments.preset} project in {folder}, reading {source} in {settings.data}")
@@ -129,10 +130,3 @@ def _start_repositories(folder: Path) -> None:
         call(sys.executable, "-m", "dvc", "init", "--quiet", *([] if top == here else ["--subdir"]))
         for key in ("core.analytics", "core.check_update"):
             call(sys.executable, "-m", "dvc", "config", key, "false")
-
-
-def _add_lines(path: Path, lines: Iterable[str]) -> None:
-    old = path.read_bytes() if path.exists() else b""
-    new = [line.encode() + b"\n" for line in lines if line.encode() not in old.splitlines()]
-    with open(path, "ab") as file:
-        file.writelines([b"\n" if new and old and not old.endswith(b"\n") else b"", *new])

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tokloom.cli.arguments import Commands, add_settings, data_and_source, settings_from
 from tokloom.core import files
+from tokloom.core.errors import UserError
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import say
 
@@ -49,6 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     given = {key: getattr(arguments, key) for key in (*(key for key, _ in FLAGS.values()), "save_tensors")}
     if given["data"] and Path(given["data"]).is_file():
+        if given["source.path"]:
+            raise UserError("--data names a file, which is then the source; give its folder, or no --source")
         given["data"], given["source.path"] = data_and_source(Path(given["data"]))
     settings = settings_from(
         arguments, *(f"{key}={value}" for key, value in given.items() if value is not None)
@@ -63,7 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
             settings = replace(settings, runtime=replace(settings.runtime, work_dir=work))
         else:
             out = arguments.out or _new_folder()
-        stack.callback(_remove_if_empty, out)
+        if not (arguments.out and arguments.out.exists()):
+            stack.callback(files.remove_if_empty, out)
         for summary in run_all(stack.enter_context(Run.open(settings, out, _demo(settings)))):
             say(summary)
     if not only_print:
@@ -76,13 +80,7 @@ def _demo(settings: Settings) -> Path | None:
         return None
     from tokloom.pipeline.demo import build_demo
 
-    folder = files.user_cache() / DEMO
-    with files.locked(folder.parent, wait=60), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        build_demo(fresh := Path(scratch, "demo"))
-        # Left alone if it is the same, since another run may be reading it.
-        if not folder.is_dir() or files.tree_digest(folder) != files.tree_digest(fresh):
-            files.remove(folder)
-            fresh.rename(folder)
+    build_demo(folder := files.user_cache() / DEMO)
     return folder
 
 
@@ -95,8 +93,3 @@ def _new_folder() -> Path:
             (folder := Path(stem if number == 1 else f"{stem}-{number}")).mkdir()
             break
     return folder
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 import yaml
 
-from tokloom.core.code import ROOT, imported_files
+from tokloom.core.code import PIN, ROOT, imported_files
 from tokloom.core.settings import DEMO, SHAPING, Settings
-from tokloom.pipeline.run import PIN
 
 
 class Stage(NamedTuple):
@@ -67,20 +66,6 @@ PLOTS = {
     "merges": {"x": "merges", "y": "tokens_per_image", "title": "Visual BPE compression"},
 }
 
-GITIGNORE = (
-    "__pycache__/",
-    "/.work/",
-    "/dvc_plots/",
-    "/data/",
-    "/models/*",
-    "!/models/.gitkeep",
-    "/intermediate/*",
-    "!/intermediate/metrics.json",
-    "!/intermediate/plots/",
-    "/intermediate/plots/padding/",
-)
-DVCIGNORE = ("__pycache__", ".DS_Store")
-
 COMMENTS = {
     "data": "the folder DVC tracks; every input lies under it",
     "source": "a file, folder or glob in it, or auto; or a list of them",
@@ -93,6 +78,7 @@ COMMENTS = {
     "sample.val_share": "both 0: the source's own splits, else all train",
     "sample.dedup": "keep only the first of exact duplicates",
     "sample.max_rejected": "share of bad records above which the run fails",
+    "sample.own_splits": "with a share set, the source's val and test: replace | keep",
     "tokenise.tokenizer": "a hub name, NAME@REVISION, or a folder in models/",
     "tokenise.prefix": "put before each caption or document",
     "tokenise.eos_token": "null is the tokenizer's own",

@@ -9,7 +9,7 @@ from typing import Any
 
 from tokloom.cli.arguments import Commands, natural, positive, share
 from tokloom.core.errors import UserError
-from tokloom.core.terminal import printable
+from tokloom.core.terminal import log, printable
 
 # The parameter that each flag sets.
 KEYS = {
@@ -130,6 +130,10 @@ def _dataset(args: Namespace) -> None:
 
 def _parameters(flags: dict[str, Any]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
+    # Being-VL's command lines always give a dtype, so with a codebook it is only reported.
+    if not flags["model_path"] and flags["torch_dtype"] != "float32":
+        log.warning("--torch_dtype is for a VQ-GAN; a codebook works in whole numbers")
+        flags = flags | {"torch_dtype": None}
     # As for PyTorch's loaders, no workers means this process alone.
     for flag, value in (flags | ({"num_workers": 1} if flags["num_workers"] == 0 else {})).items():
         if flag in KEYS and value is not None:

@@ -1,9 +1,14 @@
-"""The work cache: one folder for each finished shard, named by its key."""
+"""The work cache: one folder for each finished shard, named by its key.
+
+Each folder holds a receipt that lists its files. Only what a receipt lists is ever removed.
+"""
 
 import hashlib
 import math
 import os
 import re
+import uuid
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,22 +17,32 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tokloom.core import files
-from tokloom.core.store import Content, Shard, serialise
+from tokloom.core.manifest import Shard
+from tokloom.core.store import Content, serialise
 
 RECEIPT = "shard.json"
-# Only names of this form are ever removed.
-_ENTRY = re.compile(r"[0-9a-f]{40}")
+_KEY = re.compile(r"[0-9a-f]{40}")
+_PENDING = re.compile(r"\.[0-9a-f]{32}\.receipt")  # of a shard that is being written
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # what a kill leaves of `files.write_bytes`
 
 
 class Entry(NamedTuple):
-    name: str
-    size: int
+    key: str
+    sizes: dict[str, int]  # of each file in its folder
     used: float
 
 
 def default_folder() -> str:
     """Under DVC it is found through DVC_ROOT, so that queued and temporary experiments share it."""
     return os.path.join(os.environ.get("DVC_ROOT", "."), ".work")
+
+
+def is_entry(folder: str) -> bool:
+    """Whether a folder is a shard of some work cache."""
+    above, _, key = folder.rpartition("/")
+    if not above.endswith("/shards") or not _KEY.fullmatch(key):
+        return False
+    return bool(_written(folder, [RECEIPT] if files.is_url(folder) else os.listdir(folder)))
 
 
 class Cache:
@@ -41,29 +56,38 @@ class Cache:
     def get(self, key: str) -> Shard | None:
         """The shard kept under a key, unless it is absent or any byte of it has changed."""
         path = self.path(key)
+        if (shard := _read_receipt(f"{path}/{RECEIPT}")) is None:
+            return None
         try:
-            checksum, _, receipt = files.read_bytes(f"{path}/{RECEIPT}").partition(b"\n")
-            if checksum != hashlib.sha256(receipt).hexdigest().encode():
-                return None
-            shard = msgspec.json.decode(receipt, type=Shard)
             if any(files.sha256(f"{path}/{name}") != file.sha256 for name, file in shard.files.items()):
                 return None
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return None
         with suppress(OSError):
             os.utime(path)
         return shard
 
     def put(self, key: str, entries: int, contents: Mapping[str, Content], summary: dict[str, Any]) -> Shard:
-        """Keep a shard. Each file appears whole and the receipt last, so writers of one key cannot clash."""
-        described = {}
-        for name, content in contents.items():
-            data, described[name] = serialise(content)
-            files.write_bytes(f"{self.path(key)}/{name}", data)
+        """Keep a shard. Each file appears whole, so writers of one key cannot clash."""
+        path = self.path(key)
+        serialised = {name: serialise(content) for name, content in contents.items()}
+        described = {name: file for name, (_, file) in serialised.items()}
         receipt = msgspec.json.encode(Shard(entries, described, summary))
-        checksum = hashlib.sha256(receipt).hexdigest().encode()
-        files.write_bytes(f"{self.path(key)}/{RECEIPT}", checksum + b"\n" + receipt)
+        # The receipt comes first, so that what a kill leaves can be removed. An object store cannot
+        # rename it afterwards, and need not: `get` checks every file.
+        pending = f"{path}/{RECEIPT if files.is_url(path) else f'.{uuid.uuid4().hex}.receipt'}"
+        files.write_bytes(pending, hashlib.sha256(receipt).hexdigest().encode() + b"\n" + receipt)
+        for name, (data, _) in serialised.items():
+            files.write_bytes(f"{path}/{name}", data)
+        if not files.is_url(path):
+            os.replace(pending, f"{path}/{RECEIPT}")
         return msgspec.json.decode(receipt, type=Shard)
+
+    def remove(self, key: str, names: Collection[str]) -> None:
+        """Remove these files of an entry, and its folder if nothing else is in it."""
+        for name in names:
+            files.remove(f"{self.path(key)}/{name}")
+        files.remove_if_empty(self.path(key))
 
     def trim(self, limit: float, keep: Collection[str] = ()) -> int | None:
         """Remove the longest unused entries, but none in `keep`, until `limit` bytes are left.
@@ -76,25 +100,50 @@ class Cache:
             if not alone:
                 return None
             entries = sorted(self._entries(), key=lambda entry: entry.used)
-            total, removed = sum(entry.size for entry in entries), 0
+            total, removed = sum(sum(entry.sizes.values()) for entry in entries), 0
             for entry in entries:
-                if entry.name not in keep and (total - removed > limit or not limit):
-                    files.remove(self.path(entry.name))
-                    removed += entry.size
+                if entry.key in keep or (limit and total - removed <= limit):
+                    continue
+                # Sizes are all that is needed of most entries, so a receipt is read only now.
+                if names := _written(self.path(entry.key), entry.sizes):
+                    self.remove(entry.key, names)
+                    removed += sum(entry.sizes[name] for name in names)
             return removed
 
     def _entries(self) -> Iterator[Entry]:
         if not files.is_url(self.folder):
             for folder in Path(self.folder).iterdir():
-                if _ENTRY.fullmatch(folder.name) and folder.is_dir():
-                    size = sum(file.stat().st_size for file in os.scandir(folder))
-                    yield Entry(folder.name, size, folder.stat().st_mtime)
+                if _KEY.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+                    sizes = {
+                        file.name: file.stat(follow_symlinks=False).st_size for file in os.scandir(folder)
+                    }
+                    yield Entry(folder.name, sizes, folder.stat().st_mtime)
             return
-        system, root = files.filesystem(self.folder)
-        found: dict[str, Entry] = {}
-        for path, info in system.find(root, detail=True).items():
-            name = path.removeprefix(root).strip("/").partition("/")[0]
-            if _ENTRY.fullmatch(name):
-                written = info["LastModified"].timestamp() if "LastModified" in info else 0.0
-                found[name] = Entry(name, info["size"] + (found[name].size if name in found else 0), written)
-        yield from found.values()
+        by_key: dict[str, dict[str, int]] = defaultdict(dict)
+        written: dict[str, float] = {}
+        for path, info in files.files_below(self.folder).items():
+            key, _, name = path.partition("/")
+            if _KEY.fullmatch(key):
+                by_key[key][name] = info["size"]
+                written[key] = info["LastModified"].timestamp() if "LastModified" in info else 0.0
+        yield from (Entry(key, sizes, written[key]) for key, sizes in by_key.items())
+
+
+def _read_receipt(path: str) -> Shard | None:
+    try:
+        checksum, _, receipt = files.read_bytes(path).partition(b"\n")
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    if checksum != hashlib.sha256(receipt).hexdigest().encode():
+        return None
+    return msgspec.json.decode(receipt, type=Shard)
+
+
+def _written(folder: str, present: Collection[str]) -> list[str]:
+    """Those of the names in an entry's folder that tokloom wrote, with the receipts last."""
+    receipts, listed = [], set[str]()
+    for name in present:
+        if (name == RECEIPT or _PENDING.fullmatch(name)) and (shard := _read_receipt(f"{folder}/{name}")):
+            receipts.append(name)
+            listed |= shard.files.keys()
+    return [*(name for name in present if name in listed or _PARTIAL.fullmatch(name)), *receipts]

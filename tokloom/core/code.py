@@ -6,7 +6,11 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from tokloom import __version__
+from tokloom.core.files import tree_digest
+
 ROOT = Path(__file__).resolve().parents[2]
+PIN = "tokloom.version"  # in a user's project, where it stands for the code in each stage's deps
 _IMPORT = re.compile(
     r"^\s*(?:from (tokloom[\w.]*) import (\([^)]*\)|.*)|import (tokloom[\w.]*))", re.MULTILINE
 )
@@ -49,3 +53,9 @@ def fingerprint(module_file: str, libraries: tuple[str, ...]) -> dict[str, str]:
     code = hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
     names = ("numpy", "pyarrow", "msgspec", *libraries)
     return {"tokloom code": code, **{name: version(name) for name in names}}
+
+
+@cache
+def installed_pin() -> str:
+    """The version with a digest of the package's files: two installs from Git can share a version."""
+    return f"{__version__}+{tree_digest(ROOT / 'tokloom')[:12]}"

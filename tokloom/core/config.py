@@ -1,5 +1,6 @@
 """Settings from a preset, a file and KEY=VALUE changes, each refused with its key if it is wrong."""
 
+import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -10,10 +11,10 @@ import msgspec
 import yaml
 from msgspec import inspect as types
 
+from tokloom.core.dvc_file import used_names
 from tokloom.core.errors import UserError, nearest
-from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Compression, Settings
-
-COMPRESSIONS = {"parquet": ("none", "gzip", "snappy", "zstd"), "arrow": ("none", "zstd")}
+from tokloom.core.rules import check_together
+from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Settings
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,7 +54,48 @@ def read_text(path: Path) -> str:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The keys of a YAML or JSON file, checked one by one."""
+    """tokloom's keys in a YAML or JSON file, each checked. Only a project's params.yaml may hold others."""
+    values = read_mapping(path)
+    try:
+        if path.name == "params.yaml" and path.with_name("dvc.yaml").is_file():
+            values = _without_users_keys(values, path.with_name("dvc.yaml"))
+        if not values:
+            raise UserError("holds none of tokloom's parameters; write some, such as `data: FOLDER`")
+        return dict(_checked(values, types.type_info(Settings), ""))
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _without_users_keys(values: dict[str, Any], pipeline: Path) -> dict[str, Any]:
+    """A key is the user's if a stage reads it, or if it looks like none of tokloom's."""
+    known = Settings.__struct_fields__
+    suspects = {
+        name: meant for name in values if name not in known and (meant := _resembles(name, values[name]))
+    }
+    for name in sorted(suspects.keys() - used_names(read_mapping(pipeline)), key=str) if suspects else ():
+        raise UserError(
+            f"{name}: unknown key; did you mean {suspects[name]}? If it is your own, list it in the `params` "
+            "of your stage in dvc.yaml"
+        )
+    return {name: value for name, value in values.items() if name in known}
+
+
+def _resembles(name: object, value: Any) -> str | None:
+    """The key that a top-level one may be meant for: misspelt, or outside its section."""
+    keys, word = _keys(types.type_info(Settings)), str(name).lower().replace("-", "_")
+    if not isinstance(value, dict):
+        inner = [key for key in keys if "." in key and (word == key or key.endswith(f".{word}"))]
+        if inner and word not in Settings.__struct_fields__:
+            return inner[0]
+    for key in difflib.get_close_matches(word, Settings.__struct_fields__, cutoff=0.6):
+        same_keys = isinstance(value, dict) and value and all(f"{key}.{inner}" in keys for inner in value)
+        if same_keys or difflib.SequenceMatcher(a=word, b=key).ratio() >= 0.75:
+            return key
+    return None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML or JSON file of keys and values."""
     text = read_text(path)
     try:
         try:
@@ -70,10 +112,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: not a YAML or JSON file; save it as UTF-8 text") from error
     if not isinstance(values, dict | None):
         raise UserError(f"{path}: expected lines of `key: value`, as in params.yaml")
-    try:
-        return dict(_checked(values or {}, types.type_info(Settings), ""))
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
+    return values or {}
 
 
 def parse_change(change: str) -> dict[str, Any]:
@@ -103,14 +142,8 @@ def build_settings(preset: str = "captions", layers: Iterable[Mapping[str, Any]]
     by_data = DEMO_PRESETS.get(preset, {}) if given.get("data", DEMO) == DEMO else {"source": "auto"}
     values = _checked(_merged(PRESETS[preset], by_data, given), types.type_info(Settings), "")
     settings = msgspec.convert(values, Settings)
-    _check_together(settings)
+    check_together(settings)
     return settings
-
-
-def check_compression(key: str, compression: Compression, form: str) -> None:
-    allowed = COMPRESSIONS.get(form, ("none",))
-    if compression not in allowed:
-        raise UserError(f"{key}: {form} has no {compression}; use {' or '.join(allowed)}, or write parquet")
 
 
 def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -202,46 +235,3 @@ def _wording(kind: types.Type) -> str:
         case types.StructType():
             return f"keys from {', '.join(field.name for field in kind.fields)}"
     return "null"
-
-
-def _check_together(settings: Settings) -> None:
-    """Refuse values that are each valid, but cannot hold at once."""
-    sample, encode, vbpe, pack = settings.sample, settings.encode, settings.vbpe, settings.pack
-    codes = encode.encoder == "codes"
-    rules = [
-        (not settings.sources, "source: the list is empty; name a file, a folder or auto"),
-        (
-            sample.val_share + sample.test_share >= 1,
-            "sample.val_share and sample.test_share leave nothing to train on; keep their sum below 1",
-        ),
-        (
-            encode.encoder in ("pixels", "features") and not encode.model,
-            f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches",
-        ),
-        (
-            encode.lazy and encode.encoder in ("features", "codes"),
-            f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false",
-        ),
-        (
-            encode.codebook and (encode.model or not codes),
-            "encode.codebook: it serves only encode.encoder: codes without an encode.model; set it to null",
-        ),
-        (
-            (vbpe.num_merges or vbpe.merges) and not codes,
-            "vbpe: merges are made of codes; set encode.encoder: codes, or vbpe.num_merges: 0",
-        ),
-        (
-            "being_vl" in settings.export.formats and not codes,
-            "export.formats: being_vl holds codes; set encode.encoder: codes",
-        ),
-        (
-            pack.mix and (len(pack.mix) != len(settings.sources) or not sum(pack.mix)),
-            f"pack.mix: give one share for each entry of `source` ({len(settings.sources)}), not all 0",
-        ),
-    ]
-    for broken, message in rules:
-        if broken:
-            raise UserError(message)
-    for form in settings.export.formats:
-        if form in COMPRESSIONS:
-            check_compression("export.compression", settings.export.compression, form)

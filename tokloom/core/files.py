@@ -95,12 +95,20 @@ def exists(path: Location) -> bool:
         return bool(system.exists(inner))
 
 
+def size(path: Location) -> int | None:
+    """A file's size; None if there is nothing, or a folder."""
+    if not is_url(path):
+        return os.path.getsize(path) if os.path.isfile(path) else None
+    with _remote(path) as (system, inner):
+        return int(system.size(inner)) if system.isfile(inner) else None
+
+
 def revision(path: Location) -> object:
     """Something that changes whenever the file does; None if there is no such file."""
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, NotADirectoryError):
         if not is_url(path):
             status = os.stat(path)
-            return status.st_size, status.st_mtime_ns
+            return status.st_ino, status.st_size, status.st_mtime_ns
         with _remote(path) as (system, inner):
             return system.ukey(inner)
     return None
@@ -136,27 +144,50 @@ def move(source: Path, target: Location) -> None:
         source.replace(target)
 
 
-def link(source: Location, target: Path) -> None:
-    """Give a file a second name, or a copy where the two cannot share storage."""
-    # Writing through an old name would also change every file that shares its storage.
-    target.unlink(missing_ok=True)
-    if not is_url(source):
-        with suppress(OSError):
-            return os.link(source, target)
-    with open_file(source) as reader, open(target, "wb") as writer:
-        return shutil.copyfileobj(reader, writer, 2**20)
+def copy(source: Location, target: Path) -> None:
+    """Never a hard link: an edit of one result would then change the work cache and every other result."""
+    if is_url(source):
+        with _remote(source) as (system, inner):
+            system.get_file(inner, str(target))
+    else:
+        shutil.copyfile(source, target)
 
 
 def remove(path: Location) -> None:
-    """Remove a file or a folder, if it is there."""
-    with suppress(FileNotFoundError):
+    """Remove a file, if it is there; never a folder."""
+    with suppress(FileNotFoundError, NotADirectoryError):
         if is_url(path):
             with _remote(path) as (system, inner):
-                system.rm(inner, recursive=True)
-        elif os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        else:
+                system.rm_file(inner)
+        elif os.path.islink(path) or not os.path.isdir(path):
             os.unlink(path)
+
+
+def remove_if_empty(folder: Location) -> None:
+    with suppress(OSError):
+        os.rmdir(folder)
+
+
+def remove_scratch(folder: Location) -> None:
+    """Remove a folder with all that it holds. Only for one that tokloom made for its own temporary files."""
+    with suppress(FileNotFoundError):
+        if is_url(folder):
+            with _remote(folder) as (system, inner):
+                system.rm(inner, recursive=True)
+        else:
+            shutil.rmtree(folder)
+
+
+def files_below(url: Location) -> dict[str, dict[str, Any]]:
+    """What the storage says of each file below a URL, at any depth, by its path from there."""
+    with _remote(url) as (system, root):
+        listed = system.find(root, detail=True)
+    prefix = f"{root.rstrip('/')}/"
+    return {
+        path.removeprefix(prefix): info
+        for path, info in listed.items()
+        if path.startswith(prefix) and info["type"] == "file" and not path.endswith("/")
+    }
 
 
 def sha256(path: Location) -> str:

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from xxhash import xxh3_128_hexdigest
 
-from tokloom.core import streams
+from tokloom.core import columnar, streams
 from tokloom.core.errors import RecordError
 from tokloom.core.streams import MAX_MEMBER, Cursor, Unreadable
 
@@ -178,6 +178,7 @@ class _Cells:
 
     def __init__(self, path: str) -> None:
         self.path, self.column, self.first = path, "", 0
+        self.is_large = os.path.getsize(path) > columnar.SMALL_FILE
         self.batch: Any = ()
         self.batches: Iterator[tuple[int, Any]] = iter(())
 
@@ -185,7 +186,7 @@ class _Cells:
         number, column, *keys = map(unquote, member.split("/"))
         row = int(number)
         if column != self.column or not self.first <= row < self.first + self.NEAR:
-            self.column, self.first, self.batch, self.batches = column, 0, (), self._from(row)
+            self.column, self.first, self.batch, self.batches = column, 0, (), _column(self.path, column, row)
         while row >= self.first + len(self.batch):
             self.first, self.batch = next(self.batches, (0, ()))
             if not len(self.batch):
@@ -198,6 +199,8 @@ class _Cells:
             raise KeyError(member)
         return value if isinstance(value, bytes) else _from_base64(value.partition(",")[2].encode())
 
-    def _from(self, row: int) -> Iterator[tuple[int, Any]]:
-        with open(self.path, "rb") as file:
-            yield from streams.batches(file, [self.column], row)
+
+def _column(path: str, name: str, row: int) -> Iterator[tuple[int, Any]]:
+    """Not a method: a generator that held its owner would keep the pages until a garbage collection."""
+    with open(path, "rb") as file:
+        yield from columnar.batches(file, [name], row)

@@ -7,6 +7,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 SPLITS = ("train", "val", "test")
+TRAIN, VAL, TEST = range(len(SPLITS))
 
 
 class Kind(IntEnum):

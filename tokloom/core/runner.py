@@ -3,11 +3,12 @@
 import hashlib
 import inspect
 import itertools
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -15,18 +16,19 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import msgspec
 
 from tokloom.core import files
-from tokloom.core.cache import Cache, default_folder
+from tokloom.core.cache import RECEIPT, Cache, default_folder
 from tokloom.core.code import fingerprint
 from tokloom.core.errors import TokloomError, first_line
 from tokloom.core.executors import Needs, ProcessPool, cores, dask_client
+from tokloom.core.manifest import Shard
+from tokloom.core.memory import PROCESS_BYTES, SHARD_BYTES, check_fits
 from tokloom.core.settings import RuntimeSettings
-from tokloom.core.store import Content, Shard, read_file
+from tokloom.core.store import Content, read_file
+from tokloom.core.streams import forget_cursors
 from tokloom.core.terminal import log, plural
 
 T = TypeVar("T")
 
-PROCESS_BYTES = 120 * 2**20  # a process with its libraries
-SHARD_BYTES = 50 * 2**20  # the least that a worker must have for its shard to be worth starting
 RESTARTS = 2  # of a pool whose worker died, without a shard finishing in between
 CLUSTER_AHEAD = 1024  # calls handed to a cluster at a time
 PROGRESS_SECONDS = 5.0
@@ -38,6 +40,7 @@ class Task(NamedTuple):
     key: Any
     args: tuple[Any, ...]
     memory: int = 0  # bytes that the call needs, roughly
+    oversized: str = ""  # names a very long record in it, for which the call may need the whole memory
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class Result(NamedTuple):
     folder: str
     reused: bool
     notes: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return self.folder.rpartition("/")[2]
 
     def read(self, name: str) -> Any:
         return read_file(f"{self.folder}/{name}")
@@ -81,7 +88,7 @@ class Runner:
         self.runtime, self.reuse, self.keep, self.progress = runtime, reuse and keep, keep, progress
         self.cache = Cache(runtime.work_dir or default_folder())
         self.remote = runtime.scheduler is not None
-        self.workers = cores() if runtime.workers == "auto" else runtime.workers
+        self.workers = self._wanted = cores() if runtime.workers == "auto" else runtime.workers
         self._elsewhere = runtime.scheduler not in (None, "local")  # the memory is then Dask's to manage
         self._tally = Tally()
         self._said: set[str] = set()
@@ -91,6 +98,9 @@ class Runner:
         self.reserve(0)
 
     def __enter__(self) -> Self:
+        if "DVC_ROOT" in os.environ and not self.runtime.work_dir and not os.path.lexists(default_folder()):
+            # DVC's root may lie above the project, and so above its .gitignore.
+            files.write_bytes(f"{default_folder()}/.gitignore", b"*\n")
         self._lock.enter_context(files.locked(self.cache.folder, shared=True, wait=600))
         return self
 
@@ -100,22 +110,42 @@ class Runner:
         if kind is None:
             self.cache.trim(self.runtime.work_max_gb * 2**30)
 
-    def reserve(self, resident: int) -> None:
-        """From now on each worker also holds this many bytes, such as a tokenizer; keep as many as fit."""
-        memory, each = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES, PROCESS_BYTES + resident
-        fitting = max(1, memory // (each + SHARD_BYTES))
+    def reserve(self, resident: int, reader: int = 0) -> None:
+        """From now on each worker also holds `resident` bytes, such as a tokenizer; keep as many as fit.
+
+        `reader` is what this process holds meanwhile.
+        """
+        memory = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES - reader
+        each, self._resident = PROCESS_BYTES + resident, resident
+        fitting = min(max(1, memory // (each + SHARD_BYTES)), self._wanted)
         if not self._elsewhere:
             limit = f"{self.runtime.max_memory_gb:g} GB of memory"
-            if resident and memory < resident + SHARD_BYTES:
+            if resident and not reader and memory < resident + SHARD_BYTES:
                 least = (each + SHARD_BYTES) / 2**30
                 self._warn(
                     f"one process alone needs about {least:.1f} GB here, more than the {limit} allowed"
                 )
             if fitting < self.workers:
-                log.info(f"using {fitting} of {self.workers} workers, to keep within {limit}")
+                log.info(f"using {fitting} of {self._wanted} workers, to keep within {limit}")
+            if fitting != self.workers:
                 self._stop_workers()
                 self.workers = fitting
         self._spare = memory - self.workers * each
+
+    @contextmanager
+    def reading(self, reader: int, *, in_workers: bool) -> Iterator[None]:
+        """In the block this process, and perhaps each worker, holds a file's reader of `reader` bytes."""
+        if not reader or self._elsewhere:
+            yield
+            return
+        before = self._resident
+        self._stop_workers()
+        self.reserve(reader if in_workers or self.remote else before, reader)
+        yield
+        # Only a worker's end frees what it keeps open.
+        self._stop_workers()
+        forget_cursors()
+        self.reserve(before)
 
     def take_tally(self) -> Tally:
         """How many shards were mapped and reused since the last call."""
@@ -137,11 +167,11 @@ class Runner:
         """
         needs = self._needs(function, libraries)
 
-        def call(number: int, task: Task) -> tuple[Callable[[], Result], int]:
+        def call(number: int, task: Task) -> tuple[Callable[[], Result], Task]:
             # Two equal tasks must not share files that are removed after the first.
             key = [function.__name__, needs.versions, task.key, None if self.keep else number]
             name = hashlib.sha256(msgspec.json.encode(key, order="deterministic")).hexdigest()[:40]
-            return partial(_execute, function, task.args, self.cache, name, self.reuse), task.memory
+            return partial(_execute, function, task.args, self.cache, name, self.reuse), task
 
         calls, last = itertools.starmap(call, enumerate(tasks)), time.monotonic()
         for done, result in enumerate(self._run(calls, needs, in_process), 1):
@@ -154,12 +184,12 @@ class Runner:
                 log.info(f"{function.__name__.strip('_').replace('_', ' ')}: {plural(done, 'shard')} done")
             yield result
             if not self.keep:
-                files.remove(result.folder)
+                self.cache.remove(result.key, [*result.shard.files, RECEIPT])
 
     def spread(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         """`map(function, items)` on the workers, for small results that are not worth keeping."""
         needs = self._needs(function.func if isinstance(function, partial) else function, ())
-        return self._run(((partial(function, item), 0) for item in items), needs, False)
+        return self._run(((partial(function, item), Task(None, ())) for item in items), needs, False)
 
     def _needs(self, function: Callable[..., Any], libraries: tuple[str, ...]) -> Needs:
         versions = fingerprint(inspect.getfile(function), libraries)
@@ -170,25 +200,43 @@ class Runner:
             self._said.add(note)
             log.warning(note)
 
-    def _run(self, calls: Iterator[tuple[Callable[[], T], int]], needs: Needs, here: bool) -> Iterator[T]:
-        first = list(itertools.islice(calls, 2))
-        calls = itertools.chain(first, calls)
-        if not first or (not self.remote and (here or self.workers == 1 or len(first) == 1)):
-            yield from (work() for work, _ in calls)
+    def _run(self, calls: Iterator[tuple[Callable[[], T], Task]], needs: Needs, here: bool) -> Iterator[T]:
+        calls = map(self._checked, calls)
+        first = deque(itertools.islice(calls, 2))
+        alone = not first or (not self.remote and (here or self.workers == 1 or len(first) == 1))
+        # Popped, since a task holds its shard's text.
+        calls = itertools.chain((first.popleft() for _ in range(len(first))), calls)
+        if alone:
+            yield from (self._here(*call) for call in calls)
             return
         flying: deque[_Flight[T]] = deque()
         try:
-            for work, memory in calls:
-                while flying and self._must_wait(flying, memory):
+            for work, task in calls:
+                needs_all = task.oversized and task.memory > self._spare and not self.remote
+                while flying and (needs_all or self._must_wait(flying, task.memory)):
                     yield self._land(flying)
+                if needs_all:
+                    yield self._here(work, task)
+                    continue
                 guarded = partial(needs.run, work)
-                flying.append(_Flight(guarded, memory, self._submit(guarded)))
+                flying.append(_Flight(guarded, task.memory, self._submit(guarded)))
             while flying:
                 yield self._land(flying)
         except Exception:
             # The caller may start afresh, and must not find the workers busy with what nobody wants.
             self._stop_workers()
             raise
+
+    def _checked(self, call: tuple[Callable[[], T], Task]) -> tuple[Callable[[], T], Task]:
+        if (task := call[1]).oversized and not self._elsewhere:
+            needed = task.memory + self._resident
+            check_fits(needed, self.runtime.max_memory_gb, task.oversized, "split it into shorter records")
+        return call
+
+    def _here(self, work: Callable[[], T], task: Task) -> T:
+        if task.oversized and task.memory > self._spare:
+            self._stop_workers()
+        return work()
 
     def _must_wait(self, flying: "deque[_Flight[Any]]", memory: int) -> bool:
         if flying[0].future.done() or len(flying) >= (CLUSTER_AHEAD if self._elsewhere else 4 * self.workers):

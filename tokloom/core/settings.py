@@ -12,6 +12,7 @@ Name = Annotated[str, Meta(min_length=1)]
 
 Documents = Literal["auto", "file", "line", "paragraph", "separator"]
 Strategy = Literal["pad", "fixed", "greedy", "binpack", "balanced", "best", "concat"]
+OwnSplits = Literal["replace", "keep"]
 Overflow = Literal["drop", "split"]
 ExportFormat = Literal["parquet", "arrow", "bin", "llmc", "megatron", "being_vl"]
 Compression = Literal["none", "gzip", "snappy", "zstd"]
@@ -61,6 +62,7 @@ class SampleSettings(Section, frozen=True):
     test_share: Share = 0.0
     dedup: bool = False
     max_rejected: Share = 0.05
+    own_splits: OwnSplits = "replace"
 
 
 class TokeniseSettings(Section, frozen=True):
@@ -149,7 +151,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "corpus": {
         **_WHOLE,
         "source": "corpus.jsonl",
-        "sample": {"val_share": 0.01},
+        "sample": {"val_share": 0.01, "own_splits": "keep"},
         "tokenise": {"tokenizer": "openai-community/gpt2"},
         "pack": {"strategy": "concat", "overflow": "split"},
         "export": {"formats": ["bin"]},
@@ -165,7 +167,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         **_WHOLE,
         "source": "conversations.json",
         "image_max_len": 1024,
-        "sample": {"val_share": 0.1},
+        "sample": {"val_share": 0.1, "own_splits": "keep"},
         "encode": {"encoder": "codes"},
         "vbpe": {"num_merges": 8192},
         "export": {"formats": ["being_vl"]},
@@ -176,3 +178,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 DEMO_PRESETS: dict[str, dict[str, Any]] = {
     "vbpe": {"encode": {"codebook_size": 256}, "vbpe": {"num_merges": 512}},
 }
+
+
+def usual_values(section: str, key: str) -> set[Any]:
+    """A parameter's default and its values in the presets: those that need not be the user's choice."""
+    presets = (*PRESETS.values(), *DEMO_PRESETS.values())
+    default = getattr(getattr(Settings(), section), key)
+    return {preset.get(section, {}).get(key, default) for preset in presets} | {default}

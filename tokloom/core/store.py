@@ -3,60 +3,40 @@
 import bisect
 import hashlib
 import io
-import mmap
+import os
+import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-from msgspec import Struct, field
 
 from tokloom.core import files
 from tokloom.core.arrays import Array, Ragged, offsets_of
-from tokloom.core.errors import DamagedError, UserError, first_line
+from tokloom.core.errors import DamagedError, TokloomError, UserError, first_line
 from tokloom.core.files import Location
+from tokloom.core.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    File,
+    Manifest,
+    Shard,
+    read_manifest,
+    seal,
+    shard_file,
+)
+from tokloom.core.publish import publish, staging
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-OPEN_FILES = 96  # per store: each mapping holds a descriptor, and a process may have only 1,024
+MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count as this process's memory
+SMALL_FILE = 2**16  # quicker to read than to map
+CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
 
 # An array for a .npy file, a table for an .arrow file, or any file's bytes.
 Content: TypeAlias = Array | pa.Table | bytes
-
-
-class File(Struct, frozen=True, omit_defaults=True):
-    sha256: str
-    size: int
-    dtype: str | None = None
-    shape: tuple[int, ...] | None = None
-
-
-class Shard(Struct, frozen=True, omit_defaults=True):
-    """Consecutive entries. Shard 7's file `ids.npy` lies in the store as `00007.ids.npy`."""
-
-    entries: int
-    files: dict[str, File]
-    summary: dict[str, Any] = field(default_factory=dict)
-
-
-class Manifest(Struct, frozen=True):
-    format_version: int
-    kind: str
-    meta: dict[str, Any]
-    files: dict[str, File]  # those that belong to no shard, by their path in the store
-    shards: list[Shard]
-
-
-def shard_file(shard: int, name: str) -> str:
-    return f"{shard:05d}.{name}"
-
-
-def to_json(value: Any) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
 
 
 def serialise(content: Content) -> tuple[bytes, File]:
@@ -85,59 +65,58 @@ def describe(path: Path) -> File:
 def read_file(path: Location) -> Any:
     """The array of a .npy file or the table of an .arrow file, memory-mapped if it is large and local."""
     try:
-        with files.open_file(path) as file:
-            small = files.is_url(path) or Path(path).stat().st_size < 2**16
-            data = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return _parse(path, files.read_bytes(path) if files.is_url(path) else _map(path)[0])
+    except FileNotFoundError:
+        raise _damaged(path, "it is missing") from None
+
+
+def _map(path: Location) -> tuple[Any, os.stat_result]:
+    """A file's bytes and its status. Unlike one of Python's `mmap`, the mapping holds no file descriptor."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_size < SMALL_FILE:
+            return file.read(), status
+        # The path could name another file by now; the descriptor cannot.
+        with pa.memory_map(f"/dev/fd/{file.fileno()}") as mapped:
+            return mapped.read_buffer(), status
+
+
+def _parse(path: Location, data: Any) -> Any:
+    try:
         if not str(path).endswith(".npy"):
             return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
         header = io.BytesIO(data[:4096])
         np.lib.format.read_magic(header)
         shape, _, dtype = np.lib.format.read_array_header_1_0(header)
         return np.frombuffer(data, dtype, offset=header.tell()).reshape(shape)
+    except MemoryError:
+        raise
     except Exception as error:  # numpy's header parser alone raises four unrelated kinds
-        reason = "it is missing" if isinstance(error, FileNotFoundError) else first_line(error)
-        raise DamagedError(f"{path}: cannot be read ({reason}); rebuild it, or run `dvc checkout`") from error
+        raise _damaged(path, first_line(error)) from error
 
 
-def seal(manifest: Manifest) -> bytes:
-    """A manifest's file. Its last key is the digest of the rest, so that damage to it shows too."""
-    body = msgspec.to_builtins(manifest)
-    return to_json({**body, "sha256": hashlib.sha256(to_json(body)).hexdigest()})
-
-
-def read_manifest(folder: Location) -> Manifest:
-    path = f"{folder}/{MANIFEST}"
-    try:
-        raw = files.read_bytes(path)
-    except (FileNotFoundError, NotADirectoryError):
-        raise UserError(
-            f"{path}: not found, so this is not a finished result; run the pipeline, or `dvc pull`"
-        ) from None
-    try:
-        body = msgspec.json.decode(raw, type=dict[str, Any])
-        version = body.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UserError(
-                f"{path}: format version {version} is newer than this tokloom reads ({FORMAT_VERSION}); "
-                "upgrade tokloom"
-            )
-        manifest = msgspec.convert(body, Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DamagedError(f"{path}: not a tokloom manifest ({error}); rebuild it") from error
-    if seal(manifest) != raw:
-        raise DamagedError(f"{path}: changed since it was written; rebuild it, or run `dvc checkout`")
-    return manifest
+def _damaged(path: Location, reason: str) -> DamagedError:
+    return DamagedError(f"{path}: cannot be read ({reason}); rebuild it, or run `dvc checkout`")
 
 
 class Store:
-    """Reads a finished store. Its files are opened when they are first needed."""
+    """Reads a finished store, as it was when it was opened.
+
+    Files are opened when they are first needed, which may be days later. One that may have been written
+    since is hashed, and refused unless it is the manifest's. Any other costs one more `stat`.
+    """
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
+        self._revision = files.revision(f"{folder}/{MANIFEST}")
+        self._opened_at = time.time_ns() - CLOCK_TICK
         self.manifest = read_manifest(folder)
+        with suppress(OSError):
+            self._opened_at = max(self._opened_at, os.stat(f"{folder}/{MANIFEST}").st_ctime_ns)
         self.meta, self.shards = self.manifest.meta, self.manifest.shards
         self.starts: list[int] = offsets_of([shard.entries for shard in self.shards]).tolist()
         self._open: OrderedDict[str, Any] = OrderedDict()
+        self._hashed: dict[str, tuple[int, int]] = {}  # the inode and ctime at which a file was found right
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -164,12 +143,71 @@ class Store:
 
     def read(self, shard: int, name: str) -> Any:
         """One of a shard's arrays or tables."""
-        path = self.path(shard, name)
-        content = self._open.pop(path, None)
-        self._open[path] = content = read_file(path) if content is None else content
-        if len(self._open) > OPEN_FILES:
+        return self._content(shard_file(shard, name), self.shards[shard].files.get(name))
+
+    def array(self, name: str) -> Array:
+        """A .npy file that belongs to no shard."""
+        array: Array = self._content(name, self.manifest.files.get(name))
+        return array
+
+    def text(self, name: str) -> str:
+        """A text file that belongs to no shard."""
+        return str(self._bytes(name, self.manifest.files.get(name)), "utf-8")
+
+    def open(self, name: str) -> BinaryIO:
+        """A reader of a file that is too large to map or hash, or is in object storage."""
+        try:
+            file = files.open_file(f"{self.folder}/{name}")
+        except FileNotFoundError:
+            raise self._changed(name, "it is missing") from None
+        if not self._is_current() and self._was_replaced():
+            file.close()
+            raise self._changed(name, "it has changed")
+        return file
+
+    def _content(self, name: str, listed: File | None) -> Any:
+        content = self._open.pop(name, None)
+        if content is None:
+            content = _parse(f"{self.folder}/{name}", self._bytes(name, listed))
+        self._open[name] = content
+        if len(self._open) > MAPPED_FILES:
             self._open.popitem(last=False)
         return content
+
+    def _bytes(self, name: str, listed: File | None) -> Any:
+        if listed is None:
+            raise self._changed(name, "the manifest does not list it")
+        try:
+            data, status = _map(f"{self.folder}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._changed(name, "it is missing") from None
+        if status.st_size != listed.size:
+            raise self._changed(name, f"{status.st_size:,} bytes where the manifest says {listed.size:,}")
+        # A run removes the manifest before it replaces a file. DVC and editors do not, but they leave a time.
+        untouched = status.st_ctime_ns <= self._opened_at and self._is_current()
+        stamp = status.st_ino, status.st_ctime_ns
+        if not untouched and self._hashed.get(name) != stamp:
+            if hashlib.sha256(data).hexdigest() != listed.sha256:
+                raise self._changed(name, "its SHA-256 is not the manifest's")
+            self._hashed[name] = stamp
+        return data
+
+    def _is_current(self) -> bool:
+        return files.revision(f"{self.folder}/{MANIFEST}") == self._revision
+
+    def _was_replaced(self) -> bool:
+        try:
+            return read_manifest(self.folder) != self.manifest
+        except TokloomError:
+            return True
+
+    def _changed(self, name: str, reason: str) -> TokloomError:
+        if self._was_replaced():
+            return UserError(
+                f"{self.folder}: this result was replaced or removed after it was opened; open it again, "
+                "and give a new run another folder while this one is being read"
+            )
+        return _damaged(f"{self.folder}/{name}", reason)
 
     def ragged(self, shard: int, name: str) -> Ragged:
         return Ragged(self.read(shard, f"{name}.npy"), self.read(shard, f"{name}_offsets.npy"))
@@ -194,7 +232,7 @@ class Store:
 
 
 class StoreWriter:
-    """Replaces a folder with a new store, which exists for readers once the block ends without error."""
+    """Fills an empty folder with a store's files, and lists them for its manifest."""
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder, self.kind = folder, kind
@@ -202,33 +240,44 @@ class StoreWriter:
         self.files: dict[str, File] = {}
         self.shards: list[Shard] = []
 
-    def __enter__(self) -> Self:
-        files.remove(self.folder / MANIFEST)
-        files.remove(self.folder)
-        self.folder.mkdir(parents=True)
-        return self
+    @classmethod
+    @contextmanager
+    def create(cls, folder: Path, kind: str) -> Iterator["StoreWriter"]:
+        """In a folder that no reader knows. The manifest is written when the block ends without error."""
+        folder.mkdir(exist_ok=True)
+        yield (writer := cls(folder, kind))
+        (folder / MANIFEST).write_bytes(seal(writer.manifest))
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> None:
-        if kind is None:
-            files.write_bytes(self.folder / MANIFEST, seal(self.manifest))
+    @classmethod
+    @contextmanager
+    def replace(cls, target: Location, kind: str) -> Iterator["StoreWriter"]:
+        """Publishes the store when the block ends without error. Until then the earlier one stays."""
+        with staging(target) as folder:
+            with cls.create(folder, kind) as writer:
+                yield writer
+            publish(folder, target, kind)
+
+    def inner(self, name: str) -> AbstractContextManager["StoreWriter"]:
+        """A store inside this one, which is published with it."""
+        return self.create(self.folder / name, f"{self.kind}/{name}")
 
     @property
     def manifest(self) -> Manifest:
         meta = msgspec.json.decode(msgspec.json.encode(self.meta))
         return Manifest(FORMAT_VERSION, self.kind, meta, dict(sorted(self.files.items())), self.shards)
 
-    def link_shard(self, shard: Shard, folder: str, extra: Mapping[str, Content] | None = None) -> None:
+    def copy_shard(self, shard: Shard, folder: str, extra: Mapping[str, Content] | None = None) -> None:
         """Add a shard whose files lie in `folder` (a result of the runner), and any `extra` files."""
         number = len(self.shards)
         for name in shard.files:
-            files.link(f"{folder}/{name}", self.folder / shard_file(number, name))
+            files.copy(f"{folder}/{name}", self.folder / shard_file(number, name))
         added = {name: self._write(shard_file(number, name), item) for name, item in (extra or {}).items()}
         self.shards.append(Shard(shard.entries, shard.files | added, shard.summary))
 
     def write_shard(
         self, entries: int, contents: Mapping[str, Content], summary: dict[str, Any] | None = None
     ) -> None:
-        self.link_shard(Shard(entries, {}, summary or {}), "", contents)
+        self.copy_shard(Shard(entries, {}, summary or {}), "", contents)
 
     def write_file(self, name: str, content: Content) -> None:
         """Add a file that belongs to no shard."""

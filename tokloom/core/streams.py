@@ -1,4 +1,4 @@
-"""A file's content in bounded memory, whatever its compression: as blocks, tar members or Arrow batches."""
+"""A file's content in bounded memory, whatever its compression: as blocks or tar members."""
 
 import atexit
 import bz2
@@ -9,10 +9,9 @@ import lzma
 import os
 import re
 import tarfile
-import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Self, TypeVar, cast
 
@@ -59,7 +58,7 @@ class Unreadable(UserError):
 
 
 @contextmanager
-def _undamaged(*kinds: type[Exception]) -> Iterator[None]:
+def undamaged(*kinds: type[Exception]) -> Iterator[None]:
     caught = (*_DAMAGE, *kinds)
     try:
         yield
@@ -82,7 +81,7 @@ class _Lent(io.RawIOBase):
         return self.file.read(size)
 
 
-def _peek(file: BinaryIO) -> bytes:
+def peek(file: BinaryIO) -> bytes:
     file.seek(0)
     head = file.read(16)
     file.seek(0)
@@ -94,12 +93,12 @@ def _by_magic(table: dict[bytes, T], head: bytes) -> T | None:
 
 
 def is_compressed(file: BinaryIO) -> bool:
-    return _by_magic(_CODECS, _peek(file)) is not None
+    return _by_magic(_CODECS, peek(file)) is not None
 
 
 def is_plain_text(file: BinaryIO) -> bool:
     """Whether `text_blocks` gives the file's own bytes."""
-    return not is_compressed(file) and not wide_encoding(_peek(file))
+    return not is_compressed(file) and not wide_encoding(peek(file))
 
 
 def wide_encoding(head: bytes) -> str | None:
@@ -109,8 +108,8 @@ def wide_encoding(head: bytes) -> str | None:
 
 def blocks(file: BinaryIO) -> Iterator[bytes]:
     """The content from its start, decompressed if it is gzip, zstd, bzip2 or xz."""
-    codec = _by_magic(_CODECS, _peek(file))
-    with _undamaged():
+    codec = _by_magic(_CODECS, peek(file))
+    with undamaged():
         stream = codec(file) if codec else file
         sizes = itertools.chain([HEAD], itertools.repeat(BLOCK))
         yield from limited(itertools.takewhile(bool, map(stream.read, sizes)), file)
@@ -132,7 +131,7 @@ def text_blocks(file: BinaryIO) -> Iterator[bytes]:
     head = next(rest, b"")
     content = itertools.chain([head], rest)
     if encoding := wide_encoding(head):
-        with _undamaged(UnicodeError):
+        with undamaged(UnicodeError):
             yield from (text.encode() for text in codecs.iterdecode(content, encoding))
     else:
         yield from content
@@ -182,15 +181,26 @@ class Cursor:
 
 
 _local = threading.local()
+
+
 # A cursor is a paused generator, which cannot be closed once Python has begun to unload modules.
-atexit.register(lambda: vars(_local).clear())
+@atexit.register
+def forget_cursors() -> None:
+    vars(_local).clear()
 
 
 def recent(key: Hashable, make: Callable[[], T], *, anew: bool = False) -> T:
-    """One of the last few cursors that this thread made. A forked process shares none with its parent."""
+    """One of the last few cursors that this thread made. A forked process shares none with its parent.
+
+    One whose `is_large` is true takes the place of all others.
+    """
     kept: dict[Hashable, Any] = vars(_local).setdefault(f"kept{os.getpid()}", {})
     found = kept.pop(key, None)
-    kept[key] = found = make() if found is None or anew else found
+    if found is None or anew:
+        found = make()
+    if getattr(found, "is_large", False):
+        kept.clear()
+    kept[key] = found
     if len(kept) > 4:
         del kept[next(iter(kept))]
     return cast(T, found)
@@ -223,7 +233,7 @@ def members(file: BinaryIO) -> Iterator[tuple[tarfile.TarInfo, Callable[[], byte
         return cast(bytes, stream.read(member.size))
 
     with (
-        _undamaged(ValueError),
+        undamaged(ValueError),
         tarfile.TarFile(fileobj=stream, tarinfo=_Header, encoding="utf-8") as archive,
     ):
         while (found := archive.next()) is not None:
@@ -231,63 +241,3 @@ def members(file: BinaryIO) -> Iterator[tuple[tarfile.TarInfo, Callable[[], byte
             if found.isreg():
                 member = found
                 yield member, content
-
-
-def batches(
-    file: BinaryIO, columns: Sequence[str] = (), row: int = 0
-) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Small batches of a Parquet or Arrow file, each after its first row's number.
-
-    They hold `columns`, or all, and start at or before `row`.
-    """
-    if is_compressed(file):
-        with tempfile.TemporaryFile() as plain:
-            plain.writelines(blocks(file))
-            yield from batches(plain, columns, row)
-        return
-    with _undamaged(ValueError, OverflowError, MemoryError):
-        yield from (_parquet if _peek(file).startswith(b"PAR1") else _arrow)(file, list(columns), row)
-
-
-def _parquet(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-    import pyarrow.parquet as pq
-
-    reader = pq.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
-    stop = 0
-    for number in range(reader.num_row_groups):
-        group = reader.metadata.row_group(number)
-        first, stop = stop, stop + group.num_rows
-        if stop > row:
-            size = _batch_rows(group.num_rows, group.total_byte_size)
-            for batch in reader.iter_batches(size, [number], columns or None, use_threads=False):
-                yield first, batch
-                first += len(batch)
-            if first != stop:
-                raise EOFError(f"row group {number} lacks rows")
-
-
-def _arrow(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    if _peek(file).startswith(b"ARROW1"):
-        reader = pa.ipc.open_file(file, options=options)
-        whole = map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        # Arrow's reader is content with a stream that stops between two batches.
-        file.seek(-8, os.SEEK_END)
-        if file.read(8) != b"\xff\xff\xff\xff\x00\x00\x00\x00":
-            raise EOFError("no end-of-stream mark")
-        file.seek(0)
-        whole = pa.ipc.open_stream(file, options=options)
-    first = 0
-    for batch in whole:
-        if first + len(batch) > row:
-            batch.validate(full=True)
-            batch = batch.select(columns or batch.schema.names)
-            size = _batch_rows(len(batch), batch.get_total_buffer_size())
-            for start in range(0, len(batch), size):
-                yield first + start, batch.slice(start, size)
-        first += len(batch)
-
-
-def _batch_rows(rows: int, size: int) -> int:
-    return max(1, min(256, 4 * BLOCK * rows // max(size, 1)))

@@ -2,18 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 from tokloom.core.arrays import Array, offsets_of, ranges
 from tokloom.core.errors import UserError, require
+from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Image
 from tokloom.dataset.rows import Row
 from tokloom.vision.encoding import Encoding, Patches
 from tokloom.vision.reading import model_inputs
 
 Isolation = Literal["positions", "mask", "flash", "none"]
+
+SMALL_MASK = 2**28  # bytes; below this the free memory is not worth asking for
+MAX_MASK = 2**35  # even a machine that has more could not move it to a GPU and attend through it
 
 
 class Batch(dict[str, Any]):
@@ -73,11 +78,7 @@ class Collator:
         # With a cache, transformers does not look for restarting positions.
         batch = Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, use_cache=False)
         if self.isolation == "mask":
-            owner, dtype = torch.from_numpy(stretch), self.mask_dtype or torch.float32
-            hidden = ~(owner[:, None, :, None] == owner[:, None, None, :]).tril()
-            batch["attention_mask"] = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(
-                hidden, torch.finfo(dtype).min
-            )
+            batch["attention_mask"] = self._mask(stretch)
         if self.isolation == "flash":
             edges, most = torch.from_numpy(offsets_of(rows[0].lengths)).int(), max(rows[0].lengths)
             batch |= {
@@ -87,6 +88,29 @@ class Collator:
                 "max_length_k": most,
             }
         return batch
+
+    def check_mask(self, rows: int, width: int) -> None:
+        """Refuse a 4D mask that could not be held: it grows with the square of the row."""
+        import psutil
+
+        size = rows * width**2 * (self.mask_dtype.itemsize if self.mask_dtype else 4)
+        if size > SMALL_MASK and size > min(MAX_MASK, psutil.virtual_memory().available):
+            raise UserError(
+                f'isolation="mask": the mask for {plural(rows, "row")} of {width:,} tokens would take '
+                f'{size / 2**30:,.1f} GB; use isolation="positions" or "flash", which need no mask, '
+                "or lower pack.max_len or batch_size"
+            )
+
+    def _mask(self, stretch: Array) -> Any:
+        """(B, 1, L, L), additive: causal within each stretch. No second array of its size is made."""
+        torch = require("torch", "torch")
+        (rows, width), dtype = stretch.shape, self.mask_dtype or torch.float32
+        self.check_mask(rows, width)
+        mask = torch.full((rows, 1, width, width), torch.finfo(dtype).min, dtype=dtype)
+        for at, row in enumerate(stretch):
+            for start, stop in pairwise(offsets_of(np.bincount(row)).tolist()):
+                mask[at, 0, start:stop, start:stop].triu_(1)
+        return mask
 
     def _rope_positions(
         self, positions: Array, stretch: Array, images: list[list[tuple[Image, int]]]

@@ -16,14 +16,14 @@ from tokloom.core.arrays import Array, Ragged
 from tokloom.core.errors import RecordError, UserError, nearest
 from tokloom.core.record import SPLITS, Kind, Origin
 from tokloom.core.settings import PackSettings
-from tokloom.core.store import Store, read_file
+from tokloom.core.store import Store
 from tokloom.core.tables import numbers
 from tokloom.dataset.layout import Layout
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import Vocabulary
 from tokloom.text.tokenizer import from_definition
 from tokloom.vision import reading
-from tokloom.vision.encoding import Encoding
+from tokloom.vision.encoding import CODEBOOK, Encoding
 
 IGNORE = -100
 
@@ -88,7 +88,8 @@ class Image:
 
     def picture(self) -> Array | None:
         """uint8 (H, W, 3): the image as the model gets it; None for a network's features or codes."""
-        return reading.picture(self.encoding, self.values, self.grid, self.stores.encoded.folder)
+        blocks = self.stores.encoded.array(CODEBOOK) if self.encoding.codebook else None
+        return reading.picture(self.encoding, self.values, self.grid, blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,8 +145,7 @@ class Dataset(Sequence[Example]):
 
     def pack_array(self, name: str) -> Array:
         """One of the pack store's arrays, with an element for each record."""
-        array: Array = read_file(f"{self.pack.folder}/{name}.npy")
-        return array
+        return self.pack.array(f"{name}.npy")
 
     @cached_property
     def image_entries(self) -> Ragged:
@@ -167,23 +167,36 @@ class Dataset(Sequence[Example]):
             return [self.example(record) for record in self.records[index].tolist()]
         return self.example(int(self.records[operator.index(index)]))
 
+    def stretch(self, record: int, start: int, stop: int) -> tuple[Array, Array]:
+        """int64 ids and labels `start:stop` of a record's text and EOS, without its images.
+
+        It costs time and memory for these tokens alone, however long the document is.
+        """
+        tokens, (shard, at) = self.stores.tokens, self.stores.tokens.locate(record)
+        ids = tokens.ragged(shard, "ids")
+        stored = ids.entry(at)[start:stop]
+        input_ids = np.full(stop - start, self.vocabulary.eos_id or 0, np.int64)
+        input_ids[: len(stored)] = stored
+        labels = input_ids.copy()
+        if self._kind(shard, at) == Kind.CONVERSATION:
+            labels[~Ragged(tokens.read(shard, "mask.npy"), ids.offsets).entry(at)[start:stop]] = IGNORE
+        else:
+            labels[: max(len(self.stores.tokenizer.head) - start, 0)] = IGNORE
+        return input_ids, labels
+
+    def _kind(self, shard: int, at: int) -> Kind:
+        return Kind(numbers(self.stores.records.read(shard, "records.arrow")["kind"])[at])
+
     def example(self, record: int) -> Example:
         """The example of an entry of the record store."""
         stores, layout = self.stores, self.layout
         shard, at = stores.tokens.locate(record)
-        ids = stores.tokens.ragged(shard, "ids")
-        text = ids.entry(at).astype(np.int64)
-        kind = Kind(numbers(stores.records.read(shard, "records.arrow")["kind"])[at])
-        cut, entries = (
-            int(stores.tokens.read(shard, "cut.npy")[at]),
-            self.image_entries.entry(record).tolist(),
-        )
-        head = len(stores.tokenizer.head)
-        if kind == Kind.CONVERSATION:
-            learn = Ragged(stores.tokens.read(shard, "mask.npy"), ids.offsets).entry(at)
-            slots = stores.tokens.entry(record, "slots").tolist()
-        else:
-            learn, slots = np.arange(len(text)) >= head, [head] * len(entries)
+        kind, cut = self._kind(shard, at), int(stores.tokens.read(shard, "cut.npy")[at])
+        length, entries = len(stores.tokens.entry(record, "ids")), self.image_entries.entry(record).tolist()
+        input_ids, labels = self.stretch(record, 0, length + layout.ends_with_eos(kind, cut))
+        text, head = input_ids[:length], len(stores.tokenizer.head)
+        is_chat = kind == Kind.CONVERSATION
+        slots = stores.tokens.entry(record, "slots").tolist() if is_chat else [head] * len(entries)
 
         inserts = [(slot, layout.block(entry), entry) for slot, entry in zip(slots, entries, strict=True)]
         if kind == Kind.CAPTION and entries:
@@ -193,16 +206,12 @@ class Dataset(Sequence[Example]):
             if entry is not None:
                 images.append(Image(entry, slot + shift, slot + shift + len(block), stores))
             shift += len(block)
-        input_ids, labels = text, np.where(learn, text, IGNORE)
         if inserts:
             places = np.repeat([slot for slot, _, _ in inserts], [len(block) for _, block, _ in inserts])
-            input_ids = np.insert(text, places, np.concatenate([block for _, block, _ in inserts]))
+            input_ids = np.insert(input_ids, places, np.concatenate([block for _, block, _ in inserts]))
             labels = np.insert(labels, places, IGNORE)
             if self.vocabulary.codes and stores.tokens.meta["train_on"] == "all":
                 labels = input_ids.copy()  # unlike placeholders, codes can be predicted
-        if layout.ends_with_eos(kind, cut):
-            eos = [self.vocabulary.eos_id or 0]
-            input_ids, labels = np.append(input_ids, eos), np.append(labels, eos)
         labels[:1] = IGNORE
         split = SPLITS[self.splits[record]]
         return Example(

@@ -11,7 +11,7 @@ import numpy as np
 from tokloom.core.errors import UserError, missing_extra, nearest
 from tokloom.dataset.batches import Batch, Collator, Isolation
 from tokloom.dataset.examples import IGNORE, load
-from tokloom.dataset.rows import Row, Rows
+from tokloom.dataset.rows import Row, Rows, row_lengths
 from tokloom.dataset.schedule import FILLER, Schedule
 
 try:
@@ -166,6 +166,11 @@ def loader(
         mrope=mrope,
         mask_dtype=mask_dtype,
     )
+    if isolation == "mask":
+        longest = max(
+            int(row_lengths(dataset.pack.ragged(at, "pieces")).max(initial=0)) for at in rows.shards
+        )
+        collator.check_mask(min(schedule.batch_size, len(rows)), collator.width or longest)
     return Loader(rows, schedule, collator, **options)
 
 

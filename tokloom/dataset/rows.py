@@ -9,7 +9,7 @@ import numpy as np
 
 from tokloom.core.arrays import Array, Ragged
 from tokloom.core.record import SPLITS, Origin
-from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
+from tokloom.dataset.examples import IGNORE, Dataset, Image
 
 
 class Piece(NamedTuple):
@@ -40,9 +40,8 @@ class Rows(Sequence[Row]):
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         # The pack store has one shard for each split.
-        starts, at = dataset.pack.starts, SPLITS.index(dataset.split) if dataset.split else None
-        self._entries = range(starts[-1]) if at is None else range(starts[at], starts[at + 1])
-        self._last: Example | None = None
+        self.shards = [at for at, split in enumerate(SPLITS) if dataset.split in (None, split)]
+        self._entries = range(dataset.pack.starts[self.shards[0]], dataset.pack.starts[self.shards[-1] + 1])
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -59,21 +58,22 @@ class Rows(Sequence[Row]):
     def _row(self, entry: int) -> Row:
         ids, labels, images, pieces, filled = [], [], [], [], 0
         for record, start, stop in self.dataset.pack.entry(entry, "pieces").tolist():
-            # A long document runs through many rows in turn, and is built only once for them.
-            example = self._last
-            if example is None or example.record != record:
-                example = self._last = self.dataset.example(record)
-            ids.append(example.input_ids[start:stop])
-            labels += [np.array([IGNORE]), example.labels[start + 1 : stop]]
-            for image in example.images:
-                if start <= image.start < stop:
-                    images.append(
-                        replace(image, start=image.start - start + filled, stop=image.stop - start + filled)
-                    )
-            pieces.append(Piece(record, start, stop, example.origin))
+            own_ids, own_labels, own_images = self._piece(record, start, stop)
+            ids.append(own_ids)
+            labels += [np.array([IGNORE]), own_labels[1:]]
+            shift = filled - start
+            images += [replace(one, start=one.start + shift, stop=one.stop + shift) for one in own_images]
+            pieces.append(Piece(record, start, stop, self.dataset.stores.origin(record)))
             filled += stop - start
         split = SPLITS[self.dataset.pack.locate(entry)[0]]
         return Row(np.concatenate(ids), np.concatenate(labels), images, pieces, split)
+
+    def _piece(self, record: int, start: int, stop: int) -> tuple[Array, Array, list[Image]]:
+        if not len(self.dataset.image_entries.entry(record)):
+            return *self.dataset.stretch(record, start, stop), []
+        example = self.dataset.example(record)
+        images = [image for image in example.images if start <= image.start < stop]
+        return example.input_ids[start:stop], example.labels[start:stop], images
 
 
 def row_lengths(pieces: Ragged) -> Array:

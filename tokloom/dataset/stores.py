@@ -15,7 +15,7 @@ from tokloom.core.record import Origin
 from tokloom.core.settings import DEMO
 from tokloom.core.store import Store
 from tokloom.core.tables import numbers
-from tokloom.text.tokenizer import DEFINITION, Tokenizer, from_definition, read_definition
+from tokloom.text.tokenizer import DEFINITION, Tokenizer, from_definition
 from tokloom.vision.encoding import Encoding
 
 NAMES = ("sample/records", "sample/images", "tokenise", "encode", "vbpe")
@@ -48,7 +48,7 @@ class Stores:
             raise UserError(
                 "tokenise.tokenizer: image markers need a tokenizer with a tokenizer.json; name one"
             )
-        return from_definition(read_definition(f"{self.tokens.folder}/tokenizer"))
+        return from_definition(self.tokens.text(f"tokenizer/{DEFINITION}"))
 
     def field(self, record: int, name: str) -> Any:
         """A record's `kind`, `text`, `images` or `original`."""

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from tokloom.core.record import Conversation, Kind
+from tokloom.core.record import SPLITS, TRAIN, Conversation, Kind
 from tokloom.dataset.examples import Dataset
+from tokloom.dataset.mixing import mixed_records
 from tokloom.text.tokenizer import from_definition, hide_special_pieces, read_definition
 
 # Being-VL ends every answer with this, although in Llama 3's vocabulary it is mere text.
@@ -16,31 +18,50 @@ ANSWER_END = "</s>"
 OWN_KEYS = ("token_0", "token_1", "token_image", "token_image_new")
 
 
-def write_being_vl(dataset: Dataset, folder: Path, name: str, mode: str) -> tuple[list[str], dict[str, int]]:
-    """Write NAME_base.jsonl and, if there are merges, NAME_vbpe.jsonl. Returns their names, and counts."""
-    stores, counts = dataset.stores, Counter(written=0)
-    forms = {f"{name}_base.jsonl": ("token_image", stores.encoded, "values")}
+def write_being_vl(
+    dataset: Dataset, folder: Path, name: str, mode: str
+) -> tuple[dict[str, int], dict[str, int]]:
+    """Write NAME_base.jsonl and, with merges, NAME_vbpe.jsonl; for held-out records NAME_val_base.jsonl etc.
+
+    Returns the lines of each file, and the records counted by what became of them.
+    """
+    stores, counts, limit = dataset.stores, Counter(written=0), 2 if mode == "pt" else None
+    forms = {"base": ("token_image", stores.encoded, "values")}
     if stores.merges:
-        forms[f"{name}_vbpe.jsonl"] = ("token_image_new", stores.merged, "tokens")
+        forms["vbpe"] = ("token_image_new", stores.merged, "tokens")
     text = _Text(dataset) if stores.encoding else None
-    with ExitStack() as stack:
-        opened = [stack.enter_context(open(folder / file, "wb")) for file in forms]
-        for record in dataset.records.tolist():
-            images = dataset.image_entries.entry(record).tolist()
-            if text is None or len(images) != 1 or len(stores.field(record, "images")) != 1:
-                counts["without_exactly_one_image"] += 1
-                continue
-            original, turns = _read(dataset, record, images[0], 2 if mode == "pt" else None)
-            if not turns:
-                counts["without_questions_and_answers"] += 1
-                continue
-            line = {key: value for key, value in original.items() if key not in OWN_KEYS}
-            line |= {"token_0": text.before, "token_1": text.after(turns)}
-            for file, (key, store, array) in zip(opened, forms.values(), strict=True):
-                ids = dataset.layout.visual_ids(store.entry(images[0], array))
-                file.write(msgspec.json.encode(line | {key: ids.tolist()}) + b"\n")
-            counts["written"] += 1
-    return list(forms), dict(counts)
+
+    def can_write(record: int) -> bool:
+        images = dataset.image_entries.entry(record)
+        if text is None or len(images) != 1 or len(stores.field(record, "images")) != 1:
+            counts["without_exactly_one_image"] += 1
+        elif not _read(dataset, record, int(images[0]), limit)[1]:
+            counts["without_questions_and_answers"] += 1
+        else:
+            return True
+        return False
+
+    records = mixed_records(dataset, np.array(list(filter(can_write, dataset.records.tolist())), np.int64))
+    lines: dict[str, int] = {}
+    for number, split in enumerate(SPLITS):
+        members = records[dataset.splits[records] == number].tolist()
+        if not members and number != TRAIN:
+            continue
+        names = [f"{name}{'' if number == TRAIN else f'_{split}'}_{form}.jsonl" for form in forms]
+        with ExitStack() as stack:
+            opened = [stack.enter_context(open(folder / file, "wb")) for file in names]
+            for record in members:
+                assert text
+                (image,) = dataset.image_entries.entry(record).tolist()
+                original, turns = _read(dataset, record, image, limit)
+                line = {key: value for key, value in original.items() if key not in OWN_KEYS}
+                line |= {"token_0": text.before, "token_1": text.after(turns)}
+                for file, (key, store, array) in zip(opened, forms.values(), strict=True):
+                    ids = dataset.layout.visual_ids(store.entry(image, array))
+                    file.write(msgspec.json.encode(line | {key: ids.tolist()}) + b"\n")
+        lines |= dict.fromkeys(names, len(members))
+        counts["written"] += len(members)
+    return lines, dict(counts)
 
 
 def _read(dataset: Dataset, record: int, image: int, limit: int | None) -> tuple[dict[str, Any], list[str]]:

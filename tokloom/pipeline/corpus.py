@@ -1,6 +1,7 @@
 """A text corpus in one pass: the stages' own functions, a shard at a time, with no copy of the text."""
 
 import glob
+import math
 import os
 import re
 from collections import Counter, deque
@@ -18,16 +19,25 @@ from tokloom.core.arrays import Ragged
 from tokloom.core.code import version
 from tokloom.core.errors import UserError
 from tokloom.core.ledger import Ledger, origin_at
+from tokloom.core.memory import text_memory
 from tokloom.core.runner import Output, Result, Runner, Task
 from tokloom.core.settings import Compression, SampleSettings, SourceSettings
 from tokloom.core.store import StoreWriter
+from tokloom.core.terminal import log
 from tokloom.export.documents import by_split
 from tokloom.export.streams import STREAM_FORMATS, StreamWriter, stream_dtype
 from tokloom.export.tables import DOCUMENTS, TableWriter
 from tokloom.pipeline.origins import Numbering
 from tokloom.pipeline.survey import source_pieces
-from tokloom.pipeline.tokenise import LIBRARIES, TEXT_MEMORY, within_reach
-from tokloom.sources.choice import own_splits, splits_by_share, text_hashes
+from tokloom.pipeline.tokenise import LIBRARIES, within_reach
+from tokloom.sources.choice import (
+    leak_warning,
+    leaks,
+    merged_splits,
+    own_splits,
+    splits_by_share,
+    text_hashes,
+)
 from tokloom.sources.source import Piece, Source, open_source, read
 from tokloom.text.documents import BATCH_SIZE, tokenise_texts
 from tokloom.text.tokenizer import Loadable, saved_files
@@ -81,10 +91,10 @@ def split_location(location: str) -> tuple[str, str]:
     return files.absolute(folder or "."), location[len(folder) :]
 
 
-def open_corpus(location: str, settings: SourceSettings) -> Source:
+def open_corpus(location: str, settings: SourceSettings, max_memory_gb: float = math.inf) -> Source:
     """The text at a file, folder or glob. `settings.path` is not used."""
     data, path = split_location(location)
-    return open_source(replace(settings, path=path), data, text_only=True)
+    return open_source(replace(settings, path=path), data, text_only=True, max_memory_gb=max_memory_gb)
 
 
 def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool, batch_size: int) -> Output:
@@ -106,10 +116,16 @@ def _shards(job: Job, runner: Runner, fast: bool) -> Iterator[tuple[Piece, Resul
         for piece in source_pieces(runner, job.source, job.files_per_shard):
             waiting.append(piece)
             key = [piece.digest, loadable.tokenizer, job.eos, fast]
-            yield Task(key, (piece, loadable, job.eos, fast, job.batch_size), TEXT_MEMORY * piece.size)
+            yield Task(
+                key,
+                (piece, loadable, job.eos, fast, job.batch_size),
+                text_memory(piece.size),
+                piece.oversized,
+            )
 
-    for result in runner.map(tokenise_piece, tasks(), libraries=LIBRARIES):
-        yield waiting.popleft(), result
+    with runner.reading(job.source.reader_memory, in_workers=False):
+        for result in runner.map(tokenise_piece, tasks(), libraries=LIBRARIES):
+            yield waiting.popleft(), result
 
 
 class _Splits:
@@ -143,25 +159,25 @@ class _Splits:
 def write_corpus(job: Job, runner: Runner, folder: Path, fast: bool, advance: Callable[[Step], None]) -> None:
     """Make `folder` a store of the corpus in its output format."""
     shares, numbering = (job.sample.val_share, job.sample.test_share), Numbering(job.source.name)
-    with StoreWriter(folder, "corpus") as store, open(folder / "rejected.jsonl", "wb") as listing:
+    with StoreWriter.create(folder, "corpus") as store, open(folder / "rejected.jsonl", "wb") as listing:
         splits, rejected, count = _Splits(job, folder), Ledger(listing), 0
+        moved = 0
         for piece, result in _shards(job, runner, fast):
             rows, ids = (
                 result.read("rows.arrow"),
                 Ragged(result.read("ids.npy"), result.read("ids_offsets.npy")),
             )
-            chosen = (
-                splits_by_share(result.read("keys.npy"), job.seed, *shares)
-                if any(shares)
-                else own_splits(rows)
-            )
+            chosen = own = own_splits(rows)
+            if any(shares):
+                drawn = splits_by_share(result.read("keys.npy"), job.seed, *shares)
+                chosen = merged_splits(own, drawn, job.sample)
             origins, errors = numbering.origins(rows, piece.first_line, chosen), rows["error"].to_pylist()
             sound = np.array([error is None for error in errors], bool)
             for row in np.flatnonzero(~sound).tolist():
                 rejected.add(origin_at(origins, row), errors[row])
             for part in by_split(ids, origins, sound):
                 splits.add(*part)
-            count += len(rows)
+            count, moved = count + len(rows), moved + leaks(own[sound], chosen[sound])
             advance(Step(int(sound.sum()), int(ids.lengths[sound].sum()), piece.progress, result))
         listing.close()
         names = splits.close()
@@ -170,6 +186,10 @@ def write_corpus(job: Job, runner: Runner, folder: Path, fast: bool, advance: Ca
             raise UserError(
                 f"{job.source.name}: holds no documents; name a file that has some{rejected.listing()}"
             )
+        if moved:
+            log.warning(leak_warning(moved, "--own-splits replace", "leave that flag out to hold them out"))
+        if not rejected:
+            (folder / "rejected.jsonl").unlink()
         for name in [*names, *(["rejected.jsonl"] if rejected else [])]:
             store.adopt_file(name)
         for name, content in saved_files(job.loadable).items():
@@ -197,6 +217,7 @@ def _described(job: Job) -> dict[str, Any]:
         "appended_eos": job.eos,
         "val_share": job.sample.val_share,
         "test_share": job.sample.test_share,
+        "own_splits": job.sample.own_splits,
         "seed": job.seed,
         "found": job.source.found,
         "versions": {name: version(name) for name in ("transformers", "tokenizers")},

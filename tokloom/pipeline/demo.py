@@ -2,19 +2,19 @@
 
 import json
 import shutil
-import uuid
 from importlib.util import find_spec
 from pathlib import Path
 
 from tokloom.core import files
 from tokloom.core.errors import UserError, missing_extra
+from tokloom.core.publish import publish, staging
 from tokloom.core.terminal import plural
 
 TEXTS = Path(__file__).with_name("demo_texts")
 
 
 def build_demo(folder: Path) -> str:
-    """Make `folder` hold exactly the demo, and return a summary. It appears whole or not at all."""
+    """Make `folder` hold exactly the demo, and return a summary."""
     captions = (TEXTS / "captions.jsonl").read_bytes().splitlines()
     photos = _find_photos({json.loads(line)["image"] for line in captions})
     _place({**photos, **{path.name: path for path in TEXTS.iterdir()}}, folder.resolve())
@@ -39,21 +39,18 @@ def _find_photos(names: set[str]) -> dict[str, Path]:
 def _place(sources: dict[str, Path], folder: Path) -> None:
     # Runs share the demo in the user's cache, so one builds at a time and a whole copy is left alone.
     with files.locked(folder.parent, wait=30):
-        held = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
-        others = sorted(name for name in held - sources.keys() if "/." not in f"/{name}")
+        names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+        held = {name for name in names if "/." not in f"/{name}"}
+        others = sorted(held - sources.keys())
         if others or folder.is_file():
             stranger = folder / others[0] if others else folder
-            raise UserError(f"{stranger} is not part of the demo, which would replace it; move it elsewhere")
+            raise UserError(f"{stranger} is not part of the demo; move it elsewhere")
         if held == sources.keys() and all(
             (folder / name).read_bytes() == source.read_bytes() for name, source in sources.items()
         ):
             return
-        partial = folder.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            (partial / "images").mkdir(parents=True)
+        with staging(folder) as built:
+            (built / "images").mkdir()
             for name, source in sources.items():
-                shutil.copyfile(source, partial / name)
-            files.remove(folder)
-            partial.rename(folder)
-        finally:
-            files.remove(partial)
+                shutil.copyfile(source, built / name)
+            publish(built, folder, "demo", sources if "CREDITS.md" in held else ())

@@ -9,6 +9,7 @@ import numpy as np
 
 from tokloom.core.arrays import Array, Ragged
 from tokloom.core.code import version
+from tokloom.core.columnar import reader_memory
 from tokloom.core.errors import RecordError, UserError
 from tokloom.core.places import read_place
 from tokloom.core.record import SPLITS
@@ -44,21 +45,21 @@ def encode(run: Run) -> str:
         return "encode: no images"
 
     encoder = Encoder.of(settings.encode, settings.image_max_len, settings.batch_size)
-    if encoder.needs_codebook:
-        encoder = encoder.with_codebook(_fitted_codebook(run, encoder, images))
-    # Read before the writer empties the folder, where a user's saved codebook might lie.
-    blocks = codebook.load(encoder.codebook) if encoder.codebook else None
     neural = encoder.checkpoint is not None
     libraries = ("pillow", "torch", "transformers") if neural else ("pillow",)
-    tasks = (
-        _task(encoder, str(run.data), part)
-        for shard in _shards(images)
-        for part in _parts(encoder.encoding, shard)
-    )
-    results = list(run.runner.map(_encode_shard, tasks, libraries=libraries, in_process=neural))
+    with run.runner.reading(0 if settings.encode.lazy else _reader_memory(run, images), in_workers=True):
+        if encoder.needs_codebook:
+            encoder = encoder.with_codebook(_fitted_codebook(run, encoder, images))
+        tasks = (
+            _task(encoder, str(run.data), part)
+            for shard in _shards(images)
+            for part in _parts(encoder.encoding, shard)
+        )
+        results = list(run.runner.map(_encode_shard, tasks, libraries=libraries, in_process=neural))
+    blocks = codebook.load(encoder.codebook) if encoder.codebook else None
     with run.writer("encode") as writer:
         for result in results:
-            writer.link_shard(result.shard, result.folder)
+            writer.copy_shard(result.shard, result.folder)
         if blocks is not None:
             writer.write_file(CODEBOOK, blocks)
         writer.meta = {
@@ -74,6 +75,17 @@ def encode(run: Run) -> str:
 def _shards(images: Store) -> Iterator[list[Listed]]:
     for shard in range(len(images.shards)):
         yield [Listed(**row) for row in images.read(shard, "images.arrow").to_pylist()]
+
+
+def _reader_memory(run: Run, images: Store) -> int:
+    """For the largest Parquet or Arrow file that holds some of the images."""
+    places = (
+        place
+        for at in range(len(images.shards))
+        for place in images.read(at, "images.arrow")["place"].to_pylist()
+    )
+    containers = {place.partition("//")[0] for place in places if "//" in place}
+    return max((reader_memory(f"{run.data}/{file}") for file in containers), default=0)
 
 
 def _parts(encoding: Encoding, images: list[Listed]) -> Iterator[list[Listed]]:

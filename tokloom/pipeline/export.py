@@ -1,11 +1,13 @@
 """The export stage: dense tensors, and other tools' layouts."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from tokloom.core.record import Kind
-from tokloom.core.settings import ExportSettings
+from tokloom.core.settings import ExportSettings, TokeniseSettings
 from tokloom.core.store import StoreWriter
 from tokloom.core.terminal import log
 from tokloom.dataset.examples import Dataset
@@ -14,7 +16,7 @@ from tokloom.export.being_vl import write_being_vl
 from tokloom.export.documents import whole_documents
 from tokloom.export.streams import STREAM_FORMATS, StreamWriter, stream_dtype
 from tokloom.export.tables import PACKED, TableWriter
-from tokloom.export.tensors import write_tensors
+from tokloom.export.tensors import Tensors
 from tokloom.pipeline.run import Run
 
 # Writes a format's files into the writer's folder. Returns their names, and what the manifest is to say.
@@ -27,11 +29,14 @@ def export(run: Run) -> str:
     inputs, formats, lines = {"pack": dataset.pack.digest}, list(dict.fromkeys(settings.formats)), []
     with run.writer("export") as top:
         top.meta = {"tensors": run.settings.save_tensors, "formats": formats, "inputs": inputs}
+        tensors = Tensors.of(dataset, run.settings)
+        lines += tensors.summary()
+        lines.append("saved in tensors/" if run.settings.save_tensors else "not saved (save_tensors: false)")
         if run.settings.save_tensors:
-            with run.writer("export/tensors") as writer:
-                lines += [f"tensors/{line}" for line in write_tensors(dataset, run.settings, writer)]
+            with top.inner("tensors") as writer:
+                tensors.write(run.settings, writer)
         for form in formats:
-            with run.writer(f"export/{form}") as writer:
+            with top.inner(form) as writer:
                 names, meta = EXPORTERS[form](dataset, form, settings, writer)
                 for name in names:
                     writer.adopt_file(name)
@@ -42,15 +47,46 @@ def export(run: Run) -> str:
                     "inputs": inputs,
                 }
             lines.append(f"{form}/: {_counts(meta)}")
-    return "\n  ".join(["export:" if lines else "export: nothing to write", *lines])
+    for warning in _differences(dataset, formats, run.settings.tokenise):
+        log.warning(warning)
+    return "\n  ".join(["export:", *lines])
+
+
+def _differences(dataset: Dataset, formats: Sequence[str], tokenise: TokeniseSettings) -> Iterator[str]:
+    """What the rows have by the settings, but a format has no place for."""
+    stores = dataset.stores
+    streams = " and ".join(form for form in formats if form in STREAM_FORMATS)
+    if streams and any(shard.summary["kinds"][Kind.CONVERSATION] for shard in stores.records.shards):
+        yield (
+            f"{streams}: no loss mask, so prompts would be supervised too, whatever tokenise.train_on says; "
+            "parquet and arrow hold labels"
+        )
+    if streams and stores.encoding and stores.encoding.encoder != "codes":
+        yield f"{streams}: placeholders for the images, but no pixels; tokloom.loader gives both"
+    whole = " and ".join(form for form in formats if form in (*STREAM_FORMATS, "being_vl"))
+    unfit = ~dataset.pack_array("fits") & (dataset.pack_array("lengths") > 0)
+    if whole and (count := int(np.count_nonzero(unfit[dataset.records]))):
+        yield (
+            f"{whole}: whole examples and no rows, so also the {count:,} that pack.max_len or "
+            "pack.max_images dropped from the rows; parquet and arrow hold the rows"
+        )
+    if "being_vl" in formats:
+        names = ("prefix", "chat_template", "train_on", "eos_token")
+        keys = [
+            f"tokenise.{name}"
+            for name in names
+            if getattr(tokenise, name) != getattr(TokeniseSettings(), name)
+        ]
+        keys += ["text_max_len"] if stores.tokens.column("cut").any() else []
+        keys += [] if dataset.settings.append_eos else ["pack.append_eos"]
+        if keys:
+            yield f"being_vl: its layout is fixed, so {', '.join(keys)} changed the rows but not its files"
 
 
 def _streams(
     dataset: Dataset, form: str, _: ExportSettings, writer: StoreWriter
 ) -> tuple[list[str], dict[str, Any]]:
     size = dataset.vocabulary.size
-    if any(shard.summary["kinds"][Kind.CONVERSATION] for shard in dataset.stores.records.shards):
-        log.warning(f"{form} holds no loss mask, so prompts would be learnt too; parquet and arrow hold one")
     writers: dict[str, StreamWriter] = {}
     splits: dict[str, Counter[str]] = {}
     for split, documents, origins in whole_documents(dataset):
@@ -79,8 +115,8 @@ def _tables(
 def _being_vl(
     dataset: Dataset, _: str, settings: ExportSettings, writer: StoreWriter
 ) -> tuple[list[str], dict[str, Any]]:
-    names, counts = write_being_vl(dataset, writer.folder, settings.name, settings.mode)
-    return names, {"mode": settings.mode, "records": counts}
+    lines, counts = write_being_vl(dataset, writer.folder, settings.name, settings.mode)
+    return list(lines), {"mode": settings.mode, "records": counts, "lines": lines}
 
 
 EXPORTERS: dict[str, Exporter] = {
@@ -92,7 +128,8 @@ EXPORTERS: dict[str, Exporter] = {
 
 def _counts(meta: dict[str, Any]) -> str:
     groups = meta.get("splits") or {"records": meta.get("records", {})}
-    return "; ".join(
+    parts = [
         f"{name}: " + ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items())
         for name, counts in groups.items()
-    )
+    ]
+    return "; ".join([*parts, *(f"{count:,} in {name}" for name, count in meta.get("lines", {}).items())])

@@ -10,8 +10,9 @@ from tokloom.core import files
 from tokloom.core.arrays import Array, Ragged, offsets_of
 from tokloom.core.errors import DamagedError, first_line
 from tokloom.core.ledger import origin_at
+from tokloom.core.manifest import MANIFEST
 from tokloom.core.record import SPLITS, Origin
-from tokloom.core.store import MANIFEST, Store
+from tokloom.core.store import Store
 from tokloom.core.tables import numbers
 from tokloom.export.streams import LLMC_HEADER, STREAM_FORMATS
 
@@ -57,7 +58,7 @@ def read_tokens(store: Store, split: str, start: int, stop: int) -> Array:
     dtype, parts = np.dtype(store.meta["dtype"]), []
     for name, held in bin_files(store, split).items():
         if (first := max(start, held.start)) < (last := min(stop, held.stop)):
-            with files.open_file(f"{store.folder}/{name}") as file:
+            with store.open(name) as file:
                 file.seek(header_bytes(store) + (first - held.start) * dtype.itemsize)
                 parts.append(file.read((last - first) * dtype.itemsize))
     if len(data := b"".join(parts)) != (stop - start) * dtype.itemsize:
@@ -70,7 +71,7 @@ def batches(store: Store, split: str) -> Iterator[tuple[str, Any]]:
     suffix = "origins" if is_stream(store) else store.meta["format"]
     for name in split_files(store, split, suffix):
         try:
-            with files.open_file(f"{store.folder}/{name}") as file:
+            with store.open(name) as file:
                 if suffix == "parquet":
                     from pyarrow import parquet
 

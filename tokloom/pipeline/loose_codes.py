@@ -11,10 +11,12 @@ import numpy as np
 from tokloom.core import files
 from tokloom.core.config import build_settings
 from tokloom.core.errors import UserError
+from tokloom.core.publish import publish
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
 from tokloom.export.tensors import write_rows
 from tokloom.pipeline.encode import encode
+from tokloom.pipeline.loose_files import earlier_codes, earlier_json
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.vbpe import vbpe
@@ -23,8 +25,7 @@ from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import CODEBOOK
 
 REJECTED = "sample/rejected.jsonl"
-# Any share at all overrides the source's own splits, and this one holds nothing out.
-ALL_TRAIN = {"sample": {"val_share": 1e-300}, "vbpe": {"num_merges": 0}}
+NO_TRAINING = {"vbpe": {"num_merges": 0}}  # merges are applied only if a file names them
 
 
 def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterator[str]:
@@ -35,21 +36,25 @@ def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterat
         raise UserError(f"{output}: name a file that ends in .npy, such as codes.npy")
     source = {"source": {"path": ".", "name": str(images), "format": "images"}}
     with _temporary_run(output.parent, images, source, keys) as run:
-        yield _sample(run, output.with_name(f"{output.stem}_rejected.jsonl"))
+        (built := run.out.with_name("built")).mkdir()
+        yield _sample(run, built, rejected := output.with_name(f"{output.stem}_rejected.jsonl"))
         yield encode(run)
         names, entries = zip(*_encoded_files(run), strict=True)
         encoded = run.store("encode")
         shape = (len(names), *encoded.column("grid")[entries[0], 1:].tolist())
-        rows = ({"grids": encoded.entry(entry, "values")} for entry in entries)
-        write_rows(run.out, {"grids": (shape, np.dtype(np.uint16))}, rows)
+        rows = ({output.stem: encoded.entry(entry, "values")} for entry in entries)
+        write_rows(built, {output.stem: (shape, np.dtype(np.uint16))}, rows)
+        listing, codebook = (
+            output.with_name(f"{output.stem}_{ending}") for ending in ("files.txt", CODEBOOK)
+        )
+        (built / listing.name).write_bytes("".join(f"{name}\n" for name in names).encode())
+        if fitted := not (run.settings.encode.model or run.settings.encode.codebook):
+            files.copy(f"{encoded.folder}/{CODEBOOK}", built / codebook.name)
 
-        listing = output.with_name(f"{output.stem}_files.txt")
-        files.write_bytes(listing, "".join(f"{name}\n" for name in names).encode())
-        files.move(run.out / "grids.npy", output)
+        earlier = earlier_codes(output, with_codebook=fitted) + earlier_json(output.parent, [rejected.name])
+        publish(built, output.parent, output.name, earlier)
         yield f"wrote {shape} to {output}, and the files in that order to {listing}"
-        if not (run.settings.encode.model or run.settings.encode.codebook):
-            codebook = output.with_name(f"{output.stem}_{CODEBOOK}")
-            files.write_bytes(codebook, files.read_bytes(f"{encoded.folder}/{CODEBOOK}"))
+        if fitted:
             yield f"wrote the codebook to {codebook}"
 
 
@@ -96,7 +101,9 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
         # A source lies in one data folder with its images, and these two may lie anywhere.
         (run.data / records.name).symlink_to(records.resolve())
         (run.data / "image_path").symlink_to(images.resolve())
-        yield _sample(run, folder / f"{run.settings.export.name}_rejected.jsonl")
+        (built := run.out.with_name("built")).mkdir()
+        stem = run.settings.export.name
+        yield _sample(run, built, folder / f"{stem}_rejected.jsonl")
         for stage in (tokenise, encode, vbpe):
             yield stage(run)
         pack(run)
@@ -107,8 +114,10 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
             f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta["records"].items()
         )
         for name in written.manifest.files:
-            files.move(Path(written.folder, name), folder / name)
-            yield f"wrote {folder / name}"
+            files.move(Path(written.folder, name), built / name)
+        names = [f"{stem}_{ending}.jsonl" for ending in ("base", "vbpe", "rejected")]
+        publish(built, folder, names[0], earlier_json(folder, names))
+        yield from (f"wrote {folder / name}" for name in written.manifest.files)
 
 
 def _check_models(settings: Settings) -> None:
@@ -124,19 +133,18 @@ def _check_models(settings: Settings) -> None:
         )
 
 
-def _sample(run: Run, rejected: Path) -> str:
-    """The stage, with its list of bad records kept beside the output."""
-    summary = sample(run)
-    files.remove(rejected)
+def _sample(run: Run, built: Path, rejected: Path) -> str:
+    """The stage, with its list of bad records put among the files that will be published."""
+    summary = sample(run, hold_out=False)
     if run.store("sample").meta["records"]["rejected"]:
-        files.write_bytes(rejected, files.read_bytes(run.out / REJECTED))
+        files.copy(run.out / REJECTED, built / rejected.name)
     return summary.replace(REJECTED, str(rejected))
 
 
 @contextmanager
 def _temporary_run(beside: Path, data: Path | None, *layers: Mapping[str, Any]) -> Iterator[Run]:
     """A run of the vbpe preset on the outputs' file system. Without `data`, its data folder is empty."""
-    settings = build_settings("vbpe", [{"data": str(data or beside)}, ALL_TRAIN, *layers])
+    settings = build_settings("vbpe", [{"data": str(data or beside)}, NO_TRAINING, *layers])
     beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".tokloom-", dir=beside) as name:
         folder = Path(name).absolute()

@@ -1,16 +1,18 @@
 """`tokloom vbpe train`: merges from a .npy file of grids."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from tokloom.core import files
 from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError, first_line
-from tokloom.core.store import to_json
+from tokloom.core.manifest import to_json
+from tokloom.core.publish import publish
 from tokloom.core.terminal import log, plural
+from tokloom.pipeline.loose_files import earlier_json, earlier_merges
 from tokloom.pipeline.vbpe import TRAINING_CODES
 from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
 
@@ -49,23 +51,27 @@ def train_merges(
     grids = stored[np.sort(np.random.default_rng(seed).permutation(len(stored))[:fitting])] - first
     learnt = VisualBPE.train(grids, num_merges, method=untrained.method, init_size=size)
     model = replace(untrained, merges=learnt.merges)
-    model.save(output)
 
     histogram = np.zeros(model.vocab_size, np.int64)
     for grid in grids:
         np.add.at(histogram, model.encode(grid), 1)
-    left = model.tokens_left(histogram)
+    left, steps = model.tokens_left(histogram), output.with_name(f"{output.stem}_stats.json")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tokloom-", dir=output.parent) as built:
+        model.save(Path(built, output.name))
+        earlier = earlier_merges(output)
+        if statistics:
+            figures = {"grids": len(grids), "codes": grids.size, "merges": _steps(model, left)}
+            Path(built, steps.name).write_bytes(to_json(figures))
+            earlier += earlier_json(steps.parent, [steps.name])
+        publish(Path(built), output.parent, output.name, earlier)
     yield (
         f"tokens left on {plural(len(grids), 'grid')}: {left[-1] / len(grids):,.1f} of {grids[0].size:,} "
         f"({left[-1] / left[0]:.1%})"
     )
     yield f"wrote {plural(len(model.merges), f'{model.method} merge')} to {output}"
     if statistics:
-        path = output.with_name(f"{output.stem}_stats.json")
-        files.write_bytes(
-            path, to_json({"grids": len(grids), "codes": grids.size, "merges": _steps(model, left)})
-        )
-        yield f"wrote each merge's statistics to {path}"
+        yield f"wrote each merge's statistics to {steps}"
 
 
 def _read_grids(path: Path) -> Array:

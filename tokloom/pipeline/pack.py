@@ -10,6 +10,7 @@ from tokloom.core.ledger import Ledger
 from tokloom.core.record import SPLITS, Kind
 from tokloom.core.terminal import plural
 from tokloom.dataset.layout import Layout, Sizes
+from tokloom.dataset.mixing import source_numbers
 from tokloom.dataset.rows import row_lengths
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import build_vocabulary
@@ -114,10 +115,7 @@ def _plan(run: Run, sizes: Sizes, members: Array) -> Plan:
 
 def _mixed(run: Run, sizes: Sizes, members: Array, sources: list[Any]) -> tuple[Array, list[dict[str, Any]]]:
     """The training records in the shares of `pack.mix`, and what that did to each source."""
-    # The record store holds one source after another.
-    owners = np.searchsorted(
-        np.cumsum([source["records"]["kept"] for source in sources]), members, side="right"
-    )
+    owners = source_numbers(members, sources)
     lengths = sizes.lengths[members]
     picks = mix(lengths, owners, run.settings.pack.mix, run.settings.seed)
     if len(members) and not len(picks):

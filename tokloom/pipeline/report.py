@@ -3,8 +3,9 @@
 from typing import Any
 
 from tokloom.core import files
+from tokloom.core.manifest import to_json
+from tokloom.core.publish import REPORT_FILES, publish, staging
 from tokloom.core.settings import Settings
-from tokloom.core.store import to_json
 from tokloom.dataset.examples import Dataset
 from tokloom.pipeline.run import Run
 from tokloom.report.metrics import metrics
@@ -23,8 +24,10 @@ def report(run: Run) -> str:
     outputs |= {f"plots/{name}.csv": plot.csv() for name, plot in tables.items()}
     for name, picture in pictures(comparison, dataset.settings.max_len).items():
         outputs[f"plots/padding/{name}.png"] = picture
-    for name, content in outputs.items():
-        files.write_bytes(run.out / name, content)
+    with staging(run.out) as folder:
+        for name, content in outputs.items():
+            files.write_bytes(folder / name, content)
+        publish(folder, run.out, "report", REPORT_FILES)
     return "\n  ".join(["report: report.html, metrics.json and plots/", *_losses(figures, run.settings)])
 
 

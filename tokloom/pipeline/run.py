@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokloom import __version__
 from tokloom.core import files
+from tokloom.core.code import PIN, installed_pin
 from tokloom.core.config import build_settings, read_config, read_text
 from tokloom.core.errors import UserError
 from tokloom.core.runner import Runner
 from tokloom.core.settings import Settings
 from tokloom.core.store import Store, StoreWriter
-from tokloom.core.terminal import program
+from tokloom.core.terminal import log, program
 
-PIN = "tokloom.version"  # in a user's project, where it stands for the code in each stage's deps
+FIRST_PIN = "0.1.0"  # as the first release wrote it, with no digest
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,18 @@ class Run:
         """An earlier stage's store, such as `sample/records`."""
         return Store(self.out / name)
 
-    def writer(self, name: str) -> StoreWriter:
-        return StoreWriter(self.out / name, name)
+    def writer(self, name: str) -> AbstractContextManager[StoreWriter]:
+        return StoreWriter.replace(self.out / name, name)
 
 
 def _check_pin(pin: Path) -> None:
-    pinned = read_text(pin).strip() if pin.exists() else __version__
-    if pinned != __version__:
+    if not pin.exists():
+        return
+    pinned = read_text(pin).strip()
+    if pinned == FIRST_PIN:
+        log.warning(f"{pin} names no code, so a new tokloom reruns no stage; run `tokloom init --upgrade`")
+    elif pinned != installed_pin():
         raise UserError(
-            f"{pin}: this project is pinned to tokloom {pinned}, but {__version__} is installed; "
-            f"install {pinned}, or move the pin with `tokloom init --upgrade`"
+            f"{pin}: this project is pinned to tokloom {pinned}, but {installed_pin()} is installed; "
+            "install the tokloom that made it, or move the pin with `tokloom init --upgrade`"
         )

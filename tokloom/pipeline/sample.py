@@ -13,15 +13,17 @@ from tokloom.core.arrays import Array
 from tokloom.core.borders import SHARD_IMAGES, spans
 from tokloom.core.errors import UserError
 from tokloom.core.ledger import Ledger, origin_at
-from tokloom.core.record import CONTENT, IMAGES, SPLITS
+from tokloom.core.manifest import Shard
+from tokloom.core.memory import text_memory
+from tokloom.core.record import CONTENT, IMAGES, SPLITS, TRAIN
 from tokloom.core.runner import Output, Task
-from tokloom.core.store import Shard
+from tokloom.core.store import Store, StoreWriter
+from tokloom.core.streams import forget_cursors
 from tokloom.core.tables import table
 from tokloom.core.terminal import log, plural
 from tokloom.pipeline.origins import Numbering
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.survey import (
-    PIECE_MEMORY,
     RECORDS,
     Checked,
     Fate,
@@ -31,9 +33,18 @@ from tokloom.pipeline.survey import (
     source_pieces,
     unchanged,
 )
-from tokloom.sources.choice import image_groups, own_splits, splits_by_share, text_hashes
+from tokloom.sources.choice import (
+    image_groups,
+    leak_warning,
+    leaks,
+    merged_splits,
+    own_splits,
+    splits_by_share,
+    text_hashes,
+)
 from tokloom.sources.source import Piece, Source, open_source, read
 
+AFRESH = "sample.val_share with sample.own_splits: replace would split the source afresh"
 COUNTS = {
     "kept": Fate.KEPT,
     "rejected": Fate.REJECTED,
@@ -42,9 +53,15 @@ COUNTS = {
 }
 
 
-def sample(run: Run) -> str:
-    settings = run.settings
+def sample(run: Run, *, hold_out: bool = True) -> str:
+    """Without `hold_out` every record is in train, for an output that has no splits."""
     sources = _open_sources(run)
+    with run.runner.reading(max(source.reader_memory for source in sources), in_workers=True):
+        return _sample(run, sources, hold_out)
+
+
+def _sample(run: Run, sources: list[Source], hold_out: bool) -> str:
+    settings = run.settings
     with unchanged(sources):
         survey = Survey(run.runner, str(run.data), sources, settings.sample_size == "all")
     for source in sources:
@@ -56,7 +73,8 @@ def sample(run: Run) -> str:
         survey.take_all()
     else:
         survey.take(settings.sample_size, settings.seed)
-    splits = _splits(run, survey)
+    forget_cursors()  # the second pass may open the same files again
+    splits = _splits(run, survey) if hold_out else np.full(len(survey.fates), TRAIN, np.uint8)
 
     with run.writer("sample") as writer:
         with open(writer.folder / "rejected.jsonl", "wb") as file:
@@ -67,15 +85,17 @@ def sample(run: Run) -> str:
         )
         if not survey.count(Fate.KEPT):
             raise UserError(f"source: no record can be used; mend them{rejected.listing()}")
-        _write_records(run, sources, survey, splits)
-        distinct, shared = _write_images(run, survey, splits)
+        with writer.inner("records") as records:
+            _write_records(run, sources, survey, splits, records)
+        with writer.inner("images") as images:
+            distinct, shared = _write_images(survey, splits, images)
         writer.meta = meta = {
             "records": _counts(survey.fates),
             "splits": _split_counts(splits[survey.fates == Fate.KEPT]),
             "sources": [_account(source, survey, splits) for source in sources],
             "rejected": rejected.reasons,
             "images": {"distinct": distinct, "in_two_splits": len(shared), "in_two_splits_first": shared[:5]},
-            "inputs": {name: run.store(name).digest for name in ("sample/records", "sample/images")},
+            "inputs": {inner.kind: Store(inner.folder).digest for inner in (records, images)},
         }
     return _summary(run, meta, rejected)
 
@@ -84,7 +104,8 @@ def _open_sources(run: Run) -> list[Source]:
     if not run.data.is_dir():
         cure = "give its folder as `data` and its name as `source`" if run.data.exists() else "check the path"
         raise UserError(f"data: {run.settings.data} is not a folder; {cure}")
-    sources = [open_source(settings, str(run.data)) for settings in run.settings.sources]
+    limit = run.settings.runtime.max_memory_gb
+    sources = [open_source(settings, str(run.data), max_memory_gb=limit) for settings in run.settings.sources]
     name, count = Counter(source.name for source in sources).most_common(1)[0]
     if count > 1:
         raise UserError(f"source: {count} entries are called {name}; give each a `name` of its own")
@@ -101,8 +122,9 @@ def _open_sources(run: Run) -> list[Source]:
 def _splits(run: Run, survey: Survey) -> Array:
     """uint8 for each record. Text goes by its own hash, and a record with images by their group."""
     shares = run.settings.sample.val_share, run.settings.sample.test_share
+    own = np.concatenate([own_splits(piece.result.read("rows.arrow")) for piece in survey.pieces])
     if not any(shares):
-        return np.concatenate([own_splits(piece.result.read("rows.arrow")) for piece in survey.pieces])
+        return own
     seed = run.settings.seed
     keys = (piece.result.read("hashes.npy")[:, 0] for piece in survey.pieces)
     splits = np.concatenate([splits_by_share(part, seed, *shares) for part in keys])
@@ -110,6 +132,9 @@ def _splits(run: Run, survey: Survey) -> Array:
     group = image_groups(survey.hashes(record) for record in pictured if len(survey.places[record]) > 1)
     groups = np.array([group(survey.hashes(record)[0]) for record in pictured], np.uint64)
     splits[pictured] = splits_by_share(groups, seed, *shares)
+    splits, kept = merged_splits(own, splits, run.settings.sample), survey.fates == Fate.KEPT
+    if moved := leaks(own[kept], splits[kept]):
+        log.warning(leak_warning(moved, "sample.own_splits: replace", "set it to keep to hold them out"))
     return splits
 
 
@@ -140,7 +165,9 @@ def select_records(piece: Piece, keep: Array, images: list[list[str]]) -> Output
     return records_shard(records, text_hashes(records))
 
 
-def _write_records(run: Run, sources: list[Source], survey: Survey, splits: Array) -> None:
+def _write_records(
+    run: Run, sources: list[Source], survey: Survey, splits: Array, writer: StoreWriter
+) -> None:
     """The second pass: the kept records' text. Reading twice spares a copy of all that is not kept."""
 
     def ready(piece: Surveyed) -> bool:
@@ -160,19 +187,18 @@ def _write_records(run: Run, sources: list[Source], survey: Survey, splits: Arra
                         survey.hashes(record) for record in (before.start + np.flatnonzero(keep)).tolist()
                     ]
                     key = [piece.digest, np.packbits(keep).tobytes(), images]
-                    yield Task(key, (piece, keep, images), PIECE_MEMORY * piece.size)
+                    yield Task(key, (piece, keep, images), text_memory(piece.size), piece.oversized)
 
-    with run.writer("sample/records") as writer:
-        results = run.runner.map(select_records, tasks())
-        for piece, origins in _origins(survey, splits, Fate.KEPT):
-            shard, folder, *_ = piece.result if ready(piece) else next(results)
-            content = Shard(shard.entries, {RECORDS: shard.files[RECORDS]}, shard.summary)
-            writer.link_shard(content, folder, {"origins.arrow": origins})
-        # Reading to the end is what checks the last pieces for a change.
-        next(results, None)
+    results = run.runner.map(select_records, tasks())
+    for piece, origins in _origins(survey, splits, Fate.KEPT):
+        shard, folder, *_ = piece.result if ready(piece) else next(results)
+        content = Shard(shard.entries, {RECORDS: shard.files[RECORDS]}, shard.summary)
+        writer.copy_shard(content, folder, {"origins.arrow": origins})
+    # Reading to the end is what checks the last pieces for a change.
+    next(results, None)
 
 
-def _write_images(run: Run, survey: Survey, splits: Array) -> tuple[int, list[str]]:
+def _write_images(survey: Survey, splits: Array, writer: StoreWriter) -> tuple[int, list[str]]:
     """Each distinct image once, where it first appears. Returns their count, and those in two splits."""
     first: dict[str, tuple[str, int, str, int, int]] = {}
     shared: dict[str, None] = {}
@@ -186,10 +212,9 @@ def _write_images(run: Run, survey: Survey, splits: Array) -> tuple[int, list[st
                 # What is held out anywhere must not shape a codebook or merges.
                 first[image.hash] = (row[0], max(row[1], split), *row[2:])
     rows = list(first.values())
-    with run.writer("sample/images") as writer:
-        for span in spans(list(first), SHARD_IMAGES):
-            columns = dict(zip(IMAGES.names, map(list, zip(*rows[span], strict=True)), strict=True))
-            writer.write_shard(span.stop - span.start, {"images.arrow": table(IMAGES, columns)})
+    for span in spans(list(first), SHARD_IMAGES):
+        columns = dict(zip(IMAGES.names, map(list, zip(*rows[span], strict=True)), strict=True))
+        writer.write_shard(span.stop - span.start, {"images.arrow": table(IMAGES, columns)})
     return len(rows), list(shared)
 
 
@@ -229,8 +254,10 @@ def _summary(run: Run, meta: dict[str, Any], rejected: Ledger) -> str:
     if images["in_two_splits"]:
         lines.append(
             f"  the source puts {plural(images['in_two_splits'], 'image')} in two splits, such as "
-            f"{images['in_two_splits_first'][0]}; sample.val_share would split it afresh"
+            f"{images['in_two_splits_first'][0]}; {AFRESH}"
         )
+    if not meta["splits"]["train"]:
+        lines.append(f"  no record is in train; {AFRESH}")
     if rejected:
         lines.append(f"  rejected {len(rejected):,}, listed in sample/rejected.jsonl:{rejected.listing()}")
     return "\n".join(lines)

@@ -13,10 +13,10 @@ from msgspec import Struct, field
 
 from tokloom.core import files
 from tokloom.core.errors import UserError, first_line
+from tokloom.core.publish import STATE
 from tokloom.core.settings import SourceSettings
 
-STATE = ".tokloom"  # the hidden folder of an output, for all that is not the result
-STATUS = "status.json"
+STATUS = f"{STATE}/status.json"
 WRITE_SECONDS = 0.5
 SILENT_SECONDS = 300  # after which a run on another machine counts as dead
 
@@ -106,7 +106,9 @@ class StatusFile:
 
 
 def read_status(out: str, checkpoint_dir: str | None = None) -> Status:
-    for folder in (f"{out}/{STATE}", *filter(None, [checkpoint_dir])):
+    # The first release wrote it to the top of a --checkpoint-dir.
+    others = [f"{checkpoint_dir}/{name}" for name in (STATUS, "status.json")] if checkpoint_dir else []
+    for path in (f"{out}/{STATUS}", *others):
         with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
-            return msgspec.json.decode(files.read_bytes(f"{folder}/{STATUS}"), type=Status)
+            return msgspec.json.decode(files.read_bytes(path), type=Status)
     raise UserError(f"{out}: no `tokloom tokenise` has started here; give the same OUT as that command")

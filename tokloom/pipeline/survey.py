@@ -14,6 +14,7 @@ from tokloom.core.arrays import Array
 from tokloom.core.borders import SHARD_IMAGES, spans
 from tokloom.core.errors import RecordError, UserError
 from tokloom.core.files import revision
+from tokloom.core.memory import text_memory
 from tokloom.core.places import read_place, stamp
 from tokloom.core.record import CONTENT, Kind
 from tokloom.core.runner import Output, Result, Runner, Task
@@ -22,7 +23,6 @@ from tokloom.sources.choice import identities, repeats, sample_order, text_hashe
 from tokloom.sources.source import Piece, Source, pieces, read
 
 RECORDS = "records.arrow"
-PIECE_MEMORY = 12  # bytes of working memory for each byte of a piece's text
 
 
 class Fate(IntEnum):
@@ -134,7 +134,7 @@ class Survey:
     def _tasks(self, source: Source, whole: bool, met: list[tuple[str, int]]) -> Iterator[Task]:
         for piece in source_pieces(self._runner, source):
             met.append((piece.digest, piece.first_line))
-            yield Task([piece.digest, whole], (piece, whole), PIECE_MEMORY * piece.size)
+            yield Task([piece.digest, whole], (piece, whole), text_memory(piece.size), piece.oversized)
 
     def count(self, fate: Fate) -> int:
         return int(np.count_nonzero(self.fates == fate))

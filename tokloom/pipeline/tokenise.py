@@ -5,10 +5,16 @@ from typing import TypeVar
 
 import numpy as np
 
+from tokloom.core.arrays import Array
 from tokloom.core.code import version
 from tokloom.core.errors import UserError
+from tokloom.core.ledger import origin_at
+from tokloom.core.memory import LARGE_TEXT, text_memory
+from tokloom.core.record import Kind
 from tokloom.core.runner import Runner, Task
-from tokloom.core.store import Store
+from tokloom.core.settings import Settings
+from tokloom.core.store import Store, read_file
+from tokloom.core.tables import numbers, utf8
 from tokloom.core.terminal import log, plural
 from tokloom.pipeline.run import Run
 from tokloom.text.engines import Disagreement
@@ -19,17 +25,17 @@ from tokloom.text.tokenizer import DEFINITION, Loadable, saved_files
 T = TypeVar("T")
 
 LIBRARIES = ("tokenizers", "fastokens", "jinja2")
-TEXT_MEMORY = 20  # bytes of working memory for each byte of a shard's text
-DEFINITION_MEMORY = 60  # and of a tokenizer's definition, once both engines have loaded it
+DEFINITION_MEMORY = 60  # bytes for each of a tokenizer's definition, once both engines have loaded it
+CONVERSATION_MEMORY = 250  # and for each of one conversation, which the reference tokenises whole
 
 
 def tokenise(run: Run) -> str:
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
-    loadable = resolve(settings)
-    own = len(loadable.tokenizer.head) + len(loadable.tokenizer.tail)
-    if max_len is not None and max_len <= own:
-        raise UserError(f"text_max_len: the tokenizer itself adds {own} tokens; allow at least {own + 1}")
-    records, shared = run.store("sample/records"), within_reach(run.runner, loadable)
+    records = run.store("sample/records")
+    kinds = np.sum([shard.summary["kinds"] for shard in records.shards], axis=0)
+    loadable = checked_tokenizer(run.settings, conversations=bool(kinds[Kind.CONVERSATION]))
+    _warn_of_unused(run.settings, kinds)
+    shared = within_reach(run.runner, loadable)
 
     def build(fast: bool) -> None:
         options = Options(max_len, settings.prefix, settings.train_on, fast)
@@ -37,7 +43,7 @@ def tokenise(run: Run) -> str:
             Task(
                 [shard.summary["text"], loadable.tokenizer, options],
                 (records.path(at, "records.arrow"), shared, options),
-                TEXT_MEMORY * shard.files["records.arrow"].size,
+                *_needs(records, at),
             )
             for at, shard in enumerate(records.shards)
         )
@@ -45,7 +51,7 @@ def tokenise(run: Run) -> str:
             for name, content in saved_files(loadable).items():
                 writer.write_file(f"tokenizer/{name}", content)
             for result in run.runner.map(tokenise_shard, tasks, libraries=LIBRARIES):
-                writer.link_shard(result.shard, result.folder)
+                writer.copy_shard(result.shard, result.folder)
             writer.meta = {
                 "tokenizer": loadable.tokenizer,
                 "name": settings.tokenizer,
@@ -58,6 +64,43 @@ def tokenise(run: Run) -> str:
 
     fast_or_reference(run.runner, build)
     return _summary(run, run.store("tokenise"))
+
+
+def _needs(records: Store, shard: int) -> tuple[int, str]:
+    """A shard's memory and, if it holds a very long record, where that is."""
+    size, kinds = records.shards[shard].files["records.arrow"].size, records.shards[shard].summary["kinds"]
+    if size <= (LARGE_TEXT // 4 if kinds[Kind.CONVERSATION] else LARGE_TEXT):
+        return text_memory(size), ""
+    table = read_file(records.path(shard, "records.arrow"))
+    lengths = np.array(list(map(len, utf8(table["text"]))))
+    whole = np.where(numbers(table["kind"]) == Kind.CONVERSATION, CONVERSATION_MEMORY * lengths, 0)
+    memory, longest = (
+        max(text_memory(size), int(whole.max())),
+        int((whole if whole.any() else lengths).argmax()),
+    )
+    origin = origin_at(records.read(shard, "origins.arrow"), longest)
+    label = f"{origin}: a record of {lengths[longest] / 1e6:,.0f} MB"
+    return memory, label if memory > text_memory(LARGE_TEXT) else ""
+
+
+def checked_tokenizer(settings: Settings, *, conversations: bool = False) -> Loadable:
+    loadable = resolve(settings.tokenise, conversations=conversations)
+    added = len(loadable.tokenizer.head) + len(loadable.tokenizer.tail)
+    if settings.text_max_len is not None and settings.text_max_len <= added:
+        raise UserError(f"text_max_len: the tokenizer itself adds {added} tokens; allow at least {added + 1}")
+    return loadable
+
+
+def _warn_of_unused(settings: Settings, kinds: Array) -> None:
+    """`kinds` counts the records of each Kind."""
+    tokenise, conversations = settings.tokenise, kinds[Kind.CONVERSATION]
+    if tokenise.prefix and conversations == kinds.sum():
+        log.warning("tokenise.prefix has no effect: it is for documents and captions, and there are none")
+    predicts_codes = tokenise.train_on == "all" and settings.encode.encoder == "codes"
+    given = {"chat_template": tokenise.chat_template, "train_on": tokenise.train_on != "assistant"}
+    for key in filter(given.get, given) if not conversations else ():
+        if not (key == "train_on" and predicts_codes):
+            log.warning(f"tokenise.{key} has no effect: it is for conversations, and there are none")
 
 
 def fast_or_reference(runner: Runner, work: Callable[[bool], T]) -> T:

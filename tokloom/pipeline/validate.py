@@ -1,28 +1,84 @@
-"""The validate stage: refuses what DVC could not track, and stamps each stage's local models."""
+"""The validate stage: refuses mistakes while the earlier result is still there.
+
+DVC deletes a stage's outputs before it runs the stage. So whatever can be known to fail without reading the
+data fails here. It also stamps each stage's local models, so that DVC reruns a stage when they change.
+"""
 
 from pathlib import Path
 
 from tokloom.core import files
-from tokloom.core.errors import UserError
+from tokloom.core.config import read_mapping
+from tokloom.core.dvc_file import is_tokloom_stage, listed_keys, stages_of
+from tokloom.core.errors import TokloomError, UserError
+from tokloom.core.manifest import to_json
 from tokloom.core.settings import Settings
-from tokloom.core.store import to_json
+from tokloom.core.terminal import log
 from tokloom.pipeline.run import Run
+from tokloom.pipeline.tokenise import checked_tokenizer
+from tokloom.pipeline.vbpe import saved_merges
+from tokloom.text.template import compile_template
+from tokloom.vision.encoders import Encoder
+from tokloom.vision.encoding import Encoding
 
-MODELS = Path("models")
+MODELS, PARAMS, PIPELINE = Path("models"), Path("params.yaml"), Path("dvc.yaml")
 ALWAYS_PATHS = ("tokenise.chat_template", "encode.codebook", "vbpe.merges")
 
 
 def validate(run: Run) -> str:
-    """The settings were checked when they were read. A stamp changes only with its stage's local files."""
+    """The settings were checked when they were read. Here the things that they name are opened."""
     if Path.cwd().is_relative_to(run.data) or run.data.is_relative_to(run.out):
         raise UserError(
             f"data: {run.settings.data} overlaps the pipeline's results; give the inputs their own folder"
         )
+    if run.settings.runtime.work_dir and Path(run.runner.cache.folder).is_relative_to(run.data):
+        log.warning("runtime.work_dir lies in `data`, so DVC will see new data after each run; move it out")
+    _check_listed_keys()
+    stamps = {}
     for stage, names in _named_files(run.settings).items():
         paths = {key: _local(key, name) for key, name in names.items() if name}
-        stamp = {key: files.tree_digest(path) for key, path in paths.items() if path}
+        stamps[stage] = {key: files.tree_digest(path) for key, path in paths.items() if path}
+    _check_models(run)
+    for stage, stamp in stamps.items():
         files.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
-    return "validate: the settings are sound"
+    return "validate: the settings are valid"
+
+
+def _check_listed_keys() -> None:
+    """DVC notices that a stage's key is missing only after it has deleted that stage's outputs."""
+    if not (PIPELINE.is_file() and PARAMS.is_file()):
+        return
+    values = read_mapping(PARAMS)
+    for name, stage in stages_of(read_mapping(PIPELINE)).items():
+        for key in listed_keys(stage) if is_tokloom_stage(name, stage) else ():
+            section, _, inner = key.partition(".")
+            is_ours = section in Settings.__struct_fields__
+            if is_ours and (section not in values or (inner and inner not in (values[section] or {}))):
+                raise UserError(
+                    f"{PARAMS}: {key} is missing, and the {name} stage needs it; put it back, or let "
+                    "`tokloom init --upgrade` add its default"
+                )
+
+
+def _check_models(run: Run) -> None:
+    settings = run.settings
+    tokenizer = checked_tokenizer(settings).tokenizer
+    if settings.tokenise.chat_template:
+        compile_template(tokenizer.chat_template, tokenizer.special_tokens)
+    encoder = Encoder.of(settings.encode, settings.image_max_len, settings.batch_size)
+    if settings.vbpe.merges:
+        saved_merges(settings.vbpe, encoder.encoding.codebook_size)
+    if encoder.checkpoint and _would_replace_images(run, encoder.encoding):
+        # The workers of a cluster may have a device that this machine lacks.
+        (encoder._replace(device="cpu") if run.runner.remote else encoder).tower()
+
+
+def _would_replace_images(run: Run, encoding: Encoding) -> bool:
+    """Weights are slow to load, so they are tried only if they are new and there is a result to lose."""
+    try:
+        earlier = run.store("encode").meta["encoding"]
+    except TokloomError:
+        return False
+    return earlier is not None and (earlier["model"], earlier["dtype"]) != (encoding.model, encoding.dtype)
 
 
 def _named_files(settings: Settings) -> dict[str, dict[str, str | None]]:
@@ -42,7 +98,7 @@ def _local(key: str, name: str) -> Path | None:
     """The file or folder that a setting names, or None for a hub name or an installed module."""
     module, colon, _ = name.partition(":")
     path = Path(f"{module.replace('.', '/')}.py") if colon else Path(name)
-    if not path.exists():
+    if name.startswith("tiktoken:") or not path.exists():
         if key in ALWAYS_PATHS or (not colon and files.is_local(name)):
             raise UserError(f"{key}: there is no {name}; put it under {MODELS}/ and give that path")
         return None

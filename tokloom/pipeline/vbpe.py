@@ -12,6 +12,7 @@ from tokloom.core.arrays import Array, Ragged, id_dtype
 from tokloom.core.errors import UserError
 from tokloom.core.record import SPLITS
 from tokloom.core.runner import Output, Task
+from tokloom.core.settings import VbpeSettings, usual_values
 from tokloom.core.store import Store
 from tokloom.core.terminal import log, plural
 from tokloom.pipeline.run import Run
@@ -29,7 +30,7 @@ def vbpe(run: Run) -> str:
         if not len(encoded) or not (settings.num_merges or settings.merges):
             return "vbpe: nothing to merge"
         images, size = run.store("sample/images"), encoded.meta["encoding"]["codebook_size"]
-        model = _saved(settings.merges, size) if settings.merges else _trained(run, encoded, images, size)
+        model = saved_merges(settings, size) if settings.merges else _trained(run, encoded, images, size)
         writer.write_file(MERGES, model.to_json())
 
         histograms = np.zeros((len(SPLITS), model.vocab_size), np.int64)
@@ -37,7 +38,7 @@ def vbpe(run: Run) -> str:
         # A shard takes less time to merge than a worker takes to import numba.
         results = run.runner.map(_apply_merges, _shards(encoded, model), in_process=True)
         for shard, result in enumerate(results):
-            writer.link_shard(result.shard, result.folder)
+            writer.copy_shard(result.shard, result.folder)
             tokens = Ragged(result.read("tokens.npy"), result.read("tokens_offsets.npy"))
             splits = images.read(shard, "images.arrow")["split"].to_numpy()
             np.add.at(histograms, (np.repeat(splits, tokens.lengths), tokens.values), 1)
@@ -51,8 +52,16 @@ def vbpe(run: Run) -> str:
     return f"vbpe: {made}{stop}; tokens left: {shares or 'none'}; {run.runner.take_tally()}"
 
 
-def _saved(path: str, codebook_size: int) -> VisualBPE:
+def saved_merges(settings: VbpeSettings, codebook_size: int) -> VisualBPE:
+    """The merges in `vbpe.merges`, if the other settings agree with them."""
+    path = settings.merges or ""
     model = VisualBPE.load(files.absolute(path))
+    if settings.method not in (VbpeSettings().method, model.method):
+        raise UserError(f"vbpe.method: {path} holds {model.method} merges; set it to {model.method}")
+    if settings.num_merges < len(model.merges) and settings.num_merges not in usual_values(
+        "vbpe", "num_merges"
+    ):
+        raise UserError(f"vbpe.num_merges: all {len(model.merges):,} merges in {path} are used; set it to 0")
     if model.merges and model.init_size != codebook_size:
         raise UserError(
             f"vbpe.merges: {path} was trained on {plural(model.init_size, 'code')}, but the encoder has "

@@ -6,15 +6,17 @@ from pathlib import Path
 
 from tokloom.core import files
 from tokloom.core.errors import DamagedError, UserError
+from tokloom.core.manifest import MANIFEST, File
 from tokloom.core.record import SPLITS
-from tokloom.core.store import MANIFEST, File, Store, shard_file
+from tokloom.core.store import Store
 from tokloom.dataset.examples import Dataset
 from tokloom.pipeline.exported import PIPELINE, is_pipeline
+from tokloom.pipeline.status import STATUS
 from tokloom.pipeline.verify_exports import check_export, check_tensors
 from tokloom.pipeline.verify_stores import check_plan, check_stores
 
 # What is left of the OUT of `tokloom tokenise` when its manifest is gone.
-REMAINS = (".tokloom/written.json", "tokenizer/tokenizer.json", *(f"{split}.origins" for split in SPLITS))
+REMAINS = (STATUS, "tokenizer/tokenizer.json", *(f"{split}.origins" for split in SPLITS))
 
 
 @dataclass
@@ -58,11 +60,7 @@ def _check_files(folder: str, name: str, verdict: Verdict) -> None:
     except DamagedError as error:
         verdict.faults.append(str(error).partition("; rebuild")[0])
         return
-    listed = store.manifest.files | {
-        shard_file(at, own): file
-        for at, shard in enumerate(store.shards)
-        for own, file in shard.files.items()
-    }
+    listed = store.manifest.all_files()
     for own, file in listed.items():
         if fault := _file_fault(f"{place}/{own}", file):
             verdict.faults.append(f"{place}/{own}: {fault}")

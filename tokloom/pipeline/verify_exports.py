@@ -7,7 +7,8 @@ import numpy as np
 
 from tokloom.core import files
 from tokloom.core.arrays import Array, offsets_of
-from tokloom.core.store import MANIFEST, Store, read_file
+from tokloom.core.manifest import MANIFEST
+from tokloom.core.store import Store, read_file
 from tokloom.core.tables import numbers
 from tokloom.export.streams import LLMC_MAGIC
 from tokloom.pipeline.exported import batches, bin_files, is_stream, lists, read_tokens, splits_of
@@ -20,8 +21,13 @@ MEGATRON_HEADER = 34
 def check_export(store: Store) -> Faults:
     meta = store.meta
     if meta["format"] == "being_vl":
-        for name in store.manifest.files:
-            yield from check_lines(store, name, meta["records"]["written"])
+        written = meta["records"]["written"]
+        # The first release put all splits into each file, and listed no `lines`.
+        lines = meta.get("lines") or dict.fromkeys(store.manifest.files, written)
+        for name, count in lines.items():
+            yield from check_lines(store, name, count)
+        base = sum(count for name, count in lines.items() if name.endswith("_base.jsonl"))
+        yield from check_count(f"{store.folder}/{MANIFEST}", "lines", base, written)
         return
     for split, stated in splits_of(store).items():
         found: Counter[str] = Counter()
@@ -83,6 +89,8 @@ def _check_tables(store: Store, split: str, found: Counter[str]) -> Faults:
 def check_tensors(store: Store, examples: int, vocab_size: int) -> Faults:
     for name, file in store.manifest.files.items():
         if file.shape:
-            yield from check_count(f"{store.folder}/{name}", "rows", file.shape[0], examples)
+            yield from check_count(
+                f"{store.folder}/{name}", "rows", file.shape[0], store.meta.get("rows", examples)
+            )
     path = f"{store.folder}/text_input_ids.npy"
     yield from check_ids(path, read_file(path), vocab_size)

@@ -17,7 +17,7 @@ from tokloom.core.errors import RecordError, UserError, first_line
 from tokloom.core.images import open_image
 from tokloom.core.places import read_place
 from tokloom.core.record import Conversation, Kind, Origin
-from tokloom.core.settings import Settings, SourceSettings
+from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
 from tokloom.core.store import Store
 from tokloom.dataset.examples import Dataset, Example, Image
 from tokloom.pipeline.corpus import open_corpus
@@ -26,9 +26,9 @@ from tokloom.pipeline.origins import Numbering
 from tokloom.pipeline.status import read_status
 from tokloom.sources.source import Source, open_source, pieces, read
 from tokloom.text.official import Keys, auto_tokenizer, describe
-from tokloom.text.resolve import TIKTOKEN, import_function
+from tokloom.text.resolve import import_function, resolve
 from tokloom.text.template import OWN_IMAGE, PLAIN_TEMPLATE, TEMPLATE_DATE, compile_template
-from tokloom.text.tokenizer import Tokenizer
+from tokloom.text.tokenizer import DEFINITION, Tokenizer
 from tokloom.vision.official import official_inputs
 from tokloom.vision.reading import model_inputs
 
@@ -58,6 +58,12 @@ class Outcome:
         self.faults += [] if equal else [fault]
 
 
+def _tiktoken_reference(name: str) -> Any:
+    """The encoding run by transformers instead of tiktoken."""
+    loadable = resolve(TokeniseSettings(tokenizer=name))
+    return auto_tokenizer(f"{loadable.place}/{DEFINITION}", False)
+
+
 class _Official:
     """transformers' tokenizer; or the user's function, which is its own reference."""
 
@@ -66,10 +72,8 @@ class _Official:
         if used.backend == "function" and not trust:
             raise UserError(f"{name} is code that would be run; allow it with {TRUST}")
         try:
-            hub = TIKTOKEN[name.removeprefix("tiktoken:")] if used.backend == "tiktoken" else name
-            self.tokenizer: Any = (
-                import_function(name) if used.backend == "function" else auto_tokenizer(hub, trust)
-            )
+            load = {"function": import_function, "tiktoken": _tiktoken_reference}.get(used.backend)
+            self.tokenizer: Any = load(name) if load else auto_tokenizer(name, trust)
         except Exception as error:  # the hub, transformers and an import each have kinds of their own
             cure = (
                 f"allow its code with {TRUST}" if "trust_remote_code" in str(error) else "is it still there?"
@@ -183,9 +187,8 @@ def pipeline_against_source(folder: Path, sampling: Sampling) -> Outcome:
     model = settings.encode.model and _in_project(folder, settings.encode.model)
     examples = {example.origin: example for example in map(dataset.__getitem__, sampling.draw(len(dataset)))}
     template, seen = stores.tokenizer.chat_template, set()
-    if not settings.tokenise.chat_template and any(
-        own.kind == Kind.CONVERSATION for own in examples.values()
-    ):
+    from_model = not settings.tokenise.chat_template and stores.tokenizer.backend != "tiktoken"
+    if from_model and any(own.kind == Kind.CONVERSATION for own in examples.values()):
         template = describe(official.name, sampling.trust, Keys(trust=TRUST)).tokenizer.chat_template
 
     names = [source["name"] for source in Store(folder / "sample").meta["sources"]]

@@ -8,8 +8,9 @@ import numpy as np
 
 from tokloom.core import files
 from tokloom.core.arrays import Array, Ragged, offsets_of
+from tokloom.core.manifest import MANIFEST, to_json
 from tokloom.core.record import SPLITS
-from tokloom.core.store import MANIFEST, Store, to_json
+from tokloom.core.store import Store
 from tokloom.core.tables import numbers
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.layout import Sizes

@@ -74,7 +74,7 @@ def warnings(dataset: Dataset, sampled: Store) -> list[Advice]:
         warn(kind["count"], kept, LOST, f"records were dropped: {kind['reason']}", *_drop_cure(kind))
     what, cure = "records were rejected", "check its format and fields against sample/rejected.jsonl"
     warn(records["rejected"], records["read"], LOST, what, "source", cure)
-    images, cure = sampled.meta["images"], "set it, to split the data afresh by image"
+    images, cure = sampled.meta["images"], "set it, with sample.own_splits: replace, to split afresh by image"
     warn(images["in_two_splits"], images["distinct"], 0, "images lie in two splits", "sample.val_share", cure)
 
     # With a few rows the last one's padding dominates, and no parameter would help.

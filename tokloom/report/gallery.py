@@ -8,15 +8,17 @@ import numpy as np
 from PIL.Image import Resampling, fromarray
 
 from tokloom.core.arrays import Array, scramble
+from tokloom.core.record import SPLITS, Origin
 from tokloom.core.terminal import plural
-from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
-from tokloom.report.tokens import Word, image_tokens, reference_of, words
+from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.report.tokens import Word, gap, image_tokens, reference_of, words
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vision.encoding import Tiles
 
 EXAMPLES, PICTURES, WORDS = 5, 2, 320
 SIDE, SHOWN_SIDE = 480, 280  # a picture's longer side in the file, at most, and on the page
 GRID_CELLS = 80 * 80  # finer lines would only hide the picture
+END_TOKENS = 2**16  # of a long text, only so many are read at each end
 
 
 class Picture(NamedTuple):
@@ -33,9 +35,13 @@ class Picture(NamedTuple):
 class Exhibit(NamedTuple):
     number: int  # for `tokloom show --example`
     why: str
-    example: Example
+    origin: Origin
+    split: str
+    length: int
     learnt: int
-    words: list[Word]
+    cut: int
+    images: int
+    words: list[tuple[Word, list[int]]]  # each with its ids
     pictures: list[Picture]
 
 
@@ -55,14 +61,42 @@ def exhibits(dataset: Dataset) -> list[Exhibit]:
 
 
 def _exhibit(dataset: Dataset, number: int, why: str, merges: VisualBPE | None) -> Exhibit:
-    example = dataset[number]
-    ids, labels = example.input_ids, example.labels
+    record, stores = int(dataset.records[number]), dataset.stores
+    length, (shard, at) = int(dataset.pack_array("lengths")[record]), stores.tokens.locate(record)
+    if length > 2 * END_TOKENS and not len(dataset.image_entries.entry(record)):
+        ids, labels, learnt = _ends(dataset, record, length)
+        images = []
+    else:
+        example = dataset.example(record)
+        ids, labels, images = example.input_ids, example.labels, example.images
+        learnt = int(np.count_nonzero(labels != IGNORE))
+    shown, shift = [], 0
+    for word in words(reference_of(dataset), ids, labels, images, WORDS):
+        own = ids[word.start : word.stop].tolist() if word.role in ("learnt", "context") else []
+        if word.role == "gap":
+            shift = length - len(ids)
+            shown.append((gap(word.start, word.stop + shift), own))
+        else:
+            shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), own))
     pictures = [
         _picture(image, image_tokens(dataset, ids[image.start : image.stop]), merges)
-        for image in example.images[:PICTURES]
+        for image in images[:PICTURES]
     ]
-    shown = words(reference_of(dataset), ids, labels, example.images, WORDS)
-    return Exhibit(number, why, example, int(np.count_nonzero(labels != IGNORE)), shown, pictures)
+    split, cut = SPLITS[dataset.splits[record]], int(stores.tokens.read(shard, "cut.npy")[at])
+    return Exhibit(
+        number, why, stores.origin(record), split, length, learnt, cut, len(images), shown, pictures
+    )
+
+
+def _ends(dataset: Dataset, record: int, length: int) -> tuple[Array, Array, int]:
+    """A long text's ids and labels without its middle, and the supervised tokens of the whole."""
+    ends = dataset.stretch(record, 0, END_TOKENS), dataset.stretch(record, length - END_TOKENS, length)
+    ids, labels = map(np.concatenate, zip(*ends, strict=True))
+    labels[0] = IGNORE
+    stretches = (
+        dataset.stretch(record, at, min(at + END_TOKENS, length)) for at in range(1, length, END_TOKENS)
+    )
+    return ids, labels, sum(int(np.count_nonzero(own != IGNORE)) for _, own in stretches)
 
 
 def _picture(image: Image, tokens: str, merges: VisualBPE | None) -> Picture:

@@ -44,9 +44,13 @@ def words(
     left, right = int(starts[limit - tail]), int(starts[-tail])
     return [
         *_words(reference, ids, labels, by_start, start, left),
-        Word(left, right, "gap", f"{plural(right - left, 'token')} not shown"),
+        gap(left, right),
         *_words(reference, ids, labels, by_start, right, len(ids)),
     ]
+
+
+def gap(start: int, stop: int) -> Word:
+    return Word(start, stop, "gap", f"{plural(stop - start, 'token')} not shown")
 
 
 def _words(

@@ -7,10 +7,11 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from tokloom.core.arrays import Array, scramble
-from tokloom.core.record import SPLITS
+from tokloom.core.record import TEST, TRAIN, VAL
+from tokloom.core.settings import SampleSettings
 from tokloom.core.tables import numbers, utf8
+from tokloom.core.terminal import plural
 
-TRAIN, VAL, TEST = map(SPLITS.index, ("train", "val", "test"))
 HASHES_AT_ONCE = 4_000_000  # about 250 MB while they are sorted
 
 
@@ -46,6 +47,20 @@ def own_splits(rows: pa.Table) -> Array:
     """uint8 (N,): the split that the source gives each record, or train."""
     given = numbers(rows["split"])
     return np.where(given < 0, TRAIN, given).astype(np.uint8)
+
+
+def merged_splits(own: Array, drawn: Array, settings: SampleSettings) -> Array:
+    """uint8 (N,), from the source's own splits and those drawn by share."""
+    return np.where(own == TRAIN, drawn, own) if settings.own_splits == "keep" else drawn
+
+
+def leaks(own: Array, splits: Array) -> int:
+    """How many records that the source holds out are in train."""
+    return int(np.count_nonzero((own != TRAIN) & (splits == TRAIN)))
+
+
+def leak_warning(count: int, setting: str, fix: str) -> str:
+    return f"{setting} moved {plural(count, 'record')} from the source's own val or test into train; {fix}"
 
 
 def image_groups(records: Iterable[Sequence[str]]) -> Callable[[str], int]:

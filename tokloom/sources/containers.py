@@ -10,6 +10,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.core import places, streams
+from tokloom.core.columnar import batches
 from tokloom.core.errors import RecordError
 from tokloom.core.streams import Unreadable
 from tokloom.sources import plain
@@ -26,7 +27,7 @@ Sample = dict[str, bytes | str]  # by suffix: a text's content, or an image's na
 
 
 def columnar(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
-    for first, batch in streams.batches(file, layout.columns):
+    for first, batch in batches(file, layout.columns):
         texts = roles(tuple(batch.schema.names), layout.fields, layout.text_only).text
         columns = {}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):

@@ -15,8 +15,9 @@ from tokloom.core.streams import Unreadable
 from tokloom.sources import delimited, jsons, parts, plain
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, roles
-from tokloom.sources.layout import MAX_RECORD, Entry, Layout, is_image, split_of_file, stem_and_suffix
+from tokloom.sources.layout import MAX_RECORD, Entry, Layout, is_image, stem_and_suffix
 from tokloom.sources.records import MEMBER, NoText, convert, image_path, images_of, is_conversation
+from tokloom.sources.splits import split_of_file, split_of_value
 
 PROBE_ROWS = 100
 PROBE_PARTS = 25  # of at least one row each, so that huge rows are not all held
@@ -225,6 +226,9 @@ def _with_fields(data: str, entry: Entry, found: dict[str, str]) -> Probe:
     shown = ("conversation", "prompt", "context", "answer", "system", "tools") if talks else ("text",)
     named = {role: getattr(used, role) for role in (*shown, "image", "split")}
     found["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
+    values = (str(row[key]) for row in rows for key in used.split if row.get(key) not in (None, ""))
+    if unknown := sorted({value[:40] for value in values if split_of_value(value) < 0}):
+        found["split values that name no split"] = ", ".join(unknown[:5])
     images = [_images(row, layout) for row in rows]
     paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
     pictured = sum(map(bool, images)) * 2 > len(rows)

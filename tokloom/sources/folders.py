@@ -14,8 +14,9 @@ from tokloom.core.record import Kind
 from tokloom.core.terminal import plural
 from tokloom.sources.containers import SIDECARS, is_about
 from tokloom.sources.detect import DATA_SUFFIXES, NotData, Probe, probe
-from tokloom.sources.layout import Entry, Layout, family, is_image, split_of_file, stem_and_suffix
+from tokloom.sources.layout import Entry, Layout, is_image, stem_and_suffix
 from tokloom.sources.listing import Given, Sizes
+from tokloom.sources.splits import family, split_of_file
 
 _PROSE = (".md", ".rst", ".text", ".raw", ".tokens", "")
 _ONLY_DATA = (".jsonl", ".ndjson", ".parquet", ".arrow", ".tar")  # unlike .json or .csv, never notes

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from tokloom.core import places
+from tokloom.core.cache import is_entry
 from tokloom.core.errors import RecordError, UserError
 from tokloom.sources.detect import Probe
-from tokloom.sources.layout import Layout, is_hidden, is_image, split_of_file
+from tokloom.sources.layout import Layout, is_hidden, is_image
+from tokloom.sources.splits import split_of_file
 
 DEPTH = 3
 MAX_FOLDERS = 2000  # searched below each starting point
@@ -91,7 +93,8 @@ class ImageFolders:
                     )
             except OSError:
                 names = []
-            self._below[folder] = [posixpath.join(folder, name) for name in names]
+            children = (posixpath.join(folder, name) for name in names)
+            self._below[folder] = [child for child in children if not is_entry(f"{self.data}/{child}")]
         return self._below[folder]
 
     def _hits(self, paths: tuple[str, ...], layout: Layout) -> int:

@@ -14,7 +14,6 @@ MAX_NESTING = 64
 
 IMAGE_SUFFIXES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|mpo|p[bgpn]m|jp2|heic"
 _IMAGE = re.compile(rf"[^.]\.(?:{IMAGE_SUFFIXES})\s*$", re.IGNORECASE)
-_SPLITS = {"train": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
 _FLAGS = {"fields.text": "--text-field", "format": "--input-format", "documents": "--documents"}
 
 # Each row of some content after its line, counted from 0. A row that cannot be parsed is a RecordError.
@@ -70,6 +69,7 @@ def is_hidden(path: str) -> bool:
     return any(
         (name.startswith(".") and name not in (".", ".."))
         or name.startswith("~$")
+        or name.endswith(".dvc")
         or name.lower() in ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
         for name in path.split("/")
     )
@@ -78,29 +78,3 @@ def is_hidden(path: str) -> bool:
 def stem_and_suffix(file: str) -> tuple[str, str]:
     """Of the base name in lower case, without the suffix of a compression."""
     return posixpath.splitext(re.sub(r"\.(gz|zstd?|bz2|xz)$", "", posixpath.basename(file).lower()))
-
-
-def split_of_value(value: object) -> int:
-    """The index in SPLITS that a split field names, or -1."""
-    word = re.split("[^a-z]", str(value).strip().lower())[0]
-    return {**_SPLITS, "training": 0, "restval": 0, "dev": 1, "testing": 2}.get(word, -1)
-
-
-def split_of_file(file: str, *, titled: bool = False) -> int:
-    """The split that a file's name or else a folder's gives, or -1.
-
-    A `titled` file may be named for its subject, as `test_of_time.txt` is, so only its last word counts.
-    """
-    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", posixpath.basename(file))
-    words = [word for word in re.findall(r"[^\W\d_]+", stem_and_suffix(name)[0]) if word != "of"]
-    named = {_SPLITS[word] for word in words[-1 if titled else 0 :] if word in _SPLITS}
-    if len(named) == 1 and not is_image(file):
-        return named.pop()
-    folders = (re.sub(r"^split=|[\d_-]*(images?|imgs?)?$", "", name) for name in file.lower().split("/")[:-1])
-    return next((_SPLITS[name] for name in folders if name in _SPLITS), -1)
-
-
-def family(file: str) -> str:
-    """What the names of one data set's shards and splits have in common."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"\b[0-9a-f]{16,}\b", "", file.lower()))
-    return " ".join(word for word in words if word not in {*_SPLITS, "dev", "of", "gz", "zst"})

@@ -1,6 +1,8 @@
-"""The files that a path, a folder or a glob stands for."""
+"""The files that a path, a folder or a glob stands for, on this machine or in object storage."""
 
+import fnmatch
 import glob
+import itertools
 import os
 import posixpath
 import stat
@@ -10,6 +12,7 @@ from typing import Literal
 from tokloom.core import files, places
 from tokloom.core.errors import UserError, nearest
 from tokloom.sources.layout import is_hidden
+from tokloom.sources.outputs import own_files
 
 Sizes = dict[str, int]  # by path in the data folder, sorted
 Given = Literal["file", "folder", "glob"]
@@ -17,7 +20,11 @@ Given = Literal["file", "folder", "glob"]
 
 def listing(data: str, path: str) -> tuple[Given, Sizes]:
     path = _relative(data, path)
-    given, found = (_remote if files.is_url(data) else _local)(data, path)
+    given, found, everything = _remote(data, path) if files.is_url(data) else (*_local(data, path), None)
+    if given != "file" and (own := own_files(data, found, everything)):
+        found = {name: size for name, size in found.items() if name not in own}
+        if not found:
+            raise UserError(f"{_shown(data, path)}: holds only what tokloom wrote; name your data instead")
     if given == "glob" and not found:
         raise UserError(f"{_shown(data, path)}: {_absent(data, path)}")
     if not found:
@@ -89,15 +96,26 @@ def _walk(data: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[
                 yield from _walk(data, f"{path}/{name}", (*above, identity))
 
 
-def _remote(data: str, path: str) -> tuple[Given, Sizes]:
-    system, root = files.filesystem(data)
-    root = root.rstrip("/")
-    target = root if path == "." else f"{root}/{path}"
-    given: Given = "glob" if glob.has_magic(path) else "file" if system.isfile(target) else "folder"
-    if given == "file":
-        return given, {path: system.size(target)}
-    found = system.glob(target, detail=True) if given == "glob" else system.find(target, detail=True)
-    sizes = {name[len(root) + 1 :]: item["size"] for name, item in found.items() if item["type"] == "file"}
-    return given if sizes else "glob", {
-        name: size for name, size in sizes.items() if not _hidden_in(name, path)
+def _remote(data: str, path: str) -> tuple[Given, Sizes, Sizes]:
+    """Also all files that were listed on the way."""
+    if path != "." and (size := files.size(f"{data}/{path}")) is not None:
+        return "file", {path: size}, {}
+    pattern = [] if path == "." else path.split("/")
+    fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), pattern))
+    below = files.files_below("/".join([data, *fixed]))
+    everything = {"/".join([*fixed, name]): info["size"] for name, info in below.items()}
+    found = {
+        name: size
+        for name, size in everything.items()
+        if _matches(name.split("/"), pattern) and not _hidden_in(name, path)
     }
+    return "folder" if found and fixed == pattern else "glob", found, everything
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """As on a disk, where a glob that matches a folder takes all that is in it. fsspec's takes nothing."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

@@ -14,7 +14,8 @@ from tokloom.core.record import Kind
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import Ambiguous, Roles, pick, plain_name, roles
 from tokloom.sources.jsons import TOO_DEEP
-from tokloom.sources.layout import MAX_NESTING, Layout, split_of_value
+from tokloom.sources.layout import MAX_NESTING, Layout
+from tokloom.sources.splits import split_of_value
 
 # A container puts {MEMBER: where in the file, "path": a name} in place of an image's bytes,
 # and {ERROR: reason} in place of a row that it cannot make.
@@ -188,7 +189,7 @@ def _split(row: dict[str, Any], found: Roles, layout: Layout) -> int:
     value = pick(row, found.split, "split", layout)
     if value in (None, ""):
         return layout.split
-    if (split := split_of_value(value)) < 0 and layout.fields.split:
+    if (split := split_of_value(str(value))) < 0 and layout.fields.split:
         raise RecordError(f"unknown split: {str(value)[:40]}")
     return layout.split if split < 0 else split
 

@@ -1,6 +1,7 @@
 """A source: found and recognised, cut into pieces, and each piece read into records."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,13 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.core.borders import SHARD_BYTES, is_border, shard_weight
+from tokloom.core.columnar import SMALL_FILE, reader_memory
 from tokloom.core.errors import UserError, nearest
+from tokloom.core.memory import LARGE_TEXT, check_fits
 from tokloom.core.record import Kind
 from tokloom.core.settings import SourceSettings
 from tokloom.core.tables import table
+from tokloom.core.terminal import log
 from tokloom.sources import parts
 from tokloom.sources.folders import choose, only_one, some
 from tokloom.sources.formats import ALIASES, FORMATS
@@ -52,6 +56,7 @@ class Source:
     data: str
     entries: tuple[Entry, ...]
     found: dict[str, str]  # what was detected, for people to read
+    reader_memory: int = 0  # bytes, for the largest of its Parquet and Arrow files
 
     @property
     def files(self) -> list[str]:
@@ -72,8 +77,17 @@ class Piece(NamedTuple):
     first_line: int
     progress: int  # bytes on disk
 
+    @property
+    def oversized(self) -> str:
+        """Where it is, for a message, if it may hold a very long record."""
+        if self.size <= LARGE_TEXT:
+            return ""
+        return f"{self.parts[0].entry.file}: a record of up to {self.size / 1e6:,.0f} MB"
 
-def open_source(settings: SourceSettings, data: str, *, text_only: bool = False) -> Source:
+
+def open_source(
+    settings: SourceSettings, data: str, *, text_only: bool = False, max_memory_gb: float = math.inf
+) -> Source:
     """Find a source's files under `data`, an absolute folder or a URL, and how to read each.
 
     With `text_only` every record is a document, and messages name flags instead of parameters.
@@ -83,8 +97,15 @@ def open_source(settings: SourceSettings, data: str, *, text_only: bool = False)
     )
     layout = replace(layout, format=_format(settings.format, layout), documents=settings.documents)
     auto = settings.path == "auto"
-    probes, passed = choose(data, *listing(data, "." if auto else settings.path), layout)
+    given, sizes = listing(data, "." if auto else settings.path)
+    readers = {file: reader_memory(f"{data}/{file}") for file, size in sizes.items() if size > SMALL_FILE}
+    for file in filter(readers.get, readers):
+        fix = "write it again with smaller row groups or batches, such as row_group_size=100"
+        check_fits(readers[file], max_memory_gb, f"{file}: reading it", fix)
+    probes, passed = choose(data, given, sizes, layout)
     name = only_one(probes) if auto else settings.path
+    if settings.documents != "auto" and all(probe.entry.layout.format != "txt" for probe in probes):
+        log.warning(f"{layout.option('documents')} has no effect: {name} holds no plain text file")
     folders = ImageFolders(data, settings.images if isinstance(settings.images, str) else None)
     entries = []
     found: dict[str, dict[str, None]] = {}
@@ -99,9 +120,8 @@ def open_source(settings: SourceSettings, data: str, *, text_only: bool = False)
         for key, note in notes.items():
             found.setdefault(key, {})[note] = None
     said = {key: "; ".join(itertools.islice(notes, 5)) for key, notes in found.items()}
-    return Source(
-        settings.name or name, data, tuple(entries), said | ({"passed over": some(passed)} if passed else {})
-    )
+    said |= {"passed over": some(passed)} if passed else {}
+    return Source(settings.name or name, data, tuple(entries), said, max(readers.values(), default=0))
 
 
 def _format(name: str | None, layout: Layout) -> str:

@@ -1,6 +1,5 @@
 """Texts to ids, with no token added and every special token's string read as text."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -9,17 +8,18 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokloom.core.arrays import Ragged
-from tokloom.core.errors import TokloomError, UserError, first_line, require
+from tokloom.core.arrays import Ragged, offsets_of
+from tokloom.core.errors import TokloomError, UserError, first_line
+from tokloom.text.long_texts import LONG, encode_long
 from tokloom.text.official import auto_tokenizer
 from tokloom.text.resolve import import_function
+from tokloom.text.tiktokens import encoding_of
 from tokloom.text.tokenizer import Backend, Loadable, read_definition, text_reference
 
 Engine = Callable[[Sequence[str]], Ragged]
 
 SPOT_CHARACTERS = 1024
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
-GPT2_PATTERN = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 
 # Where two implementations of one tokenizer are most likely to part.
 AWKWARD = (
@@ -49,21 +49,30 @@ def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int
     reference = _reference(backend, place, sha256)
     quick, refusal = _fast(place, sha256) if fast and backend == "tokenizers" else (None, None)
     notes = [refusal] if refusal else []
-    batches = []
+    batches, in_stretches = [], backend != "function"  # nothing is known of what the user's function does
     for batch in _batches(texts, batch_size):
         try:
-            batches.append((quick or reference)(batch))
+            batches.append(_run(quick or reference, batch, in_stretches))
         except BaseException as error:  # a panic in Rust is no Exception
             if quick is None or isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
                 raise
             notes.append(
                 f"the fast tokenizer failed on some text ({first_line(error)}); the reference redid it"
             )
-            batches.append(reference(batch))
+            batches.append(_run(reference, batch, in_stretches))
     ids = Ragged.join(batches, np.uint32)
     if quick and texts and not notes:
         _spot_check(quick, reference, texts, ids)
     return ids, notes
+
+
+def _run(engine: Engine, batch: Sequence[str], in_stretches: bool) -> Ragged:
+    """A long text ends its batch, so only the last can be one."""
+    if len(batch[-1]) <= LONG or not in_stretches:
+        return engine(batch)
+    ids = encode_long(lambda text: engine([text]).values, batch[-1])
+    last = Ragged(ids, offsets_of([len(ids)]))
+    return Ragged.join([engine(batch[:-1]), last], np.uint32) if batch[:-1] else last
 
 
 def _batches(texts: Sequence[str], size: int) -> Iterator[Sequence[str]]:
@@ -136,7 +145,7 @@ def _reference(backend: Backend, place: str, sha256: str) -> Engine:
     if backend == "function":
         return _checked(import_function(place), place)
     if backend == "tiktoken":
-        ordinary = _tiktoken(read_definition(place)).encode_ordinary
+        ordinary = encoding_of(read_definition(place)).encode_ordinary
         return lambda texts: Ragged.of([ordinary(text) for text in texts], np.uint32)
     official = auto_tokenizer(place, trust=True)  # `resolve` has refused it unless it was trusted
     options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
@@ -160,20 +169,3 @@ def _checked(function: Callable[[str], Sequence[int]], name: str) -> Engine:
         return ids
 
     return lambda texts: Ragged.of([one(text) for text in texts], np.uint32)
-
-
-def _tiktoken(definition: str) -> Any:
-    """A tiktoken encoding with the ranks and the pattern of a byte-level BPE definition."""
-    parsed = json.loads(definition)
-    # A byte-level vocabulary spells a visible byte as itself, and the others as U+0100 onwards.
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    byte_of = {chr(byte): byte for byte in visible} | {chr(256 + at): byte for at, byte in enumerate(hidden)}
-    added = {token["content"] for token in parsed["added_tokens"]}
-    vocab = parsed["model"]["vocab"].items()
-    ranks = {bytes(byte_of[letter] for letter in token): rank for token, rank in vocab if token not in added}
-    steps = parsed["pre_tokenizer"].get("pretokenizers", [])
-    pattern = next((step["pattern"]["Regex"] for step in steps if step["type"] == "Split"), GPT2_PATTERN)
-    return require("tiktoken", "tiktoken").Encoding(
-        "hub", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
-    )

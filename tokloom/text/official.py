@@ -5,7 +5,6 @@ import inspect
 import json
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +13,19 @@ import msgspec
 from tokloom.core import files
 from tokloom.core.config import read_text
 from tokloom.core.errors import TokloomError, UserError, first_line
+from tokloom.core.hub import HubError, is_offline, model_file
 from tokloom.text.tokenizer import Tokenizer
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+# A processor's template knows images, where the tokenizer's may not. A later file's wins.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+# transformers goes on without any of these if the hub fails, and so builds another tokenizer.
+TOKENIZER_FILES = (
+    *("config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
 
 
 class Keys(NamedTuple):
@@ -32,6 +40,7 @@ class Described(NamedTuple):
     tokenizer: Tokenizer
     definition: str | None
     note: str | None
+    unknown: tuple[str, ...] = ()  # files that may hold the chat template, but cannot be asked for offline
 
 
 def describe(name: str, trust: bool, keys: Keys) -> Described:
@@ -73,15 +82,19 @@ def _located(name: str) -> tuple[str, str | None]:
 
 def _describe(name: str, trust: bool, keys: Keys) -> Described:
     try:
+        paths, unknown = _fetch(name)
         official = auto_tokenizer(name, trust)
-        template, of_processor = _chat_template(name, official)
+        template, of_processor = _chat_template(paths, official)
     except (
         Exception
     ) as error:  # the hub, transformers and the tokenizer's parser each have kinds of their own
         if "trust_remote_code" in str(error):
             message = f"{name} runs code of its own; read that code, then allow it with {keys.trust}"
         else:
-            cure = "check the name, the network and, for a gated model, `hf auth login`"
+            cure = (
+                "check the name, the network and, for a gated model, `hf auth login`; "
+                "to work from the hub's cache, set HF_HUB_OFFLINE=1"
+            )
             cure = (
                 "it should hold a tokenizer.json or what save_pretrained writes"
                 if files.is_local(name)
@@ -121,23 +134,29 @@ def _describe(name: str, trust: bool, keys: Keys) -> Described:
         chat_template=template,
         template_takes_head=of_processor or template is None,
     )
-    return Described(tokenizer, definition, note)
+    return Described(tokenizer, definition, note, unknown)
 
 
-def _chat_template(name: str, official: Any) -> tuple[str | None, bool]:
-    """The template, and whether it is a processor's. That one knows images, where the tokenizer's may not."""
-    from transformers.utils import cached_file
+def _fetch(name: str) -> tuple[dict[str, Path], tuple[str, ...]]:
+    """The model's files that exist, and those of the template that the hub's cache knows nothing of."""
+    repository, revision = _located(name)
+    paths, unknown = {}, []
+    for file in () if Path(name).is_file() else (*TOKENIZER_FILES, *PROCESSOR_FILES):
+        try:
+            if path := model_file(repository, file, revision, fresh=True):
+                paths[file] = path
+        except HubError as error:
+            if not is_offline():
+                raise HubError(f"the hub did not give its {file}: {error}") from error
+            unknown.append(file)
+    return paths, tuple(file for file in unknown if file in (*PROCESSOR_FILES, "chat_template.jinja"))
 
-    def beside(file: str) -> dict[str, Any]:
-        repository, revision = _located(name)
-        with suppress(OSError):
-            path = None if Path(name).is_file() else cached_file(repository, file, revision=revision)
-            return dict(json.loads(read_text(Path(path)))) if path else {}
-        return {}
 
-    processor = (
-        beside("preprocessor_config.json") | beside("processor_config.json") | beside("chat_template.json")
-    )
+def _chat_template(paths: dict[str, Path], official: Any) -> tuple[str | None, bool]:
+    """The template, and whether it is a processor's."""
+    processor: dict[str, Any] = {}
+    for file in filter(paths.__contains__, PROCESSOR_FILES):
+        processor |= json.loads(read_text(paths[file]))
     template = processor.get("chat_template") or official.chat_template
     return template.get("default") if isinstance(template, dict) else template, bool(processor)
 

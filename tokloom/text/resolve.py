@@ -21,33 +21,28 @@ from tokloom.core.errors import UserError, first_line, nearest, require
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
 from tokloom.text.official import Keys, auto_tokenizer, describe
+from tokloom.text.tiktokens import PATTERNS, REPOSITORIES, with_pattern
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, from_definition, read_definition
 
+CACHE, DESCRIPTION = "tokenizers", "description.json"  # in the user's cache, and in each folder there
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".npy")
-
-# tiktoken would fetch these from a host of its own, so each is rebuilt from the hub's copy.
-TIKTOKEN = {
-    "gpt2": "openai-community/gpt2",
-    "r50k_base": "openai-community/gpt2",
-    "cl100k_base": "Xenova/gpt-4",
-    "o200k_base": "Xenova/gpt-4o",
-    "o200k_harmony": "openai/gpt-oss-20b",
-}
-
 
 PARAMS = Keys()
 FLAGS = Keys("--tokenizer", "--eos-token", "--trust-remote-code")
 
 
-def resolve(settings: TokeniseSettings, keys: Keys = PARAMS) -> Loadable:
-    """The tokenizer that the settings name, with their end token and chat template."""
+def resolve(settings: TokeniseSettings, keys: Keys = PARAMS, *, conversations: bool = False) -> Loadable:
+    """The tokenizer that the settings name, with their end token and chat template.
+
+    For `conversations` the template must be certain, which it may not be when the hub is offline.
+    """
     name = settings.tokenizer
     if name.startswith("tiktoken:"):
-        found = _tiktoken(name.removeprefix("tiktoken:"), keys)
+        found = _tiktoken(name.removeprefix("tiktoken:"), keys, conversations)
     elif is_function(name):
         found = _function(name, settings.trust_remote_code, keys)
     else:
-        found = _cached(name, settings.trust_remote_code, keys)
+        found = _cached(name, settings.trust_remote_code, keys, conversations)
     tokenizer = found.tokenizer
     if eos := settings.eos_token:
         tokenizer = replace(
@@ -75,7 +70,8 @@ def import_function(name: str) -> Callable[[str], Sequence[int]]:
     return found  # type: ignore[no-any-return]
 
 
-def _cached(name: str, trust: bool, keys: Keys) -> Loadable:
+def _cached(name: str, trust: bool, keys: Keys, conversations: bool, pattern: str | None = None) -> Loadable:
+    """`pattern` is one of tiktoken's, to split text with."""
     identity: object = name
     if files.is_local(name):
         path = Path(name).expanduser()
@@ -84,20 +80,41 @@ def _cached(name: str, trust: bool, keys: Keys) -> Loadable:
         parts = [path] if path.is_file() else sorted([*path.glob("*.*"), *path.glob("*/*.jinja")])
         parts = [part for part in parts if part.is_file() and part.suffix not in WEIGHTS]
         name, identity = str(path.resolve()), [(part.name, files.sha256(part)) for part in parts]
-    key = msgspec.json.encode([identity, trust, fingerprint(__file__, ("transformers", "tokenizers"))])
-    folder = files.user_cache() / "tokenizers" / hashlib.sha256(key).hexdigest()[:32]
+    key = msgspec.json.encode(
+        [identity, trust, pattern, fingerprint(__file__, ("transformers", "tokenizers"))]
+    )
+    folder = files.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
     with suppress(OSError, ValueError):
-        tokenizer = msgspec.json.decode((folder / "description.json").read_bytes(), type=Tokenizer)
+        tokenizer = msgspec.json.decode((folder / DESCRIPTION).read_bytes(), type=Tokenizer)
         if files.sha256(folder / DEFINITION) == tokenizer.sha256:
             return Loadable(tokenizer, str(folder))
-    tokenizer, definition, note = describe(name, trust, keys)
+    tokenizer, definition, note, unknown = describe(name, trust, keys)
+    if unknown and conversations:
+        raise UserError(
+            f"{keys.tokenizer}: the hub is offline, and its cache does not say whether {name} has a "
+            f"{unknown[0]}, which decides the chat template; run once without HF_HUB_OFFLINE, or give the "
+            "model's folder"
+        )
     if note:
         log.info(note)
     if definition is None:
         return Loadable(tokenizer, name)
+    if pattern:
+        definition = with_pattern(definition, pattern)
+        tokenizer = replace(tokenizer, sha256=hashlib.sha256(definition.encode()).hexdigest())
     files.write_bytes(folder / DEFINITION, definition.encode())
-    files.write_bytes(folder / "description.json", msgspec.json.encode(tokenizer))
+    if not unknown:
+        files.write_bytes(folder / DESCRIPTION, msgspec.json.encode(tokenizer))
     return Loadable(tokenizer, str(folder))
+
+
+def forget_tokenizers() -> None:
+    """Empty the cache of resolved tokenizers. TOKLOOM_CACHE may name a folder that holds other things too."""
+    for folder in (files.user_cache() / CACHE).glob("[0-9a-f]" * 32):
+        if (folder / DEFINITION).is_file():
+            files.remove(folder / DESCRIPTION)
+            files.remove(folder / DEFINITION)
+            files.remove_if_empty(folder)
 
 
 def _read_template(path: Path) -> str:
@@ -113,11 +130,13 @@ def _read_template(path: Path) -> str:
         ) from error
 
 
-def _tiktoken(encoding: str, keys: Keys) -> Loadable:
+def _tiktoken(encoding: str, keys: Keys, conversations: bool) -> Loadable:
     require("tiktoken", "tiktoken")
-    if encoding not in TIKTOKEN:
-        raise UserError(f"{keys.tokenizer}: no tiktoken encoding {encoding}; {nearest(encoding, TIKTOKEN)}")
-    found = _cached(TIKTOKEN[encoding], False, keys)
+    if encoding not in REPOSITORIES:
+        raise UserError(
+            f"{keys.tokenizer}: no tiktoken encoding {encoding}; {nearest(encoding, REPOSITORIES)}"
+        )
+    found = _cached(REPOSITORIES[encoding], False, keys, conversations, PATTERNS.get(encoding))
     return Loadable(replace(found.tokenizer, backend="tiktoken", head=(), tail=()), found.place)
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokloom.core import files
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
+from tokloom.core.hub import HubError, model_file
 
 
 class Checkpoint(NamedTuple):
@@ -66,25 +67,13 @@ class Checkpoint(NamedTuple):
         return nested if isinstance(nested, dict) else own
 
     def _find(self, name: str) -> Path | None:
-        if self.local:
-            path = Path(self.source, name)
-            return path if path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
         try:
-            # What the cache knows, also that a file does not exist, is not asked of the hub again.
-            known = try_to_load_from_cache(self.source, name, revision=self.revision)
-            found = known or hf_hub_download(self.source, name, revision=self.revision)
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            # A mirror gives a bare 404 both for a missing file and for a missing model.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if status == 404 and name != "config.json":
-                return None
-            reason = first_line(error.__cause__ or error)
+            path = model_file(self.source, name, self.revision)
+            if path is None and name == "config.json" and not self.local:
+                raise HubError("not found")
+        except HubError as error:
             raise self.error(
-                f"is not a folder, and the hub did not give its {name} ({reason}); check the name, "
+                f"is not a folder, and the hub did not give its {name} ({error}); check the name, "
                 "your connection and, for a gated model, `hf auth login`"
             ) from error
-        return Path(found) if isinstance(found, str) else None
+        return path

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from tokloom.core import files
 from tokloom.core.arrays import Array
-from tokloom.core.errors import RecordError
+from tokloom.core.errors import RecordError, UserError
 from tokloom.core.images import open_image
-from tokloom.core.settings import EncodeSettings
+from tokloom.core.settings import EncodeSettings, usual_values
 from tokloom.vision import codebook
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.describe import describe
@@ -38,9 +38,18 @@ class Encoder(NamedTuple):
     def of(cls, settings: EncodeSettings, image_max_len: int | None, batch_size: int) -> "Encoder":
         """Reads configuration files, but loads no weights."""
         encoding = describe(settings, image_max_len)
+        encoder = cls(encoding).with_codebook(settings.codebook) if settings.codebook else cls(encoding)
         if encoding.model and settings.model:
-            return cls(encoding, Checkpoint.of(settings.model).pinned(), settings.device, batch_size)
-        return cls(encoding).with_codebook(settings.codebook) if settings.codebook else cls(encoding)
+            encoder = cls(encoding, Checkpoint.of(settings.model).pinned(), settings.device, batch_size)
+        if settings.codebook_size not in {
+            encoder.encoding.codebook_size,
+            *usual_values("encode", "codebook_size"),
+        }:
+            raise UserError(
+                "encode.codebook_size: it has no effect unless a codebook is fitted, by the codes encoder "
+                f"without encode.model or encode.codebook; set it back to {EncodeSettings().codebook_size}"
+            )
+        return encoder
 
     @property
     def needs_codebook(self) -> bool:

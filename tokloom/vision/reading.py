@@ -7,11 +7,9 @@ from functools import cache
 import numpy as np
 
 from tokloom.core.arrays import Array
-from tokloom.core.files import Location
 from tokloom.core.images import open_image
-from tokloom.core.store import read_file
 from tokloom.vision import codebook
-from tokloom.vision.encoding import CODEBOOK, Colours, Encoding, Grid, Patches, Tiles
+from tokloom.vision.encoding import Colours, Encoding, Grid, Patches, Tiles
 from tokloom.vision.geometry import blocks, joined, resized, shape_of, tokens_of
 
 Entry = tuple[Array, Array | Grid]
@@ -32,6 +30,18 @@ def positions(encoding: Encoding, values: Array, grid: Array | Grid) -> Array:
         return _patches(geometry, encoding.colours, pixels)
     side = geometry.side // math.isqrt(geometry.tokens) if isinstance(geometry, Tiles) else geometry.patch
     return _normalised(encoding.colours, blocks(pixels, side)).reshape(-1, 3 * side * side)
+
+
+def positions_shape(encoding: Encoding, grid: Array | Grid) -> tuple[int, int]:
+    """The shape of what `positions` returns. For features D is 1, since only their values tell it."""
+    geometry = encoding.geometry
+    if encoding.encoder in ("codes", "features"):
+        return tokens_of(encoding, grid), 1
+    if isinstance(geometry, Tiles):
+        side = geometry.side // math.isqrt(geometry.tokens)
+        return int(grid[0]) * (geometry.side // side) ** 2, 3 * side * side
+    frames = geometry.frames if isinstance(geometry, Patches) else 1
+    return math.prod(map(int, grid)), 3 * frames * geometry.patch**2
 
 
 def model_inputs(encoding: Encoding, rows: Sequence[Sequence[Entry]]) -> dict[str, Array]:
@@ -78,10 +88,13 @@ def remake(encoding: Encoding, data: bytes) -> Array:
     return resized(encoding, open_image(data)).reshape(-1)
 
 
-def picture(encoding: Encoding, values: Array, grid: Array | Grid, folder: Location) -> Array | None:
-    """uint8 (H, W, 3): the image as the model gets it; None where a network's output cannot show that."""
-    if encoding.codebook:
-        return codebook.decode(read_file(f"{folder}/{CODEBOOK}"), values.reshape(grid[1], grid[2]))
+def picture(encoding: Encoding, values: Array, grid: Array | Grid, book: Array | None) -> Array | None:
+    """uint8 (H, W, 3): the image as the model gets it; None where a network's output cannot show that.
+
+    `book` is the codebook, if the values are its codes.
+    """
+    if book is not None:
+        return codebook.decode(book, values.reshape(grid[1], grid[2]))
     if encoding.encoder in ("features", "codes"):
         return None
     pixels = values.reshape(shape_of(encoding, grid))

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.stored.make import save_byte_tokenizer
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer(tmp_path_factory):
+    """Each byte is its own id, and the EOS is 256."""
+    save_byte_tokenizer(folder := tmp_path_factory.mktemp("bytes"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

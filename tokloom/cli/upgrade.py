@@ -1,0 +1,162 @@
+"""`tokloom init --upgrade`: adds to a project what the installed release needs, and removes nothing.
+
+The user's values, comments, stages and changes to tokloom's stages all stay. Every new file is worked out
+before the first is written.
+"""
+
+import io
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.util import load_yaml_guess_indent
+
+from tokloom.cli.ignores import write_ignores
+from tokloom.cli.templates import COMMENTS, project_files
+from tokloom.core import files
+from tokloom.core.code import PIN, installed_pin
+from tokloom.core.config import build_settings, read_config, read_text
+from tokloom.core.dvc_file import is_tokloom_stage
+from tokloom.core.errors import UserError, first_line
+from tokloom.core.settings import Settings
+from tokloom.core.terminal import log
+
+COMMENT_COLUMN = 29
+
+
+def upgrade(folder: Path) -> list[str]:
+    """Returns lines for the user."""
+    if not (folder / PIN).exists():
+        raise UserError(
+            f"{folder / PIN}: not found, so this is no tokloom project; name the project's folder"
+        )
+    settings = build_settings(layers=[read_config(folder / "params.yaml")])
+    templates, lines = project_files(settings, pinned=True), []
+    pipeline = yaml.safe_load(templates["dvc.yaml"])
+    contents = {name: text for name, text in templates.items() if not (folder / name).exists()}
+    lines += [f"wrote {name}" for name in contents]
+    edits: dict[str, Callable[[Any], Iterator[str]]] = {
+        "params.yaml": lambda document: _add_parameters(document, settings),
+        "dvc.yaml": lambda document: _add_stages(document, pipeline),
+    }
+    for name, edit in edits.items():
+        if name not in contents:
+            text, added = _edited(folder / name, edit)
+            if added:
+                contents[name] = text
+                lines.append(f"added to {name}: {', '.join(added)}")
+    for name, text in templates.items():
+        is_script = name.startswith("stages/") and "__init__" not in name
+        if is_script and name not in contents and read_text(folder / name).splitlines() != text.splitlines():
+            lines.append(f"kept your {name}; to get tokloom's, delete it and upgrade again")
+
+    for name, text in contents.items():
+        _replace(folder / name, text)
+    lines += [f"updated {name}" for name in write_ignores(folder, settings.data)]
+    _replace(folder / PIN, f"{installed_pin()}\n")
+    return [*lines, f"pinned {folder} to tokloom {installed_pin()}"]
+
+
+def _replace(path: Path, text: str) -> None:
+    """Whole or not at all, through any link, and with the old permissions."""
+    path = path.resolve()
+    new = path.with_name(f".{path.name}.upgraded")
+    files.write_bytes(new, text.encode())
+    if path.exists():
+        shutil.copymode(path, new)
+    new.replace(path)
+
+
+def _edited(path: Path, edit: Callable[[Any], Iterator[str]]) -> tuple[str, list[str]]:
+    """A YAML file's text after an edit, in its own layout, and what the edit says that it added."""
+    text = read_text(path)
+    plain = text.replace("\r\n", "\n")
+    editor = YAML()
+    editor.preserve_quotes, editor.width = True, 2**20
+    editor.explicit_start = plain.startswith("---")
+    editor.representer.add_representer(
+        type(None), lambda representer, _: representer.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    try:
+        document = editor.load(plain)
+        _, indent, dash = load_yaml_guess_indent(plain)
+    except YAMLError as error:
+        raise UserError(f"{path}: not valid YAML ({first_line(error)}); fix it, and upgrade again") from error
+    if not isinstance(document, CommentedMap):
+        raise UserError(f"{path}: expected lines of `key: value`; fix it, and upgrade again")
+    steps = (value.lc.col for value in document.values() if _is_block(value) and value.lc.col)
+    editor.indent(
+        mapping=next(steps, 2), sequence=2 if dash is None else max(indent, dash + 2), offset=dash or 0
+    )
+    added = list(edit(document))
+    editor.dump(document, output := io.StringIO())
+    return output.getvalue().replace("\n", "\r\n" if "\r\n" in text else "\n"), added
+
+
+def _is_block(value: Any) -> bool:
+    return isinstance(value, CommentedMap) and not value.fa.flow_style()
+
+
+def _add_parameters(document: CommentedMap, settings: Settings) -> Iterator[str]:
+    """Each missing key gets the value that it had while it was missing, so no result changes."""
+    for name, value in msgspec.json.decode(msgspec.json.encode(settings)).items():
+        if not isinstance(value, dict) or name == "source":
+            if name not in document:
+                yield _append(document, name, value, name)
+            continue
+        if document.get(name) is None:
+            document[name] = CommentedMap()
+        for key, item in value.items():
+            if key not in document[name]:
+                yield _append(document[name], key, item, f"{name}.{key}")
+
+
+def _append(section: CommentedMap, name: str, value: Any, key: str) -> str:
+    """Add a key directly below a section's last. ruamel.yaml keeps the lines after that in its comment."""
+    below = ""
+    last = section.ca.items.get(next(reversed(section), None), [None] * 3)[2]
+    if last is not None:
+        own, _, below = last.value.partition("\n")
+        last.value = f"{own}\n"
+    section[name] = value
+    if not section.fa.flow_style() and (key in COMMENTS or below):
+        section.yaml_add_eol_comment(COMMENTS.get(key, "added by tokloom"), name, COMMENT_COLUMN)
+        section.ca.items[name][2].value += f"\n{below}"
+    return key
+
+
+def _add_stages(document: CommentedMap, pipeline: Mapping[str, Any]) -> Iterator[str]:
+    if not document.get("stages"):
+        document["stages"] = CommentedMap()
+    for name, wanted in pipeline["stages"].items():
+        if name not in document["stages"]:
+            document["stages"][name] = wanted
+            yield f"the stage {name}"
+        elif not is_tokloom_stage(name, document["stages"][name]):
+            log.warning(f"dvc.yaml: the stage {name} does not run stages/{name}.py, so it is left as it is")
+        else:
+            for field, entries in wanted.items():
+                added = () if field == "cmd" else _extend(document["stages"][name], field, entries)
+                yield from (f"{entry} in {name}" for entry in added)
+    yield from (f"the plot {entry}" for entry in _extend(document, "plots", pipeline["plots"]))
+
+
+def _extend(section: CommentedMap, field: str, wanted: list[Any]) -> Iterator[str]:
+    """Add the entries that a list lacks. The others keep the user's options, such as `push: false`."""
+    present = set(map(_entry_name, section.get(field) or ()))
+    for entry in wanted:
+        if _entry_name(entry) not in present:
+            if section.get(field) is None:
+                section[field] = []
+            section[field].append(entry)
+            yield _entry_name(entry)
+
+
+def _entry_name(entry: Any) -> str:
+    return str(next(iter(entry), "") if isinstance(entry, Mapping) else entry)

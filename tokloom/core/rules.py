@@ -1,0 +1,81 @@
+"""Settings that are each valid, but cannot hold at once or would have no effect. Both are refused."""
+
+from operator import attrgetter
+
+from tokloom.core.errors import UserError
+from tokloom.core.settings import Compression, Settings
+
+COMPRESSIONS = {"parquet": ("none", "gzip", "snappy", "zstd"), "arrow": ("none", "zstd")}
+
+
+def check_together(settings: Settings) -> None:
+    _check_conflicts(settings)
+    for form in settings.export.formats:
+        if form in COMPRESSIONS:
+            check_compression("export.compression", settings.export.compression, form)
+    _check_effects(settings)
+
+
+def check_compression(key: str, compression: Compression, form: str) -> None:
+    allowed = COMPRESSIONS.get(form, ("none",))
+    if compression not in allowed:
+        raise UserError(f"{key}: {form} has no {compression}; use {' or '.join(allowed)}, or write parquet")
+
+
+def _check_effects(settings: Settings) -> None:
+    encode, formats = settings.encode, set(settings.export.formats)
+    codes, tables = encode.encoder == "codes", formats & COMPRESSIONS.keys()
+    # Whether some keys take effect, what they need for that, and the keys.
+    needs = [
+        (tables, "parquet or arrow in export.formats", "export.compression export.chunk_size"),
+        ("being_vl" in formats, "being_vl in export.formats", "export.mode export.name"),
+        (encode.encoder == "features" or (codes and encode.model), "a neural encoder", "encode.dtype"),
+        (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
+        (codes, "encode.encoder: codes", "pack.vocab_pad pack.vocab_end"),
+    ]
+    defaults = Settings()
+    for effective, what, keys in needs:
+        for key in () if effective else keys.split():
+            default = attrgetter(key)(defaults)
+            if attrgetter(key)(settings) != default:
+                shown = "null" if default is None else default
+                raise UserError(f"{key}: it has no effect without {what}; set it back to {shown}")
+
+
+def _check_conflicts(settings: Settings) -> None:
+    sample, encode, vbpe, pack = settings.sample, settings.encode, settings.vbpe, settings.pack
+    codes = encode.encoder == "codes"
+    rules = [
+        (not settings.sources, "source: the list is empty; name a file, a folder or auto"),
+        (
+            sample.val_share + sample.test_share >= 1,
+            "sample.val_share and sample.test_share leave nothing to train on; keep their sum below 1",
+        ),
+        (
+            encode.encoder in ("pixels", "features") and not encode.model,
+            f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches",
+        ),
+        (
+            encode.lazy and encode.encoder in ("features", "codes"),
+            f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false",
+        ),
+        (
+            encode.codebook and (encode.model or not codes),
+            "encode.codebook: it serves only encode.encoder: codes without an encode.model; set it to null",
+        ),
+        (
+            (vbpe.num_merges or vbpe.merges) and not codes,
+            "vbpe: merges are made of codes; set encode.encoder: codes, or vbpe.num_merges: 0",
+        ),
+        (
+            "being_vl" in settings.export.formats and not codes,
+            "export.formats: being_vl holds codes; set encode.encoder: codes",
+        ),
+        (
+            pack.mix and (len(pack.mix) != len(settings.sources) or not sum(pack.mix)),
+            f"pack.mix: give one share for each entry of `source` ({len(settings.sources)}), not all 0",
+        ),
+    ]
+    for broken, message in rules:
+        if broken:
+            raise UserError(message)
