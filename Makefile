@@ -25,7 +25,7 @@ bench: .venv/ready .venv-peers/ready
 
 # params.yaml, dvc.yaml and stages/, from the templates that `tokloom init` uses
 templates: .venv/ready
-	.venv/bin/python -m tokloom.cli.templates
+	.venv/bin/python -m tokloom.project.templates
 
 .venv/pipeline: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -5,8 +5,10 @@ stages:
     - stages/demo.py
     - tokloom/__init__.py
     - tokloom/core
+    - tokloom/demo_texts
+    - tokloom/files
     - tokloom/pipeline/demo.py
-    - tokloom/pipeline/demo_texts
+    - tokloom/store
     outs:
     - data/demo
   validate:
@@ -15,10 +17,13 @@ stages:
     - stages/validate.py
     - tokloom/__init__.py
     - tokloom/core
+    - tokloom/files
     - tokloom/pipeline/run.py
     - tokloom/pipeline/tokenise.py
     - tokloom/pipeline/validate.py
     - tokloom/pipeline/vbpe.py
+    - tokloom/runner
+    - tokloom/store
     - tokloom/text
     - tokloom/vbpe
     - tokloom/vision
@@ -33,11 +38,13 @@ stages:
     - stages/sample.py
     - tokloom/__init__.py
     - tokloom/core
-    - tokloom/pipeline/origins.py
+    - tokloom/curation
+    - tokloom/files
     - tokloom/pipeline/run.py
     - tokloom/pipeline/sample.py
-    - tokloom/pipeline/survey.py
+    - tokloom/runner
     - tokloom/sources
+    - tokloom/store
     - intermediate/validate/sample.json
     - ${data}
     params:
@@ -53,8 +60,11 @@ stages:
     - stages/tokenise.py
     - tokloom/__init__.py
     - tokloom/core
+    - tokloom/files
     - tokloom/pipeline/run.py
     - tokloom/pipeline/tokenise.py
+    - tokloom/runner
+    - tokloom/store
     - tokloom/text
     - intermediate/validate/tokenise.json
     - intermediate/sample/records
@@ -69,8 +79,11 @@ stages:
     - stages/encode.py
     - tokloom/__init__.py
     - tokloom/core
+    - tokloom/files
     - tokloom/pipeline/encode.py
     - tokloom/pipeline/run.py
+    - tokloom/runner
+    - tokloom/store
     - tokloom/vision
     - intermediate/validate/encode.json
     - intermediate/sample/images
@@ -87,8 +100,11 @@ stages:
     - stages/vbpe.py
     - tokloom/__init__.py
     - tokloom/core
+    - tokloom/files
     - tokloom/pipeline/run.py
     - tokloom/pipeline/vbpe.py
+    - tokloom/runner
+    - tokloom/store
     - tokloom/vbpe
     - intermediate/validate/vbpe.json
     - intermediate/sample/images
@@ -105,9 +121,12 @@ stages:
     - tokloom/__init__.py
     - tokloom/core
     - tokloom/dataset
+    - tokloom/files
     - tokloom/packing
     - tokloom/pipeline/pack.py
     - tokloom/pipeline/run.py
+    - tokloom/runner
+    - tokloom/store
     - tokloom/text
     - tokloom/vision
     - intermediate/sample
@@ -129,9 +148,12 @@ stages:
     - tokloom/core
     - tokloom/dataset
     - tokloom/export
+    - tokloom/files
     - tokloom/packing
     - tokloom/pipeline/export.py
     - tokloom/pipeline/run.py
+    - tokloom/runner
+    - tokloom/store
     - tokloom/text
     - tokloom/vision
     - intermediate/sample
@@ -159,10 +181,13 @@ stages:
     - tokloom/__init__.py
     - tokloom/core
     - tokloom/dataset
+    - tokloom/files
     - tokloom/packing
     - tokloom/pipeline/report.py
     - tokloom/pipeline/run.py
     - tokloom/report
+    - tokloom/runner
+    - tokloom/store
     - tokloom/text
     - tokloom/vbpe
     - tokloom/vision

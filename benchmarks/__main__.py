@@ -6,7 +6,7 @@ import sys
 
 import psutil
 
-from tokloom.core.executors import cores
+from tokloom.runner.executors import cores
 
 NAMES = ("corpus", "everyday", "images", "packing", "training", "vbpe", "scale")
 

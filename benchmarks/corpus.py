@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from isal import igzip
 
 from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, measure, print_table, verdict
-from tokloom.core.files import sha256
+from tokloom.files.storage import sha256
 
 REPEATS = 3
 # GPT-2's files are fetched first, and no tool is charged for asking the hub again.

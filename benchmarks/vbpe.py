@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.measure import data_folder, measure, print_table, verdict
-from tokloom.core.images import open_image
+from tokloom.files.images import open_image
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vision import codebook
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from tokloom.core.config import build_settings
 from tokloom.pipeline.run import Run
-from tokloom.pipeline.stages import run_all
+from tokloom.shortcuts.all_stages import run_all
 
 ROOT = Path(__file__).parents[1]
 GPT2 = "openai-community/gpt2"

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tokloom.core.errors import UserError
-from tokloom.core.files import tree_digest
+from tokloom.files.storage import tree_digest
 from tokloom.pipeline import demo
 from tokloom.pipeline.demo import build_demo
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tokloom import UserError
-from tokloom.core.arrays import Ragged
 from tokloom.core.errors import DamagedError
-from tokloom.core.store import Store, StoreWriter
+from tokloom.store.arrays import Ragged
+from tokloom.store.store import Store, StoreWriter
 
 ENTRIES = [[1, 2, 3], [], [4], list(range(50_000)), [5, 6]]
 

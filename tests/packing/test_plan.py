@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokloom.core.arrays import Ragged, offsets_of
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Strategy
 from tokloom.packing.mix import mix
 from tokloom.packing.plan import plan, widths
+from tokloom.store.arrays import Ragged, offsets_of
 
 # An example is a list of parts that cannot be cut: 0 is a text token, and n an image of n tokens.
 examples = st.lists(st.lists(st.sampled_from([0, 0, 0, 0, 1, 3, 7]), max_size=12), max_size=10)

@@ -7,11 +7,10 @@ import pytest
 
 from tests.runs import read_jsonl, settings_for, write_jsonl, write_photo
 from tokloom import UserError
-from tokloom.core.record import SPLITS
-from tokloom.pipeline import survey
+from tokloom.curation import choice, survey
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
-from tokloom.sources import choice
+from tokloom.store.record import SPLITS
 
 
 class Sampled:

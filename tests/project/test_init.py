@@ -8,7 +8,7 @@ import yaml
 
 import tokloom
 from tests.runs import ROOT, cli, command, tree, write_jsonl
-from tokloom.core.code import installed_pin
+from tokloom.runner.fingerprints import installed_pin
 
 
 @pytest.fixture

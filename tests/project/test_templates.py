@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 from tests.runs import ROOT
-from tokloom.cli.ignores import DVCIGNORE, gitignore_lines
-from tokloom.cli.templates import params_yaml, project_files
 from tokloom.core.config import build_settings, read_config
 from tokloom.core.settings import PRESETS, Settings
+from tokloom.project.ignores import DVCIGNORE, gitignore_lines
+from tokloom.project.templates import params_yaml, project_files
 
 STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
 
@@ -56,4 +56,4 @@ def test_a_stages_deps_are_the_code_that_it_imports(imports, stage):
     deps = {Path(dep) for dep in STAGES[stage]["deps"] if dep.startswith("tokloom/")}
     assert all(any(file.is_relative_to(dep) for dep in deps) for file in files)
     unused = {dep for dep in deps if not any(file.is_relative_to(dep) for file in files)}
-    assert unused <= {Path("tokloom/__init__.py"), Path("tokloom/pipeline/demo_texts")}
+    assert unused <= {Path("tokloom/__init__.py"), Path("tokloom/demo_texts")}

@@ -14,8 +14,8 @@ from PIL import Image
 import tokloom
 from tests.report.conftest import HOSTILE, write_mixed, write_texts
 from tests.runs import GPT2, ROOT, SMOLLM2, build, read_jsonl, tree, write_jsonl, write_photo
-from tokloom.cli.templates import PLOTS
 from tokloom.dataset.rows import Rows
+from tokloom.project.templates import PLOTS
 
 
 @pytest.fixture(scope="module")

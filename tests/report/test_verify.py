@@ -8,9 +8,9 @@ import pytest
 
 from tests.report.conftest import write_mixed, write_texts
 from tests.runs import GPT2, build, write_jsonl, write_photo
-from tokloom.core.manifest import read_manifest, seal, shard_file
-from tokloom.core.store import Store, describe
-from tokloom.pipeline.verify import verify
+from tokloom.inspection.verify import verify
+from tokloom.store.manifest import read_manifest, seal, shard_file
+from tokloom.store.store import Store, describe
 
 FORMATS = ("arrow", "parquet", "bin", "llmc", "megatron")
 STORES = ("sample/records", "sample/images", "sample", "tokenise", "encode", "vbpe", "pack", "export")

@@ -23,7 +23,7 @@ from tests.scale.support import (
     started,
     the_error,
 )
-from tokloom.core.manifest import read_manifest
+from tokloom.store.manifest import read_manifest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="takes a run's children for its workers")
 

@@ -14,11 +14,11 @@ from benchmarks.measure import measure
 from tests.runs import SMOLVLM, settings_for, tree, write_jsonl
 from tests.scale.support import documents
 from tokloom.core.errors import TokloomError, UserError
-from tokloom.core.runner import Output, Runner, Task
 from tokloom.core.settings import RuntimeSettings
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
+from tokloom.runner.runner import Output, Runner, Task
 
 
 def alone_in(folder, number):

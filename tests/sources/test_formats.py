@@ -26,8 +26,8 @@ from tests.sources.saving import (
     zstd,
 )
 from tokloom.core.errors import RecordError, UserError
-from tokloom.core.places import read_place
-from tokloom.core.record import Kind
+from tokloom.files.places import read_place
+from tokloom.store.record import Kind
 
 AWKWARD = st.sampled_from(
     ['"', ",", ";", "\t", "|", "\n", "\r\n", "\\", "{", "]", " ", "NA", "null", "007", "é", "#1"]

@@ -9,8 +9,8 @@ from functools import cache
 import pytest
 
 from tests.sources.saving import jsonl, parquet, records, rows_of, save, source_at, texts, written, zstd
-from tokloom.core import files
 from tokloom.core.errors import UserError
+from tokloom.files import storage
 from tokloom.sources.source import pieces, read
 
 
@@ -87,7 +87,7 @@ def test_text_is_read_from_a_url(tmp_path):
         ".tokloom/d.txt": b"d",
     }
     for name, content in stored.items():
-        files.write_bytes(f"{url}/{name}", content)
+        storage.write_bytes(f"{url}/{name}", content)
     assert texts(url, ".", text_only=True) == ["a", "c"]
     assert texts(url, "**/*.parquet") == texts(url, "b/c.parquet") == ["c"]
     with pytest.raises(UserError, match="no such file"):

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.runs import cli, write_jsonl, write_photo
-from tokloom.core.manifest import FORMAT_VERSION
+from tokloom.store.manifest import FORMAT_VERSION
 
 TEXTS = ["Noise, mostly grey.", "Bruit coloré", "More noise"]
 EOS = 256

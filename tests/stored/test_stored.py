@@ -10,7 +10,7 @@ from PIL import Image
 import tokloom
 from tests.stored.make import EOS, RUNS, TEXTS
 from tokloom.cli.main import main
-from tokloom.core.manifest import FORMAT_VERSION
+from tokloom.store.manifest import FORMAT_VERSION
 
 
 @pytest.fixture(scope="module", params=range(1, FORMAT_VERSION + 1))

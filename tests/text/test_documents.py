@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from tests.runs import GPT2, SMOLLM2, SMOLVLM, build, cli, write_jsonl
 from tokloom import UserError, load
-from tokloom.core.arrays import Ragged
 from tokloom.core.settings import TokeniseSettings
+from tokloom.store.arrays import Ragged
 from tokloom.text import engines
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.resolve import resolve

@@ -14,7 +14,7 @@ import tokloom
 from tests import tiny_models
 from tests.runs import SMOLLM2, SMOLVLM, build
 from tests.training.support import learnt
-from tokloom.core.images import open_image
+from tokloom.files.images import open_image
 
 PICTURED = {
     "flickr8k/llava_sft.json": "flickr8k/Images",

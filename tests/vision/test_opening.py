@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from tests.vision.support import noise, saved
 from tokloom.core.errors import RecordError
-from tokloom.core.images import check_image, open_image
+from tokloom.files.images import check_image, open_image
 
 
 def outcome(function, content):

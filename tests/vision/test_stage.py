@@ -12,11 +12,11 @@ from PIL import Image
 
 from tests.vision.support import assert_same, noise, saved
 from tokloom.core.errors import UserError
-from tokloom.core.record import IMAGES
 from tokloom.core.settings import Settings
-from tokloom.core.store import Store, StoreWriter
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
+from tokloom.store.record import IMAGES
+from tokloom.store.store import Store, StoreWriter
 from tokloom.vision import encoders
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.reading import model_inputs, picture, remake

@@ -25,9 +25,9 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tokloom.pipeline.check import check
-    from tokloom.pipeline.corpus import split_location
+    from tokloom.inspection.check import check
     from tokloom.pipeline.run import Run
+    from tokloom.shortcuts.corpus import split_location
 
     path = Path(arguments.source).absolute()
     if path.exists():

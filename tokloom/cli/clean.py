@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from tokloom.cli.arguments import Commands
-from tokloom.core import files
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import say
+from tokloom.files import storage
 
 
 def add_commands(commands: Commands) -> None:
@@ -24,13 +24,13 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tokloom.core.cache import Cache
+    from tokloom.runner.cache import Cache
 
     folder = arguments.folder or _projects_cache()
-    if arguments.folder and not files.exists(folder):
+    if arguments.folder and not storage.exists(folder):
         raise UserError(f"{folder}: no such folder")
     inside = (f"{folder}/{name}" for name in (".tokloom/checkpoints", ".work"))
-    folder = next(filter(files.exists, inside), folder)
+    folder = next(filter(storage.exists, inside), folder)
     freed = Cache(folder).trim(0)
     if freed is None:
         raise UserError(f"{folder}: a run is using it; wait until that has ended")

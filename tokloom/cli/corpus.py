@@ -7,7 +7,6 @@ import time
 from typing import TYPE_CHECKING, get_args
 
 from tokloom.cli.arguments import Commands, amount, natural, positive, share
-from tokloom.core import files
 from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.settings import (
     Compression,
@@ -20,9 +19,10 @@ from tokloom.core.settings import (
     TokeniseSettings,
 )
 from tokloom.core.terminal import log, plural, say
+from tokloom.files import storage
 
 if TYPE_CHECKING:
-    from tokloom.pipeline.corpus import Job
+    from tokloom.shortcuts.corpus import Job
 
 # The workers (None for all cores) and the documents in a call, unless flags say otherwise.
 MODES = {"hybrid": (None, 1000), "batch": (1, 1000), "streaming": (1, 16)}
@@ -101,7 +101,7 @@ def _reading(arguments: argparse.Namespace) -> SourceSettings:
 
 
 def _job(arguments: argparse.Namespace) -> "Job":
-    from tokloom.pipeline.corpus import Job, open_corpus
+    from tokloom.shortcuts.corpus import Job, open_corpus
     from tokloom.text.resolve import FLAGS, resolve
 
     source = open_corpus(arguments.input, _reading(arguments), _runtime(arguments, None).max_memory_gb)
@@ -149,15 +149,15 @@ def tokenise(arguments: argparse.Namespace) -> None:
     from dataclasses import replace
 
     from tokloom.cli.progress import progress, totals
-    from tokloom.pipeline.corpus import Job
-    from tokloom.pipeline.corpus_run import Checkpoints, tokenise_corpus
-    from tokloom.pipeline.status import Status
+    from tokloom.shortcuts.corpus import Job
+    from tokloom.shortcuts.corpus_run import Checkpoints, tokenise_corpus
+    from tokloom.shortcuts.status import Status
 
     output_format = _output_format(arguments)
     if arguments.val_share + arguments.test_share >= 1:
         raise UserError("--val-share and --test-share leave nothing to train on; keep their sum below 1")
-    location = files.absolute(arguments.input)
-    if f"{files.absolute(arguments.out)}/".startswith(f"{location}/"):
+    location = storage.absolute(arguments.input)
+    if f"{storage.absolute(arguments.out)}/".startswith(f"{location}/"):
         raise UserError(
             f"{arguments.out} lies in {arguments.input}, so it would be read too; choose another OUT"
         )
@@ -205,8 +205,8 @@ def tokenise(arguments: argparse.Namespace) -> None:
 
 
 def count(arguments: argparse.Namespace) -> None:
-    from tokloom.core.runner import Runner
-    from tokloom.pipeline.count import count_all, estimate
+    from tokloom.inspection.count import count_all, estimate
+    from tokloom.runner.runner import Runner
 
     job = _job(arguments)
     with (
@@ -229,7 +229,7 @@ def count(arguments: argparse.Namespace) -> None:
 
 def monitor(arguments: argparse.Namespace) -> None:
     from tokloom.cli.progress import line, totals
-    from tokloom.pipeline.status import read_status
+    from tokloom.shortcuts.status import read_status
 
     while True:
         status = read_status(arguments.out, arguments.checkpoint_dir)

@@ -34,15 +34,15 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tokloom.cli.ignores import write_ignores
-    from tokloom.cli.templates import project_files
-    from tokloom.core.code import PIN, installed_pin
     from tokloom.core.config import read_config
+    from tokloom.project.ignores import write_ignores
+    from tokloom.project.templates import project_files
+    from tokloom.runner.fingerprints import PIN, installed_pin
 
     folder = arguments.folder
     pin = folder / PIN
     if arguments.upgrade:
-        from tokloom.cli.upgrade import upgrade
+        from tokloom.project.upgrade import upgrade
 
         if arguments.changes or arguments.data or arguments.preset != "captions":
             raise UserError(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from tokloom.core.terminal import log, plural
-from tokloom.pipeline.status import Status
+from tokloom.shortcuts.status import Status
 
 REDRAW_SECONDS = 0.1
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tokloom.cli.arguments import Commands, natural, positive
-from tokloom.core import files
 from tokloom.core.errors import DamagedError, UserError
 from tokloom.core.terminal import plural, printable, say
+from tokloom.files import storage
 
 if TYPE_CHECKING:
-    from tokloom.core.store import Store
-    from tokloom.pipeline.show import View
+    from tokloom.inspection.show import View
+    from tokloom.store.store import Store
 
 RESULT = "intermediate/, a run's folder or the OUT of `tokloom tokenise`"
 FAULTS_LISTED = 20
@@ -52,18 +52,18 @@ def add_commands(commands: Commands) -> None:
 
 def _folder(given: str) -> tuple[str, bool]:
     """The folder, and whether it is a pipeline's."""
-    from tokloom.pipeline.exported import is_pipeline
+    from tokloom.inspection.exported import is_pipeline
 
     folder = given.rstrip("/") or given
-    if not files.exists(folder):
+    if not storage.exists(folder):
         raise UserError(f"{folder}: no such folder; give {RESULT}")
-    if (pipeline := is_pipeline(folder)) and files.is_url(folder):
+    if (pipeline := is_pipeline(folder)) and storage.is_url(folder):
         raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
     return folder, pipeline
 
 
 def _corpus(folder: str) -> "Store":
-    from tokloom.core.store import Store
+    from tokloom.store.store import Store
 
     if (store := Store(folder)).manifest.kind != "corpus":
         raise UserError(f"{folder}: only a part of a result; give {RESULT}")
@@ -87,11 +87,11 @@ def show(arguments: argparse.Namespace) -> None:
 
 
 def _pipeline_view(folder: str, arguments: argparse.Namespace) -> "View":
-    from tokloom.core.store import Store
     from tokloom.dataset.examples import Dataset
-    from tokloom.pipeline import show
-    from tokloom.pipeline.show_exported import bin_token
+    from tokloom.inspection import show
+    from tokloom.inspection.show_exported import bin_token
     from tokloom.report.tokens import token_name
+    from tokloom.store.store import Store
 
     position, example, row = arguments.token, arguments.example, arguments.row
     if example is None and row is None and position is None:
@@ -126,8 +126,8 @@ def _pipeline_view(folder: str, arguments: argparse.Namespace) -> "View":
 
 
 def _corpus_view(folder: str, arguments: argparse.Namespace) -> "View":
-    from tokloom.pipeline import show_exported as show
-    from tokloom.pipeline.show import View, traced
+    from tokloom.inspection import show_exported as show
+    from tokloom.inspection.show import View, traced
     from tokloom.report.tokens import vocabulary_entry
 
     store, position = _corpus(folder), arguments.token
@@ -147,7 +147,7 @@ def _corpus_view(folder: str, arguments: argparse.Namespace) -> "View":
 
 
 def verify(arguments: argparse.Namespace) -> None:
-    from tokloom.pipeline.verify import verify as check
+    from tokloom.inspection.verify import verify as check
 
     folder, pipeline = _folder(arguments.folder)
     verdict = check(folder)
@@ -155,7 +155,7 @@ def verify(arguments: argparse.Namespace) -> None:
     say(f"{folder}: whole ({plural(verdict.files, 'file')}, {verdict.bytes / 1e6:,.1f} MB)")
     if not arguments.against_source:
         return
-    from tokloom.pipeline.verify_source import Sampling, corpus_against_source, pipeline_against_source
+    from tokloom.inspection.verify_source import Sampling, corpus_against_source, pipeline_against_source
 
     sampling = Sampling(arguments.sample_size, arguments.seed, arguments.data, arguments.trust_remote_code)
     outcome = (

@@ -10,10 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokloom.cli.arguments import Commands, add_settings, data_and_source, settings_from
-from tokloom.core import files
 from tokloom.core.errors import UserError
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import say
+from tokloom.files import storage
 
 # Each of these flags sets one parameter.
 FLAGS = {
@@ -46,7 +46,7 @@ def add_commands(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from tokloom.pipeline.run import Run
-    from tokloom.pipeline.stages import run_all
+    from tokloom.shortcuts.all_stages import run_all
 
     given = {key: getattr(arguments, key) for key in (*(key for key, _ in FLAGS.values()), "save_tensors")}
     if given["data"] and Path(given["data"]).is_file():
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             out = arguments.out or _new_folder()
         if not (arguments.out and arguments.out.exists()):
-            stack.callback(files.remove_if_empty, out)
+            stack.callback(storage.remove_if_empty, out)
         for summary in run_all(stack.enter_context(Run.open(settings, out, _demo(settings)))):
             say(summary)
     if not only_print:
@@ -80,7 +80,7 @@ def _demo(settings: Settings) -> Path | None:
         return None
     from tokloom.pipeline.demo import build_demo
 
-    build_demo(folder := files.user_cache() / DEMO)
+    build_demo(folder := storage.user_cache() / DEMO)
     return folder
 
 

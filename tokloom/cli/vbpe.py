@@ -98,7 +98,7 @@ def _encoder_flags(parser: ArgumentParser) -> None:
 
 
 def _images(args: Namespace) -> None:
-    from tokloom.pipeline.loose_codes import encode_images
+    from tokloom.shortcuts.vbpe_codes import encode_images
 
     if args.model_path and args.codebook:
         raise UserError("--codebook stands in for the VQ-GAN of --model_path; give only one of them")
@@ -106,7 +106,7 @@ def _images(args: Namespace) -> None:
 
 
 def _train(args: Namespace) -> None:
-    from tokloom.pipeline.loose_merges import train_merges
+    from tokloom.shortcuts.vbpe_merges import train_merges
     from tokloom.vbpe.model import Method, VisualBPE, is_being_file
 
     method: Method = args.method or ("being" if is_being_file(args.output_path) else "spatial")
@@ -116,7 +116,7 @@ def _train(args: Namespace) -> None:
 
 
 def _dataset(args: Namespace) -> None:
-    from tokloom.pipeline.loose_codes import tokenise_dataset
+    from tokloom.shortcuts.vbpe_codes import tokenise_dataset
 
     beside = sorted(Path(args.model_path).glob("*codebook.npy"))
     if len(beside) > 1 and not args.codebook:

@@ -1,1 +1,1 @@
-"""What every stage stands on: settings, the record, the store and the runner."""
+"""What everything stands on: settings, config files, errors and the terminal."""

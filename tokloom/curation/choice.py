@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from tokloom.core.arrays import Array, scramble
-from tokloom.core.record import TEST, TRAIN, VAL
 from tokloom.core.settings import SampleSettings
-from tokloom.core.tables import numbers, utf8
 from tokloom.core.terminal import plural
+from tokloom.store.arrays import Array, scramble
+from tokloom.store.record import TEST, TRAIN, VAL
+from tokloom.store.tables import numbers, utf8
 
 HASHES_AT_ONCE = 4_000_000  # about 250 MB while they are sorted
 

@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.arrays import Array
-from tokloom.core.borders import SHARD_IMAGES, spans
 from tokloom.core.errors import RecordError, UserError
-from tokloom.core.files import revision
-from tokloom.core.memory import text_memory
-from tokloom.core.places import read_place, stamp
-from tokloom.core.record import CONTENT, Kind
-from tokloom.core.runner import Output, Result, Runner, Task
-from tokloom.core.tables import numbers
-from tokloom.sources.choice import identities, repeats, sample_order, text_hashes
+from tokloom.curation.choice import identities, repeats, sample_order, text_hashes
+from tokloom.files.places import read_place, stamp
+from tokloom.files.storage import revision
+from tokloom.runner.boundaries import SHARD_IMAGES, spans
+from tokloom.runner.memory import text_memory
+from tokloom.runner.runner import Output, Result, Runner, Task
 from tokloom.sources.source import Piece, Source, pieces, read
+from tokloom.store.arrays import Array
+from tokloom.store.record import CONTENT, Kind
+from tokloom.store.tables import numbers
 
 RECORDS = "records.arrow"
 
@@ -96,7 +96,7 @@ def has_images(rows: pa.Table) -> bool:
 
 
 def check_images(data: str, places: list[str]) -> Output:
-    from tokloom.core.images import check_image
+    from tokloom.files.images import check_image
 
     found: list[tuple[str, int, int] | str] = []
     for place in places:

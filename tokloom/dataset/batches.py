@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tokloom.core.arrays import Array, offsets_of, ranges
 from tokloom.core.errors import UserError, require
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Image
 from tokloom.dataset.rows import Row
+from tokloom.store.arrays import Array, offsets_of, ranges
 from tokloom.vision.encoding import Encoding, Patches
 from tokloom.vision.reading import model_inputs
 

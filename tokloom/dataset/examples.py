@@ -12,15 +12,15 @@ from typing import Any, overload
 import msgspec
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged
 from tokloom.core.errors import RecordError, UserError, nearest
-from tokloom.core.record import SPLITS, Kind, Origin
 from tokloom.core.settings import PackSettings
-from tokloom.core.store import Store
-from tokloom.core.tables import numbers
 from tokloom.dataset.layout import Layout
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import Vocabulary
+from tokloom.store.arrays import Array, Ragged
+from tokloom.store.record import SPLITS, Kind, Origin
+from tokloom.store.store import Store
+from tokloom.store.tables import numbers
 from tokloom.text.tokenizer import from_definition
 from tokloom.vision import reading
 from tokloom.vision.encoding import CODEBOOK, Encoding
@@ -71,7 +71,7 @@ class Image:
 
     def source_bytes(self) -> bytes:
         """Its file, from the data folder."""
-        from tokloom.core.places import read_place
+        from tokloom.files.places import read_place
 
         cure = "give the folder that it was made from as data=, or run the pipeline again"
         try:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError, require
-from tokloom.core.record import Kind
 from tokloom.dataset.batches import Batch
 from tokloom.dataset.examples import Example
+from tokloom.store.arrays import Array
+from tokloom.store.record import Kind
 
 
 def prepare_decoder_inputs(

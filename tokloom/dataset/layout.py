@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged, offsets_of, ranges
-from tokloom.core.record import Kind
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import MARKERS, Vocabulary
+from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
+from tokloom.store.record import Kind
 from tokloom.vision.reading import placeholder
 
 # Round the images of a caption pair, these make the row that Jina Embeddings v4 gives its decoder.

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.arrays import Array
-from tokloom.core.record import TRAIN
-from tokloom.core.store import Store
 from tokloom.dataset.examples import Dataset
 from tokloom.packing.mix import mix
+from tokloom.store.arrays import Array
+from tokloom.store.record import TRAIN
+from tokloom.store.store import Store
 
 
 def source_numbers(records: Array, sources: Sequence[Mapping[str, Any]]) -> Array:

@@ -7,9 +7,9 @@ from typing import NamedTuple, overload
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged
-from tokloom.core.record import SPLITS, Origin
 from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.store.arrays import Array, Ragged
+from tokloom.store.record import SPLITS, Origin
 
 
 class Piece(NamedTuple):

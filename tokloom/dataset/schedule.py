@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokloom.core.arrays import scramble
+from tokloom.store.arrays import scramble
 
 FILLER = -1  # stands for a row with nothing to learn
 

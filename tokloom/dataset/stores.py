@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged, offsets_of
 from tokloom.core.errors import UserError
-from tokloom.core.ledger import origin_at
-from tokloom.core.record import Origin
 from tokloom.core.settings import DEMO
-from tokloom.core.store import Store
-from tokloom.core.tables import numbers
+from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.ledger import origin_at
+from tokloom.store.record import Origin
+from tokloom.store.store import Store
+from tokloom.store.tables import numbers
 from tokloom.text.tokenizer import DEFINITION, Tokenizer, from_definition
 from tokloom.vision.encoding import Encoding
 
@@ -83,7 +83,7 @@ class Stores:
     def data(self) -> Path:
         """The data folder. No output names it, so it comes from the settings that lie beside the result."""
         from tokloom.core.config import read_config
-        from tokloom.core.files import user_cache
+        from tokloom.files.storage import user_cache
 
         if self._data:
             return self._data

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokloom.core.record import SPLITS, TRAIN, Conversation, Kind
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.mixing import mixed_records
+from tokloom.store.record import SPLITS, TRAIN, Conversation, Kind
 from tokloom.text.tokenizer import from_definition, hide_special_pieces, read_definition
 
 # Being-VL ends every answer with this, although in Llama 3's vocabulary it is mere text.

@@ -6,11 +6,11 @@ from itertools import compress
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.arrays import Array, Ragged, id_dtype, offsets_of
-from tokloom.core.record import ORIGINS, SPLITS, Kind
-from tokloom.core.tables import numbers, table
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.mixing import mixed_records
+from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
+from tokloom.store.record import ORIGINS, SPLITS, Kind
+from tokloom.store.tables import numbers, table
 
 BATCH_TOKENS = 2**22
 

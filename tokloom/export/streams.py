@@ -9,9 +9,9 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.arrays import Array, Ragged, id_dtype
-from tokloom.core.record import ORIGINS
-from tokloom.core.tables import table
+from tokloom.store.arrays import Array, Ragged, id_dtype
+from tokloom.store.record import ORIGINS
+from tokloom.store.tables import table
 
 STREAM_FORMATS = ("bin", "llmc", "megatron")
 # One row for each document of a split's files, which leads from any position back to its record.

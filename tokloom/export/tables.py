@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.arrays import Ragged, ranges
-from tokloom.core.record import ORIGINS, Origin
 from tokloom.core.settings import Compression
-from tokloom.core.tables import table
 from tokloom.dataset.rows import Row
+from tokloom.store.arrays import Ragged, ranges
+from tokloom.store.record import ORIGINS, Origin
+from tokloom.store.tables import table
 
 IDS = pa.list_(pa.int32())
 # A document, or one `part` of a long one.

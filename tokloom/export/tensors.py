@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError
-from tokloom.core.manifest import to_json
-from tokloom.core.record import SPLITS, TRAIN
 from tokloom.core.settings import SHAPING, Settings
-from tokloom.core.store import StoreWriter
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset, Example, Image
 from tokloom.dataset.mixing import mixed_records
 from tokloom.dataset.stores import Stores
+from tokloom.store.arrays import Array
+from tokloom.store.manifest import to_json
+from tokloom.store.record import SPLITS, TRAIN
+from tokloom.store.store import StoreWriter
 from tokloom.vision.reading import positions_shape
 
 SHOWN = 5  # records whose lengths are printed, and whose tokens the manifest spells out

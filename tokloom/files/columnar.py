@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from tokloom.core import files
-from tokloom.core.streams import BLOCK, blocks, is_compressed, peek, undamaged
+from tokloom.files import storage
+from tokloom.files.streams import BLOCK, blocks, is_compressed, peek, undamaged
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
 SMALL_FILE = 16 * 2**20  # its reader fits into what any shard is given
@@ -90,13 +90,13 @@ def _batch_rows(rows: int, size: int) -> int:
 
 def reader_memory(path: str) -> int:
     """The most bytes that `batches` holds for this file, from its metadata; 0 if that is little."""
-    if not path.lower().endswith(SUFFIXES) or (files.size(path) or 0) < SMALL_FILE:
+    if not path.lower().endswith(SUFFIXES) or (storage.size(path) or 0) < SMALL_FILE:
         return 0
     # A damaged file gets its message when it is read.
-    with suppress(OSError, ValueError, IndexError, pa.ArrowException), files.open_file(path) as file:
+    with suppress(OSError, ValueError, IndexError, pa.ArrowException), storage.open_file(path) as file:
         if peek(file).startswith(b"PAR1"):
             return int(PAGE_COPIES * _largest_pages(file))
-        if not files.is_url(path):
+        if not storage.is_url(path):
             return 2 * _largest_batch(path)
     return 0
 

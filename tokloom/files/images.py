@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import RecordError, first_line
 
 if TYPE_CHECKING:
@@ -112,12 +112,12 @@ def _opaque_rgb(image: "Image", data: bytes) -> "Image":
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
-def _eight_bits(image: "Image") -> Array:
+def _eight_bits(image: "Image") -> NDArray[np.uint8]:
     """uint8 (H, W) from deeper grey: scaled by its type's range or, where that says nothing, by its own."""
     deep = np.asarray(image)
     if image.mode.startswith("I;16") or (image.format == "PPM" and image.mode == "I"):
         bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))[0]
-        grey: Array = (deep >> (bits - 8)).astype(np.uint8)
+        grey: NDArray[np.uint8] = (deep >> (bits - 8)).astype(np.uint8)
     else:
         real = np.nan_to_num(deep.astype(np.float32), posinf=0, neginf=0)
         low, high = min(real.min(), 0), max(real.max(), 1)

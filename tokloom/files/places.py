@@ -16,9 +16,9 @@ from urllib.parse import unquote
 
 from xxhash import xxh3_128_hexdigest
 
-from tokloom.core import columnar, streams
 from tokloom.core.errors import RecordError
-from tokloom.core.streams import MAX_MEMBER, Cursor, Unreadable
+from tokloom.files import columnar, streams
+from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
 
 DATA_URI = re.compile(r"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,")
 _PAYLOAD = re.compile(rb";base64,((?:\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z|[\w+/=-]++)*+)")

@@ -18,8 +18,8 @@ from typing import Any, BinaryIO, Self, TypeVar, cast
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
-from tokloom.core import files
 from tokloom.core.errors import UserError, first_line
+from tokloom.files import storage
 
 T = TypeVar("T")
 
@@ -150,7 +150,7 @@ class Cursor:
     @classmethod
     def over(cls, path: str, content: Callable[[BinaryIO], Iterator[bytes]]) -> Self:
         def start() -> Iterator[bytes]:
-            with files.open_file(path) as file:
+            with storage.open_file(path) as file:
                 yield from content(file)
 
         return cls(start)

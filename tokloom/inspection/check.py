@@ -3,13 +3,13 @@
 import msgspec
 import numpy as np
 
-from tokloom.core.ledger import origin_at
-from tokloom.core.record import Conversation, Kind
-from tokloom.core.store import Store
 from tokloom.core.terminal import plural
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import tokenise
+from tokloom.store.ledger import origin_at
+from tokloom.store.record import Conversation, Kind
+from tokloom.store.store import Store
 
 SHOWN = 3
 WIDTH = 160

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array, offsets_of, scramble
 from tokloom.core.errors import UserError
-from tokloom.core.runner import Runner
-from tokloom.pipeline.corpus import Job
-from tokloom.pipeline.survey import source_pieces
+from tokloom.curation.survey import source_pieces
 from tokloom.pipeline.tokenise import fast_or_reference
+from tokloom.runner.runner import Runner
+from tokloom.shortcuts.corpus import Job
 from tokloom.sources.source import Piece, read
+from tokloom.store.arrays import Array, offsets_of, scramble
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.tokenizer import Loadable
 

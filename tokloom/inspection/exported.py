@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core import files
-from tokloom.core.arrays import Array, Ragged, offsets_of
 from tokloom.core.errors import DamagedError, first_line
-from tokloom.core.ledger import origin_at
-from tokloom.core.manifest import MANIFEST
-from tokloom.core.record import SPLITS, Origin
-from tokloom.core.store import Store
-from tokloom.core.tables import numbers
 from tokloom.export.streams import LLMC_HEADER, STREAM_FORMATS
+from tokloom.files import storage
+from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.ledger import origin_at
+from tokloom.store.manifest import MANIFEST
+from tokloom.store.record import SPLITS, Origin
+from tokloom.store.store import Store
+from tokloom.store.tables import numbers
 
 PIPELINE = ("sample", "sample/records", "sample/images", "tokenise", "encode", "vbpe", "pack", "export")
 
@@ -26,7 +26,7 @@ class Document(NamedTuple):
 
 def is_pipeline(folder: str) -> bool:
     """Whether it is `intermediate/` or a run's folder, even a damaged one."""
-    return any(files.exists(f"{folder}/{name}/{MANIFEST}") for name in PIPELINE)
+    return any(storage.exists(f"{folder}/{name}/{MANIFEST}") for name in PIPELINE)
 
 
 def is_stream(store: Store) -> bool:

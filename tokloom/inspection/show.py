@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.text import Text
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError
-from tokloom.core.record import Origin
-from tokloom.core.store import Store
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.rows import Piece, Row, Rows
 from tokloom.report.account import fates, warnings
 from tokloom.report.metrics import metrics
 from tokloom.report.tokens import image_tokens, reference_of, token_name, visible, words
+from tokloom.store.arrays import Array
+from tokloom.store.record import Origin
+from tokloom.store.store import Store
 
 STYLES = {"learnt": "green", "context": "default", "image": "yellow", "gap": "dim"}
 ROLES = {"learnt": "supervised", "context": "context", "image": "image", "gap": "…"}

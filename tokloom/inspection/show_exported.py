@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError
-from tokloom.core.ledger import origin_at
-from tokloom.core.record import Origin
-from tokloom.core.store import Store
 from tokloom.core.terminal import plural
-from tokloom.pipeline import exported
-from tokloom.pipeline.show import View, checked, counted, reason_lines, token_table, traced
+from tokloom.inspection import exported
+from tokloom.inspection.show import View, checked, counted, reason_lines, token_table, traced
 from tokloom.report.tokens import vocabulary_entry
+from tokloom.store.arrays import Array
+from tokloom.store.ledger import origin_at
+from tokloom.store.record import Origin
+from tokloom.store.store import Store
 from tokloom.text.tokenizer import DEFINITION, from_definition, read_definition
 
 

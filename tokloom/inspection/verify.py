@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tokloom.core import files
 from tokloom.core.errors import DamagedError, UserError
-from tokloom.core.manifest import MANIFEST, File
-from tokloom.core.record import SPLITS
-from tokloom.core.store import Store
 from tokloom.dataset.examples import Dataset
-from tokloom.pipeline.exported import PIPELINE, is_pipeline
-from tokloom.pipeline.status import STATUS
-from tokloom.pipeline.verify_exports import check_export, check_tensors
-from tokloom.pipeline.verify_stores import check_plan, check_stores
+from tokloom.files import storage
+from tokloom.inspection.exported import PIPELINE, is_pipeline
+from tokloom.inspection.verify_exports import check_export, check_tensors
+from tokloom.inspection.verify_stores import check_plan, check_stores
+from tokloom.shortcuts.status import STATUS
+from tokloom.store.manifest import MANIFEST, File
+from tokloom.store.record import SPLITS
+from tokloom.store.store import Store
 
 # What is left of the OUT of `tokloom tokenise` when its manifest is gone.
 REMAINS = (STATUS, "tokenizer/tokenizer.json", *(f"{split}.origins" for split in SPLITS))
@@ -30,11 +30,11 @@ class Verdict:
 def verify(folder: str) -> Verdict:
     """Each round trusts the one before it, so the first that finds a fault is the last."""
     verdict, pipeline = Verdict(), is_pipeline(folder)
-    if not pipeline and not any(files.exists(f"{folder}/{name}") for name in (MANIFEST, *REMAINS)):
+    if not pipeline and not any(storage.exists(f"{folder}/{name}") for name in (MANIFEST, *REMAINS)):
         raise UserError(
             f"{folder}: not a result; give intermediate/, a run's folder or the OUT of `tokloom tokenise`"
         )
-    has_top = not pipeline or any(files.exists(f"{folder}/{name}") for name in (MANIFEST, "config.json"))
+    has_top = not pipeline or any(storage.exists(f"{folder}/{name}") for name in (MANIFEST, "config.json"))
     for name in [*([""] if has_top else []), *(PIPELINE if pipeline else ())]:
         _check_files(folder, name, verdict)
     if "export" in verdict.stores:
@@ -52,7 +52,7 @@ def verify(folder: str) -> Verdict:
 
 def _check_files(folder: str, name: str, verdict: Verdict) -> None:
     place = f"{folder}/{name}".rstrip("/")
-    if not files.exists(f"{place}/{MANIFEST}"):
+    if not storage.exists(f"{place}/{MANIFEST}"):
         verdict.faults.append(f"{place}/{MANIFEST}: missing")
         return
     try:
@@ -70,13 +70,13 @@ def _check_files(folder: str, name: str, verdict: Verdict) -> None:
 
 def _file_fault(path: str, file: File) -> str | None:
     try:
-        with files.open_file(path) as opened:
+        with storage.open_file(path) as opened:
             size = opened.seek(0, 2)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return "missing"
     if size != file.size:
         return f"{size:,} bytes where the manifest says {file.size:,}"
-    return None if files.sha256(path) == file.sha256 else "its SHA-256 is not the manifest's"
+    return None if storage.sha256(path) == file.sha256 else "its SHA-256 is not the manifest's"
 
 
 def _check_inputs(stores: dict[str, Store]) -> Iterator[str]:

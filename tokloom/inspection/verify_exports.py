@@ -5,14 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from tokloom.core import files
-from tokloom.core.arrays import Array, offsets_of
-from tokloom.core.manifest import MANIFEST
-from tokloom.core.store import Store, read_file
-from tokloom.core.tables import numbers
 from tokloom.export.streams import LLMC_MAGIC
-from tokloom.pipeline.exported import batches, bin_files, is_stream, lists, read_tokens, splits_of
-from tokloom.pipeline.verify_stores import Faults, check_budget, check_count, check_ids, check_lines
+from tokloom.files import storage
+from tokloom.inspection.exported import batches, bin_files, is_stream, lists, read_tokens, splits_of
+from tokloom.inspection.verify_stores import Faults, check_budget, check_count, check_ids, check_lines
+from tokloom.store.arrays import Array, offsets_of
+from tokloom.store.manifest import MANIFEST
+from tokloom.store.store import Store, read_file
+from tokloom.store.tables import numbers
 
 STEP = 2**24  # tokens read at a time
 MEGATRON_HEADER = 34
@@ -53,7 +53,7 @@ def _check_stream(store: Store, split: str, found: Counter[str]) -> Faults:
             ids = read_tokens(store, split, start, min(start + STEP, positions.stop))
             yield from check_ids(path, ids, store.meta["vocab_size"])
         if form == "llmc":
-            with files.open_file(path) as file:
+            with storage.open_file(path) as file:
                 if struct.unpack("<3i", file.read(12)) != (*LLMC_MAGIC[dtype], len(positions)):
                     yield f"{path}: its header does not describe its {len(positions):,} tokens"
     if form == "megatron":
@@ -61,7 +61,7 @@ def _check_stream(store: Store, split: str, found: Counter[str]) -> Faults:
 
 
 def _check_megatron(path: str, lengths: Array, itemsize: int) -> Faults:
-    index, count = files.read_bytes(path), len(lengths)
+    index, count = storage.read_bytes(path), len(lengths)
     arrays = (lengths.astype("<i4"), offsets_of(lengths)[:-1] * itemsize, np.arange(count + 1, dtype="<i8"))
     wanted = struct.pack("<QQ", count, count + 1) + b"".join(array.tobytes() for array in arrays)
     if index[MEGATRON_HEADER - 16 :] != wanted:

@@ -10,21 +10,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokloom.core import files
-from tokloom.core.arrays import Array, scramble
 from tokloom.core.config import build_settings, read_config
 from tokloom.core.errors import RecordError, UserError, first_line
-from tokloom.core.images import open_image
-from tokloom.core.places import read_place
-from tokloom.core.record import Conversation, Kind, Origin
 from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
-from tokloom.core.store import Store
 from tokloom.dataset.examples import Dataset, Example, Image
-from tokloom.pipeline.corpus import open_corpus
-from tokloom.pipeline.exported import documents, is_stream, splits_of
-from tokloom.pipeline.origins import Numbering
-from tokloom.pipeline.status import read_status
+from tokloom.files import storage
+from tokloom.files.images import open_image
+from tokloom.files.places import read_place
+from tokloom.inspection.exported import documents, is_stream, splits_of
+from tokloom.shortcuts.corpus import open_corpus
+from tokloom.shortcuts.status import read_status
+from tokloom.sources.origins import Numbering
 from tokloom.sources.source import Source, open_source, pieces, read
+from tokloom.store.arrays import Array, scramble
+from tokloom.store.record import Conversation, Kind, Origin
+from tokloom.store.store import Store
 from tokloom.text.official import Keys, auto_tokenizer, describe
 from tokloom.text.resolve import import_function, resolve
 from tokloom.text.template import OWN_IMAGE, PLAIN_TEMPLATE, TEMPLATE_DATE, compile_template
@@ -180,7 +180,7 @@ def pipeline_against_source(folder: Path, sampling: Sampling) -> Outcome:
     dataset = Dataset(folder, data=Path(sampling.data) if sampling.data else None, unpacked=True)
     settings, outcome, stores = _settings(folder), Outcome(), dataset.stores
     try:
-        data = files.absolute(stores.data)
+        data = storage.absolute(stores.data)
     except UserError:
         raise UserError(f"{folder}: its data is not at {settings.data}; give that folder as --data") from None
     official = _Official(_in_project(folder, stores.tokens.meta["name"]), stores.tokenizer, sampling.trust)

@@ -6,16 +6,16 @@ from math import prod
 import msgspec
 import numpy as np
 
-from tokloom.core import files
-from tokloom.core.arrays import Array, Ragged, offsets_of
-from tokloom.core.manifest import MANIFEST, to_json
-from tokloom.core.record import SPLITS
-from tokloom.core.store import Store
-from tokloom.core.tables import numbers
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.layout import Sizes
 from tokloom.dataset.rows import row_lengths
+from tokloom.files import storage
 from tokloom.report.metrics import metrics
+from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.manifest import MANIFEST, to_json
+from tokloom.store.record import SPLITS
+from tokloom.store.store import Store
+from tokloom.store.tables import numbers
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.geometry import grid_of, shape_of, tokens_of
 
@@ -38,7 +38,7 @@ def check_budget(path: str, counts: Array, what: str, key: str, limit: int | Non
 
 
 def check_lines(store: Store, name: str, stated: int) -> Faults:
-    with files.open_file(f"{store.folder}/{name}") as file:
+    with storage.open_file(f"{store.folder}/{name}") as file:
         yield from check_count(f"{store.folder}/{name}", "lines", sum(1 for _ in file), stated)
 
 
@@ -153,7 +153,7 @@ def check_plan(dataset: Dataset, sampled: Store, pack: Store) -> Faults:
         yield from check_count(path, key, sum(own[key] for own in meta["splits"].values()), meta[key])
 
     path = f"{str(pack.folder).removesuffix('pack')}metrics.json"
-    if files.exists(path) and files.read_bytes(path) != to_json(metrics(dataset, sampled)):
+    if storage.exists(path) and storage.read_bytes(path) != to_json(metrics(dataset, sampled)):
         yield f"{path}: not the figures of the stores beside it"
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged, offsets_of, ranges
+from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 
 
 class Items(NamedTuple):

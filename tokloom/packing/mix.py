@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokloom.core.arrays import Array, offsets_of
 from tokloom.core.errors import UserError
+from tokloom.store.arrays import Array, offsets_of
 
 
 def mix(lengths: Array, sources: Array, shares: Sequence[float], seed: int) -> Array:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged, offsets_of
 from tokloom.core.settings import Overflow, Strategy
 from tokloom.core.terminal import plural
 from tokloom.packing.strategies import arrange
+from tokloom.store.arrays import Array, Ragged, offsets_of
 
 
 class Plan(NamedTuple):

@@ -9,8 +9,8 @@ from collections import Counter
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.packing.histogram import Histogram
+from tokloom.store.arrays import Array
 
 MOST_IN_ROW = 8  # shorter examples are left to fill the gaps
 MAX_PIVOTS = 5000

@@ -8,10 +8,10 @@ from typing import overload
 
 import numpy as np
 
-from tokloom.core.arrays import Array, offsets_of, ranges
 from tokloom.core.errors import UserError, nearest
 from tokloom.core.terminal import plural
 from tokloom.packing.strategies import STRATEGIES, arrange
+from tokloom.store.arrays import Array, offsets_of, ranges
 
 LIMIT = 2**31 - 1  # as in the settings; it keeps every sum within int64
 

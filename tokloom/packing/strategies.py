@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged, offsets_of
 from tokloom.packing.fewest import fewest_rows
 from tokloom.packing.histogram import Items, Stock, count_kinds, deal, fill_rows, longest_first, stable_order
+from tokloom.store.arrays import Array, Ragged, offsets_of
 
 
 def one_each(items: Items) -> Ragged:

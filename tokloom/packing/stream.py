@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError
 from tokloom.packing.rows import Rows, check_integer, check_options
 from tokloom.packing.strategies import arrange
+from tokloom.store.arrays import Array
 
 Item = TypeVar("Item")
 

@@ -1,1 +1,1 @@
-"""The stages, wired one after another or in one pass."""
+"""`Run` and the nine stages. Users' stage scripts import these modules."""

@@ -5,12 +5,12 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokloom.core import files
 from tokloom.core.errors import UserError, missing_extra
-from tokloom.core.publish import publish, staging
 from tokloom.core.terminal import plural
+from tokloom.files import storage
+from tokloom.store.publish import publish, staging
 
-TEXTS = Path(__file__).with_name("demo_texts")
+TEXTS = Path(__file__).parents[1] / "demo_texts"
 
 
 def build_demo(folder: Path) -> str:
@@ -38,7 +38,7 @@ def _find_photos(names: set[str]) -> dict[str, Path]:
 
 def _place(sources: dict[str, Path], folder: Path) -> None:
     # Runs share the demo in the user's cache, so one builds at a time and a whole copy is left alone.
-    with files.locked(folder.parent, wait=30):
+    with storage.locked(folder.parent, wait=30):
         names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
         held = {name for name in names if "/." not in f"/{name}"}
         others = sorted(held - sources.keys())

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged
-from tokloom.core.code import version
-from tokloom.core.columnar import reader_memory
 from tokloom.core.errors import RecordError, UserError
-from tokloom.core.places import read_place
-from tokloom.core.record import SPLITS
-from tokloom.core.runner import Output, Task
-from tokloom.core.store import Content, Store
 from tokloom.core.terminal import plural
+from tokloom.files.columnar import reader_memory
+from tokloom.files.places import read_place
 from tokloom.pipeline.run import Run
+from tokloom.runner.fingerprints import version
+from tokloom.runner.runner import Output, Task
+from tokloom.store.arrays import Array, Ragged
+from tokloom.store.record import SPLITS
+from tokloom.store.store import Content, Store
 from tokloom.vision import codebook
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import CODEBOOK, Encoding
@@ -27,7 +27,7 @@ SHARD_PIXELS = 32 * 2**20  # bytes
 
 
 class Listed(NamedTuple):
-    """A row of `core.record.IMAGES`."""
+    """A row of `store.record.IMAGES`."""
 
     hash: str
     split: int

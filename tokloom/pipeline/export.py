@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.record import Kind
 from tokloom.core.settings import ExportSettings, TokeniseSettings
-from tokloom.core.store import StoreWriter
 from tokloom.core.terminal import log
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import Rows
@@ -18,6 +16,8 @@ from tokloom.export.streams import STREAM_FORMATS, StreamWriter, stream_dtype
 from tokloom.export.tables import PACKED, TableWriter
 from tokloom.export.tensors import Tensors
 from tokloom.pipeline.run import Run
+from tokloom.store.record import Kind
+from tokloom.store.store import StoreWriter
 
 # Writes a format's files into the writer's folder. Returns their names, and what the manifest is to say.
 Exporter = Callable[[Dataset, str, ExportSettings, StoreWriter], tuple[list[str], dict[str, Any]]]

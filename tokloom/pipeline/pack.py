@@ -4,10 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged
 from tokloom.core.errors import UserError
-from tokloom.core.ledger import Ledger
-from tokloom.core.record import SPLITS, Kind
 from tokloom.core.terminal import plural
 from tokloom.dataset.layout import Layout, Sizes
 from tokloom.dataset.mixing import source_numbers
@@ -17,6 +14,9 @@ from tokloom.dataset.vocabulary import build_vocabulary
 from tokloom.packing.mix import mix
 from tokloom.packing.plan import Plan, plan, widths
 from tokloom.pipeline.run import Run
+from tokloom.store.arrays import Array, Ragged
+from tokloom.store.ledger import Ledger
+from tokloom.store.record import SPLITS, Kind
 
 
 def pack(run: Run) -> str:

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from tokloom.core import files
-from tokloom.core.manifest import to_json
-from tokloom.core.publish import REPORT_FILES, publish, staging
 from tokloom.core.settings import Settings
 from tokloom.dataset.examples import Dataset
+from tokloom.files import storage
 from tokloom.pipeline.run import Run
 from tokloom.report.metrics import metrics
 from tokloom.report.padding import compare, pictures
 from tokloom.report.page import page
 from tokloom.report.plots import plots
+from tokloom.store.manifest import to_json
+from tokloom.store.publish import REPORT_FILES, publish, staging
 
 
 def report(run: Run) -> str:
@@ -26,7 +26,7 @@ def report(run: Run) -> str:
         outputs[f"plots/padding/{name}.png"] = picture
     with staging(run.out) as folder:
         for name, content in outputs.items():
-            files.write_bytes(folder / name, content)
+            storage.write_bytes(folder / name, content)
         publish(folder, run.out, "report", REPORT_FILES)
     return "\n  ".join(["report: report.html, metrics.json and plots/", *_losses(figures, run.settings)])
 

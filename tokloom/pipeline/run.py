@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokloom.core import files
-from tokloom.core.code import PIN, installed_pin
 from tokloom.core.config import build_settings, read_config, read_text
 from tokloom.core.errors import UserError
-from tokloom.core.runner import Runner
 from tokloom.core.settings import Settings
-from tokloom.core.store import Store, StoreWriter
 from tokloom.core.terminal import log, program
+from tokloom.files import storage
+from tokloom.runner.fingerprints import PIN, installed_pin
+from tokloom.runner.runner import Runner
+from tokloom.store.store import Store, StoreWriter
 
 FIRST_PIN = "0.1.0"  # as the first release wrote it, with no digest
 
@@ -31,7 +31,7 @@ class Run:
         """`data` stands in for the settings' data folder."""
         with Runner(settings.runtime) as runner:
             yield cls(
-                settings, Path(files.absolute(data or settings.data)), Path(os.path.abspath(out)), runner
+                settings, Path(storage.absolute(data or settings.data)), Path(os.path.abspath(out)), runner
             )
 
     @classmethod
@@ -42,7 +42,7 @@ class Run:
         with program():
             _check_pin(Path(params).with_name(PIN))
             settings = build_settings(layers=[read_config(Path(params))])
-            with files.sole_writer(out), cls.open(settings, out) as run:
+            with storage.sole_writer(out), cls.open(settings, out) as run:
                 yield run
 
     def store(self, name: str) -> Store:

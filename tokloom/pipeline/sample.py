@@ -9,21 +9,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.arrays import Array
-from tokloom.core.borders import SHARD_IMAGES, spans
 from tokloom.core.errors import UserError
-from tokloom.core.ledger import Ledger, origin_at
-from tokloom.core.manifest import Shard
-from tokloom.core.memory import text_memory
-from tokloom.core.record import CONTENT, IMAGES, SPLITS, TRAIN
-from tokloom.core.runner import Output, Task
-from tokloom.core.store import Store, StoreWriter
-from tokloom.core.streams import forget_cursors
-from tokloom.core.tables import table
 from tokloom.core.terminal import log, plural
-from tokloom.pipeline.origins import Numbering
-from tokloom.pipeline.run import Run
-from tokloom.pipeline.survey import (
+from tokloom.curation.choice import (
+    image_groups,
+    leak_warning,
+    leaks,
+    merged_splits,
+    own_splits,
+    splits_by_share,
+    text_hashes,
+)
+from tokloom.curation.survey import (
     RECORDS,
     Checked,
     Fate,
@@ -33,16 +30,19 @@ from tokloom.pipeline.survey import (
     source_pieces,
     unchanged,
 )
-from tokloom.sources.choice import (
-    image_groups,
-    leak_warning,
-    leaks,
-    merged_splits,
-    own_splits,
-    splits_by_share,
-    text_hashes,
-)
+from tokloom.files.streams import forget_cursors
+from tokloom.pipeline.run import Run
+from tokloom.runner.boundaries import SHARD_IMAGES, spans
+from tokloom.runner.memory import text_memory
+from tokloom.runner.runner import Output, Task
+from tokloom.sources.origins import Numbering
 from tokloom.sources.source import Piece, Source, open_source, read
+from tokloom.store.arrays import Array
+from tokloom.store.ledger import Ledger, origin_at
+from tokloom.store.manifest import Shard
+from tokloom.store.record import CONTENT, IMAGES, SPLITS, TRAIN
+from tokloom.store.store import Store, StoreWriter
+from tokloom.store.tables import table
 
 AFRESH = "sample.val_share with sample.own_splits: replace would split the source afresh"
 COUNTS = {

@@ -5,18 +5,18 @@ from typing import TypeVar
 
 import numpy as np
 
-from tokloom.core.arrays import Array
-from tokloom.core.code import version
 from tokloom.core.errors import UserError
-from tokloom.core.ledger import origin_at
-from tokloom.core.memory import LARGE_TEXT, text_memory
-from tokloom.core.record import Kind
-from tokloom.core.runner import Runner, Task
 from tokloom.core.settings import Settings
-from tokloom.core.store import Store, read_file
-from tokloom.core.tables import numbers, utf8
 from tokloom.core.terminal import log, plural
 from tokloom.pipeline.run import Run
+from tokloom.runner.fingerprints import version
+from tokloom.runner.memory import LARGE_TEXT, text_memory
+from tokloom.runner.runner import Runner, Task
+from tokloom.store.arrays import Array
+from tokloom.store.ledger import origin_at
+from tokloom.store.record import Kind
+from tokloom.store.store import Store, read_file
+from tokloom.store.tables import numbers, utf8
 from tokloom.text.engines import Disagreement
 from tokloom.text.resolve import resolve
 from tokloom.text.shard import Options, tokenise_shard

@@ -6,16 +6,16 @@ data fails here. It also stamps each stage's local models, so that DVC reruns a 
 
 from pathlib import Path
 
-from tokloom.core import files
 from tokloom.core.config import read_mapping
 from tokloom.core.dvc_file import is_tokloom_stage, listed_keys, stages_of
 from tokloom.core.errors import TokloomError, UserError
-from tokloom.core.manifest import to_json
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
+from tokloom.files import storage
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
+from tokloom.store.manifest import to_json
 from tokloom.text.template import compile_template
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import Encoding
@@ -36,10 +36,10 @@ def validate(run: Run) -> str:
     stamps = {}
     for stage, names in _named_files(run.settings).items():
         paths = {key: _local(key, name) for key, name in names.items() if name}
-        stamps[stage] = {key: files.tree_digest(path) for key, path in paths.items() if path}
+        stamps[stage] = {key: storage.tree_digest(path) for key, path in paths.items() if path}
     _check_models(run)
     for stage, stamp in stamps.items():
-        files.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
+        storage.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
     return "validate: the settings are valid"
 
 
@@ -99,7 +99,7 @@ def _local(key: str, name: str) -> Path | None:
     module, colon, _ = name.partition(":")
     path = Path(f"{module.replace('.', '/')}.py") if colon else Path(name)
     if name.startswith("tiktoken:") or not path.exists():
-        if key in ALWAYS_PATHS or (not colon and files.is_local(name)):
+        if key in ALWAYS_PATHS or (not colon and storage.is_local(name)):
             raise UserError(f"{key}: there is no {name}; put it under {MODELS}/ and give that path")
         return None
     if path.is_absolute() or ".." in path.parts or path.parts[:1] != MODELS.parts:

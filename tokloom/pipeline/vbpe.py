@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokloom.core import files
-from tokloom.core.arrays import Array, Ragged, id_dtype
 from tokloom.core.errors import UserError
-from tokloom.core.record import SPLITS
-from tokloom.core.runner import Output, Task
 from tokloom.core.settings import VbpeSettings, usual_values
-from tokloom.core.store import Store
 from tokloom.core.terminal import log, plural
+from tokloom.files import storage
 from tokloom.pipeline.run import Run
+from tokloom.runner.runner import Output, Task
+from tokloom.store.arrays import Array, Ragged, id_dtype
+from tokloom.store.record import SPLITS
+from tokloom.store.store import Store
 from tokloom.vbpe.model import Method, VisualBPE
 
 MERGES = "merges.json"
@@ -55,7 +55,7 @@ def vbpe(run: Run) -> str:
 def saved_merges(settings: VbpeSettings, codebook_size: int) -> VisualBPE:
     """The merges in `vbpe.merges`, if the other settings agree with them."""
     path = settings.merges or ""
-    model = VisualBPE.load(files.absolute(path))
+    model = VisualBPE.load(storage.absolute(path))
     if settings.method not in (VbpeSettings().method, model.method):
         raise UserError(f"vbpe.method: {path} holds {model.method} merges; set it to {model.method}")
     if settings.num_merges < len(model.merges) and settings.num_merges not in usual_values(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 import yaml
 
-from tokloom.core.code import PIN, ROOT, imported_files
 from tokloom.core.settings import DEMO, SHAPING, Settings
+from tokloom.runner.fingerprints import PIN, ROOT, imported_files
 
 
 class Stage(NamedTuple):
@@ -158,9 +158,7 @@ def _code_deps(name: str) -> list[str]:
     modules = {f"tokloom/pipeline/{module}.py" for module in (name, *(() if name == "demo" else ("run",)))}
     imported = {path.relative_to(ROOT) for module in modules for path in imported_files(ROOT / module)}
     deps = {str(path if path.parts[1] == "pipeline" else Path(*path.parts[:2])) for path in imported}
-    return sorted(
-        deps | {"tokloom/__init__.py", *(["tokloom/pipeline/demo_texts"] if name == "demo" else [])}
-    )
+    return sorted(deps | {"tokloom/__init__.py", *(["tokloom/demo_texts"] if name == "demo" else [])})
 
 
 def dvc_yaml(*, pinned: bool, demo: bool) -> str:

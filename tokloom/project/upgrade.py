@@ -17,15 +17,15 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from tokloom.cli.ignores import write_ignores
-from tokloom.cli.templates import COMMENTS, project_files
-from tokloom.core import files
-from tokloom.core.code import PIN, installed_pin
 from tokloom.core.config import build_settings, read_config, read_text
 from tokloom.core.dvc_file import is_tokloom_stage
 from tokloom.core.errors import UserError, first_line
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
+from tokloom.files import storage
+from tokloom.project.ignores import write_ignores
+from tokloom.project.templates import COMMENTS, project_files
+from tokloom.runner.fingerprints import PIN, installed_pin
 
 COMMENT_COLUMN = 29
 
@@ -67,7 +67,7 @@ def _replace(path: Path, text: str) -> None:
     """Whole or not at all, through any link, and with the old permissions."""
     path = path.resolve()
     new = path.with_name(f".{path.name}.upgraded")
-    files.write_bytes(new, text.encode())
+    storage.write_bytes(new, text.encode())
     if path.exists():
         shutil.copymode(path, new)
     new.replace(path)

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array
-from tokloom.core.record import SPLITS, Kind
-from tokloom.core.store import Store
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
+from tokloom.store.arrays import Array
+from tokloom.store.record import SPLITS, Kind
+from tokloom.store.store import Store
 
 # The shares from which a warning is given.
 TRUNCATED, UNKNOWN, LOST, UNSUPERVISED, PADDING = 0.1, 0.01, 0.02, 0.02, 0.3

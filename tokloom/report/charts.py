@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.terminal import plural
 from tokloom.report.padding import Cell
 from tokloom.report.plots import FILL_STEP, Plot
+from tokloom.store.arrays import Array
 
 BARS = 44
 TICKS = 6

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Resampling, fromarray
 
-from tokloom.core.arrays import Array, scramble
-from tokloom.core.record import SPLITS, Origin
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.report.tokens import Word, gap, image_tokens, reference_of, words
+from tokloom.store.arrays import Array, scramble
+from tokloom.store.record import SPLITS, Origin
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vision.encoding import Tiles
 

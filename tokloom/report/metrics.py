@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.store import Store
 from tokloom.dataset.examples import Dataset
+from tokloom.store.store import Store
 
 
 def metrics(dataset: Dataset, sampled: Store) -> dict[str, Any]:

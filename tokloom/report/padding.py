@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from tokloom.core.arrays import Array, Ragged, offsets_of, scramble
-from tokloom.core.record import SPLITS
 from tokloom.core.settings import Strategy
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
 from tokloom.packing.plan import plan, widths
+from tokloom.store.arrays import Array, Ragged, offsets_of, scramble
+from tokloom.store.record import SPLITS
 
 # The comparison plans seven times, so it stops at this many examples or rows' worth of tokens.
 SAMPLE_EXAMPLES, SAMPLE_ROWS = 10_000, 1000

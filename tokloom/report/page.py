@@ -10,10 +10,7 @@ import msgspec
 import numpy as np
 
 from tokloom import __version__
-from tokloom.core.arrays import Array
-from tokloom.core.record import SPLITS
 from tokloom.core.settings import Settings
-from tokloom.core.store import Store
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
@@ -23,6 +20,9 @@ from tokloom.report.metrics import metrics
 from tokloom.report.padding import COLUMNS, Comparison
 from tokloom.report.plots import Plot
 from tokloom.report.tokens import visible
+from tokloom.store.arrays import Array
+from tokloom.store.record import SPLITS
+from tokloom.store.store import Store
 
 LISTED = 20  # sources or reasons in a table
 CHARACTERS = 400  # of a name, a reason or a parameter

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
+from tokloom.store.arrays import Array
 
 BINS = 48
 FILL_STEP = 5

@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.terminal import plural, printable
 from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.store.arrays import Array
 
 Role = Literal["learnt", "context", "image", "gap"]
 

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokloom.core import files
-from tokloom.core.manifest import Shard
-from tokloom.core.store import Content, serialise
+from tokloom.files import storage
+from tokloom.store.manifest import Shard
+from tokloom.store.store import Content, serialise
 
 RECEIPT = "shard.json"
 _KEY = re.compile(r"[0-9a-f]{40}")
 _PENDING = re.compile(r"\.[0-9a-f]{32}\.receipt")  # of a shard that is being written
-_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # what a kill leaves of `files.write_bytes`
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # what a kill leaves of `storage.write_bytes`
 
 
 class Entry(NamedTuple):
@@ -42,13 +42,13 @@ def is_entry(folder: str) -> bool:
     above, _, key = folder.rpartition("/")
     if not above.endswith("/shards") or not _KEY.fullmatch(key):
         return False
-    return bool(_written(folder, [RECEIPT] if files.is_url(folder) else os.listdir(folder)))
+    return bool(_written(folder, [RECEIPT] if storage.is_url(folder) else os.listdir(folder)))
 
 
 class Cache:
-    def __init__(self, folder: files.Location) -> None:
+    def __init__(self, folder: storage.Location) -> None:
         # A folder of its own, so that its lock is never that of an output, whatever the user names.
-        self.folder = f"{files.absolute(folder)}/shards"
+        self.folder = f"{storage.absolute(folder)}/shards"
 
     def path(self, key: str) -> str:
         return f"{self.folder}/{key}"
@@ -59,7 +59,7 @@ class Cache:
         if (shard := _read_receipt(f"{path}/{RECEIPT}")) is None:
             return None
         try:
-            if any(files.sha256(f"{path}/{name}") != file.sha256 for name, file in shard.files.items()):
+            if any(storage.sha256(f"{path}/{name}") != file.sha256 for name, file in shard.files.items()):
                 return None
         except FileNotFoundError:
             return None
@@ -75,28 +75,28 @@ class Cache:
         receipt = msgspec.json.encode(Shard(entries, described, summary))
         # The receipt comes first, so that what a kill leaves can be removed. An object store cannot
         # rename it afterwards, and need not: `get` checks every file.
-        pending = f"{path}/{RECEIPT if files.is_url(path) else f'.{uuid.uuid4().hex}.receipt'}"
-        files.write_bytes(pending, hashlib.sha256(receipt).hexdigest().encode() + b"\n" + receipt)
+        pending = f"{path}/{RECEIPT if storage.is_url(path) else f'.{uuid.uuid4().hex}.receipt'}"
+        storage.write_bytes(pending, hashlib.sha256(receipt).hexdigest().encode() + b"\n" + receipt)
         for name, (data, _) in serialised.items():
-            files.write_bytes(f"{path}/{name}", data)
-        if not files.is_url(path):
+            storage.write_bytes(f"{path}/{name}", data)
+        if not storage.is_url(path):
             os.replace(pending, f"{path}/{RECEIPT}")
         return msgspec.json.decode(receipt, type=Shard)
 
     def remove(self, key: str, names: Collection[str]) -> None:
         """Remove these files of an entry, and its folder if nothing else is in it."""
         for name in names:
-            files.remove(f"{self.path(key)}/{name}")
-        files.remove_if_empty(self.path(key))
+            storage.remove(f"{self.path(key)}/{name}")
+        storage.remove_if_empty(self.path(key))
 
     def trim(self, limit: float, keep: Collection[str] = ()) -> int | None:
         """Remove the longest unused entries, but none in `keep`, until `limit` bytes are left.
 
         Returns the bytes removed, or None if a run is using the cache.
         """
-        if limit == math.inf or not files.exists(self.folder):
+        if limit == math.inf or not storage.exists(self.folder):
             return 0
-        with files.locked(self.folder) as alone:
+        with storage.locked(self.folder) as alone:
             if not alone:
                 return None
             entries = sorted(self._entries(), key=lambda entry: entry.used)
@@ -111,7 +111,7 @@ class Cache:
             return removed
 
     def _entries(self) -> Iterator[Entry]:
-        if not files.is_url(self.folder):
+        if not storage.is_url(self.folder):
             for folder in Path(self.folder).iterdir():
                 if _KEY.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
                     sizes = {
@@ -121,7 +121,7 @@ class Cache:
             return
         by_key: dict[str, dict[str, int]] = defaultdict(dict)
         written: dict[str, float] = {}
-        for path, info in files.files_below(self.folder).items():
+        for path, info in storage.files_below(self.folder).items():
             key, _, name = path.partition("/")
             if _KEY.fullmatch(key):
                 by_key[key][name] = info["size"]
@@ -131,7 +131,7 @@ class Cache:
 
 def _read_receipt(path: str) -> Shard | None:
     try:
-        checksum, _, receipt = files.read_bytes(path).partition(b"\n")
+        checksum, _, receipt = storage.read_bytes(path).partition(b"\n")
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     if checksum != hashlib.sha256(receipt).hexdigest().encode():

@@ -14,9 +14,9 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from tokloom.core import files
-from tokloom.core.code import fingerprint
 from tokloom.core.errors import UserError, first_line, require
+from tokloom.files import storage
+from tokloom.runner.fingerprints import fingerprint
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class Needs(NamedTuple):
         ]
         if odd:
             raise UserError(f"a worker has {'; '.join(odd)}; install the same versions on every machine")
-        if not files.is_url(self.folder) and not os.path.isdir(self.folder):
+        if not storage.is_url(self.folder) and not os.path.isdir(self.folder):
             raise UserError(
                 f"{self.folder}: a worker cannot see this folder; keep the data and the work cache on "
                 "storage that every machine has under the same path"

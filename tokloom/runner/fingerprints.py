@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from tokloom import __version__
-from tokloom.core.files import tree_digest
+from tokloom.files.storage import tree_digest
 
 ROOT = Path(__file__).resolve().parents[2]
 PIN = "tokloom.version"  # in a user's project, where it stands for the code in each stage's deps

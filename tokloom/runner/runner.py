@@ -15,17 +15,17 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from tokloom.core import files
-from tokloom.core.cache import RECEIPT, Cache, default_folder
-from tokloom.core.code import fingerprint
 from tokloom.core.errors import TokloomError, first_line
-from tokloom.core.executors import Needs, ProcessPool, cores, dask_client
-from tokloom.core.manifest import Shard
-from tokloom.core.memory import PROCESS_BYTES, SHARD_BYTES, check_fits
 from tokloom.core.settings import RuntimeSettings
-from tokloom.core.store import Content, read_file
-from tokloom.core.streams import forget_cursors
 from tokloom.core.terminal import log, plural
+from tokloom.files import storage
+from tokloom.files.streams import forget_cursors
+from tokloom.runner.cache import RECEIPT, Cache, default_folder
+from tokloom.runner.executors import Needs, ProcessPool, cores, dask_client
+from tokloom.runner.fingerprints import fingerprint
+from tokloom.runner.memory import PROCESS_BYTES, SHARD_BYTES, check_fits
+from tokloom.store.manifest import Shard
+from tokloom.store.store import Content, read_file
 
 T = TypeVar("T")
 
@@ -100,8 +100,8 @@ class Runner:
     def __enter__(self) -> Self:
         if "DVC_ROOT" in os.environ and not self.runtime.work_dir and not os.path.lexists(default_folder()):
             # DVC's root may lie above the project, and so above its .gitignore.
-            files.write_bytes(f"{default_folder()}/.gitignore", b"*\n")
-        self._lock.enter_context(files.locked(self.cache.folder, shared=True, wait=600))
+            storage.write_bytes(f"{default_folder()}/.gitignore", b"*\n")
+        self._lock.enter_context(storage.locked(self.cache.folder, shared=True, wait=600))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

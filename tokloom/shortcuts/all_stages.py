@@ -5,10 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from tokloom.core import files
-from tokloom.core.manifest import MANIFEST, Manifest, seal, to_json
-from tokloom.core.publish import INNER_STORES, publish, refuse_foreign, staging, written_files
-from tokloom.core.store import describe
+from tokloom.files import storage
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.export import export
 from tokloom.pipeline.pack import pack
@@ -17,6 +14,9 @@ from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import tokenise
 from tokloom.pipeline.vbpe import vbpe
+from tokloom.store.manifest import MANIFEST, Manifest, seal, to_json
+from tokloom.store.publish import INNER_STORES, publish, refuse_foreign, staging, written_files
+from tokloom.store.store import describe
 
 STAGES: tuple[Callable[[Run], str], ...] = (sample, tokenise, encode, vbpe, pack, export, report)
 TENSORS = ("text_input_ids", "text_attention_mask", "img_tokens", "img_lengths", "img_grids", "splits")
@@ -28,7 +28,7 @@ TOP_NAMES = (
 
 def run_all(run: Run) -> Iterator[str]:
     """Each stage's summary as it ends. An earlier result in the folder stays until the new one is whole."""
-    with files.sole_writer(run.out):
+    with storage.sole_writer(run.out):
         # `publish` has the last word. This says at once what can be known before hours of work.
         earlier = written_files(run.out, "run")
         refuse_foreign(run.out, {MANIFEST} - earlier)
@@ -49,7 +49,7 @@ def _write_top(run: Run) -> None:
     source = run.store("export/tensors" if run.settings.save_tensors else "export")
     arrays = {name: file for name, file in source.manifest.files.items() if name.endswith(".npy")}
     for name in arrays:
-        files.copy(f"{source.folder}/{name}", run.out / name)
+        storage.copy(f"{source.folder}/{name}", run.out / name)
     listed = {"config.json": describe(run.out / "config.json"), **arrays}
     manifest = Manifest(source.manifest.format_version, "run", source.meta, listed, [])
     (run.out / MANIFEST).write_bytes(seal(manifest))

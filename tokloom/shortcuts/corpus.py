@@ -14,23 +14,10 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from tokloom.core import files
-from tokloom.core.arrays import Ragged
-from tokloom.core.code import version
 from tokloom.core.errors import UserError
-from tokloom.core.ledger import Ledger, origin_at
-from tokloom.core.memory import text_memory
-from tokloom.core.runner import Output, Result, Runner, Task
 from tokloom.core.settings import Compression, SampleSettings, SourceSettings
-from tokloom.core.store import StoreWriter
 from tokloom.core.terminal import log
-from tokloom.export.documents import by_split
-from tokloom.export.streams import STREAM_FORMATS, StreamWriter, stream_dtype
-from tokloom.export.tables import DOCUMENTS, TableWriter
-from tokloom.pipeline.origins import Numbering
-from tokloom.pipeline.survey import source_pieces
-from tokloom.pipeline.tokenise import LIBRARIES, within_reach
-from tokloom.sources.choice import (
+from tokloom.curation.choice import (
     leak_warning,
     leaks,
     merged_splits,
@@ -38,7 +25,20 @@ from tokloom.sources.choice import (
     splits_by_share,
     text_hashes,
 )
+from tokloom.curation.survey import source_pieces
+from tokloom.export.documents import by_split
+from tokloom.export.streams import STREAM_FORMATS, StreamWriter, stream_dtype
+from tokloom.export.tables import DOCUMENTS, TableWriter
+from tokloom.files import storage
+from tokloom.pipeline.tokenise import LIBRARIES, within_reach
+from tokloom.runner.fingerprints import version
+from tokloom.runner.memory import text_memory
+from tokloom.runner.runner import Output, Result, Runner, Task
+from tokloom.sources.origins import Numbering
 from tokloom.sources.source import Piece, Source, open_source, read
+from tokloom.store.arrays import Ragged
+from tokloom.store.ledger import Ledger, origin_at
+from tokloom.store.store import StoreWriter
 from tokloom.text.documents import BATCH_SIZE, tokenise_texts
 from tokloom.text.tokenizer import Loadable, saved_files
 
@@ -79,16 +79,16 @@ class Step(NamedTuple):
 
 def split_location(location: str) -> tuple[str, str]:
     """A file, folder or glob as a data folder and a path in it."""
-    if files.exists(location) or not glob.has_magic(location):
-        if not files.exists(location):
+    if storage.exists(location) or not glob.has_magic(location):
+        if not storage.exists(location):
             raise UserError(f"{location}: no such file or folder")
-        whole = files.absolute(location)
-        system, inner = files.filesystem(whole) if files.is_url(whole) else (os.path, whole)
+        whole = storage.absolute(location)
+        system, inner = storage.filesystem(whole) if storage.is_url(whole) else (os.path, whole)
         folder, _, name = whole.rpartition("/")
         return (whole, ".") if system.isdir(inner) else (folder or "/", name)
     fixed = re.split(r"[*?\[]", location)[0]
     folder = fixed[: fixed.rfind("/") + 1]
-    return files.absolute(folder or "."), location[len(folder) :]
+    return storage.absolute(folder or "."), location[len(folder) :]
 
 
 def open_corpus(location: str, settings: SourceSettings, max_memory_gb: float = math.inf) -> Source:

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tokloom.core import files
 from tokloom.core.errors import UserError
-from tokloom.core.manifest import MANIFEST, Manifest, read_manifest
-from tokloom.core.publish import STATE, publish, refuse_foreign, staging, written_files
-from tokloom.core.runner import Runner, Tally
 from tokloom.core.settings import RuntimeSettings
-from tokloom.pipeline.corpus import Job, Step, write_corpus
-from tokloom.pipeline.status import STATUS, Status, StatusFile, read_status
-from tokloom.pipeline.survey import unchanged
+from tokloom.curation.survey import unchanged
+from tokloom.files import storage
 from tokloom.pipeline.tokenise import fast_or_reference
+from tokloom.runner.runner import Runner, Tally
+from tokloom.shortcuts.corpus import Job, Step, write_corpus
+from tokloom.shortcuts.status import STATUS, Status, StatusFile, read_status
+from tokloom.store.manifest import MANIFEST, Manifest, read_manifest
+from tokloom.store.publish import STATE, publish, refuse_foreign, staging, written_files
 
 
 class Checkpoints(NamedTuple):
@@ -34,13 +34,13 @@ def tokenise_corpus(
     show: Callable[[Status], None],
 ) -> tuple[Manifest, Tally]:
     """Write the corpus into `out`, a folder or a URL. An earlier result stays until the new one is whole."""
-    out = files.absolute(out)
+    out = storage.absolute(out)
     with ExitStack() as stack:
-        stack.enter_context(files.sole_writer(out))
+        stack.enter_context(storage.sole_writer(out))
         _refuse_running(out)
         refuse_foreign(out, {MANIFEST} - written_files(out, "corpus"))
         building = stack.enter_context(staging(out))
-        stack.callback(files.remove_scratch, passing := f"{out}/{STATE}/scratch")
+        stack.callback(storage.remove_scratch, passing := f"{out}/{STATE}/scratch")
         work = (checkpoints.folder or f"{out}/{STATE}/checkpoints") if checkpoints.keep else passing
         folders = [out, *([checkpoints.folder] if checkpoints.folder else [])]
         board = stack.enter_context(StatusFile(folders, status))
@@ -56,7 +56,7 @@ def tokenise_corpus(
 
         def attempt(fast: bool) -> None:
             board.restart()
-            files.remove_scratch(building)
+            storage.remove_scratch(building)
             write_corpus(job, runner, building, fast, advance)
 
         with runner, unchanged([job.source]):
@@ -70,5 +70,5 @@ def tokenise_corpus(
 
 def _refuse_running(out: str) -> None:
     """An object store has no locks, so the other run's status stands in for one."""
-    if files.is_url(out) and files.exists(f"{out}/{STATUS}") and read_status(out).verdict == "alive":
+    if storage.is_url(out) and storage.exists(f"{out}/{STATUS}") and read_status(out).verdict == "alive":
         raise UserError(f"{out}: another tokloom run is writing here; wait for it, or write elsewhere")

@@ -11,10 +11,10 @@ import msgspec
 import psutil
 from msgspec import Struct, field
 
-from tokloom.core import files
 from tokloom.core.errors import UserError, first_line
-from tokloom.core.publish import STATE
 from tokloom.core.settings import SourceSettings
+from tokloom.files import storage
+from tokloom.store.publish import STATE
 
 STATUS = f"{STATE}/status.json"
 WRITE_SECONDS = 0.5
@@ -102,7 +102,7 @@ class StatusFile:
                 member.memory_info().rss for member in (process, *process.children(recursive=True))
             )
         for folder in self._folders:
-            files.write_bytes(f"{folder}/{STATUS}", msgspec.json.encode(status))
+            storage.write_bytes(f"{folder}/{STATUS}", msgspec.json.encode(status))
 
 
 def read_status(out: str, checkpoint_dir: str | None = None) -> Status:
@@ -110,5 +110,5 @@ def read_status(out: str, checkpoint_dir: str | None = None) -> Status:
     others = [f"{checkpoint_dir}/{name}" for name in (STATUS, "status.json")] if checkpoint_dir else []
     for path in (f"{out}/{STATUS}", *others):
         with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
-            return msgspec.json.decode(files.read_bytes(path), type=Status)
+            return msgspec.json.decode(storage.read_bytes(path), type=Status)
     raise UserError(f"{out}: no `tokloom tokenise` has started here; give the same OUT as that command")

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core import files
 from tokloom.core.config import build_settings
 from tokloom.core.errors import UserError
-from tokloom.core.publish import publish
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
 from tokloom.export.tensors import write_rows
+from tokloom.files import storage
 from tokloom.pipeline.encode import encode
-from tokloom.pipeline.loose_files import earlier_codes, earlier_json
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.vbpe import vbpe
+from tokloom.shortcuts.vbpe_files import earlier_codes, earlier_json
+from tokloom.store.publish import publish
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import CODEBOOK
@@ -49,7 +49,7 @@ def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterat
         )
         (built / listing.name).write_bytes("".join(f"{name}\n" for name in names).encode())
         if fitted := not (run.settings.encode.model or run.settings.encode.codebook):
-            files.copy(f"{encoded.folder}/{CODEBOOK}", built / codebook.name)
+            storage.copy(f"{encoded.folder}/{CODEBOOK}", built / codebook.name)
 
         earlier = earlier_codes(output, with_codebook=fitted) + earlier_json(output.parent, [rejected.name])
         publish(built, output.parent, output.name, earlier)
@@ -114,7 +114,7 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
             f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta["records"].items()
         )
         for name in written.manifest.files:
-            files.move(Path(written.folder, name), built / name)
+            storage.move(Path(written.folder, name), built / name)
         names = [f"{stem}_{ending}.jsonl" for ending in ("base", "vbpe", "rejected")]
         publish(built, folder, names[0], earlier_json(folder, names))
         yield from (f"wrote {folder / name}" for name in written.manifest.files)
@@ -123,7 +123,7 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
 def _check_models(settings: Settings) -> None:
     """Mistakes that the stages would come to only after they had read every image."""
     if settings.vbpe.merges:
-        VisualBPE.load(files.absolute(settings.vbpe.merges))
+        VisualBPE.load(storage.absolute(settings.vbpe.merges))
     if (name := settings.encode.model) and "chameleon" not in str(
         Checkpoint.of(name).read("config.json").get("model_type")
     ):
@@ -137,7 +137,7 @@ def _sample(run: Run, built: Path, rejected: Path) -> str:
     """The stage, with its list of bad records put among the files that will be published."""
     summary = sample(run, hold_out=False)
     if run.store("sample").meta["records"]["rejected"]:
-        files.copy(run.out / REJECTED, built / rejected.name)
+        storage.copy(run.out / REJECTED, built / rejected.name)
     return summary.replace(REJECTED, str(rejected))
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError, first_line
-from tokloom.core.manifest import to_json
-from tokloom.core.publish import publish
 from tokloom.core.terminal import log, plural
-from tokloom.pipeline.loose_files import earlier_json, earlier_merges
 from tokloom.pipeline.vbpe import TRAINING_CODES
+from tokloom.shortcuts.vbpe_files import earlier_json, earlier_merges
+from tokloom.store.arrays import Array
+from tokloom.store.manifest import to_json
+from tokloom.store.publish import publish
 from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
 
 BEING_VOCAB_PAD = 128261

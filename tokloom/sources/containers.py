@@ -9,10 +9,10 @@ from urllib.parse import quote
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
-from tokloom.core import places, streams
-from tokloom.core.columnar import batches
 from tokloom.core.errors import RecordError
-from tokloom.core.streams import Unreadable
+from tokloom.files import places, streams
+from tokloom.files.columnar import batches
+from tokloom.files.streams import Unreadable
 from tokloom.sources import plain
 from tokloom.sources.fields import roles
 from tokloom.sources.jsons import as_line, parse

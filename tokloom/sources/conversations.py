@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from tokloom.core.errors import RecordError
-from tokloom.core.record import Conversation, ToolCall, Turn
 from tokloom.core.terminal import plural
 from tokloom.sources.fields import Roles, pick
 from tokloom.sources.jsons import parse_text
 from tokloom.sources.layout import IMAGE_SUFFIXES, Layout
+from tokloom.store.record import Conversation, ToolCall, Turn
 
 _ROLES = {
     name: role

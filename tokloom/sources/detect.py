@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokloom.core import streams
 from tokloom.core.errors import RecordError, UserError, nearest
-from tokloom.core.record import Kind
-from tokloom.core.streams import Unreadable
+from tokloom.files import streams
+from tokloom.files.streams import Unreadable
 from tokloom.sources import delimited, jsons, parts, plain
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, roles
 from tokloom.sources.layout import MAX_RECORD, Entry, Layout, is_image, stem_and_suffix
 from tokloom.sources.records import MEMBER, NoText, convert, image_path, images_of, is_conversation
 from tokloom.sources.splits import split_of_file, split_of_value
+from tokloom.store.record import Kind
 
 PROBE_ROWS = 100
 PROBE_PARTS = 25  # of at least one row each, so that huge rows are not all held

@@ -8,15 +8,15 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from tokloom.core import files
 from tokloom.core.errors import UserError
-from tokloom.core.record import Kind
 from tokloom.core.terminal import plural
+from tokloom.files import storage
 from tokloom.sources.containers import SIDECARS, is_about
 from tokloom.sources.detect import DATA_SUFFIXES, NotData, Probe, probe
 from tokloom.sources.layout import Entry, Layout, is_image, stem_and_suffix
 from tokloom.sources.listing import Given, Sizes
 from tokloom.sources.splits import family, split_of_file
+from tokloom.store.record import Kind
 
 _PROSE = (".md", ".rst", ".text", ".raw", ".tokens", "")
 _ONLY_DATA = (".jsonl", ".ndjson", ".parquet", ".arrow", ".tar")  # unlike .json or .csv, never notes
@@ -106,7 +106,7 @@ def _probe_all(data: str, given: Given, entries: list[Entry]) -> tuple[list[Prob
             return _Foreign(error)
 
     with ThreadPoolExecutor(16) as pool:
-        each: Callable[..., Iterable[Probe | NotData]] = pool.map if files.is_url(data) else map
+        each: Callable[..., Iterable[Probe | NotData]] = pool.map if storage.is_url(data) else map
         results = list(each(attempt, entries))
     pairs = zip(entries, results, strict=True)
     refusals = {entry.file: result for entry, result in pairs if isinstance(result, NotData)}
@@ -126,7 +126,7 @@ def _without_notes(probes: list[Probe], pictures: int) -> list[Probe]:
 
 def _sidecars(data: str, pictures: list[str], listed: Sizes | None) -> dict[str, str]:
     """The suffix of each image's caption file."""
-    there = listed.__contains__ if listed is not None else lambda file: files.exists(f"{data}/{file}")
+    there = listed.__contains__ if listed is not None else lambda file: storage.exists(f"{data}/{file}")
     found = {}
     for file in pictures:
         stem, own = posixpath.splitext(file)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from tokloom.core import streams
+from tokloom.files import streams
 from tokloom.sources import containers, delimited, jsons, plain
 from tokloom.sources.layout import End, Layout, Rows
 

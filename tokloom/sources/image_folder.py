@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokloom.core import places
-from tokloom.core.cache import is_entry
 from tokloom.core.errors import RecordError, UserError
+from tokloom.files import places
+from tokloom.runner.cache import is_entry
 from tokloom.sources.detect import Probe
 from tokloom.sources.layout import Layout, is_hidden, is_image
 from tokloom.sources.splits import split_of_file

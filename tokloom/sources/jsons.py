@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw
 
 from tokloom.core.errors import RecordError
-from tokloom.core.streams import Unreadable
+from tokloom.files.streams import Unreadable
 from tokloom.sources import plain
 from tokloom.sources.fields import roles
 from tokloom.sources.layout import MAX_NESTING, End, Layout, Rows, is_image

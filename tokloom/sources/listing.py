@@ -9,8 +9,8 @@ import stat
 from collections.abc import Iterator
 from typing import Literal
 
-from tokloom.core import files, places
 from tokloom.core.errors import UserError, nearest
+from tokloom.files import places, storage
 from tokloom.sources.layout import is_hidden
 from tokloom.sources.outputs import own_files
 
@@ -20,7 +20,7 @@ Given = Literal["file", "folder", "glob"]
 
 def listing(data: str, path: str) -> tuple[Given, Sizes]:
     path = _relative(data, path)
-    given, found, everything = _remote(data, path) if files.is_url(data) else (*_local(data, path), None)
+    given, found, everything = _remote(data, path) if storage.is_url(data) else (*_local(data, path), None)
     if given != "file" and (own := own_files(data, found, everything)):
         found = {name: size for name, size in found.items() if name not in own}
         if not found:
@@ -37,7 +37,7 @@ def _shown(data: str, path: str) -> str:
 
 
 def _relative(data: str, path: str) -> str:
-    if not files.is_url(data):
+    if not storage.is_url(data):
         if not os.path.isdir(data):
             raise UserError(f"{data}: the data folder does not exist")
         if os.path.isabs(path):
@@ -98,11 +98,11 @@ def _walk(data: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[
 
 def _remote(data: str, path: str) -> tuple[Given, Sizes, Sizes]:
     """Also all files that were listed on the way."""
-    if path != "." and (size := files.size(f"{data}/{path}")) is not None:
+    if path != "." and (size := storage.size(f"{data}/{path}")) is not None:
         return "file", {path: size}, {}
     pattern = [] if path == "." else path.split("/")
     fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), pattern))
-    below = files.files_below("/".join([data, *fixed]))
+    below = storage.files_below("/".join([data, *fixed]))
     everything = {"/".join([*fixed, name]): info["size"] for name, info in below.items()}
     found = {
         name: size

@@ -5,9 +5,9 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.arrays import Array
-from tokloom.core.record import ORIGINS
-from tokloom.core.tables import numbers, table
+from tokloom.store.arrays import Array
+from tokloom.store.record import ORIGINS
+from tokloom.store.tables import numbers, table
 
 
 class Numbering:

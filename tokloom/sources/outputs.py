@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from tokloom.core.cache import is_entry
-from tokloom.core.manifest import MANIFEST
-from tokloom.core.publish import STATE, stored_kind, written_files
+from tokloom.runner.cache import is_entry
+from tokloom.store.manifest import MANIFEST
+from tokloom.store.publish import STATE, stored_kind, written_files
 
 # How the JSON files of `tokloom vbpe` start. Other tools space or order their keys differently.
 _STARTS = {

@@ -10,10 +10,10 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from tokloom.core import files, streams
-from tokloom.core.borders import SHARD_BYTES, is_border, shard_weight
 from tokloom.core.errors import RecordError, UserError
-from tokloom.core.streams import Cursor, Unreadable
+from tokloom.files import storage, streams
+from tokloom.files.streams import Cursor, Unreadable
+from tokloom.runner.boundaries import SHARD_BYTES, is_border, shard_weight
 from tokloom.sources import plain
 from tokloom.sources.containers import TOO_LARGE
 from tokloom.sources.formats import FORMATS
@@ -37,7 +37,7 @@ def opened(data: str, entry: Entry) -> Iterator[BinaryIO]:
         if entry.layout.format == "images" and not entry.layout.sidecar:
             yield io.BytesIO()
         else:
-            with files.open_file(_path(data, entry)) as file:
+            with storage.open_file(_path(data, entry)) as file:
                 yield file
     except Unreadable as error:
         raise UserError(f"{entry.file}: {error}") from None

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tokloom.core import streams
 from tokloom.core.errors import RecordError
+from tokloom.files import streams
 from tokloom.sources.layout import End, Layout, Rows
 
 SEPARATOR = re.compile(rb"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]*\r?(?:\n|\Z)")

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokloom.core import places
 from tokloom.core.errors import RecordError
-from tokloom.core.record import Kind
+from tokloom.files import places
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import Ambiguous, Roles, pick, plain_name, roles
 from tokloom.sources.jsons import TOO_DEEP
 from tokloom.sources.layout import MAX_NESTING, Layout
 from tokloom.sources.splits import split_of_value
+from tokloom.store.record import Kind
 
 # A container puts {MEMBER: where in the file, "path": a name} in place of an image's bytes,
 # and {ERROR: reason} in place of a row that it cannot make.

@@ -11,14 +11,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
-from tokloom.core.borders import SHARD_BYTES, is_border, shard_weight
-from tokloom.core.columnar import SMALL_FILE, reader_memory
 from tokloom.core.errors import UserError, nearest
-from tokloom.core.memory import LARGE_TEXT, check_fits
-from tokloom.core.record import Kind
 from tokloom.core.settings import SourceSettings
-from tokloom.core.tables import table
 from tokloom.core.terminal import log
+from tokloom.files.columnar import SMALL_FILE, reader_memory
+from tokloom.runner.boundaries import SHARD_BYTES, is_border, shard_weight
+from tokloom.runner.memory import LARGE_TEXT, check_fits
 from tokloom.sources import parts
 from tokloom.sources.folders import choose, only_one, some
 from tokloom.sources.formats import ALIASES, FORMATS
@@ -27,6 +25,8 @@ from tokloom.sources.layout import Entry, Layout
 from tokloom.sources.listing import listing
 from tokloom.sources.parts import Part
 from tokloom.sources.records import Record, records
+from tokloom.store.record import Kind
+from tokloom.store.tables import table
 
 # One row per record, good or bad. `line` counts from the piece's `first_line`, `images` holds places, `name`
 # is the images' base names, and `split` indexes SPLITS or is -1. A row with an `error` has no text.

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from tokloom.core.record import TEST, TRAIN, VAL
 from tokloom.sources.layout import is_image, stem_and_suffix
+from tokloom.store.record import TEST, TRAIN, VAL
 
 _USUAL = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
 # These are ordinary words too, as in training_manual_test.jsonl, so a usual one beside them wins.

@@ -1,17 +1,26 @@
 """The account of records that were left out: one line each, and the reasons grouped."""
 
 from collections import Counter
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import pyarrow as pa
+from msgspec import Struct
 
 from tokloom.core.errors import UserError
-from tokloom.core.record import Origin
+from tokloom.store.record import Origin
 
 
 def origin_at(origins: pa.Table, row: int) -> Origin:
     return Origin(*(origins[name][row].as_py() for name in Origin._fields))
+
+
+class Reason(Struct, frozen=True):
+    """Records that were left out for one kind of reason, and the first of them."""
+
+    reason: str
+    count: int
+    first: str
 
 
 class Ledger:
@@ -33,16 +42,13 @@ class Ledger:
         self._first.setdefault(kind, f"{origin}: {reason[:300]}")
 
     @property
-    def reasons(self) -> list[dict[str, Any]]:
-        """The kinds of reason, commonest first."""
-        return [
-            {"reason": kind, "count": count, "first": self._first[kind]}
-            for kind, count in self._counts.most_common()
-        ]
+    def reasons(self) -> list[Reason]:
+        """Commonest first."""
+        return [Reason(kind, count, self._first[kind]) for kind, count in self._counts.most_common()]
 
     def listing(self) -> str:
         """The commonest reasons, each on a new indented line."""
-        return "".join(f"\n  {row['count']:,} like {row['first']}" for row in self.reasons[:5])
+        return "".join(f"\n  {row.count:,} like {row.first}" for row in self.reasons[:5])
 
     def check_share(self, bad: int, read: int, limit: float, key: str) -> None:
         if bad > limit * read:

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from tokloom.core import files
 from tokloom.core.errors import DamagedError, UserError
-from tokloom.core.files import Location
+from tokloom.files import storage
+from tokloom.files.storage import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -62,7 +62,7 @@ def seal(manifest: Manifest) -> bytes:
 def read_manifest(folder: Location) -> Manifest:
     path = f"{folder}/{MANIFEST}"
     try:
-        raw = files.read_bytes(path)
+        raw = storage.read_bytes(path)
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(
             f"{path}: not found, so this is not a finished result; run the pipeline, or `dvc pull`"

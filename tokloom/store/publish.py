@@ -21,11 +21,11 @@ from typing import get_args
 
 import msgspec
 
-from tokloom.core import files
 from tokloom.core.errors import DamagedError, UserError
-from tokloom.core.files import Location
-from tokloom.core.manifest import MANIFEST, Manifest, read_manifest, to_json
 from tokloom.core.settings import Strategy
+from tokloom.files import storage
+from tokloom.files.storage import Location
+from tokloom.store.manifest import MANIFEST, Manifest, read_manifest, to_json
 
 STATE = ".tokloom"  # the hidden folder of an output, for all that is not the result
 # The stores inside a store, by its kind. Those of an export are in its manifest.
@@ -47,20 +47,20 @@ _HEAD = re.compile(rb'\{\n  "format_version": \d+,\n  "kind": "([\w/]+)",\n  "me
 @contextmanager
 def staging(target: Location) -> Iterator[Path]:
     """An empty folder from which files can be renamed into `target`. One writer at a time may have it."""
-    if files.is_url(target):
+    if storage.is_url(target):
         with tempfile.TemporaryDirectory() as scratch:
             yield Path(scratch)
         return
     folder, was_there = Path(target, STATE, "building"), os.path.lexists(target)
-    files.remove_scratch(folder)
+    storage.remove_scratch(folder)
     folder.mkdir(parents=True)
     try:
         yield folder
     finally:
-        files.remove_scratch(folder)
-        files.remove_if_empty(folder.parent)
+        storage.remove_scratch(folder)
+        storage.remove_if_empty(folder.parent)
         if not was_there:
-            files.remove_if_empty(target)
+            storage.remove_if_empty(target)
 
 
 def publish(built: Path, target: Location, kind: str, unlisted: Collection[str] = ()) -> None:
@@ -74,23 +74,23 @@ def publish(built: Path, target: Location, kind: str, unlisted: Collection[str] 
     }
     old = written_files(target, kind) | set(unlisted)
     refuse_foreign(target, [name for name in new - old if not _is_copy(built / name, f"{target}/{name}")])
-    if not files.is_url(target):
+    if not storage.is_url(target):
         _refuse_detours(Path(target), new, old)
 
     journal = _journal(target, kind)
-    files.write_bytes(journal, to_json(sorted(old | new)))
+    storage.write_bytes(journal, to_json(sorted(old | new)))
     # A manifest vouches for all below it, so the outer ones go first and come back last.
     manifests = sorted(
         filter(_is_manifest, old | new), key=lambda name: (name != _ENTRANCE, name.count("/"), name)
     )
     for name in [*manifests, *sorted(old - new)]:
-        files.remove(f"{target}/{name}")
+        storage.remove(f"{target}/{name}")
     for name in [*sorted(new.difference(manifests)), *reversed(manifests)]:
         if name in new:
-            files.move(built / name, f"{target}/{name}")
-    files.remove(journal)
+            storage.move(built / name, f"{target}/{name}")
+    storage.remove(journal)
     for folder in [STATE, *sorted(_folders(old - new), reverse=True)]:
-        files.remove_if_empty(f"{target}/{folder}")
+        storage.remove_if_empty(f"{target}/{folder}")
 
 
 def written_files(folder: Location, kind: str) -> set[str]:
@@ -99,13 +99,13 @@ def written_files(folder: Location, kind: str) -> set[str]:
     if kind == "run" and _ENTRANCE in names:
         names.update(REPORT_FILES)
     with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
-        names |= msgspec.json.decode(files.read_bytes(_journal(folder, kind)), type=set[str])
+        names |= msgspec.json.decode(storage.read_bytes(_journal(folder, kind)), type=set[str])
     return {name for name in names if not name.startswith("/") and ".." not in name.split("/")}
 
 
 def refuse_foreign(target: Location, names: Iterable[str]) -> None:
     """Raise if any of these paths, which are not the earlier output's, is taken."""
-    taken = [name for name in sorted(names) if files.exists(f"{target}/{name}")]
+    taken = [name for name in sorted(names) if storage.exists(f"{target}/{name}")]
     if not taken:
         return
     path, more = f"{target}/{taken[0]}", f" (nor {len(taken) - 1:,} more)" if taken[1:] else ""
@@ -117,7 +117,7 @@ def refuse_foreign(target: Location, names: Iterable[str]) -> None:
 def stored_kind(folder: str) -> str | None:
     """The kind of the store in a folder, judged by the first bytes: another tool's manifest can be huge."""
     try:
-        with files.open_file(f"{folder}/{MANIFEST}") as file:
+        with storage.open_file(f"{folder}/{MANIFEST}") as file:
             head = _HEAD.match(file.read(200))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
         return None
@@ -153,8 +153,8 @@ def _is_manifest(name: str) -> bool:
 
 def _is_copy(new: Path, path: str) -> bool:
     """Whether the file holds these bytes already, so that replacing it loses nothing."""
-    same_size = files.size(path) == new.stat().st_size and not os.path.islink(path)
-    return same_size and files.sha256(path) == files.sha256(new)
+    same_size = storage.size(path) == new.stat().st_size and not os.path.islink(path)
+    return same_size and storage.sha256(path) == storage.sha256(new)
 
 
 def _folders(names: Iterable[str]) -> set[str]:

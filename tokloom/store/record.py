@@ -67,7 +67,7 @@ ORIGINS = pa.schema(
     ]
 )
 
-# Each distinct image, with its upright size. `place` is where `core.places` finds it in the data folder.
+# Each distinct image, with its upright size. `place` is where `files.places` finds it in the data folder.
 IMAGES = pa.schema(
     [
         ("hash", pa.string()),

@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core import files
-from tokloom.core.arrays import Array, Ragged, offsets_of
 from tokloom.core.errors import DamagedError, TokloomError, UserError, first_line
-from tokloom.core.files import Location
-from tokloom.core.manifest import (
+from tokloom.files import storage
+from tokloom.files.storage import Location
+from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     File,
@@ -29,7 +29,7 @@ from tokloom.core.manifest import (
     seal,
     shard_file,
 )
-from tokloom.core.publish import publish, staging
+from tokloom.store.publish import publish, staging
 
 MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count as this process's memory
 SMALL_FILE = 2**16  # quicker to read than to map
@@ -55,7 +55,7 @@ def serialise(content: Content) -> tuple[bytes, File]:
 
 def describe(path: Path) -> File:
     """The manifest's entry for a file that is already written."""
-    digest, size = files.sha256(path), path.stat().st_size
+    digest, size = storage.sha256(path), path.stat().st_size
     if path.suffix != ".npy":
         return File(digest, size)
     array = read_file(path)
@@ -65,7 +65,7 @@ def describe(path: Path) -> File:
 def read_file(path: Location) -> Any:
     """The array of a .npy file or the table of an .arrow file, memory-mapped if it is large and local."""
     try:
-        return _parse(path, files.read_bytes(path) if files.is_url(path) else _map(path)[0])
+        return _parse(path, storage.read_bytes(path) if storage.is_url(path) else _map(path)[0])
     except FileNotFoundError:
         raise _damaged(path, "it is missing") from None
 
@@ -108,7 +108,7 @@ class Store:
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self._revision = files.revision(f"{folder}/{MANIFEST}")
+        self._revision = storage.revision(f"{folder}/{MANIFEST}")
         self._opened_at = time.time_ns() - CLOCK_TICK
         self.manifest = read_manifest(folder)
         with suppress(OSError):
@@ -157,7 +157,7 @@ class Store:
     def open(self, name: str) -> BinaryIO:
         """A reader of a file that is too large to map or hash, or is in object storage."""
         try:
-            file = files.open_file(f"{self.folder}/{name}")
+            file = storage.open_file(f"{self.folder}/{name}")
         except FileNotFoundError:
             raise self._changed(name, "it is missing") from None
         if not self._is_current() and self._was_replaced():
@@ -193,7 +193,7 @@ class Store:
         return data
 
     def _is_current(self) -> bool:
-        return files.revision(f"{self.folder}/{MANIFEST}") == self._revision
+        return storage.revision(f"{self.folder}/{MANIFEST}") == self._revision
 
     def _was_replaced(self) -> bool:
         try:
@@ -236,7 +236,7 @@ class StoreWriter:
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder, self.kind = folder, kind
-        self.meta: dict[str, Any] = {}
+        self.meta: Any = {}
         self.files: dict[str, File] = {}
         self.shards: list[Shard] = []
 
@@ -270,7 +270,7 @@ class StoreWriter:
         """Add a shard whose files lie in `folder` (a result of the runner), and any `extra` files."""
         number = len(self.shards)
         for name in shard.files:
-            files.copy(f"{folder}/{name}", self.folder / shard_file(number, name))
+            storage.copy(f"{folder}/{name}", self.folder / shard_file(number, name))
         added = {name: self._write(shard_file(number, name), item) for name, item in (extra or {}).items()}
         self.shards.append(Shard(shard.entries, shard.files | added, shard.summary))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.arrays import Array, offsets_of
+from tokloom.store.arrays import Array, offsets_of
 
 
 def table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import RecordError, UserError
-from tokloom.core.record import Conversation, Turn
+from tokloom.store.arrays import Array
+from tokloom.store.record import Conversation, Turn
 from tokloom.text.template import OWN_IMAGE, Message, compile_template
 from tokloom.text.tokenizer import Loadable, Tokenizer, from_definition, read_definition
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged, id_dtype, offsets_of, ranges
+from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of, ranges
 from tokloom.text.engines import encode
 from tokloom.text.tokenizer import Loadable
 

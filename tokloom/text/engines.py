@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokloom.core.arrays import Ragged, offsets_of
 from tokloom.core.errors import TokloomError, UserError, first_line
+from tokloom.store.arrays import Ragged, offsets_of
 from tokloom.text.long_texts import LONG, encode_long
 from tokloom.text.official import auto_tokenizer
 from tokloom.text.resolve import import_function

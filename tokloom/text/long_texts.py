@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokloom.core.arrays import Array
+from tokloom.store.arrays import Array
 
 LONG = 2**21  # characters; a shorter text is tokenised whole
 STRETCH = 2**18

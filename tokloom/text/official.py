@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokloom.core import files
 from tokloom.core.config import read_text
 from tokloom.core.errors import TokloomError, UserError, first_line
-from tokloom.core.hub import HubError, is_offline, model_file
+from tokloom.files import storage
+from tokloom.files.hub import HubError, is_offline, model_file
 from tokloom.text.tokenizer import Tokenizer
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
@@ -76,7 +76,7 @@ def auto_tokenizer(name: str, trust: bool) -> Any:
 
 
 def _located(name: str) -> tuple[str, str | None]:
-    repository, _, revision = (name, "", "") if files.is_local(name) else name.partition("@")
+    repository, _, revision = (name, "", "") if storage.is_local(name) else name.partition("@")
     return repository, revision or None
 
 
@@ -97,7 +97,7 @@ def _describe(name: str, trust: bool, keys: Keys) -> Described:
             )
             cure = (
                 "it should hold a tokenizer.json or what save_pretrained writes"
-                if files.is_local(name)
+                if storage.is_local(name)
                 else cure
             )
             message = f"cannot load {name} ({first_line(error)}); {cure}"

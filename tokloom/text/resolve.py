@@ -14,12 +14,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tokloom.core import files
-from tokloom.core.code import fingerprint
 from tokloom.core.config import read_text
 from tokloom.core.errors import UserError, first_line, nearest, require
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
+from tokloom.files import storage
+from tokloom.runner.fingerprints import fingerprint
 from tokloom.text.official import Keys, auto_tokenizer, describe
 from tokloom.text.tiktokens import PATTERNS, REPOSITORIES, with_pattern
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, from_definition, read_definition
@@ -73,20 +73,20 @@ def import_function(name: str) -> Callable[[str], Sequence[int]]:
 def _cached(name: str, trust: bool, keys: Keys, conversations: bool, pattern: str | None = None) -> Loadable:
     """`pattern` is one of tiktoken's, to split text with."""
     identity: object = name
-    if files.is_local(name):
+    if storage.is_local(name):
         path = Path(name).expanduser()
         if not path.exists():
             raise UserError(f"{keys.tokenizer}: there is no folder {name}; give a folder, or a hub name")
         parts = [path] if path.is_file() else sorted([*path.glob("*.*"), *path.glob("*/*.jinja")])
         parts = [part for part in parts if part.is_file() and part.suffix not in WEIGHTS]
-        name, identity = str(path.resolve()), [(part.name, files.sha256(part)) for part in parts]
+        name, identity = str(path.resolve()), [(part.name, storage.sha256(part)) for part in parts]
     key = msgspec.json.encode(
         [identity, trust, pattern, fingerprint(__file__, ("transformers", "tokenizers"))]
     )
-    folder = files.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
+    folder = storage.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
     with suppress(OSError, ValueError):
         tokenizer = msgspec.json.decode((folder / DESCRIPTION).read_bytes(), type=Tokenizer)
-        if files.sha256(folder / DEFINITION) == tokenizer.sha256:
+        if storage.sha256(folder / DEFINITION) == tokenizer.sha256:
             return Loadable(tokenizer, str(folder))
     tokenizer, definition, note, unknown = describe(name, trust, keys)
     if unknown and conversations:
@@ -102,19 +102,19 @@ def _cached(name: str, trust: bool, keys: Keys, conversations: bool, pattern: st
     if pattern:
         definition = with_pattern(definition, pattern)
         tokenizer = replace(tokenizer, sha256=hashlib.sha256(definition.encode()).hexdigest())
-    files.write_bytes(folder / DEFINITION, definition.encode())
+    storage.write_bytes(folder / DEFINITION, definition.encode())
     if not unknown:
-        files.write_bytes(folder / DESCRIPTION, msgspec.json.encode(tokenizer))
+        storage.write_bytes(folder / DESCRIPTION, msgspec.json.encode(tokenizer))
     return Loadable(tokenizer, str(folder))
 
 
 def forget_tokenizers() -> None:
     """Empty the cache of resolved tokenizers. TOKLOOM_CACHE may name a folder that holds other things too."""
-    for folder in (files.user_cache() / CACHE).glob("[0-9a-f]" * 32):
+    for folder in (storage.user_cache() / CACHE).glob("[0-9a-f]" * 32):
         if (folder / DEFINITION).is_file():
-            files.remove(folder / DESCRIPTION)
-            files.remove(folder / DEFINITION)
-            files.remove_if_empty(folder)
+            storage.remove(folder / DESCRIPTION)
+            storage.remove(folder / DEFINITION)
+            storage.remove_if_empty(folder)
 
 
 def _read_template(path: Path) -> str:

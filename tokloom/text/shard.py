@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged, id_dtype
 from tokloom.core.errors import RecordError
-from tokloom.core.record import Conversation, Kind
-from tokloom.core.runner import Output
-from tokloom.core.store import read_file
-from tokloom.core.tables import numbers
+from tokloom.runner.runner import Output
+from tokloom.store.arrays import Array, Ragged, id_dtype
+from tokloom.store.record import Conversation, Kind
+from tokloom.store.store import read_file
+from tokloom.store.tables import numbers
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.tokenizer import Loadable
 

@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokloom.core.errors import RecordError, UserError, first_line
-from tokloom.core.record import Conversation, ToolCall, Turn
+from tokloom.store.record import Conversation, ToolCall, Turn
 
 Message = dict[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
-from tokloom.core import files
 from tokloom.core.errors import UserError
+from tokloom.files import storage
 
 DEFINITION = "tokenizer.json"
 
@@ -55,8 +55,8 @@ class Loadable(NamedTuple):
     place: str
 
 
-def read_definition(folder: files.Location) -> str:
-    return files.read_bytes(f"{folder}/{DEFINITION}").decode()
+def read_definition(folder: storage.Location) -> str:
+    return storage.read_bytes(f"{folder}/{DEFINITION}").decode()
 
 
 def from_definition(definition: str) -> Any:
@@ -102,6 +102,6 @@ def saved_files(loadable: Loadable) -> dict[str, bytes]:
     if tokenizer.chat_template:
         config["chat_template"] = tokenizer.chat_template
     return {
-        DEFINITION: files.read_bytes(f"{loadable.place}/{DEFINITION}"),
+        DEFINITION: storage.read_bytes(f"{loadable.place}/{DEFINITION}"),
         "tokenizer_config.json": json.dumps(config, indent=2).encode(),
     }

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from tokloom.core.arrays import Array, offsets_of
 from tokloom.core.errors import require
+from tokloom.store.arrays import Array, offsets_of
 
 F = TypeVar("F", bound=Callable[..., object])
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array, Ragged
+from tokloom.store.arrays import Array, Ragged
 from tokloom.vbpe import kernels
 
 

@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tokloom.core import files
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError, first_line, nearest
-from tokloom.core.files import Location
-from tokloom.core.runner import PROGRESS_SECONDS
 from tokloom.core.terminal import log, plural
+from tokloom.files import storage
+from tokloom.files.storage import Location
+from tokloom.runner.runner import PROGRESS_SECONDS
+from tokloom.store.arrays import Array
 from tokloom.vbpe import being_file
 
 Method = Literal["spatial", "being"]
@@ -154,13 +154,13 @@ class VisualBPE:
         if is_being_file(path) and self.method != "being":
             raise UserError(f"{path}: a .pkl file holds only merges of the being method; save as .json")
         data = being_file.dump(self.merges, self.init_size) if is_being_file(path) else self.to_json()
-        files.write_bytes(path, data)
+        storage.write_bytes(path, data)
 
     @classmethod
     def load(cls, path: Location) -> Self:
         """Read what `save` or Being-VL's trainer wrote. No file can run code."""
         try:
-            data = files.read_bytes(path)
+            data = storage.read_bytes(path)
         except OSError as error:
             raise UserError(f"{path}: {error.strerror or 'not found'}; name a file of merges") from error
         try:

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokloom.core import files
 from tokloom.core.errors import UserError
-from tokloom.core.hub import HubError, model_file
+from tokloom.files import storage
+from tokloom.files.hub import HubError, model_file
 
 
 class Checkpoint(NamedTuple):
@@ -18,7 +18,7 @@ class Checkpoint(NamedTuple):
     @classmethod
     def of(cls, model: str) -> "Checkpoint":
         """`model` is a folder, a hub name or NAME@REVISION."""
-        path = files.absolute(model)
+        path = storage.absolute(model)
         if os.path.isdir(path):
             return cls(model, path)
         if os.path.exists(path) or model.startswith((".", "/", "~", "models/")):
@@ -38,7 +38,9 @@ class Checkpoint(NamedTuple):
     def identity(self) -> str:
         """Names the weights, wherever they lie: a folder's digest, or NAME@COMMIT."""
         return (
-            files.tree_digest(Path(self.source)) if self.local else f"{self.source}@{self.pinned().revision}"
+            storage.tree_digest(Path(self.source))
+            if self.local
+            else f"{self.source}@{self.pinned().revision}"
         )
 
     def pinned(self) -> "Checkpoint":

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokloom.core import files
-from tokloom.core.arrays import Array
 from tokloom.core.errors import UserError, first_line
-from tokloom.core.store import serialise
+from tokloom.files import storage
+from tokloom.store.arrays import Array
+from tokloom.store.store import serialise
 from tokloom.vision.geometry import blocks, joined
 
 BLOCK = 8
@@ -60,14 +60,14 @@ def decode(codebook: Array, codes: Array) -> Array:
 
 
 def save(codebook: Array, path: Path) -> None:
-    files.write_bytes(path, serialise(codebook)[0])
+    storage.write_bytes(path, serialise(codebook)[0])
 
 
-def load(path: files.Location) -> Array:
+def load(path: storage.Location) -> Array:
     """uint8 (codes, 8, 8, 3), from a .npy file."""
     cure = "give a codebook.npy that tokloom wrote"
     try:
-        with files.open_file(path) as file:
+        with storage.open_file(path) as file:
             codebook = np.lib.format.read_array(file, allow_pickle=False)
     except Exception as error:  # numpy's header parser alone raises four unrelated kinds
         reason = error.strerror if isinstance(error, OSError) else first_line(error)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from tokloom.core import files
-from tokloom.core.arrays import Array
 from tokloom.core.errors import RecordError, UserError
-from tokloom.core.images import open_image
 from tokloom.core.settings import EncodeSettings, usual_values
+from tokloom.files import storage
+from tokloom.files.images import open_image
+from tokloom.store.arrays import Array
 from tokloom.vision import codebook
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.describe import describe
@@ -62,10 +62,10 @@ class Encoder(NamedTuple):
         floats = np.float16 if self.encoding.dtype == "float16" else np.float32
         return {"features": floats, "codes": np.uint16}.get(self.encoding.encoder, np.uint8)
 
-    def with_codebook(self, path: files.Location) -> "Encoder":
+    def with_codebook(self, path: storage.Location) -> "Encoder":
         size = len(codebook.load(path))
-        encoding = replace(self.encoding, codebook=files.sha256(path), codebook_size=size)
-        return Encoder(encoding, codebook=files.absolute(path))
+        encoding = replace(self.encoding, codebook=storage.sha256(path), codebook_size=size)
+        return Encoder(encoding, codebook=storage.absolute(path))
 
     def tower(self) -> Tower | None:
         return load_tower(self.checkpoint, self.encoding, self.device) if self.checkpoint else None

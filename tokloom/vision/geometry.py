@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tokloom.core.arrays import Array
-from tokloom.core.images import MAX_PIXELS
+from tokloom.files.images import MAX_PIXELS
+from tokloom.store.arrays import Array
 from tokloom.vision.encoding import Crop, Encoding, Grid, Patches, Tiles
 
 if TYPE_CHECKING:

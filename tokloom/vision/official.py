@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokloom.core.arrays import Array
+from tokloom.store.arrays import Array
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.describe import processor_name
 from tokloom.vision.encoding import Crop, Encoding, Patches, Tiles

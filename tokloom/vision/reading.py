@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from tokloom.core.arrays import Array
-from tokloom.core.images import open_image
+from tokloom.files.images import open_image
+from tokloom.store.arrays import Array
 from tokloom.vision import codebook
 from tokloom.vision.encoding import Colours, Encoding, Grid, Patches, Tiles
 from tokloom.vision.geometry import blocks, joined, resized, shape_of, tokens_of

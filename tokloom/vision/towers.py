@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokloom.core.arrays import Array
 from tokloom.core.errors import RecordError, TokloomError, UserError, first_line, require
+from tokloom.store.arrays import Array
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.describe import model_type
 from tokloom.vision.encoding import Encoding

@@ -1,0 +1,1 @@
+"""Which records are kept, and in which split: duplicates, sampling and splits."""

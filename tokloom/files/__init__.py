@@ -1,0 +1,1 @@
+"""Paths and URLs, compression, archives, and opening images."""

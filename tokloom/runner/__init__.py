@@ -1,0 +1,1 @@
+"""The runner, its executors, the work cache, fingerprints and shard boundaries."""

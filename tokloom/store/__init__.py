@@ -1,0 +1,1 @@
+"""The record, the store, ragged arrays, and publishing a result."""
