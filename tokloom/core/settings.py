@@ -55,6 +55,7 @@ class SourceSettings(Section, frozen=True):
     images: bool | Name = True  # true finds their folder, a string names it, false takes the text alone
     fields: Fields = field(default_factory=Fields)
     documents: Documents = "auto"
+    encoding: Name | None = None
 
 
 class SampleSettings(Section, frozen=True):

@@ -13,7 +13,7 @@ from tokloom.core.terminal import log, program
 from tokloom.files import storage
 from tokloom.runner.fingerprints import PIN, installed_pin
 from tokloom.runner.runner import Runner
-from tokloom.store.store import Store, StoreWriter
+from tokloom.store.store import Meta, Store, StoreWriter
 
 FIRST_PIN = "0.1.0"  # as the first release wrote it, with no digest
 
@@ -45,9 +45,9 @@ class Run:
             with storage.sole_writer(out), cls.open(settings, out) as run:
                 yield run
 
-    def store(self, name: str) -> Store:
-        """An earlier stage's store, such as `sample/records`."""
-        return Store(self.out / name)
+    def store(self, name: str, meta: type[Meta] = dict) -> Store[Meta]:  # type: ignore[assignment]
+        """An earlier stage's store, such as `sample/records`, with the type of its metadata."""
+        return Store(self.out / name, meta)
 
     def writer(self, name: str) -> AbstractContextManager[StoreWriter]:
         return StoreWriter.replace(self.out / name, name)

@@ -174,7 +174,7 @@ class Runner:
             return partial(_execute, function, task.args, self.cache, name, self.reuse), task
 
         calls, last = itertools.starmap(call, enumerate(tasks)), time.monotonic()
-        for done, result in enumerate(self._run(calls, needs, in_process), 1):
+        for done, result in enumerate(self._run(calls, needs, in_process or None), 1):
             self._tally.shards += 1
             self._tally.reused += result.reused
             for note in result.notes:
@@ -186,10 +186,16 @@ class Runner:
             if not self.keep:
                 self.cache.remove(result.key, [*result.shard.files, RECEIPT])
 
-    def spread(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-        """`map(function, items)` on the workers, for small results that are not worth keeping."""
+    def spread(
+        self, function: Callable[[Any], T], items: Iterable[Any], *, memory: int = 0, in_worker: bool = False
+    ) -> Iterator[T]:
+        """`map(function, items)` on the workers, for small results that are not worth keeping.
+
+        Each call needs about `memory` bytes. A single call runs in this process, unless `in_worker` is set.
+        """
         needs = self._needs(function.func if isinstance(function, partial) else function, ())
-        return self._run(((partial(function, item), Task(None, ())) for item in items), needs, False)
+        calls = ((partial(function, item), Task(None, (), memory)) for item in items)
+        return self._run(calls, needs, False if in_worker else None)
 
     def _needs(self, function: Callable[..., Any], libraries: tuple[str, ...]) -> Needs:
         versions = fingerprint(inspect.getfile(function), libraries)
@@ -200,10 +206,14 @@ class Runner:
             self._said.add(note)
             log.warning(note)
 
-    def _run(self, calls: Iterator[tuple[Callable[[], T], Task]], needs: Needs, here: bool) -> Iterator[T]:
+    def _run(
+        self, calls: Iterator[tuple[Callable[[], T], Task]], needs: Needs, here: bool | None
+    ) -> Iterator[T]:
+        """With `here` None, several calls go to the workers and a single one stays."""
         calls = map(self._checked, calls)
         first = deque(itertools.islice(calls, 2))
-        alone = not first or (not self.remote and (here or self.workers == 1 or len(first) == 1))
+        here = len(first) == 1 if here is None else here
+        alone = not first or (not self.remote and (here or self.workers == 1))
         # Popped, since a task holds its shard's text.
         calls = itertools.chain((first.popleft() for _ in range(len(first))), calls)
         if alone:

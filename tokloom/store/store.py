@@ -9,11 +9,12 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, Generic, TypeAlias, overload
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+from typing_extensions import TypeVar
 
 from tokloom.core.errors import DamagedError, TokloomError, UserError, first_line
 from tokloom.files import storage
@@ -35,6 +36,7 @@ MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count 
 SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
 
+Meta = TypeVar("Meta", default=Any)
 # An array for a .npy file, a table for an .arrow file, or any file's bytes.
 Content: TypeAlias = Array | pa.Table | bytes
 
@@ -99,21 +101,29 @@ def _damaged(path: Location, reason: str) -> DamagedError:
     return DamagedError(f"{path}: cannot be read ({reason}); rebuild it, or run `dvc checkout`")
 
 
-class Store:
+class Store(Generic[Meta]):
     """Reads a finished store, as it was when it was opened.
 
     Files are opened when they are first needed, which may be days later. One that may have been written
     since is hashed, and refused unless it is the manifest's. Any other costs one more `stat`.
     """
 
-    def __init__(self, folder: Location) -> None:
+    @overload
+    def __init__(self: "Store[dict[str, Any]]", folder: Location) -> None: ...
+    @overload
+    def __init__(self, folder: Location, meta: type[Meta]) -> None: ...
+    def __init__(self, folder: Location, meta: Any = Any) -> None:
         self.folder = folder
         self._revision = storage.revision(f"{folder}/{MANIFEST}")
         self._opened_at = time.time_ns() - CLOCK_TICK
         self.manifest = read_manifest(folder)
         with suppress(OSError):
             self._opened_at = max(self._opened_at, os.stat(f"{folder}/{MANIFEST}").st_ctime_ns)
-        self.meta, self.shards = self.manifest.meta, self.manifest.shards
+        try:
+            self.meta: Meta = msgspec.convert(self.manifest.meta, meta)
+        except msgspec.ValidationError as error:
+            raise _damaged(f"{folder}/{MANIFEST}", str(error)) from error
+        self.shards = self.manifest.shards
         self.starts: list[int] = offsets_of([shard.entries for shard in self.shards]).tolist()
         self._open: OrderedDict[str, Any] = OrderedDict()
         self._hashed: dict[str, tuple[int, int]] = {}  # the inode and ctime at which a file was found right
