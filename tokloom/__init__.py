@@ -1,27 +1,57 @@
 """Text, captioned images and conversations to training-ready tokens."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `tokloom --help` and each stage load only what they need.
 _HOMES = {
-    "UserError": "core.errors",
-    "VisualBPE": "vbpe.model",
-    "embed": "dataset.batches",
-    "load": "dataset.examples",
-    "loader": "dataset.loader",
-    "pack": "packing.rows",
-    "pack_stream": "packing.stream",
-    "prepare_decoder_inputs": "dataset.jina",
-    "processor": "text.processor",
-    "processor_gemma3_tokenizer": "text.processor",
-    "processor_gpt2_tokenizer": "text.processor",
+    "api": ("load", "loader"),
+    "core.errors": ("UserError",),
+    "dataset.batches": ("Batch", "embed"),
+    "dataset.examples": ("Dataset", "Example", "Image"),
+    "dataset.jina": ("prepare_decoder_inputs",),
+    "packing.rows": ("pack",),
+    "packing.stream": ("pack_stream",),
+    "text.processor": ("processor", "processor_gemma3_tokenizer", "processor_gpt2_tokenizer"),
+    "vbpe.model": ("VisualBPE",),
 }
+__all__ = [
+    "Batch",
+    "Dataset",
+    "Example",
+    "Image",
+    "UserError",
+    "VisualBPE",
+    "embed",
+    "load",
+    "loader",
+    "pack",
+    "pack_stream",
+    "prepare_decoder_inputs",
+    "processor",
+    "processor_gemma3_tokenizer",
+    "processor_gpt2_tokenizer",
+]
 
+if TYPE_CHECKING:
+    from tokloom.api import load, loader
+    from tokloom.core.errors import UserError
+    from tokloom.dataset.batches import Batch, embed
+    from tokloom.dataset.examples import Dataset, Example, Image
+    from tokloom.dataset.jina import prepare_decoder_inputs
+    from tokloom.packing.rows import pack
+    from tokloom.packing.stream import pack_stream
+    from tokloom.text.processor import processor, processor_gemma3_tokenizer, processor_gpt2_tokenizer
+    from tokloom.vbpe.model import VisualBPE
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    def __getattr__(name):
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"tokloom.{home}"), name)
         raise AttributeError(f"module 'tokloom' has no attribute {name!r}")
-    return getattr(import_module(f"tokloom.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

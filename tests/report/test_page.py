@@ -149,9 +149,9 @@ def test_an_example_is_its_own_picture_beside_its_own_tokens(coded):
         shown = Image.open(io.BytesIO(base64.b64decode(re.search(r'base64,([^"]*)', card)[1])))
         assert np.abs(np.array(shown, float) - example.images[0].picture()).mean() < 16
         assert re.search(r'<path d="M\d', card)
-        learnt = "".join(re.findall(r'<span class="learnt"[^>]*>([^<]*)', card))
+        supervised = "".join(re.findall(r'<span class="supervised"[^>]*>([^<]*)', card))
         assert (
-            learnt == f" Noise. {number}&lt;end_of_utterance&gt; Quite sure. {number}&lt;end_of_utterance&gt;"
+            supervised == f" Noise. {number}&lt;end_of_utterance&gt; Quite sure. {number}&lt;end_of_utterance&gt;"
         )
 
 

@@ -10,7 +10,7 @@ from tests.report.conftest import write_mixed, write_texts
 from tests.runs import GPT2, build, write_jsonl, write_photo
 from tokloom.inspection.verify import verify
 from tokloom.store.manifest import read_manifest, seal, shard_file
-from tokloom.store.store import Store, describe
+from tokloom.store.store import Store, file_entry
 
 FORMATS = ("arrow", "parquet", "bin", "llmc", "megatron")
 STORES = ("sample/records", "sample/images", "sample", "tokenise", "encode", "vbpe", "pack", "export")
@@ -34,9 +34,9 @@ def reseal(result):
     nested = sorted(path.parent for path in result.glob("export/*/manifest.json"))
     for folder in [*(result / name for name in STORES if (result / name).is_dir()), *nested, result]:
         manifest = read_manifest(folder)
-        manifest.files.update({name: describe(folder / name) for name in manifest.files})
+        manifest.files.update({name: file_entry(folder / name) for name in manifest.files})
         for at, shard in enumerate(manifest.shards):
-            shard.files.update({name: describe(folder / shard_file(at, name)) for name in shard.files})
+            shard.files.update({name: file_entry(folder / shard_file(at, name)) for name in shard.files})
         inputs = manifest.meta.get("inputs", {})
         inputs.update({name: Store(result / name).digest for name in inputs})
         (folder / "manifest.json").write_bytes(seal(manifest))
@@ -177,7 +177,7 @@ def test_a_changed_or_moved_source_is_found(tmp_path, run_command):
     spelt = [{"role": "user", "content": "Say <end_of_utterance>"}, {"role": "assistant", "content": "No."}]
     write_jsonl(data / "spelt.jsonl", [{"messages": spelt}])
     build(out, data=data, source=["chats.jsonl", "spelt.jsonl"], text_max_len=28, encode__lazy=True)
-    assert "4 texts equal, 4 images equal, 1 texts passed over" in run_command(
+    assert "4 texts equal, 4 images equal, 1 texts skipped" in run_command(
         "verify", out, "--against-source"
     )
     moved = data.rename(tmp_path / "moved")
@@ -204,7 +204,7 @@ def test_a_corpus_is_redone_from_its_text(copy, run_command, tmp_path, name):
 def test_real_tool_calls_and_web_text_equal_the_official_ids(data, tmp_path, run_command):
     options = {"tokenise__tokenizer": data / "tokenizers/qwen2_5_vl", "sample_size": 20, "text_max_len": 400}
     build(tmp_path / "chat", "chat", data=data / "sharegpt", source="auto", sample__max_rejected=1, **options)
-    assert "passed over" not in run_command("verify", tmp_path / "chat", "--against-source")
+    assert "skipped" not in run_command("verify", tmp_path / "chat", "--against-source")
     run_command(
         "tokenise", data / "text/c4_demo.jsonl", tmp_path / "web", "--tokenizer", GPT2, "--num-workers", 1
     )

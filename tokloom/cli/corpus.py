@@ -4,7 +4,7 @@ import argparse
 import sys
 import tempfile
 import time
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from tokloom.cli.arguments import Commands, amount, natural, positive, share
 from tokloom.core.errors import TokloomError, UserError
@@ -22,7 +22,7 @@ from tokloom.core.terminal import log, plural, say
 from tokloom.files import storage
 
 if TYPE_CHECKING:
-    from tokloom.shortcuts.corpus import Job
+    from tokloom.shortcuts.corpus import Corpus
 
 # The workers (None for all cores) and the documents in a call, unless flags say otherwise.
 MODES = {"hybrid": (None, 1000), "batch": (1, 1000), "streaming": (1, 16)}
@@ -87,45 +87,33 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
     add("--text-field", metavar="NAME", help="default: found")
     add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: found)")
-    add("--documents", default="auto", choices=get_args(Documents), help="what parts the documents of a .txt")
-    add("--no-append-eos", action="store_true", help="append no end token to a document")
+    add("--documents", default="auto", choices=get_args(Documents), help="what separates the documents of a .txt")
+    add("--encoding", help="of text that is not UTF-8, such as cp1250 (default: detected)")
+    add("--no-append-eos", action="store_true", help="append no EOS to a document")
     add("--eos-token", metavar="TOKEN", help="default: the tokenizer's")
     add("--seed", type=natural, default=42, help="decides the splits, and count's sample")
     add("--num-workers", type=positive, help="default: all cores")
     add("--max-memory-gb", type=amount, help="default: half of the machine's")
 
 
-def _reading(arguments: argparse.Namespace) -> SourceSettings:
-    fields = Fields(text=arguments.text_field)
-    return SourceSettings(format=arguments.input_format, fields=fields, documents=arguments.documents)
-
-
-def _job(arguments: argparse.Namespace) -> "Job":
-    from tokloom.shortcuts.corpus import Job, open_corpus
-    from tokloom.text.resolve import FLAGS, resolve
-
-    source = open_corpus(arguments.input, _reading(arguments), _runtime(arguments, None).max_memory_gb)
-    found = "; ".join(f"{key} {value}" for key, value in source.found.items())
-    log.info(f"{arguments.input}: {plural(len(source.files), 'file')}, {source.size / 1e6:,.1f} MB; {found}")
-    settings = TokeniseSettings(
-        tokenizer=arguments.tokenizer,
-        eos_token=arguments.eos_token,
-        trust_remote_code=arguments.trust_remote_code,
-    )
-    return Job(
-        source,
-        resolve(settings, FLAGS),
-        arguments.tokenizer,
-        not arguments.no_append_eos,
-        seed=arguments.seed,
-    )
-
-
-def _runtime(arguments: argparse.Namespace, workers: int | None, **more: str | None) -> RuntimeSettings:
+def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
+    """The flags that `tokenise` and `count` share, as settings. `sections` are the other flags' settings."""
     import psutil
 
+    from tokloom.core.config import build_settings
+    from tokloom.shortcuts.corpus import Corpus, split_location
+
+    data, path = split_location(arguments.input)
+    source = {"path": path, "format": arguments.input_format, "documents": arguments.documents}
+    source |= {"encoding": arguments.encoding, "fields": {"text": arguments.text_field}}
+    tokenise = {name: getattr(arguments, name) for name in ("tokenizer", "eos_token", "trust_remote_code")}
     memory = arguments.max_memory_gb or round(psutil.virtual_memory().total / 2**31, 1)
-    return RuntimeSettings(workers or "auto", memory, more.get("scheduler"), more.get("work_dir"))
+    shared = {"data": data, "source": source, "seed": arguments.seed, "tokenise": tokenise}
+    shared |= {"pack": {"append_eos": not arguments.no_append_eos}, "runtime": {"max_memory_gb": memory}}
+    corpus = Corpus.open(build_settings("corpus", [shared, sections]))
+    detected = "; ".join(f"{key} {value}" for key, value in corpus.source.found.items())
+    log.info(f"{arguments.input}: {plural(len(corpus.source.files), 'file')}, {corpus.source.size / 1e6:,.1f} MB; {detected}")
+    return corpus
 
 
 def _output_format(arguments: argparse.Namespace) -> str:
@@ -149,9 +137,9 @@ def tokenise(arguments: argparse.Namespace) -> None:
     from dataclasses import replace
 
     from tokloom.cli.progress import progress, totals
-    from tokloom.shortcuts.corpus import Job
     from tokloom.shortcuts.corpus_run import Checkpoints, tokenise_corpus
     from tokloom.shortcuts.status import Status
+    from tokloom.store.ledger import listing
 
     output_format = _output_format(arguments)
     if arguments.val_share + arguments.test_share >= 1:
@@ -166,41 +154,26 @@ def tokenise(arguments: argparse.Namespace) -> None:
         log.info("--mode batch is one process, so --num-workers does nothing")
     elif arguments.num_workers:
         workers = arguments.num_workers
-    job = replace(
-        _job(arguments),
-        sample=SampleSettings(
-            arguments.val_share,
-            arguments.test_share,
-            max_rejected=arguments.max_rejected,
-            own_splits=arguments.own_splits,
-        ),
-        output_format=output_format,
-        compression=arguments.compression,
-        max_seq_length=arguments.max_seq_length or Job.max_seq_length,
-        chunk_size=arguments.chunk_size or Job.chunk_size,
-        batch_size=arguments.batch_size or batch_size,
-        files_per_shard=arguments.checkpoint_interval,
-    )
+    sample = {name: getattr(arguments, name) for name in ("val_share", "test_share", "max_rejected", "own_splits")}
+    export = {"formats": [output_format], "compression": arguments.compression}
+    if arguments.chunk_size and output_format in ("arrow", "parquet"):
+        export["chunk_size"] = arguments.chunk_size
+    pack = {"max_len": arguments.max_seq_length} if arguments.max_seq_length else {}
+    runtime = {"workers": workers or "auto", "scheduler": arguments.scheduler}
+    corpus = _open_corpus(arguments, sample=sample, pack=pack, export=export, runtime=runtime)
+    corpus = replace(corpus, batch_size=arguments.batch_size or batch_size, files_per_shard=arguments.checkpoint_interval)
     checkpoints = Checkpoints(arguments.checkpoint_dir, not arguments.no_checkpoint, arguments.resume)
-    runtime = _runtime(arguments, workers, scheduler=arguments.scheduler)
-    status = Status(location, _reading(arguments), job.source.size)
+    status = Status(location, corpus.settings.sources[0], corpus.source.size)
     with progress(sys.stderr.isatty() and not arguments.no_rich_ui, arguments.report_interval) as show:
-        manifest, tally = tokenise_corpus(job, arguments.out, runtime, checkpoints, status, show)
+        meta, tally = tokenise_corpus(corpus, arguments.out, checkpoints, status, show)
 
-    meta = manifest.meta
-    lines = [f"wrote {arguments.out} as {meta['format']}: {totals(status)}; {tally}"]
-    for split, counts in meta["splits"].items():
-        lines.append(
-            f"  {split}: {plural(counts['documents'], 'document')}, {plural(counts['tokens'], 'token')}"
-        )
+    lines = [f"wrote {arguments.out} as {meta.format}: {totals(status)}; {tally}", *meta.split_lines()]
     for split in ("val", "test"):
-        if meta[f"{split}_share"] and split not in meta["splits"]:
+        if sample[f"{split}_share"] and split not in meta.splits:
             lines.append(f"  {split}: no document fell into it; raise --{split}-share")
-    if meta["rejected"]:
-        lines.append(
-            f"  rejected {meta['records']['rejected']:,} (--max-rejected), listed in rejected.jsonl:"
-        )
-        lines += [f"  {kind['count']:,} like {kind['first']}" for kind in meta["rejected"][:5]]
+    if meta.rejected:
+        count = meta.records["rejected"]
+        lines.append(f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{listing(meta.rejected)}")
     say("\n".join(lines))
 
 
@@ -208,23 +181,21 @@ def count(arguments: argparse.Namespace) -> None:
     from tokloom.inspection.count import count_all, estimate
     from tokloom.runner.runner import Runner
 
-    job = _job(arguments)
-    with (
-        tempfile.TemporaryDirectory() as work,
-        Runner(_runtime(arguments, arguments.num_workers, work_dir=work)) as runner,
-    ):
-        found = count_all(job, runner) if arguments.exact else estimate(job, runner, arguments.sample_size)
-    eos = "" if job.eos is None else ", with an EOS after each"
-    if found.margin is None:
-        print(f"{plural(found.tokens, 'token')} in {plural(found.documents, 'document')}{eos} (exact)")
+    with tempfile.TemporaryDirectory() as work:
+        corpus = _open_corpus(arguments, runtime={"workers": arguments.num_workers or "auto", "work_dir": work})
+        with Runner(corpus.settings.runtime) as runner:
+            counted = count_all(corpus, runner) if arguments.exact else estimate(corpus, runner, arguments.sample_size)
+    eos = "" if corpus.eos is None else ", with an EOS after each"
+    if counted.margin is None:
+        print(f"{plural(counted.tokens, 'token')} in {plural(counted.documents, 'document')}{eos} (exact)")
     else:
         print(
-            f"about {found.tokens:,} tokens ± {found.margin:,} ({found.margin / max(found.tokens, 1):.1%}, "
+            f"about {counted.tokens:,} tokens ± {counted.margin:,} ({counted.margin / max(counted.tokens, 1):.1%}, "
             "at 95% confidence) "
-            f"in about {found.documents:,} documents{eos}; from {arguments.sample_size:,} draws"
+            f"in about {counted.documents:,} documents{eos}; from {arguments.sample_size:,} draws"
         )
-    if found.rejected:
-        print(f"not counted: {plural(found.rejected, 'bad record')}; `tokloom check` shows why")
+    if counted.rejected:
+        print(f"not counted: {plural(counted.rejected, 'bad record')}; `tokloom check` shows why")
 
 
 def monitor(arguments: argparse.Namespace) -> None:

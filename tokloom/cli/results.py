@@ -50,33 +50,12 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(run=verify)
 
 
-def _folder(given: str) -> tuple[str, bool]:
-    """The folder, and whether it is a pipeline's."""
-    from tokloom.inspection.exported import is_pipeline
-
-    folder = given.rstrip("/") or given
-    if not storage.exists(folder):
-        raise UserError(f"{folder}: no such folder; give {RESULT}")
-    if (pipeline := is_pipeline(folder)) and storage.is_url(folder):
-        raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
-    return folder, pipeline
-
-
-def _corpus(folder: str) -> "Store":
-    from tokloom.store.store import Store
-
-    if (store := Store(folder)).manifest.kind != "corpus":
-        raise UserError(f"{folder}: only a part of a result; give {RESULT}")
-    return store
-
-
 def show(arguments: argparse.Namespace) -> None:
     from rich.console import Console
 
     if arguments.bin and arguments.token is None:
         raise UserError("--bin needs --token, the position in that file")
-    folder, pipeline = _folder(arguments.folder)
-    facts, lines = (_pipeline_view if pipeline else _corpus_view)(folder, arguments)
+    facts, lines = _view(arguments.folder.rstrip("/") or "/", arguments)
     if arguments.json:
         # Unlike msgspec, this escapes everything that a terminal would obey.
         print(json.dumps(msgspec.to_builtins(facts)))
@@ -86,83 +65,37 @@ def show(arguments: argparse.Namespace) -> None:
         console.print(printable(line).replace("\n", "↵") if isinstance(line, str) else line)
 
 
-def _pipeline_view(folder: str, arguments: argparse.Namespace) -> "View":
-    from tokloom.dataset.examples import Dataset
+def _view(folder: str, arguments: argparse.Namespace) -> "View":
+    from tokloom.api import load
     from tokloom.inspection import show
-    from tokloom.inspection.show_exported import bin_token
-    from tokloom.report.tokens import token_name
-    from tokloom.store.store import Store
 
-    position, example, row = arguments.token, arguments.example, arguments.row
-    if example is None and row is None and position is None:
-        return show.summary(Dataset(Path(folder)))
-    dataset = Dataset(Path(folder), arguments.split)
-    if example is not None:
-        if position is None:
-            return show.example(dataset, example, arguments.limit)
-        return show.example_token(dataset, example, position)
-    if row is not None:
-        return (
-            show.row(dataset, row, arguments.limit)
-            if position is None
-            else show.row_token(dataset, row, position)
-        )
-
-    name = arguments.bin or f"{arguments.split or 'train'}.bin"
-    given = (Path(folder, name), Path(name))
-    exports = sorted(Path(folder).glob("export/*/*.bin"))
-    found = [
-        path for path in exports if path.name == name or any(path.resolve() == own.resolve() for own in given)
-    ]
-    if not found:
-        among = ", ".join(str(path.relative_to(folder)) for path in exports)
-        raise UserError(
-            f"--token: say where, with --row N, --example N{among and f' or --bin and one of {among}'}"
-        )
-    token, origin, offset = bin_token(Store(found[0].parent), found[0].name, position)
-    place = str(found[0].relative_to(folder))
-    facts, lines = show.traced(place, position, token, token_name(dataset, token), origin, offset)
-    return show.View({"file": place} | facts, lines)
-
-
-def _corpus_view(folder: str, arguments: argparse.Namespace) -> "View":
-    from tokloom.inspection import show_exported as show
-    from tokloom.inspection.show import View, traced
-    from tokloom.report.tokens import vocabulary_entry
-
-    store, position = _corpus(folder), arguments.token
-    for index, view in ((arguments.example, show.document), (arguments.row, show.row)):
+    position, split, limit = arguments.token, arguments.split, arguments.limit
+    for index, whole, token in (
+        (arguments.example, show.example, show.example_token),
+        (arguments.row, show.row, show.row_token),
+    ):
         if index is not None:
-            return view(store, arguments.split, index, position, arguments.limit)
+            dataset = load(folder, split)
+            return whole(dataset, index, limit) if position is None else token(dataset, index, position)
     if position is None:
-        return show.summary(store)
-    if "dtype" not in store.meta:
-        raise UserError("--token: say where, with --row N or --example N")
-    name = posixpath.basename(arguments.bin or f"{arguments.split or 'train'}.bin")
-    token, origin, offset = show.bin_token(store, name, position)
-    facts, lines = traced(
-        name, position, token, vocabulary_entry(show.corpus_reference(store), token), origin, offset
-    )
-    return View({"file": name} | facts, lines)
+        return show.summary(folder)
+    return show.file_token(folder, arguments.bin or f"{split or 'train'}.bin", position)
 
 
 def verify(arguments: argparse.Namespace) -> None:
     from tokloom.inspection.verify import verify as check
 
-    folder, pipeline = _folder(arguments.folder)
+    if not storage.exists(folder := arguments.folder.rstrip("/") or "/"):
+        raise UserError(f"{folder}: no such folder; give {RESULT}")
     verdict = check(folder)
     _refuse(verdict.faults, f"{folder} is damaged; rebuild it, or run `dvc checkout`")
     say(f"{folder}: whole ({plural(verdict.files, 'file')}, {verdict.bytes / 1e6:,.1f} MB)")
     if not arguments.against_source:
         return
-    from tokloom.inspection.verify_source import Sampling, corpus_against_source, pipeline_against_source
+    from tokloom.inspection.verify_source import Sampling, against_source
 
     sampling = Sampling(arguments.sample_size, arguments.seed, arguments.data, arguments.trust_remote_code)
-    outcome = (
-        pipeline_against_source(Path(folder), sampling)
-        if pipeline
-        else corpus_against_source(_corpus(folder), sampling)
-    )
+    outcome = against_source(folder, sampling)
     _refuse(outcome.faults, f"{folder} is not what its source gives now; run it again")
     say("against the source: " + ", ".join(f"{count:,} {what}" for what, count in outcome.counts.items()))
 

@@ -3,19 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from tokloom.core.errors import UserError, require
+from tokloom.core.errors import UserError, nearest, require
 from tokloom.core.terminal import plural
-from tokloom.dataset.examples import IGNORE, Image
+from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.dataset.rows import Row
 from tokloom.store.arrays import Array, offsets_of, ranges
 from tokloom.vision.encoding import Encoding, Patches
 from tokloom.vision.reading import model_inputs
 
 Isolation = Literal["positions", "mask", "flash", "none"]
+Side = Literal["left", "right"]
 
 SMALL_MASK = 2**28  # bytes; below this the free memory is not worth asking for
 MAX_MASK = 2**35  # even a machine that has more could not move it to a GPU and attend through it
@@ -40,10 +41,26 @@ class Collator:
     encoding: Encoding | None
     width: int | None  # None pads each batch to its longest row
     packed: bool  # whether a row can hold several examples
-    padding_side: Literal["left", "right"] = "right"
+    padding_side: Side = "right"
     isolation: Isolation = "positions"
     mrope: bool = False
     mask_dtype: Any = None
+
+    @classmethod
+    def of(
+        cls, dataset: Dataset, trim: bool, side: Side, isolation: Isolation, mrope: bool | None, mask_dtype: Any
+    ) -> "Collator":
+        for name, given, kind in (("isolation", isolation, Isolation), ("padding_side", side, Side)):
+            if given not in get_args(kind):
+                raise UserError(f"{name}: there is no {given!r}; {nearest(given, get_args(kind))}")
+        strategy, vocabulary, encoding = dataset.settings.strategy, dataset.vocabulary, dataset.stores.encoding
+        if mrope is None:
+            template = dataset.stores.tokenizer.chat_template or ""
+            mrope = encoding.layout == "qwen" if encoding else "<|image_pad|>" in template
+        width = None if trim or strategy == "pad" else dataset.settings.max_len
+        packed = strategy not in ("pad", "fixed")
+        pad_id, image_token = vocabulary.pad_id, vocabulary.image_token
+        return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, mask_dtype)
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
@@ -60,8 +77,8 @@ class Collator:
             shift = padding if self.padding_side == "left" else 0
             span = slice(shift, shift + len(row.input_ids))
             ids[at, span], labels[at, span], real[at, span] = row.input_ids, row.labels, True
-            own = [len(row.input_ids)] if self.isolation == "none" else row.lengths
-            lengths = np.array([shift, *own, padding - shift])
+            real_lengths = [len(row.input_ids)] if self.isolation == "none" else row.lengths
+            lengths = np.array([shift, *real_lengths, padding - shift])
             stretch[at] = np.repeat(np.arange(len(lengths)), lengths)
             positions[at] = ranges(np.zeros_like(lengths), lengths)
             images.append([(image, shift + image.start) for image in row.images])

@@ -1,4 +1,7 @@
-"""A finished result as a sequence of examples."""
+"""A finished result as a sequence of examples: what `tokloom.load` returns.
+
+An example is built when it is asked for, from slices of memory-mapped arrays.
+"""
 
 import hashlib
 import operator
@@ -14,7 +17,9 @@ import numpy as np
 
 from tokloom.core.errors import RecordError, UserError, nearest
 from tokloom.core.settings import PackSettings
-from tokloom.dataset.layout import Layout
+from tokloom.dataset.layout import ExampleLayout
+from tokloom.dataset.meta import PackMeta
+from tokloom.files.storage import Location
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import Vocabulary
 from tokloom.store.arrays import Array, Ragged
@@ -95,7 +100,7 @@ class Image:
 @dataclass(frozen=True, eq=False)
 class Example:
     input_ids: Array  # int64 (n,)
-    labels: Array  # int64 (n,): the same ids, not shifted, and -100 where nothing is to be learnt
+    labels: Array  # int64 (n,): the same ids, not shifted, and -100 where the token is not supervised
     images: list[Image]
     origin: Origin
     split: str
@@ -103,13 +108,16 @@ class Example:
     text_ids: Array  # int64: the text as tokenised, without images and without an appended EOS
     cut: int  # the tokens that text_max_len cut off
     record: int  # its entry in the record store
-    layout: Layout = field(repr=False)
+    layout: ExampleLayout = field(repr=False)
 
     def __getitem__(self, name: str) -> Any:
         """`example["input_ids"]`, for code that expects a dict."""
-        if name not in self.__dataclass_fields__:
+        if name not in self:
             raise KeyError(name)
         return getattr(self, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.__dataclass_fields__
 
     @property
     def original(self) -> str | None:
@@ -123,25 +131,38 @@ class Dataset(Sequence[Example]):
     With `unpacked`, those that were dropped only for not fitting a row are there too.
     """
 
-    def __init__(
-        self, folder: Path, split: str | None = None, data: Path | None = None, *, unpacked: bool = False
-    ) -> None:
-        if split is not None and split not in SPLITS:
-            raise UserError(f"there is no split {split!r}; {nearest(split, SPLITS)}")
-        if not folder.is_dir():
-            raise UserError(f"{folder}: no such folder; give intermediate/, or the folder of a `tokloom run`")
-        self.pack = Store(folder.absolute() / "pack")
-        self.stores = Stores(folder, data)
-        self.stores.check_inputs(self.pack)
-        self.split = split
-        self.settings = msgspec.convert(self.pack.meta["settings"], PackSettings)
-        self.vocabulary = msgspec.convert(self.pack.meta["vocabulary"], Vocabulary)
-        self.layout = Layout(self.stores, self.vocabulary, self.settings.append_eos)
-        self.splits = self.pack_array("splits")  # uint8 for each record
-        wanted = self.pack_array("usable" if unpacked else "fits")
-        self.records = np.flatnonzero(
-            wanted if split is None else wanted & (self.splits == SPLITS.index(split))
-        )
+    def __init__(self, stores: Stores, pack: Store[PackMeta], split: str | None, unpacked: bool = False) -> None:
+        self.stores, self.pack, self.split = stores, pack, split
+        self.settings, self.vocabulary = pack.meta.settings, pack.meta.vocabulary
+        self.layout = ExampleLayout(stores, self.vocabulary, self.settings.append_eos)
+        self._wanted = "usable" if unpacked else "fits"
+
+    @classmethod
+    def open(
+        cls, folder: Location, split: str | None = None, data: Path | None = None, *, unpacked: bool = False
+    ) -> "Dataset":
+        pack, stores = Store(f"{folder}/pack", PackMeta), Stores.open(folder, data)
+        stores.check_inputs(pack)
+        return cls(stores, pack, split, unpacked)
+
+    def all_stores(self) -> list[Store[Any]]:
+        return [self.stores.sample, *self.stores.by_name().values(), self.pack]
+
+    @property
+    def splits(self) -> Array:
+        """uint8: each record's index in SPLITS."""
+        return self.pack_array("splits")
+
+    @cached_property
+    def records(self) -> Array:
+        """int64: each example's entry in the record store."""
+        return self.records_in(range(len(self.stores.records)))
+
+    def records_in(self, span: range) -> Array:
+        wanted = self.pack_array(self._wanted)[span.start : span.stop]
+        if self.split:
+            wanted = wanted & (self.splits[span.start : span.stop] == SPLITS.index(self.split))
+        return span.start + np.flatnonzero(wanted)
 
     def pack_array(self, name: str) -> Array:
         """One of the pack store's arrays, with an element for each record."""
@@ -178,23 +199,20 @@ class Dataset(Sequence[Example]):
         input_ids = np.full(stop - start, self.vocabulary.eos_id or 0, np.int64)
         input_ids[: len(stored)] = stored
         labels = input_ids.copy()
-        if self._kind(shard, at) == Kind.CONVERSATION:
+        if self.stores.kinds(shard)[at] == Kind.CONVERSATION:
             labels[~Ragged(tokens.read(shard, "mask.npy"), ids.offsets).entry(at)[start:stop]] = IGNORE
         else:
             labels[: max(len(self.stores.tokenizer.head) - start, 0)] = IGNORE
         return input_ids, labels
 
-    def _kind(self, shard: int, at: int) -> Kind:
-        return Kind(numbers(self.stores.records.read(shard, "records.arrow")["kind"])[at])
-
     def example(self, record: int) -> Example:
         """The example of an entry of the record store."""
         stores, layout = self.stores, self.layout
         shard, at = stores.tokens.locate(record)
-        kind, cut = self._kind(shard, at), int(stores.tokens.read(shard, "cut.npy")[at])
+        kind, cut = Kind(stores.kinds(shard)[at]), int(stores.tokens.read(shard, "cut.npy")[at])
         length, entries = len(stores.tokens.entry(record, "ids")), self.image_entries.entry(record).tolist()
         input_ids, labels = self.stretch(record, 0, length + layout.ends_with_eos(kind, cut))
-        text, head = input_ids[:length], len(stores.tokenizer.head)
+        text, head = input_ids[: length - stores.holds_eos], len(stores.tokenizer.head)
         is_chat = kind == Kind.CONVERSATION
         slots = stores.tokens.entry(record, "slots").tolist() if is_chat else [head] * len(entries)
 
@@ -210,7 +228,7 @@ class Dataset(Sequence[Example]):
             places = np.repeat([slot for slot, _, _ in inserts], [len(block) for _, block, _ in inserts])
             input_ids = np.insert(input_ids, places, np.concatenate([block for _, block, _ in inserts]))
             labels = np.insert(labels, places, IGNORE)
-            if self.vocabulary.codes and stores.tokens.meta["train_on"] == "all":
+            if self.vocabulary.codes and stores.tokens.meta.train_on == "all":
                 labels = input_ids.copy()  # unlike placeholders, codes can be predicted
         labels[:1] = IGNORE
         split = SPLITS[self.splits[record]]
@@ -259,14 +277,3 @@ class Dataset(Sequence[Example]):
             if first is not None and first <= token < first + count:
                 return f"<{name}:{token - first}>"
         return None
-
-
-def load(
-    folder: str | PathLike[str], split: str | None = None, data: str | PathLike[str] | None = None
-) -> Dataset:
-    """The examples of `intermediate/` or a run's folder, each with input_ids, labels, images and origin.
-
-    `split` is train, val or test, or None for all. `data` is the data folder, needed only with
-    `encode.lazy`, and only if it is no longer where the settings say.
-    """
-    return Dataset(Path(folder), split, None if data is None else Path(data))

@@ -1,4 +1,7 @@
-"""Where images go among a record's tokens, and the ids that stand for them."""
+"""Where images go among a record's tokens, and the ids that stand for them.
+
+The token store holds text alone, with a slot for each image. Only here do the two meet.
+"""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +12,7 @@ from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import MARKERS, Vocabulary
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.record import Kind
+from tokloom.store.tables import numbers
 from tokloom.vision.reading import placeholder
 
 # Round the images of a caption pair, these make the row that Jina Embeddings v4 gives its decoder.
@@ -18,21 +22,26 @@ _latest: dict[object, Any] = {}
 
 
 class Sizes(NamedTuple):
-    """Of every record's example, worked out without building any."""
+    """Of some records' examples, worked out without building any."""
 
     lengths: Array  # int64 (N,)
+    splits: Array  # uint8 (N,)
     spans: Ragged  # values int64 (images, 2): each image's start and stop in its example
     images: Ragged  # each image's entry in the image store; not those that truncation cut off
-    reasons: dict[int, str]  # the records that a stage could not process
+    failures: dict[int, str]  # the records that a stage could not process, by their entry in the store
 
 
-class Layout:
+class ExampleLayout:
     def __init__(self, stores: Stores, vocabulary: Vocabulary, append_eos: bool, fresh: Any = None) -> None:
         """`fresh` is a `stores.new_reference()` that the caller has no more use for."""
         self._fresh = fresh
         self.stores, self.vocabulary = stores, vocabulary
         self.append_eos = append_eos and not stores.tokenizer.adds_own_eos
         self._placeholders: dict[tuple[int, ...], Array] = {}
+
+    @classmethod
+    def open(cls, vocabulary: Vocabulary, append_eos: bool, folder: str) -> "ExampleLayout":
+        return cls(Stores.open(folder), vocabulary, append_eos)
 
     @cached_property
     def reference(self) -> Any:
@@ -97,6 +106,7 @@ class Layout:
             )
         return self._placeholders[shape]
 
+    @cached_property
     def _block_lengths(self) -> Array:
         """int64 (distinct images,)."""
         encoded, merged = self.stores.encoded, self.stores.merged
@@ -112,7 +122,11 @@ class Layout:
         blocks: Array = np.array(lengths, np.int64)[which.reshape(-1)]
         return blocks
 
-    def slots(self, shard: int, kinds: Array, counts: Array) -> Ragged:
+    @cached_property
+    def _failed_images(self) -> dict[int, str]:
+        return self.stores.encoded.failures()
+
+    def _slots(self, shard: int, kinds: Array, counts: Array) -> Ragged:
         """For a shard's records with `counts` images each: the token that each image precedes."""
         tokens, is_chat = self.stores.tokens, kinds == Kind.CONVERSATION
         stored = tokens.ragged(shard, "slots") if is_chat.any() else None
@@ -122,26 +136,31 @@ class Layout:
             slots[np.repeat(is_chat, counts)] = stored.values
         return Ragged(slots, offsets_of(counts))
 
-    def sizes(self) -> Sizes:
+    def sizes(self, shards: range) -> Sizes:
+        """Of the records in these shards."""
         stores, tokens = self.stores, self.stores.tokens
-        kinds, listed = stores.record_column("records.arrow", "kind"), stores.image_entries()
-        all_counts, shards = listed.lengths, list(enumerate(map(slice, tokens.starts, tokens.starts[1:])))
-        slots = Ragged.join([self.slots(at, kinds[span], all_counts[span]) for at, span in shards], np.int64)
-        counts = slots.lengths
-        images = Ragged(listed.values[ranges(listed.offsets[:-1], counts)], slots.offsets)
+        kinds, lengths, cuts, splits, slots, listed = [], [], [], [], [], []
+        for shard in shards:
+            kinds.append(stores.kinds(shard))
+            lengths.append(tokens.ragged(shard, "ids").lengths)
+            cuts.append(tokens.read(shard, "cut.npy"))
+            splits.append(numbers(stores.records.read(shard, "origins.arrow")["split"]))
+            listed.append(stores.image_entries(shard))
+            slots.append(self._slots(shard, kinds[-1], listed[-1].lengths))
+        kind, length, cut, split = map(np.concatenate, (kinds, lengths, cuts, splits))
+        slot, entries = Ragged.join(slots, np.int64), Ragged.join(listed, np.int64)
+        counts = slot.lengths
+        images = Ragged(entries.values[ranges(entries.offsets[:-1], counts)], slot.offsets)
 
-        blocks = self._block_lengths()[images.values]
+        blocks = self._block_lengths[images.values]
         before = offsets_of(blocks)
-        framed = (kinds == Kind.CAPTION) & (counts > 0)
+        framed = (kind == Kind.CAPTION) & (counts > 0)
         lead, trail = map(len, self.frame)
-        starts = slots.values + before[:-1] + np.repeat(lead * framed - before[slots.offsets[:-1]], counts)
-        lengths = np.concatenate([tokens.ragged(at, "ids").lengths for at, _ in shards])
-        lengths += np.diff(before[slots.offsets]) + (lead + trail) * framed
-        lengths += self.ends_with_eos(kinds, tokens.column("cut"))
+        starts = slot.values + before[:-1] + np.repeat(lead * framed - before[slot.offsets[:-1]], counts)
+        length += np.diff(before[slot.offsets]) + (lead + trail) * framed + self.ends_with_eos(kind, cut)
 
-        failed, owners = stores.encoded.reasons(), np.repeat(np.arange(len(kinds)), counts)
-        bad = np.flatnonzero(np.isin(images.values, list(failed)))
-        reasons = {int(owners[at]): failed[int(images.values[at])] for at in bad} | tokens.reasons()
-        return Sizes(
-            lengths, Ragged(np.column_stack([starts, starts + blocks]), slots.offsets), images, reasons
-        )
+        records = np.repeat(tokens.starts[shards.start] + np.arange(len(kind)), counts)
+        bad = np.flatnonzero(np.isin(images.values, list(self._failed_images)))
+        failures = {int(records[at]): self._failed_images[int(images.values[at])] for at in bad}
+        spans = Ragged(np.column_stack([starts, starts + blocks]), slot.offsets)
+        return Sizes(length, split, spans, images, failures | tokens.failures(shards))

@@ -40,11 +40,14 @@ class Rows(Sequence[Row]):
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         # The pack store has one shard for each split.
-        self.shards = [at for at, split in enumerate(SPLITS) if dataset.split in (None, split)]
-        self._entries = range(dataset.pack.starts[self.shards[0]], dataset.pack.starts[self.shards[-1] + 1])
+        self._shards = [at for at, split in enumerate(SPLITS) if dataset.split in (None, split)]
+        self._entries = range(dataset.pack.starts[self._shards[0]], dataset.pack.starts[self._shards[-1] + 1])
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def longest(self) -> int:
+        return max(int(row_lengths(self.dataset.pack.ragged(at, "pieces")).max(initial=0)) for at in self._shards)
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -58,11 +61,12 @@ class Rows(Sequence[Row]):
     def _row(self, entry: int) -> Row:
         ids, labels, images, pieces, filled = [], [], [], [], 0
         for record, start, stop in self.dataset.pack.entry(entry, "pieces").tolist():
-            own_ids, own_labels, own_images = self._piece(record, start, stop)
-            ids.append(own_ids)
-            labels += [np.array([IGNORE]), own_labels[1:]]
+            piece_ids, piece_labels, piece_images = self._piece(record, start, stop)
+            ids.append(piece_ids)
+            labels.append(piece_labels)
+            piece_labels[:1] = IGNORE
             shift = filled - start
-            images += [replace(one, start=one.start + shift, stop=one.stop + shift) for one in own_images]
+            images += [replace(one, start=one.start + shift, stop=one.stop + shift) for one in piece_images]
             pieces.append(Piece(record, start, stop, self.dataset.stores.origin(record)))
             filled += stop - start
         split = SPLITS[self.dataset.pack.locate(entry)[0]]

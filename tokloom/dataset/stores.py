@@ -1,46 +1,86 @@
-"""The stores of one result, checked to belong together."""
+"""The stores of one result that come before `pack`, checked to belong together."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import DEMO
+from tokloom.curation.meta import SampleMeta
+from tokloom.dataset.meta import TokeniseMeta
+from tokloom.files.storage import Location, user_cache
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import origin_at
 from tokloom.store.record import Origin
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.text.tokenizer import DEFINITION, Tokenizer, from_definition
+from tokloom.vbpe.meta import VbpeMeta
 from tokloom.vision.encoding import Encoding
+from tokloom.vision.meta import EncodeMeta
 
 NAMES = ("sample/records", "sample/images", "tokenise", "encode", "vbpe")
 
 
+@dataclass
 class Stores:
-    def __init__(self, folder: Path, data: Path | None = None) -> None:
-        self.folder, self._data = folder.absolute(), data and data.absolute()
-        self._stores = {name: Store(self.folder / name) for name in NAMES}
-        self.records, self.images, self.tokens, self.encoded, self.merged = self._stores.values()
-        self.digests = {name: store.digest for name, store in self._stores.items()}
-        for store in self._stores.values():
-            self.check_inputs(store)
-        self.tokenizer = msgspec.convert(self.tokens.meta["tokenizer"], Tokenizer)
-        self.encoding: Encoding | None = msgspec.convert(self.encoded.meta["encoding"], Encoding | None)
-        self.merges: int = self.merged.meta["merges"]
+    folder: Location
+    records: Store[None]
+    images: Store[None]
+    tokens: Store[TokeniseMeta]  # its shards are those of `records`
+    encoded: Store[EncodeMeta]
+    merged: Store[VbpeMeta]
+    data_folder: Path | None = None  # if the caller knows it
+    holds_eos: bool = False  # each text's ids end with an appended EOS, as those of an export do
 
-    def check_inputs(self, store: Store) -> None:
+    @classmethod
+    def open(cls, folder: Location, data: Path | None = None) -> "Stores":
+        stores = cls(
+            folder,
+            Store(f"{folder}/sample/records"),
+            Store(f"{folder}/sample/images"),
+            Store(f"{folder}/tokenise", TokeniseMeta),
+            Store(f"{folder}/encode", EncodeMeta),
+            Store(f"{folder}/vbpe", VbpeMeta),
+            data and data.absolute(),
+        )
+        for store in (stores.tokens, stores.encoded, stores.merged):
+            stores.check_inputs(store)
+        return stores
+
+    def by_name(self) -> dict[str, Store[Any]]:
+        return dict(zip(NAMES, (self.records, self.images, self.tokens, self.encoded, self.merged), strict=True))
+
+    def check_inputs(self, store: Store[Any]) -> None:
         """A run that stopped halfway leaves later stores that were made from other, earlier ones."""
-        for name, digest in store.meta.get("inputs", {}).items():
-            if self.digests.get(name, digest) != digest:
+        for name, earlier in self.by_name().items():
+            if store.meta.inputs.get(name, earlier.digest) != earlier.digest:
                 raise UserError(
                     f"{store.folder}: made from another {name} than the one beside it; "
                     "run the pipeline to its end, or `dvc checkout`"
                 )
+
+    @cached_property
+    def sample(self) -> Store[SampleMeta]:
+        """Opened only for the account of the records, which training does without."""
+        self.check_inputs(store := Store(f"{self.folder}/sample", SampleMeta))
+        return store
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.tokens.meta.tokenizer
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.encoded.meta.encoding
+
+    @property
+    def merges(self) -> int:
+        return self.merged.meta.merges
 
     def new_reference(self) -> Any:
         """A fresh `tokenizers.Tokenizer` of the tokenizer as it was used."""
@@ -59,41 +99,49 @@ class Stores:
         shard, at = self.records.locate(record)
         return origin_at(self.records.read(shard, "origins.arrow"), at)
 
-    def record_column(self, file: str, name: str) -> Array:
-        """(records,): a column of numbers from records.arrow or origins.arrow."""
-        shards = range(len(self.records.shards))
-        return np.concatenate([np.array(numbers(self.records.read(at, file)[name])) for at in shards])
+    def kinds(self, shard: int) -> Array:
+        """uint8: the Kind of each record of a shard."""
+        return numbers(self.records.read(shard, "records.arrow")["kind"])
 
-    def image_entries(self) -> Ragged:
-        """For each record, its images' entries in the image store."""
+    def source_numbers(self, records: Array) -> Array:
+        """int64 (N,): the index of each record's source. The record store holds one source after another."""
+        ends = np.cumsum([source.records.kept for source in self.sample.meta.sources])
+        return np.searchsorted(ends, records, side="right")
+
+    def shard_groups(self, size: int = 16) -> list[range]:
+        """The record shards in groups that are worth a task each."""
+        count = len(self.records.shards)
+        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def image_entries(self, shard: int) -> Ragged:
+        """For each record of a shard, its images' entries in the image store."""
         if not len(self.images):
-            return Ragged(np.empty(0, np.int64), np.zeros(len(self.records) + 1, np.int64))
-        listed = (self.images.read(at, "images.arrow") for at in range(len(self.images.shards)))
-        entry = {
-            name: at for at, name in enumerate(name for part in listed for name in part["hash"].to_pylist())
-        }
-        values, counts = [], []
-        for shard in range(len(self.records.shards)):
-            images = self.records.read(shard, "records.arrow")["images"].to_pylist()
-            values.append(np.array([entry[name] for own in images for name in own], np.int64))
-            counts.append(np.array(list(map(len, images)), np.int64))
-        return Ragged(np.concatenate(values), offsets_of(np.concatenate(counts)))
+            return Ragged(np.empty(0, np.int64), np.zeros(self.records.shards[shard].entries + 1, np.int64))
+        listed = self.records.read(shard, "records.arrow")["images"].to_pylist()
+        hashes, order = self._image_hashes
+        wanted = np.array([name for names in listed for name in names], hashes.dtype)
+        return Ragged(order[np.searchsorted(hashes, wanted, sorter=order)], offsets_of(list(map(len, listed))))
+
+    @cached_property
+    def _image_hashes(self) -> tuple[Array, Array]:
+        """Each distinct image's, and the order that sorts them."""
+        tables = (self.images.read(shard, "images.arrow") for shard in range(len(self.images.shards)))
+        hashes = np.concatenate([np.array(table["hash"].to_pylist(), "S64") for table in tables])
+        return hashes, np.argsort(hashes)
 
     @cached_property
     def data(self) -> Path:
         """The data folder. No output names it, so it comes from the settings that lie beside the result."""
         from tokloom.core.config import read_config
-        from tokloom.files.storage import user_cache
 
-        if self._data:
-            return self._data
-        for settings in (self.folder / "config.json", self.folder.parent / "params.yaml"):
+        if self.data_folder:
+            return self.data_folder
+        folder = Path(self.folder)
+        for settings in (folder / "config.json", folder.parent / "params.yaml"):
             with suppress(UserError):
                 name = read_config(settings).get("data", DEMO)
                 demo = [user_cache()] if name == DEMO else []
-                for base in (*self.folder.parents, Path.cwd(), *demo):
-                    if (found := base / Path(name).expanduser()).is_dir():
-                        return found
-        raise UserError(
-            f"{self.folder}: made with encode.lazy, so it needs its images; give their folder as data="
-        )
+                for base in (*folder.parents, Path.cwd(), *demo):
+                    if (path := base / Path(name).expanduser()).is_dir():
+                        return path
+        raise UserError(f"{folder}: made with encode.lazy, so it needs its images; give their folder as data=")

@@ -1,129 +1,137 @@
-"""Reading back what was exported: a format's folder under export/, or the OUT of `tokloom tokenise`."""
+"""The OUT of `tokloom tokenise` as a data set like any other.
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+It holds only an export's files. Views give them the shape of a pipeline's stores, so that examples, rows,
+`show` and `verify` need no code of their own for it. Opening one reads each document's origin and length.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.errors import DamagedError, first_line
-from tokloom.export.streams import LLMC_HEADER, STREAM_FORMATS
-from tokloom.files import storage
+from tokloom.core.settings import PackSettings, Settings
+from tokloom.dataset.examples import Dataset
+from tokloom.dataset.meta import PackMeta, SplitRows, TokeniseMeta
+from tokloom.dataset.stores import Stores
+from tokloom.dataset.vocabulary import build_vocabulary
+from tokloom.export.documents import StoredDocuments
+from tokloom.export.formats import DOCUMENT_FORMATS
+from tokloom.export.meta import CorpusMeta
+from tokloom.export.tables import part_offsets
+from tokloom.packing.plan import plan
 from tokloom.store.arrays import Array, Ragged, offsets_of
-from tokloom.store.ledger import origin_at
-from tokloom.store.manifest import MANIFEST
-from tokloom.store.record import SPLITS, Origin
+from tokloom.store.manifest import Shard
+from tokloom.store.record import SPLITS
 from tokloom.store.store import Store
-from tokloom.store.tables import numbers
+from tokloom.store.tables import table
+from tokloom.vbpe.meta import VbpeMeta
+from tokloom.vision.meta import EncodeMeta
 
-PIPELINE = ("sample", "sample/records", "sample/images", "tokenise", "encode", "vbpe", "pack", "export")
+Meta = TypeVar("Meta")
 
-
-class Document(NamedTuple):
-    origin: Origin
-    ids: Array
-
-
-def is_pipeline(folder: str) -> bool:
-    """Whether it is `intermediate/` or a run's folder, even a damaged one."""
-    return any(storage.exists(f"{folder}/{name}/{MANIFEST}") for name in PIPELINE)
+_RECORDS = pa.schema([("kind", pa.uint8()), ("original", pa.null())])
 
 
-def is_stream(store: Store) -> bool:
-    return store.meta["format"] in STREAM_FORMATS
+class _View(Store[Meta]):
+    """A store whose shards and arrays are worked out from an export."""
+
+    def __init__(self, files: "_Files", meta: Meta, entries: list[int], read: Callable[[int, str], Any]) -> None:
+        vars(self).update(vars(files.store))
+        self.meta, self._files, self._read = meta, files, read
+        self.shards = [Shard(count, {}) for count in entries]
+        self.starts = offsets_of(entries).tolist()
+
+    def read(self, shard: int, name: str) -> Any:
+        return self._read(shard, name)
+
+    def array(self, name: str) -> Array:
+        return self._files.arrays[name]
+
+    def path(self, shard: int, name: str) -> str:
+        return f"{self.folder}/{self._files.documents[shard].file}"
 
 
-def splits_of(store: Store) -> dict[str, dict[str, int]]:
-    """Each split's counts, in the order of SPLITS."""
-    return {split: store.meta["splits"][split] for split in SPLITS if split in store.meta["splits"]}
+class _Files:
+    """Each entry of `documents` is a shard."""
+
+    def __init__(self, store: Store[CorpusMeta]) -> None:
+        self.store, meta = store, store.meta
+        by_split = [DOCUMENT_FORMATS[meta.format].read(store, name) if name in meta.splits else [] for name in SPLITS]
+        self.documents: list[StoredDocuments] = [shard for shards in by_split for shard in shards]
+        self.offsets = [offsets_of(shard.lengths) for shard in self.documents]
+        self.starts = offsets_of([sum(len(shard.lengths) for shard in shards) for shards in by_split])
+        # A table's rows are the parts of its documents. A .bin file has none, so it is cut into full ones.
+        self.settings = PackSettings(
+            strategy="pad" if meta.max_seq_length else "concat",
+            max_len=meta.max_seq_length or Settings().pack.max_len,
+            overflow="split",
+            append_eos=False,
+        )
+        self._tokens: tuple[int, Any] = (-1, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tokens": (-1, None)}
+
+    def shard_file(self, shard: int, name: str) -> Any:
+        count = len(self.documents[shard].lengths)
+        if name == "ids.npy" and self._tokens[0] != shard:
+            self._tokens = shard, self.documents[shard].tokens()
+        if name == "records.arrow":
+            return table(_RECORDS, {"kind": self.arrays["zeros"][:count], "original": pa.nulls(count)})
+        files = {"ids.npy": self._tokens[1], "ids_offsets.npy": self.offsets[shard], "cut.npy": self.arrays["zeros"]}
+        return self.documents[shard].origins if name == "origins.arrow" else files[name]
+
+    @cached_property
+    def arrays(self) -> Mapping[str, Array]:
+        count = int(self.starts[-1])
+        return {
+            "lengths.npy": np.concatenate([shard.lengths for shard in self.documents]),
+            "splits.npy": np.repeat(np.arange(len(SPLITS), dtype=np.uint8), np.diff(self.starts)),
+            "fits.npy": np.broadcast_to(True, count),
+            "images.npy": np.empty(0, np.int64),
+            "images_offsets.npy": np.broadcast_to(0, count + 1),
+            "zeros": np.zeros(count, np.uint8),
+        }
+
+    @cached_property
+    def rows(self) -> list[Ragged]:
+        """For each split, its rows' pieces."""
+        planned, max_len = [], self.settings.max_len
+        for first, stop in zip(self.starts, self.starts[1:], strict=False):
+            lengths = self.arrays["lengths.npy"][first:stop]
+            if self.settings.strategy == "concat":
+                spans = Ragged(np.empty((0, 2), np.int64), np.zeros(len(lengths) + 1, np.int64))
+                pieces, offsets, _ = plan(lengths, spans, strategy="concat", max_len=max_len, max_images=None, overflow="split")
+            else:
+                owners, parts = part_offsets(lengths, max_len)
+                stops = np.minimum((parts + 1) * max_len, lengths[owners])
+                pieces, offsets = np.column_stack([owners, parts * max_len, stops]), np.arange(len(parts) + 1)
+            planned.append(Ragged(pieces + np.array([first, 0, 0]), offsets))
+        return planned
+
+    def plan_file(self, split: int, name: str) -> Array:
+        return self.rows[split].files("pieces")[name]
 
 
-def split_files(store: Store, split: str, suffix: str) -> list[str]:
-    return [name for name in store.manifest.files if name.startswith(split) and name.endswith(f".{suffix}")]
-
-
-def header_bytes(store: Store) -> int:
-    return 4 * LLMC_HEADER if store.meta["format"] == "llmc" else 0
-
-
-def bin_files(store: Store, split: str) -> dict[str, range]:
-    """Each .bin file with the positions that it holds of its split's tokens."""
-    names, size = split_files(store, split, "bin"), np.dtype(store.meta["dtype"]).itemsize
-    starts = offsets_of([(store.manifest.files[name].size - header_bytes(store)) // size for name in names])
-    return dict(zip(names, map(range, starts.tolist(), starts[1:].tolist()), strict=False))
-
-
-def read_tokens(store: Store, split: str, start: int, stop: int) -> Array:
-    """A stretch of a split's .bin files, in their dtype."""
-    dtype, parts = np.dtype(store.meta["dtype"]), []
-    for name, held in bin_files(store, split).items():
-        if (first := max(start, held.start)) < (last := min(stop, held.stop)):
-            with store.open(name) as file:
-                file.seek(header_bytes(store) + (first - held.start) * dtype.itemsize)
-                parts.append(file.read((last - first) * dtype.itemsize))
-    if len(data := b"".join(parts)) != (stop - start) * dtype.itemsize:
-        raise DamagedError(f"{store.folder}/{split}.bin: it ends too early; rebuild it")
-    return np.frombuffer(data, dtype)
-
-
-def batches(store: Store, split: str) -> Iterator[tuple[str, Any]]:
-    """Each file's name with each of its record batches: of SPLIT.origins, or of the tables themselves."""
-    suffix = "origins" if is_stream(store) else store.meta["format"]
-    for name in split_files(store, split, suffix):
-        try:
-            with store.open(name) as file:
-                if suffix == "parquet":
-                    from pyarrow import parquet
-
-                    reader = parquet.ParquetFile(file).iter_batches(1024, use_threads=False)
-                else:
-                    reader = pa.ipc.open_stream(file)
-                yield from ((name, batch) for batch in reader)
-        except (OSError, pa.ArrowException) as error:
-            raise DamagedError(f"{store.folder}/{name}: cannot be read ({first_line(error)})") from error
-
-
-def lists(column: Any) -> Ragged:
-    """A column of lists of numbers."""
-    offsets = numbers(column.offsets).astype(np.int64)
-    return Ragged(numbers(column.values)[offsets[0] : offsets[-1]], offsets - offsets[0])
-
-
-def documents(store: Store, split: str, wanted: Array) -> Iterator[Document]:
-    """The documents of a corpus's split with these ascending numbers."""
-    seen = position = 0
-    open_document: list[Document] = []
-    for _, batch in batches(store, split):
-        if is_stream(store):
-            offsets = position + offsets_of(numbers(batch["tokens"]))
-            for row in (wanted[(seen <= wanted) & (wanted < seen + len(batch))] - seen).tolist():
-                yield Document(origin_at(batch, row), read_tokens(store, split, *offsets[row : row + 2]))
-            seen, position = seen + len(batch), int(offsets[-1])
-        else:
-            # A long document's parts may run on into the next batch.
-            firsts, ids = numbers(batch["part"]) == 0, lists(batch["input_ids"])
-            for row in np.flatnonzero(np.isin(seen + np.cumsum(firsts) - 1, wanted)).tolist():
-                if firsts[row] and open_document:
-                    yield _joined(open_document)
-                    open_document = []
-                open_document.append(Document(origin_at(batch, row), ids.entry(row)))
-            seen += int(firsts.sum())
-        if seen > wanted.max(initial=-1) + 1:
-            break
-    if open_document:
-        yield _joined(open_document)
-
-
-def _joined(parts: list[Document]) -> Document:
-    return Document(parts[0].origin, np.concatenate([part.ids for part in parts]))
-
-
-def document_at(store: Store, split: str, position: int) -> tuple[Origin, range]:
-    """The document of a split's .bin files that holds a position, with all its positions."""
-    before = 0
-    for _, batch in batches(store, split):
-        offsets = before + offsets_of(numbers(batch["tokens"]))
-        if position < (before := int(offsets[-1])):
-            row = int(np.searchsorted(offsets, position, side="right")) - 1
-            return origin_at(batch, row), range(*offsets[row : row + 2].tolist())
-    raise DamagedError(f"{store.folder}/{split}.origins: it ends too early; rebuild it")
+def open_corpus_result(folder: str, split: str | None) -> Dataset:
+    files = _Files(store := Store(folder, CorpusMeta))
+    meta, settings, entries = store.meta, files.settings, [len(shard.lengths) for shard in files.documents]
+    view = partial(_View, files)
+    tokenised = TokeniseMeta(meta.tokenizer, meta.name, None, "", "all", meta.versions, {})
+    stores = Stores(
+        folder,
+        records=view(None, entries, files.shard_file),
+        images=view(None, [], files.shard_file),
+        tokens=view(tokenised, entries, files.shard_file),
+        encoded=view(EncodeMeta(None, {}, {}), [], files.shard_file),
+        merged=view(VbpeMeta(0, {}), [], files.shard_file),
+        holds_eos=meta.appended_eos is not None,
+    )
+    counts = [len(rows.lengths) for rows in files.rows]
+    tokens = [meta.splits[name].tokens if name in meta.splits else 0 for name in SPLITS]
+    splits = {name: SplitRows(rows, count, count) for name, rows, count in zip(SPLITS, counts, tokens, strict=True)}
+    vocabulary = build_vocabulary(meta.tokenizer, None, None, 0, settings)
+    packed = PackMeta(settings, Settings().batch_size, meta.seed, vocabulary, sum(counts), sum(tokens), 0, splits, [], [], {})
+    return Dataset(stores, view(packed, counts, files.plan_file), split)

@@ -1,22 +1,36 @@
-"""Rows of tokens as Arrow or Parquet files that `datasets` opens."""
+"""What Arrow and Parquet files of token ids have in common. `datasets` opens them as they are.
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+A pipeline writes its packed rows, and `tokloom tokenise` a row for each document or part of a long one.
+Each SPLIT-00000.FORMAT is written whole by one worker.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.settings import Compression
-from tokloom.dataset.rows import Row
-from tokloom.store.arrays import Ragged, ranges
-from tokloom.store.record import ORIGINS, Origin
-from tokloom.store.tables import table
+from tokloom.core.errors import DamagedError, first_line
+from tokloom.core.settings import Compression, Settings
+from tokloom.dataset.examples import Dataset
+from tokloom.dataset.rows import Row, Rows
+from tokloom.export.documents import Batcher, Documents, StoredDocuments, lists, split_files
+from tokloom.export.job import Job
+from tokloom.export.meta import FormatMeta, SplitCounts
+from tokloom.runner.workers import Shared, Workers
+from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
+from tokloom.store.checks import Faults, check_budget, check_count, check_ids
+from tokloom.store.manifest import MANIFEST
+from tokloom.store.record import ORIGINS, SPLITS, Origin
+from tokloom.store.store import Store, StoreWriter
+from tokloom.store.tables import numbers, table, take
 
 IDS = pa.list_(pa.int32())
-# A document, or one `part` of a long one.
 DOCUMENTS = pa.schema([("input_ids", IDS), ("length", pa.int32()), ("part", pa.int32()), *list(ORIGINS)[:4]])
-# A packed row. `seq_lengths` are its examples' lengths, and the last four columns their origins.
+# `seq_lengths` are the lengths of a row's examples, and the last four columns their origins.
 PACKED = pa.schema(
     [
         *((name, IDS) for name in ("input_ids", "labels", "position_ids", "seq_lengths")),
@@ -24,93 +38,171 @@ PACKED = pa.schema(
         *((field.name, pa.list_(field.type)) for field in list(ORIGINS)[:4]),
     ]
 )
-BATCH_TOKENS = 2**20
+BATCH_TOKENS, ROW_TOKENS = 2**20, 16  # in a record batch, and what a row's other columns count as
 
 
-class TableWriter:
-    """One split's SPLIT-00000.FORMAT and so on. The bytes do not depend on how the rows arrive."""
+@dataclass(frozen=True)
+class TableFormat:
+    name: str
+    new_writer: Callable[[str, pa.Schema, str | None], Any]  # from a path, a schema and a compression
+    read_batches: Callable[[BinaryIO, list[str] | None], Iterator[pa.RecordBatch]]  # with some columns, or all
 
-    def __init__(
+    def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
+        dataset, settings = job.dataset.get(), job.settings.export
+        counts = {name: split for name, split in dataset.pack.meta.splits.items() if split.rows}
+        tasks = []
+        for split in counts:
+            first, rows = dataset.pack.starts[SPLITS.index(split)], counts[split].rows
+            for number, start in enumerate(range(0, rows, settings.chunk_size)):
+                span = range(first + start, first + min(start + settings.chunk_size, rows))
+                tasks.append((f"{split}-{number:05d}.{self.name}", partial(_packed_rows, job.dataset, span)))
+        job.workers.write(writer, partial(self._write_file, PACKED, settings.compression), tasks)
+        splits = {name: SplitCounts(rows=split.rows, tokens=split.tokens) for name, split in counts.items()}
+        return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)
+
+    def write_documents(
+        self, parts: Iterable[Documents], vocab_size: int, settings: Settings, workers: Workers, writer: StoreWriter
+    ) -> FormatMeta:
+        """`parts` hold their rows and origins. Files are written while later parts are still being made."""
+        max_len, compression = settings.pack.max_len, settings.export.compression
+        documents, tokens = Counter[str](), Counter[str]()
+
+        def tasks() -> Iterator[tuple[str, Callable[[], Iterator[pa.Table]]]]:
+            for split, number, chunk in _chunks(parts, settings.export.chunk_size):
+                documents[split] += sum(len(part.origins or ()) for part in chunk)
+                yield f"{split}-{number:05d}.{self.name}", partial(_document_rows, chunk, max_len)
+
+        for name, count in workers.write(writer, partial(self._write_file, DOCUMENTS, compression), tasks()):
+            tokens[name.partition("-")[0]] += count
+        splits = {name: SplitCounts(documents=documents[name], tokens=tokens[name]) for name in SPLITS if documents[name]}
+        return FormatMeta(
+            format=self.name, vocab_size=vocab_size, splits=splits, max_seq_length=max_len, compression=compression
+        )
+
+    def _write_file(
         self,
-        folder: Path,
-        split: str,
-        form: str,
         schema: pa.Schema,
         compression: Compression,
-        chunk_size: int,
-    ) -> None:
-        self._folder, self._split, self._form, self._schema = folder, split, form, schema
-        self._compression, self._chunk_size = compression, chunk_size
-        self._names: list[str] = []
-        self._file: Any = None
-        self._sink: Any = None
-        self._rows: list[tuple[Any, ...]] = []
-        self._tokens = self._units = 0
+        writer: StoreWriter,
+        task: tuple[str, Callable[[], Iterator[pa.Table]]],
+    ) -> tuple[str, int]:
+        """Returns the file's name and its tokens."""
+        (name, tables), tokens = task, 0
+        with self.new_writer(str(writer.folder / name), schema, None if compression == "none" else compression) as file:
+            batcher = Batcher(file.write_table, BATCH_TOKENS)
+            for rows in tables():
+                lengths = lists(rows["input_ids"].chunk(0)).lengths
+                batcher.add(rows, lengths + ROW_TOKENS)
+                tokens += int(lengths.sum())
+            batcher.flush()
+        writer.adopt_file(name)
+        return name, tokens
 
-    def add_documents(self, documents: Ragged, origins: pa.Table, max_len: int) -> None:
-        where = zip(*(origins[name].to_pylist() for name in Origin._fields), strict=True)
-        for index, origin in enumerate(where):
-            ids = documents.entry(index)
-            parts = [ids[start : start + max_len] for start in range(0, max(len(ids), 1), max_len)]
-            self._add((part, len(part), number, *origin) for number, part in enumerate(parts))
+    def read(self, store: Store[Any], split: str) -> list[StoredDocuments]:
+        """The documents of each file. This reads all but the ids, which are loaded a file at a time."""
+        files = []
+        for name in split_files(store.manifest.files, split, self.name):
+            rows = pa.Table.from_batches(self._batches(store, name, ["length", "part", *Origin._fields]))
+            firsts = np.flatnonzero(numbers(rows["part"]) == 0)
+            lengths = np.add.reduceat(numbers(rows["length"]).astype(np.int64), firsts)
+            files.append(StoredDocuments(name, take(rows, firsts), lengths, partial(self._ids, store, name)))
+        return files
 
-    def add_row(self, row: Row) -> None:
-        lengths = np.array(row.lengths)
-        positions = ranges(np.zeros_like(lengths), lengths)
-        origins = map(list, zip(*(piece.origin for piece in row.pieces), strict=True))
-        self._add(
-            [(row.input_ids, row.labels, positions, lengths, [image.hash for image in row.images], *origins)]
-        )
+    def _ids(self, store: Store[Any], name: str) -> Array:
+        return np.concatenate([lists(batch["input_ids"]).values for batch in self._batches(store, name, ["input_ids"])])
 
-    def _add(self, rows: Iterable[tuple[Any, ...]]) -> None:
-        """Rows that count as one towards a file's size, and stay in one file."""
-        for row in rows:
-            self._rows.append(row)
-            self._tokens += len(row[0]) + 16
-            if self._tokens >= BATCH_TOKENS:
-                self._flush()
-        self._units += 1
-        if self._units == self._chunk_size:
-            self.close()
+    def _batches(self, store: Store[Any], name: str, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+        try:
+            with store.open(name) as file:
+                yield from self.read_batches(file, columns)
+        except (OSError, pa.ArrowException) as error:
+            raise DamagedError(f"{store.folder}/{name}: cannot be read ({first_line(error)})") from error
 
-    def _flush(self) -> None:
-        if not self._rows:
-            return
-        if self._file is None:
-            self._open()
-        columns: dict[str, Any] = dict(
-            zip(self._schema.names, map(list, zip(*self._rows, strict=True)), strict=True)
-        )
-        for name, kind in zip(self._schema.names, self._schema.types, strict=True):
-            if kind == IDS:
-                columns[name] = _id_lists(Ragged.of(columns[name], np.int32))
-        self._file.write_table(table(self._schema, columns))
-        self._rows, self._tokens = [], 0
+    def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
+        for split, stated in store.meta.splits.items():
+            total = Counter[str]()
+            for faults, counts in workers.map(partial(self._check_file, store), split_files(store.manifest.files, split, self.name)):
+                total += counts
+                yield from faults
+            for what in ("documents", "rows", "tokens"):
+                if (count := getattr(stated, what)) is not None:
+                    yield from check_count(f"{store.folder}/{MANIFEST}", f"{what} in {split}", total[what], count)
 
-    def _open(self) -> None:
-        self._names.append(f"{self._split}-{len(self._names):05d}.{self._form}")
-        self._sink = pa.OSFile(str(self._folder / self._names[-1]), "wb")
-        codec = None if self._compression == "none" else self._compression
-        if self._form == "parquet":
-            from pyarrow import parquet
+    def _check_file(self, store: Store[FormatMeta], name: str) -> tuple[list[str], Counter[str]]:
+        path, faults, counts = f"{store.folder}/{name}", list[str](), Counter[str]()
+        for batch in self._batches(store, name, None):
+            ids = lists(batch["input_ids"])
+            counts.update(rows=len(batch), tokens=len(ids.values))
+            faults += check_ids(path, ids.values, store.meta.vocab_size)
+            faults += check_budget(path, ids.lengths, "tokens in a row", "--max-seq-length", store.meta.max_seq_length)
+            if "part" in batch.schema.names:
+                counts.update(documents=int(np.count_nonzero(numbers(batch["part"]) == 0)))
+                lengths = [numbers(batch["length"])]
+            else:
+                pieces = lists(batch["seq_lengths"])
+                lengths = [np.diff(offsets_of(pieces.values)[pieces.offsets])]
+                lengths += [lists(batch[column]).lengths for column in ("labels", "position_ids")]
+            if not all(np.array_equal(ids.lengths, column) for column in lengths):
+                faults.append(f"{path}: a row's columns disagree about its length")
+        return faults, counts
 
-            self._file = parquet.ParquetWriter(self._sink, self._schema, compression=codec)
-        else:
-            # `datasets` reads Arrow's stream format, not its file format.
-            options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
-            self._file = pa.ipc.new_stream(self._sink, self._schema, options=options)
 
-    def close(self) -> list[str]:
-        """Ends the open file. Returns the names of all files so far."""
-        self._flush()
-        if self._file is not None:
-            self._file.close()
-            self._sink.close()
-        self._file, self._units = None, 0
-        return self._names
+def _chunks(parts: Iterable[Documents], size: int) -> Iterator[tuple[str, int, list[Documents]]]:
+    """Each file's split, number and documents, as soon as it has `size` of them."""
+    waiting: dict[str, list[Documents]] = {split: [] for split in SPLITS}
+    counts = Counter[str]()
+    for split, folder, rows, origins in parts:
+        assert rows is not None and origins is not None
+        while len(rows):
+            room = size - counts[split] % size
+            waiting[split].append(Documents(split, folder, rows[:room], take(origins, np.arange(len(rows[:room])))))
+            counts[split] += len(rows[:room])
+            rows, origins = rows[room:], origins.slice(min(room, len(origins)))
+            if counts[split] % size == 0:
+                yield split, counts[split] // size - 1, waiting[split]
+                waiting[split] = []
+    yield from ((split, counts[split] // size, chunk) for split, chunk in waiting.items() if chunk)
+
+
+def part_offsets(lengths: Array, max_len: int) -> tuple[Array, Array]:
+    """For each row of documents cut at `max_len`: its document and its part. An empty document has one."""
+    counts = np.maximum(-(-lengths // max_len), 1)
+    return np.repeat(np.arange(len(lengths)), counts), ranges(np.zeros_like(counts), counts)
+
+
+def _document_rows(chunk: list[Documents], max_len: int) -> Iterator[pa.Table]:
+    for documents in chunk:
+        ids, origins = documents.load()
+        owners, parts = part_offsets(ids.lengths, max_len)
+        rows = Ragged(ids.values, np.append(ids.offsets[owners] + parts * max_len, len(ids.values)))
+        repeated = take(origins, owners)
+        columns = {"input_ids": _id_lists(rows), "length": rows.lengths, "part": parts}
+        yield table(DOCUMENTS, columns | {name: repeated[name] for name in Origin._fields})
+
+
+def _packed_rows(shared: Shared[Dataset], entries: range) -> Iterator[pa.Table]:
+    dataset = shared.get()
+    rows, step = Rows(dataset), max(1, BATCH_TOKENS // dataset.settings.max_len)
+    for start in entries[::step]:
+        yield _packed_table(rows[start : min(start + step, entries.stop)])
+
+
+def _packed_table(rows: list[Row]) -> pa.Table:
+    lengths = [np.array(row.lengths) for row in rows]
+    arrays = {
+        "input_ids": [row.input_ids for row in rows],
+        "labels": [row.labels for row in rows],
+        "position_ids": [ranges(np.zeros_like(pieces), pieces) for pieces in lengths],
+        "seq_lengths": lengths,
+    }
+    columns = {name: _id_lists(Ragged.of(values, np.int32)) for name, values in arrays.items()}
+    columns["images"] = [[image.hash for image in row.images] for row in rows]
+    for name in Origin._fields:
+        columns[name] = [[getattr(piece.origin, name) for piece in row.pieces] for row in rows]
+    return table(PACKED, columns)
 
 
 def _id_lists(rows: Ragged) -> pa.Array:
-    values = pa.Array.from_buffers(pa.int32(), len(rows.values), [None, pa.py_buffer(rows.values)])
+    values = pa.Array.from_buffers(pa.int32(), len(rows.values), [None, pa.py_buffer(rows.values.astype(np.int32))])
     offsets = pa.py_buffer(rows.offsets.astype(np.int32))
     return pa.Array.from_buffers(IDS, len(rows.offsets) - 1, [None, offsets], children=[values])

@@ -4,6 +4,8 @@ import msgspec
 import numpy as np
 
 from tokloom.core.terminal import plural
+from tokloom.curation.meta import SampleMeta
+from tokloom.dataset.meta import TokeniseMeta
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import tokenise
@@ -20,34 +22,25 @@ def check(run: Run) -> str:
     """`run` should allow any share of bad records and cut no text."""
     sample(run)
     tokenise(run)
-    meta, records, tokens = run.store("sample").meta, run.store("sample/records"), run.store("tokenise")
-    counts, lines = meta["records"], []
-    for source in meta["sources"]:
-        lines += [source["name"], *(f"  {key}: {found}" for key, found in source["found"].items())]
+    meta, tokens = run.store("sample", SampleMeta).meta, run.store("tokenise", TokeniseMeta)
+    records, counts, images, lines = Store(run.out / "sample/records"), meta.records, meta.images, []
+    for source in meta.sources:
+        lines += [source.name, *(f"  {key}: {detected}" for key, detected in source.found.items())]
 
-    lines += ["", f"{plural(counts['read'], 'record')}, of which {counts['rejected']:,} bad"]
-    if counts["not_sampled"]:
-        lines.append(
-            f"  images, splits and lengths are those of a sample of {counts['kept']:,} (--sample-size)"
-        )
-    lines.append("  " + ", ".join(f"{count:,} {split}" for split, count in meta["splits"].items() if count))
-    lines.append(f"  {plural(meta['images']['distinct'], 'distinct image')}")
+    lines += ["", f"{plural(counts.read, 'record')}, of which {counts.rejected:,} bad"]
+    if counts.not_sampled:
+        lines.append(f"  images, splits and lengths are those of a sample of {counts.kept:,} (--sample-size)")
+    lines.append("  " + ", ".join(f"{count:,} {split}" for split, count in meta.splits.items() if count))
+    lines += [f"  {plural(images.distinct, 'distinct image')}", "", "First records"]
+    lines += [line for entry in range(min(SHOWN, len(records))) for line in _shown(records, entry)]
 
-    lines += [
-        "",
-        "First records",
-        *(line for at in range(min(SHOWN, len(records))) for line in _shown(records, at)),
-    ]
-
-    problems = [f"{kind['count']:,} like {kind['first']}" for kind in meta["rejected"]]
-    if failed := tokens.reasons():
+    problems = [f"{reason.count:,} like {reason.first}" for reason in meta.rejected]
+    if failed := tokens.failures():
         shard, at = records.locate(first := min(failed))
         origin = origin_at(records.read(shard, "origins.arrow"), at)
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
-    if shared := meta["images"]["in_two_splits"]:
-        problems.append(
-            f"{plural(shared, 'image')} in two splits, like {meta['images']['in_two_splits_first'][0]}"
-        )
+    if images.in_two_splits:
+        problems.append(f"{plural(images.in_two_splits, 'image')} in two splits, like {images.in_two_splits_first[0]}")
     lines += ["", "Problems", *(f"  {problem}" for problem in problems or ["none"])]
 
     lengths = np.concatenate([tokens.ragged(at, "ids").lengths for at in range(len(tokens.shards))])
@@ -65,7 +58,7 @@ def check(run: Run) -> str:
     return "\n".join(lines)
 
 
-def _shown(records: Store, entry: int) -> list[str]:
+def _shown(records: Store[None], entry: int) -> list[str]:
     shard, at = records.locate(entry)
     (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
     kind, texts = Kind(record["kind"]), [record["text"]]

@@ -1,25 +1,34 @@
 """`tokloom show`: a result's summary, one example, one row or one token, as facts and as text."""
 
+import os
+import re
+from pathlib import Path
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 from rich.text import Text
 
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.rows import Piece, Row, Rows
-from tokloom.report.account import fates, warnings
-from tokloom.report.metrics import metrics
+from tokloom.report.account import fates, metrics, warnings
+from tokloom.api import load
+from tokloom.export.formats import STREAM_FORMATS
+from tokloom.export.meta import CorpusMeta, FormatMeta
+from tokloom.report.statistics import statistics
+from tokloom.runner.workers import Workers
+from tokloom.store.ledger import Reason, origin_at
+from tokloom.store.publish import stored_kind
 from tokloom.report.tokens import image_tokens, reference_of, token_name, visible, words
-from tokloom.store.arrays import Array
+from tokloom.store.arrays import offsets_of
 from tokloom.store.record import Origin
 from tokloom.store.store import Store
 
-STYLES = {"learnt": "green", "context": "default", "image": "yellow", "gap": "dim"}
-ROLES = {"learnt": "supervised", "context": "context", "image": "image", "gap": "…"}
+STYLES = {"supervised": "green", "context": "default", "image": "yellow", "gap": "dim"}
 LISTED = 20
 
 
@@ -35,15 +44,19 @@ def checked(flag: str, index: int, count: int, noun: str) -> int:
     return index
 
 
-def summary(dataset: Dataset) -> View:
+def summary(folder: str) -> View:
+    if stored_kind(folder) == "corpus":
+        return _corpus_summary(Store(folder, CorpusMeta).meta)
+    dataset = load(folder)
     stores, packed = dataset.stores, dataset.pack.meta
-    sampled = Store(stores.folder / "sample")
-    figures, sources, advice = metrics(dataset, sampled), fates(dataset, sampled), warnings(dataset, sampled)
-    reasons = {"rejected": sampled.meta["rejected"], "dropped": packed["dropped"]}
-    exports = sorted(path.parent.name for path in stores.folder.glob("export/*/manifest.json"))
-    facts = {"kind": "pipeline", **figures, "sources": sources, "splits": packed["splits"], **reasons}
-    facts |= {"mix": packed["mix"], "tokenizer": stores.tokens.meta["name"], "vocabulary": dataset.vocabulary}
-    facts |= {"exports": exports, "warnings": [own._asdict() for own in advice]}
+    with Workers.for_reading(folder, 8 * len(stores.records)) as workers:
+        totals = statistics(dataset, workers)
+    figures, sources, advice = metrics(dataset, totals), fates(dataset, totals), warnings(dataset, totals)
+    reasons = {"rejected": stores.sample.meta.rejected, "dropped": packed.dropped}
+    exports = sorted(path.parent.name for path in Path(folder).glob("export/*/manifest.json"))
+    facts = {"kind": "pipeline", **figures, "sources": sources, "splits": packed.splits, **reasons}
+    facts |= {"mix": packed.mix, "tokenizer": stores.tokens.meta.name, "vocabulary": dataset.vocabulary}
+    facts |= {"exports": exports, "warnings": [one._asdict() for one in advice]}
 
     lines = [f"records: {counted(figures['records'])}"]
     lines += [f"  {source['source']}: {counted(source)}" for source in sources[:LISTED]]
@@ -54,20 +67,23 @@ def summary(dataset: Dataset) -> View:
         lines.append(f"images: {len(stores.images):,} distinct, as {stores.encoding.encoder}")
     lines.append(f"vocabulary: {plural(dataset.vocabulary.size, 'id')}")
     lines.append(
-        f"rows: {packed['rows']:,} of up to {plural(dataset.settings.max_len, 'token')} by "
-        f"{dataset.settings.strategy}, {packed['padding']:.1%} padding"
+        f"rows: {packed.rows:,} of up to {plural(dataset.settings.max_len, 'token')} by "
+        f"{dataset.settings.strategy}, {packed.padding:.1%} padding"
     )
-    lines += [
-        f"  {split}: {plural(own['rows'], 'row')}, {plural(own['tokens'], 'token')}"
-        for split, own in packed["splits"].items()
-        if own["rows"]
-    ]
-    lines += [
-        f"  pack.mix gives {own['source']} {own['share']:.1%}: {counted(own) or 'each example once'}"
-        for own in packed["mix"][:LISTED]
-    ]
+    for name, split in packed.splits.items():
+        lines += [f"  {name}: {plural(split.rows, 'row')}, {plural(split.tokens, 'token')}"] if split.rows else []
+    for mixed in packed.mix[:LISTED]:
+        changes = counted(asdict(mixed)) or "each example once"
+        lines.append(f"  pack.mix gives {mixed.source} {mixed.share:.1%}: {changes}")
     lines += [f"exports: {', '.join(exports)}"] if exports else []
-    return View(facts, lines + [f"warning: {own.finding} {own.key}: {own.cure}." for own in advice])
+    return View(facts, lines + [f"warning: {one.finding} {one.key}: {one.cure}." for one in advice])
+
+
+def _corpus_summary(meta: CorpusMeta) -> View:
+    facts = {key: getattr(meta, key) for key in ("format", "records", "rejected", "vocab_size", "appended_eos", "splits")}
+    lines = [f"records: {counted(meta.records)}", *reason_lines("rejected", meta.rejected)]
+    lines.append(f"text: {meta.format}, by {meta.name} with {plural(meta.vocab_size, 'id')}")
+    return View({"kind": "corpus", **facts, "tokenizer": meta.name}, [*lines, *meta.split_lines()])
 
 
 def counted(counts: dict[str, Any]) -> str:
@@ -75,61 +91,85 @@ def counted(counts: dict[str, Any]) -> str:
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in whole)
 
 
-def reason_lines(fate: str, kinds: list[dict[str, Any]]) -> list[str]:
-    return [f"  {fate} {kind['count']:,} like {kind['first']}" for kind in kinds[:5]]
+def reason_lines(fate: str, reasons: list[Reason]) -> list[str]:
+    return [f"  {fate} {reason.count:,} like {reason.first}" for reason in reasons[:5]]
 
 
 def example(dataset: Dataset, index: int, limit: int) -> View:
-    found = _example(dataset, index)
-    facts = {"example": index, "origin": found.origin._asdict(), "kind": found.kind.name.lower()}
-    cut = f"; text_max_len cut off {found.cut:,} more" if found.cut else ""
-    lines = [f"example {index}: {_heading(found)}{cut}", f"{found.origin}, a {facts['kind']}"]
-    table = _table(dataset, found, 0, len(found.input_ids), limit)
-    return View(facts | {"cut": found.cut} | _contents(found), [*lines, *table])
+    item = _example(dataset, index)
+    facts = {"example": index, "origin": item.origin._asdict(), "offset": 0, "kind": item.kind.name.lower()}
+    cut = f"; text_max_len cut off {item.cut:,} more" if item.cut else ""
+    lines = [f"example {index}: {_heading(item)}{cut}", f"{item.origin}, a {facts['kind']}"]
+    table = _table(dataset, item, 0, len(item.input_ids), limit)
+    return View(facts | {"cut": item.cut} | _contents(item), [*lines, *table])
 
 
 def row(dataset: Dataset, index: int, limit: int) -> View:
-    found = _row(dataset, index)
-    free = dataset.settings.max_len - len(found.input_ids)
-    lines: list[str | Text] = [f"row {index}: {_heading(found)}; room for {free:,} more"]
+    item = _row(dataset, index)
+    free = dataset.settings.max_len - len(item.input_ids)
+    lines: list[str | Text] = [f"row {index}: {_heading(item)}; room for {free:,} more"]
     pieces, start = [], 0
-    for piece in found.pieces:
+    for piece in item.pieces:
         stop, number = start + piece.stop - piece.start, _number(dataset, piece.record)
         length = int(dataset.pack_array("lengths")[piece.record])
         part = f", its tokens {piece.start}:{piece.stop} of {length:,}" if stop - start < length else ""
-        lines += [f"{piece.origin}, example {number}{part}", *_table(dataset, found, start, stop, limit)]
+        lines += [f"{piece.origin}, example {number}{part}", *_table(dataset, item, start, stop, limit)]
         pieces.append(
             {"start": start, "stop": stop, "example": number, "offset": piece.start}
             | {"origin": piece.origin._asdict()}
         )
         start = stop
-    return View({"row": index, "pieces": pieces} | _contents(found), lines)
+    first = {key: pieces[0][key] for key in ("origin", "offset")}
+    return View({"row": index, "pieces": pieces, **first} | _contents(item), lines)
 
 
 def row_token(dataset: Dataset, index: int, position: int) -> View:
-    found = _row(dataset, index)
-    if len(found.input_ids) <= position < dataset.settings.max_len:
-        said = f"token {position} of row {index}: padding, after {plural(len(found.input_ids), 'token')}"
+    item = _row(dataset, index)
+    if len(item.input_ids) <= position < dataset.settings.max_len:
+        said = f"token {position} of row {index}: padding, after {plural(len(item.input_ids), 'token')}"
         return View({"row": index, "token": position, "padding": True}, [said])
     checked("--token", position, dataset.settings.max_len, "position")
-    stops = np.cumsum(found.lengths)
+    stops = np.cumsum(item.lengths)
     at = int(np.searchsorted(stops, position, side="right"))
-    piece = found.pieces[at]
-    return _traced(dataset, found, {"row": index}, position, piece, piece.stop - int(stops[at]) + position)
+    piece = item.pieces[at]
+    return _traced(dataset, item, {"row": index}, position, piece, piece.stop - int(stops[at]) + position)
 
 
 def example_token(dataset: Dataset, index: int, position: int) -> View:
-    found = _example(dataset, index)
-    checked("--token", position, len(found.input_ids), "token")
-    piece = Piece(found.record, 0, len(found.input_ids), found.origin)
-    return _traced(dataset, found, {"example": index}, position, piece, position)
+    item = _example(dataset, index)
+    checked("--token", position, len(item.input_ids), "token")
+    piece = Piece(item.record, 0, len(item.input_ids), item.origin)
+    return _traced(dataset, item, {"example": index}, position, piece, position)
+
+
+def file_token(folder: str, name: str, position: int) -> View:
+    """A position in a .bin file, which is given by its name or its path."""
+    dataset = load(folder)
+    paths = [f"{folder}/{file}" for file in dataset.pack.manifest.files if file.endswith(".bin")]
+    paths += map(str, sorted(Path(folder).glob("export/*/*.bin")))
+    given = {os.path.abspath(f"{folder}/{name}"), os.path.abspath(name)}
+    named = [path for path in paths if os.path.basename(path) == name or os.path.abspath(path) in given]
+    if not named:
+        among = ", ".join(path.removeprefix(f"{folder}/") for path in paths)
+        others = f", or --bin and one of {among}: {folder} has no file {name}" if paths else ""
+        raise UserError(f"--token: say where, with --row N or --example N{others}")
+    above, _, file = named[0].rpartition("/")
+    store, split = Store(above, FormatMeta), re.split("[._]", file)[0]
+    form = STREAM_FORMATS[store.meta.format]
+    tokens, (documents,) = form.tokens(store, split), form.read(store, split)
+    at = tokens.files[file][checked("--token", position, len(tokens.files[file]), "token")]
+    offsets, token = offsets_of(documents.lengths), int(tokens[at : at + 1][0])
+    row, path = int(np.searchsorted(offsets, at, side="right")) - 1, named[0].removeprefix(f"{folder}/")
+    origin, offset = origin_at(documents.origins, row), at - int(offsets[row])
+    facts, lines = traced(path, position, token, token_name(dataset, token), origin, offset)
+    return View({"file": path} | facts, lines)
 
 
 def _traced(
-    dataset: Dataset, found: Example | Row, where: dict[str, int], position: int, piece: Piece, offset: int
+    dataset: Dataset, item: Example | Row, where: dict[str, int], position: int, piece: Piece, offset: int
 ) -> View:
-    token, label = int(found.input_ids[position]), int(found.labels[position])
-    image = next((image for image in found.images if image.start <= position < image.stop), None)
+    token, label = int(item.input_ids[position]), int(item.labels[position])
+    image = next((image for image in item.images if image.start <= position < image.stop), None)
     place, number = ", ".join(f"{name} {at}" for name, at in where.items()), _number(dataset, piece.record)
     facts, lines = traced(place, position, token, token_name(dataset, token), piece.origin, offset)
     said = f"example {number}; " + ("not supervised" if label == IGNORE else "supervised")
@@ -149,6 +189,8 @@ def _example(dataset: Dataset, index: int) -> Example:
 
 
 def _row(dataset: Dataset, index: int) -> Row:
+    if dataset.pack.manifest.kind == "corpus" and dataset.settings.strategy == "concat":
+        raise UserError("--row: .bin files have no rows; use --example, or --token alone")
     rows = Rows(dataset)
     return rows[checked("--row", index, len(rows), "row")]
 
@@ -157,10 +199,10 @@ def _number(dataset: Dataset, record: int) -> int:
     return int(np.searchsorted(dataset.records, record))
 
 
-def _heading(found: Example | Row) -> str:
-    learnt = int(np.count_nonzero(found.labels != IGNORE))
-    images = f", {plural(len(found.images), 'image')}" if found.images else ""
-    return f"{found.split}, {plural(len(found.input_ids), 'token')}, {learnt:,} supervised{images}"
+def _heading(item: Example | Row) -> str:
+    supervised = int(np.count_nonzero(item.labels != IGNORE))
+    images = f", {plural(len(item.images), 'image')}" if item.images else ""
+    return f"{item.split}, {plural(len(item.input_ids), 'token')}, {supervised:,} supervised{images}"
 
 
 def _image(image: Image) -> dict[str, Any]:
@@ -168,37 +210,22 @@ def _image(image: Image) -> dict[str, Any]:
     return span | {"place": image.place, "sha256": image.hash, "grid": image.grid.tolist()}
 
 
-def _contents(found: Example | Row) -> dict[str, Any]:
-    arrays = {"input_ids": found.input_ids.tolist(), "labels": found.labels.tolist()}
-    return {"split": found.split, "images": list(map(_image, found.images)), **arrays}
+def _contents(item: Example | Row) -> dict[str, Any]:
+    arrays = {"input_ids": item.input_ids.tolist(), "labels": item.labels.tolist()}
+    return {"split": item.split, "images": list(map(_image, item.images)), **arrays}
 
 
-def _table(dataset: Dataset, found: Example | Row, start: int, stop: int, limit: int) -> list[Text]:
-    ids, images = found.input_ids, [image for image in found.images if start <= image.start < stop]
+def _table(dataset: Dataset, item: Example | Row, start: int, stop: int, limit: int) -> list[Text]:
+    """A line for each image and each run of tokens in one role, so that it reads without colour too."""
+    ids, images = item.input_ids, [image for image in item.images if start <= image.start < stop]
     notes = {
         image.start: f"{visible(image.place[:200])}: {image_tokens(dataset, ids[image.start : image.stop])}"
         for image in images
     }
-    return token_table(reference_of(dataset), ids[:stop], found.labels, limit, start, images, notes)
-
-
-def token_table(
-    reference: Any,
-    ids: Array,
-    labels: Array,
-    limit: int,
-    start: int = 0,
-    images: Sequence[Image] = (),
-    notes: dict[int, str] | None = None,
-) -> list[Text]:
-    """A line for each image and each run of tokens in one role, so that it reads without colour too."""
-    lines = []
-    shown = words(reference, ids, labels, images, limit, start)
+    shown, lines = words(reference_of(dataset), ids[:stop], item.labels, images, limit, start), []
     for (role, _), group in groupby(shown, lambda word: (word.role, word.role == "image" and word.start)):
-        run = list(group)
-        line = Text.assemble(
-            (f"{run[0].start:>7}:{run[-1].stop:<7}", "dim"), (f"{ROLES[role]:<11}", STYLES[role])
-        )
-        parts = (Text((notes or {}).get(word.start, word.text), STYLES[role]) for word in run)
+        run, label = list(group), "…" if role == "gap" else role
+        line = Text.assemble((f"{run[0].start:>7}:{run[-1].stop:<7}", "dim"), (f"{label:<11}", STYLES[role]))
+        parts = (Text(notes.get(word.start, word.text), STYLES[role]) for word in run)
         lines.append(line + Text("│", "dim").join(parts))
     return lines

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tokloom.core.config import build_settings, read_config
 from tokloom.core.errors import RecordError, UserError, first_line
@@ -17,7 +18,8 @@ from tokloom.dataset.examples import Dataset, Example, Image
 from tokloom.files import storage
 from tokloom.files.images import open_image
 from tokloom.files.places import read_place
-from tokloom.inspection.exported import documents, is_stream, splits_of
+from tokloom.api import load
+from tokloom.dataset.stores import Stores
 from tokloom.shortcuts.corpus import open_corpus
 from tokloom.shortcuts.status import read_status
 from tokloom.sources.origins import Numbering
@@ -33,8 +35,8 @@ from tokloom.vision.official import official_inputs
 from tokloom.vision.reading import model_inputs
 
 TRUST = "--trust-remote-code"
-SPELT = "texts passed over for spelling a special token"
-UNOFFICIAL = "images passed over for having no official pixels"
+SPELT = "texts skipped for spelling a special token"
+UNOFFICIAL = "images skipped for having no official pixels"
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,10 @@ class _Official:
             load = {"function": import_function, "tiktoken": _tiktoken_reference}.get(used.backend)
             self.tokenizer: Any = load(name) if load else auto_tokenizer(name, trust)
         except Exception as error:  # the hub, transformers and an import each have kinds of their own
-            cure = (
+            fix = (
                 f"allow its code with {TRUST}" if "trust_remote_code" in str(error) else "is it still there?"
             )
-            raise UserError(f"cannot load the tokenizer {name} ({first_line(error)}); {cure}") from error
+            raise UserError(f"cannot load the tokenizer {name} ({first_line(error)}); {fix}") from error
         added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
         self.special = {token.content for token in added if token.special} | {*used.special_tokens.values()}
 
@@ -138,27 +140,40 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
     yield from ((origin, None) for origin in wanted.values())
 
 
-def corpus_against_source(store: Store, sampling: Sampling) -> Outcome:
-    meta, outcome = store.meta, Outcome()
-    source = _corpus_source(str(store.folder), sampling.data)
-    official = _Official(meta["name"], msgspec.convert(meta["tokenizer"], Tokenizer), sampling.trust)
-    eos = [] if meta["appended_eos"] is None else [meta["appended_eos"]]
-    drawn, stored = sampling.draw(meta["records"]["kept"]), {}
-    for split, counts in splits_of(store).items():
-        path = f"{store.folder}/{split}{'.bin' if is_stream(store) else '-*.' + meta['format']}"
-        for origin, ids in documents(store, split, drawn[(drawn >= 0) & (drawn < counts["documents"])]):
-            stored[origin] = path, ids.tolist()
-        drawn = drawn - counts["documents"]
-    for origin, row in _reread(source, stored):
-        path, ids = stored[origin]
-        if row is None or row["error"]:
-            outcome.faults.append(f"{origin}: no longer in the source")
-        elif not (equal := official.text(row["text"], None) + eos == ids) and official.spells_special(
-            row["text"]
-        ):
-            outcome.counts[SPELT] += 1
-        else:
-            outcome.note(equal, "texts", f"{path}: not the official ids of {origin} as it is now")
+def against_source(folder: str, sampling: Sampling) -> Outcome:
+    dataset, outcome = load(folder, data=sampling.data), Outcome()
+    stores, is_corpus = dataset.stores, dataset.pack.manifest.kind == "corpus"
+    if is_corpus:
+        settings, sources = Settings(), [_corpus_source(folder, sampling.data)]
+    else:
+        dataset, settings = Dataset(stores, dataset.pack, None, unpacked=True), _settings(Path(folder))
+        sources = _pipeline_sources(stores, settings)
+    official = _Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
+    model = settings.encode.model and _in_project(Path(folder), settings.encode.model)
+    examples = [dataset[number] for number in sampling.draw(len(dataset))]
+    template, seen = stores.tokenizer.chat_template, set()
+    from_model = not settings.tokenise.chat_template and stores.tokenizer.backend != "tiktoken"
+    if from_model and any(example.kind == Kind.CONVERSATION for example in examples):
+        template = describe(official.name, sampling.trust, Keys(trust=TRUST)).tokenizer.chat_template
+
+    for source in sources:
+        wanted = {one.origin: one for one in examples if is_corpus or one.origin.source == source.name}
+        for origin, row in _reread(source, wanted):
+            example = wanted[origin]
+            contents = _contents(source.data, row["images"]) if row and not row["error"] else None
+            if row is None or contents is None:
+                outcome.faults.append(f"{origin}: no longer in the source")
+                continue
+            # A corpus keeps no text to compare with.
+            now = [row["text"], [hashlib.sha256(content).hexdigest() for content in contents]]
+            if not is_corpus and now != [stores.field(example.record, name) for name in ("text", "images")]:
+                outcome.faults.append(f"{origin}: changed since it was sampled")
+                continue
+            _compare_text(example, row["text"], official, template, outcome)
+            for image, content in zip(example.images, contents, strict=False):
+                if image.entry not in seen:
+                    seen.add(image.entry)
+                    _compare_image(image, content, model, outcome)
     return outcome
 
 
@@ -176,43 +191,15 @@ def _corpus_source(out: str, data: str | None) -> Source:
         raise UserError(f"{error}; give the IN of `tokloom tokenise` as --data") from error
 
 
-def pipeline_against_source(folder: Path, sampling: Sampling) -> Outcome:
-    dataset = Dataset(folder, data=Path(sampling.data) if sampling.data else None, unpacked=True)
-    settings, outcome, stores = _settings(folder), Outcome(), dataset.stores
+def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
     try:
         data = storage.absolute(stores.data)
     except UserError:
-        raise UserError(f"{folder}: its data is not at {settings.data}; give that folder as --data") from None
-    official = _Official(_in_project(folder, stores.tokens.meta["name"]), stores.tokenizer, sampling.trust)
-    model = settings.encode.model and _in_project(folder, settings.encode.model)
-    examples = {example.origin: example for example in map(dataset.__getitem__, sampling.draw(len(dataset)))}
-    template, seen = stores.tokenizer.chat_template, set()
-    from_model = not settings.tokenise.chat_template and stores.tokenizer.backend != "tiktoken"
-    if from_model and any(own.kind == Kind.CONVERSATION for own in examples.values()):
-        template = describe(official.name, sampling.trust, Keys(trust=TRUST)).tokenizer.chat_template
-
-    names = [source["name"] for source in Store(folder / "sample").meta["sources"]]
+        raise UserError(f"{stores.folder}: its data is not at {settings.data}; give that folder as --data") from None
+    names = [source.name for source in stores.sample.meta.sources]
     if len(names) != len(settings.sources):
-        raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
-    for name, reading in zip(names, settings.sources, strict=True):
-        origins = [origin for origin in examples if origin.source == name]
-        for origin, row in _reread(open_source(reading, data), origins) if origins else ():
-            example = examples[origin]
-            contents = _contents(data, row["images"]) if row else None
-            stored = [stores.field(example.record, column) for column in ("text", "images")]
-            if row is None or contents is None or [row["text"], [*map(_sha256, contents)]] != stored:
-                outcome.faults.append(f"{origin}: changed since it was sampled")
-                continue
-            _compare_text(example, row["text"], official, template, outcome)
-            for image, content in zip(example.images, contents, strict=False):
-                if image.entry not in seen:
-                    seen.add(image.entry)
-                    _compare_image(image, content, model, outcome)
-    return outcome
-
-
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+        raise UserError(f"{stores.folder}: made with another `source` than the settings name now; run it again")
+    return [open_source(replace(one, name=name), data) for name, one in zip(names, settings.sources, strict=True)]
 
 
 def _contents(data: str, places: list[str]) -> list[bytes] | None:
@@ -243,8 +230,8 @@ def _compare_text(
         whole = next(versions := official.conversations(conversation, template))
         equal = len(whole) == len(ids) + example.cut and (whole[: len(ids)] == ids or ids in versions)
     else:
-        text = text and tokens.meta["prefix"] + text
-        equal = official.text(text, tokens.meta["text_max_len"]) == ids
+        text = text and tokens.meta.prefix + text
+        equal = official.text(text, tokens.meta.text_max_len) == ids
     if not equal and official.spells_special(text):
         outcome.counts[SPELT] += 1
     else:

@@ -1,178 +1,186 @@
 """Offsets, id ranges, budgets and counts in a pipeline's stores. Each check yields the faults it finds."""
 
-from collections.abc import Iterator
+from functools import partial
 from math import prod
+from typing import Any
 
-import msgspec
 import numpy as np
+from msgspec.structs import asdict
 
 from tokloom.dataset.examples import Dataset
-from tokloom.dataset.layout import Sizes
 from tokloom.dataset.rows import row_lengths
 from tokloom.files import storage
-from tokloom.report.metrics import metrics
-from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.report.account import metrics
+from tokloom.report.statistics import statistics
+from tokloom.runner.workers import Shared, Workers
+from tokloom.store.arrays import Ragged, offsets_of
+from tokloom.store.checks import Faults, check_budget, check_count, check_ids, check_lines
 from tokloom.store.manifest import MANIFEST, to_json
-from tokloom.store.record import SPLITS
+from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.store import Store
-from tokloom.store.tables import numbers
-from tokloom.vision.encoding import Encoding
 from tokloom.vision.geometry import grid_of, shape_of, tokens_of
 
-Faults = Iterator[str]
+SHARDS_IN_A_TASK = 16
 
 
-def check_count(path: str, what: str, found: int, stated: int) -> Faults:
-    if found != stated:
-        yield f"{path}: {found:,} {what} where there should be {stated:,}"
+def check_stores(dataset: Dataset, workers: Workers) -> Faults:
+    yield from _check_counts(dataset)
+    tasks = [
+        (number, range(len(store.shards))[start : start + SHARDS_IN_A_TASK])
+        for number, store in enumerate(dataset.all_stores())
+        for start in range(0, len(store.shards), SHARDS_IN_A_TASK)
+    ]
+    for faults in workers.map(partial(_check_shards, workers.share(dataset, Dataset.open)), tasks):
+        yield from faults
 
 
-def check_ids(path: str, ids: Array, size: int) -> Faults:
-    if ids.size and not 0 <= ids.min() <= ids.max() < size:
-        yield f"{path}: id {ids[(ids < 0) | (ids >= size)].flat[0]} is outside 0 to {size - 1}"
-
-
-def check_budget(path: str, counts: Array, what: str, key: str, limit: int | None) -> Faults:
-    if limit is not None and counts.max(initial=0) > limit:
-        yield f"{path}: {counts.max():,} {what}, more than {key} ({limit:,})"
-
-
-def check_lines(store: Store, name: str, stated: int) -> Faults:
-    with storage.open_file(f"{store.folder}/{name}") as file:
-        yield from check_count(f"{store.folder}/{name}", "lines", sum(1 for _ in file), stated)
-
-
-def check_stores(stores: dict[str, Store]) -> Faults:
-    shapes = [fault for store in stores.values() for fault in _check_shapes(store)]
-    yield from shapes or _check_counts(stores)
-    if not shapes:
-        yield from _check_tokens(stores["tokenise"])
-        yield from _check_images(stores["sample/images"], stores["encode"], stores["vbpe"])
-
-
-def _check_shapes(store: Store) -> Faults:
-    """Offsets rise from 0 to their values' end, and every other file has a row for each entry."""
-    for at, shard in enumerate(store.shards):
-        for name in shard.files:
-            path, content = store.path(at, name), store.read(at, name)
-            if name.endswith("_offsets.npy"):
-                end = len(store.read(at, name.replace("_offsets", "")))
-                rising = len(content) == shard.entries + 1 and (np.diff(content) >= 0).all()
-                if not rising or content[0] != 0 or content[-1] != end:
-                    yield f"{path}: not {shard.entries + 1:,} offsets that rise from 0 to {end:,}"
-            elif name.replace(".npy", "_offsets.npy") not in shard.files or name.endswith(".arrow"):
-                rows = len(store.read(at, "ids.npy")) if name == "mask.npy" else shard.entries
-                yield from check_count(path, "entries", len(content), rows)
-
-
-def _check_counts(stores: dict[str, Store]) -> Faults:
-    sampled, records = stores["sample"], stores["sample/records"]
-    path, counts = f"{sampled.folder}/{MANIFEST}", sampled.meta["records"]
-    fates = sum(count for fate, count in counts.items() if fate != "read")
-    yield from check_count(path, "records accounted for", fates, counts["read"])
+def _check_counts(dataset: Dataset) -> Faults:
+    stores, sampled = dataset.stores, dataset.stores.sample
+    path, counts = f"{sampled.folder}/{MANIFEST}", asdict(sampled.meta.records)
+    yield from check_count(path, "records accounted for", sum(counts.values()) - counts["read"], counts["read"])
     for fate, count in counts.items():
-        by_source = sum(source["records"][fate] for source in sampled.meta["sources"])
+        by_source = sum(getattr(source.records, fate) for source in sampled.meta.sources)
         yield from check_count(path, f"records {fate} over all sources", by_source, count)
     yield from check_lines(sampled, "rejected.jsonl", counts["rejected"])
-    splits = [numbers(records.read(at, "origins.arrow")["split"]) for at in range(len(records.shards))]
-    for at, split in enumerate(SPLITS):
-        found = sum(int(np.count_nonzero(part == at)) for part in splits)
-        yield from check_count(path, f"records in {split}", found, sampled.meta["splits"][split])
-
-    images = sampled.meta["images"]["distinct"]
-    entries = dict.fromkeys(("sample/records", "tokenise"), counts["kept"])
-    entries |= {"sample/images": images, "encode": images, "vbpe": images * bool(stores["vbpe"].shards)}
-    for name, stated in entries.items():
-        yield from check_count(f"{stores[name].folder}/{MANIFEST}", "entries", len(stores[name]), stated)
+    for number, split in enumerate(SPLITS):
+        in_split = int(np.count_nonzero(dataset.splits == number))
+        yield from check_count(path, f"records in {split}", in_split, sampled.meta.splits[split])
+    images = sampled.meta.images.distinct
+    entries = counts["kept"], images, counts["kept"], images, images * bool(stores.merged.shards)
+    for store, stated in zip(stores.by_name().values(), entries, strict=True):
+        yield from check_count(f"{store.folder}/{MANIFEST}", "entries", len(store), stated)
 
 
-def _check_tokens(tokens: Store) -> Faults:
-    for at, shard in enumerate(tokens.shards):
-        path, ids = tokens.path(at, "ids.npy"), tokens.ragged(at, "ids")
-        yield from check_ids(path, ids.values, tokens.meta["tokenizer"]["vocab_size"])
-        yield from check_budget(path, ids.lengths, "tokens", "text_max_len", tokens.meta["text_max_len"])
-        if "slots.npy" in shard.files:
-            slots = tokens.ragged(at, "slots")
-            if ((slots.values < 0) | (slots.values > np.repeat(ids.lengths, slots.lengths))).any():
-                yield f"{tokens.path(at, 'slots.npy')}: an image lies outside its text"
+def _check_shards(shared: Shared[Dataset], task: tuple[int, range]) -> list[str]:
+    dataset, faults = shared.get(), list[str]()
+    store = dataset.all_stores()[task[0]]
+    check = {"tokenise": _check_tokens, "encode": _check_images, "vbpe": _check_merged}.get(store.manifest.kind)
+    for shard in task[1]:
+        shapes = list(_check_shapes(store, shard))
+        faults += check(dataset, shard) if check and not shapes else shapes
+    return faults
 
 
-def _check_images(images: Store, encoded: Store, merged: Store) -> Faults:
+def _check_shapes(store: Store[Any], shard: int) -> Faults:
+    """Offsets rise from 0 to their values' end, and every other file has a row for each entry."""
+    entries, names = store.shards[shard].entries, store.shards[shard].files
+    for name in names:
+        path, content = store.path(shard, name), store.read(shard, name)
+        if name.endswith("_offsets.npy"):
+            end = len(store.read(shard, name.replace("_offsets", "")))
+            rising = len(content) == entries + 1 and (np.diff(content) >= 0).all()
+            if not rising or content[0] != 0 or content[-1] != end:
+                yield f"{path}: not {entries + 1:,} offsets that rise from 0 to {end:,}"
+        elif name.replace(".npy", "_offsets.npy") not in names or name.endswith(".arrow"):
+            rows = len(store.read(shard, "ids.npy")) if name == "mask.npy" else entries
+            yield from check_count(path, "entries", len(content), rows)
+
+
+def _check_tokens(dataset: Dataset, shard: int) -> Faults:
+    tokens = dataset.stores.tokens
+    path, ids = tokens.path(shard, "ids.npy"), tokens.ragged(shard, "ids")
+    yield from check_ids(path, ids.values, tokens.meta.tokenizer.vocab_size)
+    yield from check_budget(path, ids.lengths, "tokens", "text_max_len", tokens.meta.text_max_len)
+    if "slots.npy" in tokens.shards[shard].files:
+        slots = tokens.ragged(shard, "slots")
+        if ((slots.values < 0) | (slots.values > np.repeat(ids.lengths, slots.lengths))).any():
+            yield f"{tokens.path(shard, 'slots.npy')}: an image lies outside its text"
+
+
+def _check_images(dataset: Dataset, shard: int) -> Faults:
     """An image's size and the budget decide its grid, and the grid how much is stored."""
-    if not len(encoded):
+    images, encoded, encoding = dataset.stores.images, dataset.stores.encoded, dataset.stores.encoding
+    assert encoding
+    failed, grids = encoded.failures(range(shard, shard + 1)), []
+    # A shard of large pixels was cut up, so the two stores' shards need not be the same.
+    for entry in range(encoded.starts[shard], encoded.starts[shard + 1]):
+        listed, row = images.locate(entry)
+        size = (images.read(listed, "images.arrow")[side][row].as_py() for side in ("width", "height"))
+        grids.append((0, 0, 0) if entry in failed else grid_of(encoding, *size))
+    counts = [tokens_of(encoding, grid) if grid[0] else 0 for grid in grids]
+    for name, wanted in (("grid.npy", grids), ("tokens.npy", counts)):
+        if not np.array_equal(encoded.read(shard, name), wanted):
+            yield f"{encoded.path(shard, name)}: not what the images' sizes and image_max_len give"
+    if encoding.lazy or encoding.encoder == "features":
         return
-    encoding, failed = msgspec.convert(encoded.meta["encoding"], Encoding), encoded.reasons()
-    for at, start in enumerate(encoded.starts[:-1]):
-        listed = images.read(at, "images.arrow").select(["width", "height"]).to_pylist()
-        grids = [
-            (0, 0, 0) if n in failed else grid_of(encoding, **size) for n, size in enumerate(listed, start)
-        ]
-        counts = [tokens_of(encoding, grid) if grid[0] else 0 for grid in grids]
-        for name, wanted in (("grid.npy", grids), ("tokens.npy", counts)):
-            if not np.array_equal(encoded.read(at, name), wanted):
-                yield f"{encoded.path(at, name)}: not what the images' sizes and image_max_len give"
-        if encoding.lazy or encoding.encoder == "features":
-            continue
-        path, values = encoded.path(at, "values.npy"), encoded.ragged(at, "values")
-        if encoding.encoder == "codes":
-            yield from check_ids(path, values.values, encoding.codebook_size)
-        else:
-            counts = [prod(shape_of(encoding, grid)) if grid[0] else 0 for grid in grids]
-        if not np.array_equal(values.lengths, counts):
-            yield f"{path}: an image does not fill its grid"
-    for at in range(len(merged.shards)):
-        size = encoding.codebook_size + merged.meta["merges"]
-        yield from check_ids(merged.path(at, "tokens.npy"), merged.read(at, "tokens.npy"), size)
+    path, values = encoded.path(shard, "values.npy"), encoded.ragged(shard, "values")
+    if encoding.encoder == "codes":
+        yield from check_ids(path, values.values, encoding.codebook_size)
+    else:
+        counts = [prod(shape_of(encoding, grid)) if grid[0] else 0 for grid in grids]
+    if not np.array_equal(values.lengths, counts):
+        yield f"{path}: an image does not fill its grid"
 
 
-def check_plan(dataset: Dataset, sampled: Store, pack: Store) -> Faults:
+def _check_merged(dataset: Dataset, shard: int) -> Faults:
+    merged, size = dataset.stores.merged, dataset.vocabulary.codes + dataset.stores.merges
+    yield from check_ids(merged.path(shard, "tokens.npy"), merged.read(shard, "tokens.npy"), size)
+
+
+def check_plan(dataset: Dataset, workers: Workers) -> Faults:
     """The rows hold every token of every example that fits exactly once, but for what pack.mix changes."""
-    sizes, fits, meta = dataset.layout.sizes(), dataset.pack_array("fits"), pack.meta
-    arrays = {
-        "lengths": sizes.lengths,
-        "spans": sizes.spans.values,
-        "images": sizes.images.values,
-        "images_offsets": sizes.images.offsets,
-        "splits": dataset.stores.record_column("origins.arrow", "split"),
-        "usable": ~np.isin(np.arange(len(sizes.lengths)), list(sizes.reasons)),
-    }
-    for name, wanted in arrays.items():
-        if not np.array_equal(dataset.pack_array(name), wanted):
-            yield f"{pack.folder}/{name}.npy: not what the token and image stores give"
-            return
-    dropped, path = sum(kind["count"] for kind in meta["dropped"]), f"{pack.folder}/{MANIFEST}"
-    yield from check_count(path, "records without a row", int(np.count_nonzero(~fits)), dropped)
+    shared, pack = workers.share(dataset, Dataset.open), dataset.pack
+    if faults := list(filter(None, workers.map(partial(_check_sizes, shared), dataset.stores.shard_groups()))):
+        yield from faults
+        return
+    dropped, path = sum(reason.count for reason in pack.meta.dropped), f"{pack.folder}/{MANIFEST}"
+    yield from check_count(path, "records without a row", int(np.count_nonzero(~pack.array("fits.npy"))), dropped)
     yield from check_lines(pack, "dropped.jsonl", dropped)
-    for at, split in enumerate(SPLITS):
-        rows, stated = pack.ragged(at, "pieces"), meta["splits"][split]
-        members, mixed = fits & (dataset.splits == at), bool(meta["mix"]) and split == "train"
-        yield from _check_rows(dataset, pack.path(at, "pieces.npy"), rows, sizes, members, mixed)
-        yield from check_count(path, f"rows in {split}", len(rows.lengths), stated["rows"])
-        yield from check_count(path, f"tokens in {split}", int(row_lengths(rows).sum()), stated["tokens"])
+    for faults in workers.map(partial(_check_split, shared), range(len(SPLITS))):
+        yield from faults
     for key in ("rows", "tokens"):
-        yield from check_count(path, key, sum(own[key] for own in meta["splits"].values()), meta[key])
-
-    path = f"{str(pack.folder).removesuffix('pack')}metrics.json"
-    if storage.exists(path) and storage.read_bytes(path) != to_json(metrics(dataset, sampled)):
+        total = sum(getattr(split, key) for split in pack.meta.splits.values())
+        yield from check_count(path, key, total, getattr(pack.meta, key))
+    path = f"{dataset.stores.folder}/metrics.json"
+    if storage.exists(path) and storage.read_bytes(path) != to_json(metrics(dataset, statistics(dataset, workers))):
         yield f"{path}: not the figures of the stores beside it"
 
 
-def _check_rows(
-    dataset: Dataset, path: str, rows: Ragged, sizes: Sizes, members: Array, mixed: bool
-) -> Faults:
+def _check_sizes(shared: Shared[Dataset], shards: range) -> str | None:
+    dataset = shared.get()
+    sizes, starts = dataset.layout.sizes(shards), dataset.stores.records.starts
+    records = slice(starts[shards.start], starts[shards.stop])
+    offsets = dataset.image_entries.offsets[records.start : records.stop + 1]
+    images, usable = slice(offsets[0], offsets[-1]), ~np.isin(np.r_[records], list(sizes.failures))
+    for name, span, wanted in (
+        ("lengths", records, sizes.lengths),
+        ("splits", records, sizes.splits),
+        ("usable", records, usable),
+        ("images_offsets", slice(records.start, records.stop + 1), sizes.images.offsets + offsets[0]),
+        ("images", images, sizes.images.values),
+        ("spans", images, sizes.spans.values),
+    ):
+        if not np.array_equal(dataset.pack_array(name)[span], wanted):
+            return f"{dataset.pack.folder}/{name}.npy: not what the token and image stores give"
+    return None
+
+
+def _check_split(shared: Shared[Dataset], split: int) -> list[str]:
+    dataset, name = shared.get(), SPLITS[split]
+    rows, stated, path = dataset.pack.ragged(split, "pieces"), dataset.pack.meta.splits[name], f"{dataset.pack.folder}/{MANIFEST}"
+    return [
+        *_check_rows(dataset, split, rows),
+        *check_count(path, f"rows in {name}", len(rows.lengths), stated.rows),
+        *check_count(path, f"tokens in {name}", int(row_lengths(rows).sum()), stated.tokens),
+    ]
+
+
+def _check_rows(dataset: Dataset, split: int, rows: Ragged) -> Faults:
+    path, lengths = dataset.pack.path(split, "pieces.npy"), dataset.pack_array("lengths")
+    members, mixed = dataset.pack_array("fits") & (dataset.splits == split), dataset.pack.meta.mix and split == TRAIN
     (records, starts, stops), settings = rows.values.T, dataset.settings
     if not np.isin(records, np.flatnonzero(members)).all():
         yield f"{path}: a row holds a record that is dropped, or not of this split"
         return
-    if not ((starts >= 0) & (starts < stops) & (stops <= sizes.lengths[records])).all():
+    if not ((starts >= 0) & (starts < stops) & (stops <= lengths[records])).all():
         yield f"{path}: a piece lies outside its example"
         return
     yield from check_budget(path, row_lengths(rows), "tokens in a row", "pack.max_len", settings.max_len)
 
     # With all examples end to end, pieces and images are stretches of one line.
-    borders = offsets_of(sizes.lengths)
-    starts, stops = starts + borders[records], stops + borders[records]
-    images = sizes.spans.values + np.repeat(borders[:-1], sizes.spans.lengths)[:, None]
+    edges = offsets_of(lengths)
+    starts, stops = starts + edges[records], stops + edges[records]
+    images = dataset.pack_array("spans") + np.repeat(edges[:-1], dataset.image_entries.lengths)[:, None]
     begun = np.searchsorted(images[:, 0], stops)
     if (begun != np.searchsorted(images[:, 1], stops, side="right")).any():
         yield f"{path}: a row ends inside an image"
@@ -180,7 +188,7 @@ def _check_rows(
     yield from check_budget(path, in_rows, "images in a row", "pack.max_images", settings.max_images)
 
     # Each piece starts at its example's start or where another stops, and likewise at the other end.
-    opens, closes = starts == borders[records], stops == borders[records + 1]
+    opens, closes = starts == edges[records], stops == edges[records + 1]
     joined = np.array_equal(np.sort(starts[~opens]), np.sort(stops[~closes]))
     uses = np.bincount(records[opens], minlength=len(members))
     if not joined or not (mixed or np.array_equal(uses, members)):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tokloom.core.config import build_settings, read_config, read_text
@@ -13,6 +14,7 @@ from tokloom.core.terminal import log, program
 from tokloom.files import storage
 from tokloom.runner.fingerprints import PIN, installed_pin
 from tokloom.runner.runner import Runner
+from tokloom.runner.workers import copy_files
 from tokloom.store.store import Meta, Store, StoreWriter
 
 FIRST_PIN = "0.1.0"  # as the first release wrote it, with no digest
@@ -45,12 +47,12 @@ class Run:
             with storage.sole_writer(out), cls.open(settings, out) as run:
                 yield run
 
-    def store(self, name: str, meta: type[Meta] = dict) -> Store[Meta]:  # type: ignore[assignment]
-        """An earlier stage's store, such as `sample/records`, with the type of its metadata."""
+    def store(self, name: str, meta: type[Meta]) -> Store[Meta]:
+        """An earlier stage's store, with the struct of its metadata."""
         return Store(self.out / name, meta)
 
     def writer(self, name: str) -> AbstractContextManager[StoreWriter]:
-        return StoreWriter.replace(self.out / name, name)
+        return StoreWriter.replace(self.out / name, name, partial(copy_files, self.runner))
 
 
 def _check_pin(pin: Path) -> None:

@@ -1,6 +1,8 @@
 """The tokenise stage: each record's text to ids, with a loss mask and a slot for each image."""
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -8,6 +10,9 @@ import numpy as np
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
+from tokloom.dataset.meta import TokeniseMeta
+from tokloom.runner.workers import Workers
+from tokloom.store.manifest import shard_file
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.memory import LARGE_TEXT, text_memory
@@ -31,42 +36,40 @@ CONVERSATION_MEMORY = 250  # and for each of one conversation, which the referen
 
 def tokenise(run: Run) -> str:
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
-    records = run.store("sample/records")
+    records = Store(run.out / "sample/records")
     kinds = np.sum([shard.summary["kinds"] for shard in records.shards], axis=0)
     loadable = checked_tokenizer(run.settings, conversations=bool(kinds[Kind.CONVERSATION]))
     _warn_of_unused(run.settings, kinds)
     shared = within_reach(run.runner, loadable)
 
-    def build(fast: bool) -> None:
+    versions = {name: version(name) for name in ("transformers", "tokenizers")}
+    inputs = {"sample/records": records.digest}
+
+    def build(folder: str, fast: bool) -> None:
         options = Options(max_len, settings.prefix, settings.train_on, fast)
         tasks = (
             Task(
                 [shard.summary["text"], loadable.tokenizer, options],
-                (records.path(at, "records.arrow"), shared, options),
-                *_needs(records, at),
+                (f"{folder}/sample/records/{shard_file(number, 'records.arrow')}", shared, options),
+                *_needs(records, number),
             )
-            for at, shard in enumerate(records.shards)
+            for number, shard in enumerate(records.shards)
         )
         with run.writer("tokenise") as writer:
             for name, content in saved_files(loadable).items():
                 writer.write_file(f"tokenizer/{name}", content)
             for result in run.runner.map(tokenise_shard, tasks, libraries=LIBRARIES):
                 writer.copy_shard(result.shard, result.folder)
-            writer.meta = {
-                "tokenizer": loadable.tokenizer,
-                "name": settings.tokenizer,
-                "text_max_len": max_len,
-                "prefix": settings.prefix,
-                "train_on": settings.train_on,
-                "versions": {name: version(name) for name in ("transformers", "tokenizers")},
-                "inputs": {"sample/records": records.digest},
-            }
+            writer.meta = TokeniseMeta(
+                loadable.tokenizer, settings.tokenizer, max_len, settings.prefix, settings.train_on, versions, inputs
+            )
 
-    fast_or_reference(run.runner, build)
-    return _summary(run, run.store("tokenise"))
+    with Workers.open(run.runner, run.out, [records]) as workers:
+        fast_or_reference(run.runner, partial(build, workers.inputs))
+    return _summary(run, run.store("tokenise", TokeniseMeta))
 
 
-def _needs(records: Store, shard: int) -> tuple[int, str]:
+def _needs(records: Store[None], shard: int) -> tuple[int, str]:
     """A shard's memory and, if it holds a very long record, where that is."""
     size, kinds = records.shards[shard].files["records.arrow"].size, records.shards[shard].summary["kinds"]
     if size <= (LARGE_TEXT // 4 if kinds[Kind.CONVERSATION] else LARGE_TEXT):
@@ -125,14 +128,18 @@ def within_reach(runner: Runner, loadable: Loadable) -> Loadable:
     return loadable._replace(place=runner.cache.path(key))
 
 
-def _summary(run: Run, store: Store) -> str:
-    lengths = np.concatenate([store.ragged(at, "ids").lengths for at in range(len(store.shards))])
+def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
+    tokens, shortest, longest, truncated = 0, sys.maxsize, 0, 0
+    for shard in range(len(store.shards)):
+        lengths = np.diff(store.read(shard, "ids_offsets.npy"))
+        tokens, shortest, longest = tokens + lengths.sum(), min(shortest, lengths.min()), max(longest, lengths.max())
+        truncated += int(np.count_nonzero(store.read(shard, "cut.npy"))) if store.meta.text_max_len else 0
     lines = [
-        f"tokenise: {plural(int(lengths.sum()), 'token')} in {plural(len(lengths), 'record')}, lengths "
-        f"{lengths.min():,} to {lengths.max():,}, mean {lengths.mean():,.1f}; {run.runner.take_tally()}"
+        f"tokenise: {plural(int(tokens), 'token')} in {plural(len(store), 'record')}, lengths "
+        f"{shortest:,} to {longest:,}, mean {tokens / len(store):,.1f}; {run.runner.take_tally()}"
     ]
-    if truncated := np.count_nonzero(store.column("cut")):
-        lines.append(f"  cut {plural(int(truncated), 'record')} at text_max_len {run.settings.text_max_len}")
-    if failed := store.reasons():
+    if truncated:
+        lines.append(f"  cut {plural(truncated, 'record')} at text_max_len {store.meta.text_max_len}")
+    if failed := store.failures():
         lines.append(f"  could not use {len(failed):,}, which pack lists as dropped")
     return "\n".join(lines)

@@ -1,6 +1,7 @@
 """Charts as shares of their frame, so that the page can draw them at any width with text of one size."""
 
 import math
+from collections import Counter
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from tokloom.core.terminal import plural
 from tokloom.report.padding import Cell
-from tokloom.report.plots import FILL_STEP, Plot
+from tokloom.report.plots import Plot
+from tokloom.report.statistics import FILL_STEP
 from tokloom.store.arrays import Array
 
 BARS = 44
@@ -31,13 +33,13 @@ class Chart(NamedTuple):
     levels: tuple[tuple[float, str], ...] = ()
 
 
-def length_chart(lengths: Array, key: str, limit: int | None) -> Chart:
+def length_chart(counted: Counter[int], key: str, limit: int | None) -> Chart:
     """On a logarithmic axis, as lengths span orders of magnitude. A bar's area is its count."""
-    lengths = np.maximum(lengths, 1)
+    lengths = np.maximum(list(counted), 1)
     ends = [int(lengths.min()), int(lengths.max()), *([limit] if limit else [])]
     low, high = min(ends).bit_length() - 1, max(ends).bit_length()
 
-    def place(length: int) -> float:
+    def position(length: int) -> float:
         return (math.log2(length) - low) / (high - low)
 
     # The limit is an edge too, so that no bar lies on both sides of it.
@@ -45,12 +47,13 @@ def length_chart(lengths: Array, key: str, limit: int | None) -> Chart:
     if limit:
         steps[1 + np.abs(steps[1:-1] - limit).argmin()] = limit + 1
     edges = np.unique(steps).tolist()
-    counts = np.bincount(np.searchsorted(edges, lengths, side="right") - 1, minlength=len(edges) - 1)
-    widths = np.diff([place(edge) for edge in edges])
+    bins = np.searchsorted(edges, lengths, side="right") - 1
+    counts = np.bincount(bins, list(counted.values()), len(edges) - 1).astype(np.int64)
+    widths = np.diff([position(edge) for edge in edges])
     heights = counts / widths / (counts / widths).max()
     bars = tuple(
         Bar(
-            place(start),
+            position(start),
             width,
             max(height, 0.015),
             f"{count:,} of {start:,} to {stop - 1:,} tokens",
@@ -60,8 +63,8 @@ def length_chart(lengths: Array, key: str, limit: int | None) -> Chart:
         if count
     )
     powers = range(low, high + 1, math.ceil((high - low) / TICKS))
-    ticks = [(place(2**power), _short(2**power)) for power in powers]
-    return Chart(ticks, bars, (place(limit + 1), f"{key} {limit:,}") if limit else None)
+    ticks = [(position(2**power), _short(2**power)) for power in powers]
+    return Chart(ticks, bars, (position(limit + 1), f"{key} {limit:,}") if limit else None)
 
 
 def _short(count: int) -> str:

@@ -9,6 +9,7 @@ from PIL.Image import Resampling, fromarray
 
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.report.statistics import Statistics, draw
 from tokloom.report.tokens import Word, gap, image_tokens, reference_of, words
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import SPLITS, Origin
@@ -38,41 +39,40 @@ class Exhibit(NamedTuple):
     origin: Origin
     split: str
     length: int
-    learnt: int
+    supervised: int
     cut: int
     images: int
     words: list[tuple[Word, list[int]]]  # each with its ids
     pictures: list[Picture]
 
 
-def exhibits(dataset: Dataset) -> list[Exhibit]:
+def exhibits(dataset: Dataset, counted: Statistics) -> list[Exhibit]:
     """Seeded draws, and the two where a mistake shows first: the most truncated and the longest."""
-    if not len(records := dataset.records):
+    if not counted.drawn:
         return []
-    cut = dataset.stores.tokens.column("cut")[records]
-    extremes = {int(dataset.pack_array("lengths")[records].argmax()): "the longest"}
-    extremes |= {int(cut.argmax()): "the most truncated"} if cut.any() else {}
-    drawn = np.argsort(scramble(records, dataset.pack.meta["seed"]))[:EXAMPLES].tolist()
-    others = [number for number in drawn if number not in extremes][: EXAMPLES - len(extremes)]
+    extremes = {-counted.longest[1]: "the longest"}
+    extremes |= {-counted.most_cut[1]: "the most truncated"} if counted.most_cut[0] else {}
+    drawn = draw(np.concatenate(list(counted.drawn.values())), dataset.pack.meta.seed, EXAMPLES).tolist()
+    others = [record for record in drawn if record not in extremes][: EXAMPLES - len(extremes)]
     stores = dataset.stores
     merges = VisualBPE.load(f"{stores.merged.folder}/merges.json") if stores.merges else None
     chosen = dict.fromkeys(sorted(others), "") | extremes
-    return [_exhibit(dataset, number, why, merges) for number, why in chosen.items()]
+    return [_exhibit(dataset, record, why, merges) for record, why in chosen.items()]
 
 
-def _exhibit(dataset: Dataset, number: int, why: str, merges: VisualBPE | None) -> Exhibit:
-    record, stores = int(dataset.records[number]), dataset.stores
+def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) -> Exhibit:
+    number, stores = int(np.count_nonzero(dataset.pack_array("fits")[:record])), dataset.stores
     length, (shard, at) = int(dataset.pack_array("lengths")[record]), stores.tokens.locate(record)
     if length > 2 * END_TOKENS and not len(dataset.image_entries.entry(record)):
-        ids, labels, learnt = _ends(dataset, record, length)
+        ids, labels, supervised = _ends(dataset, record, length)
         images = []
     else:
         example = dataset.example(record)
         ids, labels, images = example.input_ids, example.labels, example.images
-        learnt = int(np.count_nonzero(labels != IGNORE))
+        supervised = int(np.count_nonzero(labels != IGNORE))
     shown, shift = [], 0
     for word in words(reference_of(dataset), ids, labels, images, WORDS):
-        own = ids[word.start : word.stop].tolist() if word.role in ("learnt", "context") else []
+        own = ids[word.start : word.stop].tolist() if word.role in ("supervised", "context") else []
         if word.role == "gap":
             shift = length - len(ids)
             shown.append((gap(word.start, word.stop + shift), own))
@@ -84,7 +84,7 @@ def _exhibit(dataset: Dataset, number: int, why: str, merges: VisualBPE | None) 
     ]
     split, cut = SPLITS[dataset.splits[record]], int(stores.tokens.read(shard, "cut.npy")[at])
     return Exhibit(
-        number, why, stores.origin(record), split, length, learnt, cut, len(images), shown, pictures
+        number, why, stores.origin(record), split, length, supervised, cut, len(images), shown, pictures
     )
 
 
@@ -127,7 +127,7 @@ def _grid(rows: int, columns: int) -> str:
 
 
 def _outlines(owners: Array) -> str:
-    """The borders between cells of different owners."""
+    """The boundaries between cells of different owners."""
     across = (f"M{x} {y + 1}h1" for y, x in np.argwhere(owners[1:] != owners[:-1]).tolist())
     down = (f"M{x + 1} {y}v1" for y, x in np.argwhere(owners[:, 1:] != owners[:, :-1]).tolist())
     return "".join([*across, *down])

@@ -14,11 +14,12 @@ from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
 from tokloom.packing.plan import plan, widths
+from tokloom.report.statistics import Statistics
 from tokloom.store.arrays import Array, Ragged, offsets_of, scramble
 from tokloom.store.record import SPLITS
 
-# The comparison plans seven times, so it stops at this many examples or rows' worth of tokens.
-SAMPLE_EXAMPLES, SAMPLE_ROWS = 10_000, 1000
+# The comparison plans seven times, so it stops at this many rows' worth of tokens.
+SAMPLE_ROWS = 1000
 DRAWN_ROWS, COLUMNS = 16, 440
 MEANINGS: dict[Strategy, str] = {
     "pad": "one each, padded to its batch's longest",
@@ -64,18 +65,17 @@ class Comparison(NamedTuple):
     packings: list[Packing]
 
 
-def compare(dataset: Dataset) -> Comparison:
+def compare(dataset: Dataset, counted: Statistics) -> Comparison:
     """Plan a seeded sample of the first split that has examples."""
-    splits, lengths = dataset.splits[dataset.records], dataset.pack_array("lengths")
-    split = int(splits.min()) if len(splits) else 0
-    members = dataset.records[splits == split]
-    drawn = members[np.argsort(scramble(members, dataset.pack.meta["seed"]))[:SAMPLE_EXAMPLES]]
+    split, lengths = min(counted.drawn, default=0), dataset.pack_array("lengths")
+    drawn = counted.drawn.get(split, np.empty(0, np.int64))
+    members = sum(count for (_, number), count in counted.placed.items() if number == split)
     # A long document counts for no more than a tenth of the sample, so that it cannot be all of it.
     budget = SAMPLE_ROWS * dataset.settings.max_len
     drawn = np.sort(drawn[offsets_of(np.minimum(lengths[drawn], budget // 10))[:-1] < budget])
     spans = Ragged(dataset.pack_array("spans"), dataset.image_entries.offsets).take(drawn)
     packings = [_packing(dataset, strategy, lengths[drawn], spans) for strategy in MEANINGS]
-    return Comparison(SPLITS[split], len(drawn), len(members), packings)
+    return Comparison(SPLITS[split], len(drawn), members, packings)
 
 
 def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:
@@ -90,7 +90,7 @@ def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged
     )
     rows = Ragged(pieces, offsets)
     filled = row_lengths(rows)
-    padded = widths(filled, strategy, dataset.pack.meta["batch_size"], settings.max_len)
+    padded = widths(filled, strategy, dataset.pack.meta.batch_size, settings.max_len)
     count = min(len(filled), DRAWN_ROWS)
     # A strategy that sorts its rows needs some from all over the plan; `pad` needs whole batches.
     last = count if strategy in ("pad", "fixed") else len(filled)
@@ -114,12 +114,12 @@ def _cells(sketches: Sequence[Sketch], full_width: int) -> Array:
 
     cells = np.zeros((len(sketches), COLUMNS), np.uint8)
     for line, (lengths, images, width) in zip(cells, sketches, strict=True):
-        borders = [column(border) for border in offsets_of(lengths).tolist()]
+        edges = [column(edge) for edge in offsets_of(lengths).tolist()]
         line[: max(column(width), 1)] = Cell.PADDING
-        line[: max(borders[-1], 1)] = Cell.TEXT
+        line[: max(edges[-1], 1)] = Cell.TEXT
         for start, stop in images:
             line[column(start) : column(stop)] = Cell.IMAGE
-        line[[left for left, right in pairwise(borders[1:]) if right - left > 3]] = Cell.BLANK
+        line[[left for left, right in pairwise(edges[1:]) if right - left > 3]] = Cell.BLANK
     return cells
 
 

@@ -1,6 +1,7 @@
 """report.html: one page that needs no script and makes no request."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from tokloom.core.settings import Settings
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
-from tokloom.report.account import LOSSES, fates, text_lengths, warnings
+from tokloom.report.account import LOSSES, fates, metrics, warnings
 from tokloom.report.gallery import exhibits
-from tokloom.report.metrics import metrics
-from tokloom.report.padding import COLUMNS, Comparison
-from tokloom.report.plots import Plot
+from tokloom.report.statistics import Statistics, percentiles
+from tokloom.runner.workers import Shared
+from tokloom.store.manifest import to_json
+from tokloom.report.padding import COLUMNS, Comparison, compare, pictures
+from tokloom.report.plots import Plot, plots
 from tokloom.report.tokens import visible
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS
@@ -29,29 +32,39 @@ CHARACTERS = 400  # of a name, a reason or a parameter
 UNSHOWN = ("data", "runtime")  # these describe a machine, and the page is the same on all
 
 
-def page(
-    dataset: Dataset, sampled: Store, settings: Settings, plots: dict[str, Plot], comparison: Comparison
+def report_files(shared: Shared[Dataset], counted: Statistics, settings: Settings) -> dict[str, bytes]:
+    """The page, the metrics and the plots, by their path in the result."""
+    dataset = shared.get()
+    tables, comparison = plots(dataset, counted), compare(dataset, counted)
+    files = {"metrics.json": to_json(metrics(dataset, counted))}
+    files["report.html"] = _page(dataset, counted, settings, tables, comparison)
+    files |= {f"plots/{name}.csv": plot.csv() for name, plot in tables.items()}
+    drawn = pictures(comparison, dataset.settings.max_len)
+    return files | {f"plots/padding/{name}.png": picture for name, picture in drawn.items()}
+
+
+def _page(
+    dataset: Dataset, counted: Statistics, settings: Settings, tables: dict[str, Plot], comparison: Comparison
 ) -> bytes:
-    stores, usable = dataset.stores, dataset.pack_array("usable")
-    sources, cut = fates(dataset, sampled), stores.tokens.column("cut")
-    text, whole = (text_lengths(dataset) + cut)[usable], dataset.pack_array("lengths")[usable]
+    stores, sources = dataset.stores, fates(dataset, counted)
+    text = _lengths(counted.text_lengths, "text_max_len", settings.text_max_len)
     context = {
         "settings": settings,
-        "figures": metrics(dataset, sampled),
+        "figures": metrics(dataset, counted),
         "packed": dataset.pack.meta,
-        "warnings": warnings(dataset, sampled),
+        "warnings": warnings(dataset, counted),
         "names": [source["source"] for source in sources],
         "sources": _folded(sources),
         "total": _summed(sources, "all sources"),
         "fates": (*SPLITS, *LOSSES),
-        "reasons": {"rejected": sampled.meta["rejected"], "dropped": dataset.pack.meta["dropped"]},
-        "text": _lengths(text, "text_max_len", settings.text_max_len) | {"cut": int(cut.sum())},
-        "whole": _lengths(whole, "pack.max_len", dataset.settings.max_len),
-        "fill": charts.fill_chart(plots["fill"]),
+        "reasons": {"rejected": stores.sample.meta.rejected, "dropped": dataset.pack.meta.dropped},
+        "text": text | {"cut": counted.totals["cut"]},
+        "whole": _lengths(counted.lengths, "pack.max_len", dataset.settings.max_len),
+        "fill": charts.fill_chart(tables["fill"]),
         "comparison": comparison,
-        "exhibits": exhibits(dataset),
+        "exhibits": exhibits(dataset, counted),
         "merged": stores.merged.meta,
-        "curve": charts.merge_chart(plots["merges"]) if len(plots["merges"].points) > 1 else None,
+        "curve": charts.merge_chart(tables["merges"]) if len(tables["merges"].points) > 1 else None,
         "made_with": dict(_made_with(dataset)),
         "parameters": _parameters(settings),
     }
@@ -87,18 +100,18 @@ def _folded(sources: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [*ordered[:LISTED], _summed(ordered[LISTED:], plural(len(ordered) - LISTED, "other source"))]
 
 
-def _lengths(lengths: Array, key: str, limit: int | None) -> dict[str, Any]:
-    marks = np.percentile(lengths, (0, 50, 99, 100), method="inverted_cdf").tolist()
+def _lengths(lengths: Counter[int], key: str, limit: int | None) -> dict[str, Any]:
+    marks = percentiles(lengths, [0, 0.5, 0.99, 1])
     return {
         "chart": charts.length_chart(lengths, key, limit),
         "marks": dict(zip(("shortest", "median", "99th percentile", "longest"), marks, strict=True)),
-        "over": int(np.count_nonzero(lengths > limit)) if limit else 0,
+        "over": sum(count for length, count in lengths.items() if limit and length > limit),
     }
 
 
 def _made_with(dataset: Dataset) -> Iterator[tuple[str, object]]:
     stores, vocabulary = dataset.stores, dataset.vocabulary
-    yield "tokenizer", _portable(stores.tokens.meta["name"])
+    yield "tokenizer", _portable(stores.tokens.meta.name)
     yield "its SHA-256", stores.tokenizer.sha256[:16]
     yield "its ids", f"{vocabulary.text_size:,}"
     yield "all ids", f"{vocabulary.size:,}"
@@ -113,7 +126,7 @@ def _made_with(dataset: Dataset) -> Iterator[tuple[str, object]]:
     if stores.encoding and stores.encoding.model:
         yield "image model", stores.encoding.model
     yield "tokloom", __version__
-    yield from (stores.tokens.meta["versions"] | stores.encoded.meta["versions"]).items()
+    yield from (stores.tokens.meta.versions | stores.encoded.meta.versions).items()
 
 
 def _parameters(settings: Settings) -> dict[str, dict[str, str]]:

@@ -1,15 +1,15 @@
 """The tables behind the charts, which `dvc plots` reads as CSV."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from tokloom.dataset.examples import Dataset
-from tokloom.dataset.rows import row_lengths
+from tokloom.report.statistics import FILL_STEP, Statistics, percentiles
 from tokloom.store.arrays import Array
 
 BINS = 48
-FILL_STEP = 5
 
 
 class Plot(NamedTuple):
@@ -21,26 +21,23 @@ class Plot(NamedTuple):
         return "".join(f"{x},{y}\n" for x, y in [(self.x, self.y), *self.points]).encode()
 
 
-def plots(dataset: Dataset) -> dict[str, Plot]:
+def plots(dataset: Dataset, counted: Statistics) -> dict[str, Plot]:
     """A histogram's point is where a bin starts, and its count. No plot is empty, which DVC would refuse."""
-    lengths = dataset.pack_array("lengths")[dataset.pack_array("usable")]
-    filled = [row_lengths(dataset.pack.ragged(at, "pieces")) for at in range(len(dataset.pack.shards))]
-    steps = np.concatenate(filled) * 100 // dataset.settings.max_len // FILL_STEP
-    rows = np.bincount(steps, minlength=100 // FILL_STEP + 1).tolist()
-    curve = dataset.stores.merged.meta.get("curve") or [(0, _tokens_per_image(dataset))]
+    fills = [(step * FILL_STEP, counted.fills[step]) for step in range(100 // FILL_STEP + 1)]
+    curve = dataset.stores.merged.meta.curve or [(0, _tokens_per_image(dataset))]
     return {
-        "lengths": Plot("tokens", "examples", _histogram(lengths)),
-        "fill": Plot("percent_full", "rows", [(at * FILL_STEP, count) for at, count in enumerate(rows)]),
-        "merges": Plot("merges", "tokens_per_image", [(at, tokens) for at, tokens in curve]),
+        "lengths": Plot("tokens", "examples", _histogram(counted.lengths)),
+        "fill": Plot("percent_full", "rows", list(fills)),
+        "merges": Plot("merges", "tokens_per_image", curve),
     }
 
 
-def _histogram(lengths: Array) -> list[tuple[int, float]]:
+def _histogram(lengths: Counter[int]) -> list[tuple[int, float]]:
     """Bins are a power of two wide, so that runs share edges. The last also takes any outliers."""
-    top = min(int(lengths.max()), 2 * int(np.percentile(lengths, 99)))
+    top = min(max(lengths), 2 * percentiles(lengths, [0.99])[0])
     width = 1 << (top // BINS).bit_length()
-    counts = np.bincount(np.minimum(lengths, top) // width).tolist()
-    return [(at * width, count) for at, count in enumerate(counts)]
+    counts = np.bincount(np.minimum(list(lengths), top) // width, list(lengths.values()))
+    return [(at * width, int(count)) for at, count in enumerate(counts)]
 
 
 def _tokens_per_image(dataset: Dataset) -> float:

@@ -9,7 +9,7 @@ from tokloom.core.terminal import plural, printable
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.store.arrays import Array
 
-Role = Literal["learnt", "context", "image", "gap"]
+Role = Literal["supervised", "context", "image", "gap"]
 
 CHARACTER_TOKENS = 4  # a character has at most four bytes
 WORD_CHARACTERS = 120
@@ -60,11 +60,11 @@ def _words(
     while start < end:
         if image := images.get(start):
             before = stop = image.stop
-            learnt = "" if labels[stop - 1] == IGNORE else ", supervised"
-            yield Word(start, stop, "image", f"image, {plural(stop - start, 'token')}{learnt}")
+            supervised = "" if labels[stop - 1] == IGNORE else ", supervised"
+            yield Word(start, stop, "image", f"image, {plural(stop - start, 'token')}{supervised}")
         else:
             stop, text = _character(reference, ids[before:start].tolist(), ids, start, end)
-            role: Role = "context" if labels[stop - 1] == IGNORE else "learnt"
+            role: Role = "context" if labels[stop - 1] == IGNORE else "supervised"
             yield Word(start, stop, role, visible(text[:WORD_CHARACTERS]))
             before = start
         start = stop
@@ -89,11 +89,8 @@ def visible(text: str) -> str:
 
 
 def token_name(dataset: Dataset, token: int) -> str:
-    return dataset.visual_name(token) or vocabulary_entry(reference_of(dataset), token)
-
-
-def vocabulary_entry(reference: Any, token: int) -> str:
-    return visible((reference and reference.id_to_token(token)) or f"<{token}>")
+    reference = reference_of(dataset)
+    return dataset.visual_name(token) or visible((reference and reference.id_to_token(token)) or f"<{token}>")
 
 
 def image_tokens(dataset: Dataset, ids: Array) -> str:

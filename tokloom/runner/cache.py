@@ -49,6 +49,7 @@ class Cache:
     def __init__(self, folder: storage.Location) -> None:
         # A folder of its own, so that its lock is never that of an output, whatever the user names.
         self.folder = f"{storage.absolute(folder)}/shards"
+        self.scratch = f"{storage.absolute(folder)}/.tokloom-parts"  # for files between a cluster's workers
 
     def path(self, key: str) -> str:
         return f"{self.folder}/{key}"
@@ -99,6 +100,8 @@ class Cache:
         with storage.locked(self.folder) as alone:
             if not alone:
                 return None
+            if not storage.is_url(self.folder):  # there another run may be using it
+                storage.remove_scratch(self.scratch)
             entries = sorted(self._entries(), key=lambda entry: entry.used)
             total, removed = sum(sum(entry.sizes.values()) for entry in entries), 0
             for entry in entries:

@@ -16,7 +16,7 @@ from tokloom.pipeline.tokenise import tokenise
 from tokloom.pipeline.vbpe import vbpe
 from tokloom.store.manifest import MANIFEST, Manifest, seal, to_json
 from tokloom.store.publish import INNER_STORES, publish, refuse_foreign, staging, written_files
-from tokloom.store.store import describe
+from tokloom.store.store import Store, file_entry
 
 STAGES: tuple[Callable[[Run], str], ...] = (sample, tokenise, encode, vbpe, pack, export, report)
 TENSORS = ("text_input_ids", "text_attention_mask", "img_tokens", "img_lengths", "img_grids", "splits")
@@ -46,10 +46,9 @@ def _write_top(run: Run) -> None:
     settings = msgspec.to_builtins(run.settings)
     del settings["runtime"]  # which must not change a byte
     (run.out / "config.json").write_bytes(to_json(settings))
-    source = run.store("export/tensors" if run.settings.save_tensors else "export")
-    arrays = {name: file for name, file in source.manifest.files.items() if name.endswith(".npy")}
+    source = Store(run.out / ("export/tensors" if run.settings.save_tensors else "export")).manifest
+    arrays = {name: file for name, file in source.files.items() if name.endswith(".npy")}
     for name in arrays:
-        storage.copy(f"{source.folder}/{name}", run.out / name)
-    listed = {"config.json": describe(run.out / "config.json"), **arrays}
-    manifest = Manifest(source.manifest.format_version, "run", source.meta, listed, [])
-    (run.out / MANIFEST).write_bytes(seal(manifest))
+        storage.copy(run.out / source.kind / name, run.out / name)
+    listed = {"config.json": file_entry(run.out / "config.json"), **arrays}
+    (run.out / MANIFEST).write_bytes(seal(Manifest(source.format_version, "run", source.meta, listed, [])))

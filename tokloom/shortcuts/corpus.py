@@ -1,80 +1,75 @@
-"""A text corpus in one pass: the stages' own functions, a shard at a time, with no copy of the text."""
+"""`tokloom tokenise`: a text corpus in one pass, from the same settings and functions as the stages.
+
+The stages keep a copy of the text between `sample` and `tokenise`. Here one worker reads a piece and
+tokenises it at once, and the export takes the ids straight from the work cache.
+"""
 
 import glob
-import math
 import os
 import re
-from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tokloom.core.errors import UserError
-from tokloom.core.settings import Compression, SampleSettings, SourceSettings
+from tokloom.core.settings import Settings, SourceSettings
 from tokloom.core.terminal import log
-from tokloom.curation.choice import (
-    leak_warning,
-    leaks,
-    merged_splits,
-    own_splits,
-    splits_by_share,
-    text_hashes,
-)
-from tokloom.curation.survey import source_pieces
-from tokloom.export.documents import by_split
-from tokloom.export.streams import STREAM_FORMATS, StreamWriter, stream_dtype
-from tokloom.export.tables import DOCUMENTS, TableWriter
+from tokloom.curation.choice import leak_warning, leaks, merged_splits, own_splits, splits_by_share
+from tokloom.export.documents import Documents
+from tokloom.export.formats import DOCUMENT_FORMATS
+from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
 from tokloom.pipeline.tokenise import LIBRARIES, within_reach
 from tokloom.runner.fingerprints import version
-from tokloom.runner.memory import text_memory
-from tokloom.runner.runner import Output, Result, Runner, Task
+from tokloom.runner.runner import Runner
+from tokloom.runner.workers import Workers
+from tokloom.shortcuts.corpus_shard import tokenise_piece
+from tokloom.sources.mapping import Mapped, map_pieces
 from tokloom.sources.origins import Numbering
-from tokloom.sources.source import Piece, Source, open_source, read
-from tokloom.store.arrays import Ragged
+from tokloom.sources.source import Source, open_source
 from tokloom.store.ledger import Ledger, origin_at
+from tokloom.store.record import SPLITS
 from tokloom.store.store import StoreWriter
-from tokloom.text.documents import BATCH_SIZE, tokenise_texts
+from tokloom.store.tables import take
+from tokloom.text.documents import BATCH_SIZE
+from tokloom.text.resolve import FLAGS, resolve
 from tokloom.text.tokenizer import Loadable, saved_files
 
 
 @dataclass(frozen=True)
-class Job:
+class Corpus:
+    """Settings with their source and tokenizer opened."""
+
+    settings: Settings
     source: Source
     loadable: Loadable
-    tokenizer_name: str
-    append_eos: bool = True
-    sample: SampleSettings = field(default_factory=SampleSettings)
-    seed: int = 42
-    output_format: str = "arrow"
-    compression: Compression = "none"
-    max_seq_length: int = 2048
-    chunk_size: int = 10_000
     # These two never change a byte.
     batch_size: int = BATCH_SIZE
     files_per_shard: int | None = None
+
+    @classmethod
+    def open(cls, settings: Settings, runner: Runner | None = None) -> "Corpus":
+        limit = settings.runtime.max_memory_gb
+        source = open_source(settings.sources[0], settings.data, text_only=True, max_memory_gb=limit)
+        return cls(settings, source, resolve(settings.tokenise, FLAGS))
 
     @property
     def eos(self) -> int | None:
         """The id to append to each document, if any."""
         tokenizer = self.loadable.tokenizer
-        if not self.append_eos or tokenizer.adds_own_eos:
+        if not self.settings.pack.append_eos or tokenizer.adds_own_eos:
             return None
         return tokenizer.need_eos("--eos-token", "pass --no-append-eos")
 
-
-class Step(NamedTuple):
-    """What one finished shard adds."""
-
-    documents: int
-    tokens: int
-    bytes: int
-    result: Result
+    def shards(self, runner: Runner, fast: bool) -> Iterator[Mapped]:
+        loadable = within_reach(runner, self.loadable)
+        key, args = [loadable.tokenizer, self.eos, fast], (loadable, self.eos, fast, self.batch_size)
+        with runner.reading(self.source.reader_memory, in_workers=False):
+            yield from map_pieces(
+                runner, self.source, tokenise_piece, key, args, libraries=LIBRARIES, max_files=self.files_per_shard
+            )
 
 
 def split_location(location: str) -> tuple[str, str]:
@@ -83,142 +78,70 @@ def split_location(location: str) -> tuple[str, str]:
         if not storage.exists(location):
             raise UserError(f"{location}: no such file or folder")
         whole = storage.absolute(location)
-        system, inner = storage.filesystem(whole) if storage.is_url(whole) else (os.path, whole)
         folder, _, name = whole.rpartition("/")
-        return (whole, ".") if system.isdir(inner) else (folder or "/", name)
+        is_folder = storage.size(whole) is None if storage.is_url(whole) else os.path.isdir(whole)
+        return (whole, ".") if is_folder else (folder or "/", name)
     fixed = re.split(r"[*?\[]", location)[0]
     folder = fixed[: fixed.rfind("/") + 1]
     return storage.absolute(folder or "."), location[len(folder) :]
 
 
-def open_corpus(location: str, settings: SourceSettings, max_memory_gb: float = math.inf) -> Source:
+def open_corpus(location: str, settings: SourceSettings) -> Source:
     """The text at a file, folder or glob. `settings.path` is not used."""
     data, path = split_location(location)
-    return open_source(replace(settings, path=path), data, text_only=True, max_memory_gb=max_memory_gb)
+    return open_source(replace(settings, path=path), data, text_only=True)
 
 
-def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool, batch_size: int) -> Output:
-    rows = read(piece)
-    ids, _, notes = tokenise_texts(loadable, rows["text"].to_pylist(), fast=fast, batch_size=batch_size)
-    if eos is not None:
-        ids = ids.append(eos, np.ones(len(rows), bool))
-    described = {
-        "rows.arrow": rows.select(["file", "line", "split", "error"]),
-        "keys.npy": text_hashes(rows)[:, 0],
-    }
-    return Output(len(rows), ids.files("ids") | described, notes=tuple(notes))
+def write_corpus(corpus: Corpus, runner: Runner, writer: StoreWriter, fast: bool, advance: Callable[[Mapped], None]) -> None:
+    """Fill a store with the corpus in its export format. `advance` is told of each finished shard."""
+    settings, tokenizer = corpus.settings, corpus.loadable.tokenizer
+    sample, numbering, listing = settings.sample, Numbering(corpus.source.name), writer.folder / "rejected.jsonl"
+    count = moved = 0
 
+    def documents() -> Iterator[Documents]:
+        nonlocal count, moved
+        for piece, result in corpus.shards(runner, fast):
+            rows = result.read("rows.arrow")
+            splits = own = own_splits(rows)
+            if sample.val_share or sample.test_share:
+                drawn = splits_by_share(result.read("keys.npy"), settings.seed, sample.val_share, sample.test_share)
+                splits = merged_splits(own, drawn, sample)
+            origins, valid = numbering.origins(rows, piece.first_line, splits), np.ones(len(rows), bool)
+            for row, reason in result.shard.summary["errors"]:
+                valid[row] = False
+                rejected.add(origin_at(origins, row), reason)
+            count, moved = count + len(rows), moved + leaks(own[valid], splits[valid])
+            for number in np.unique(splits[valid]).tolist():
+                members = np.flatnonzero(valid & (splits == number))
+                chosen = origins if len(members) == len(rows) else take(origins, members)
+                yield Documents(SPLITS[number], result.folder, members, chosen)
+            advance(Mapped(piece, result))
 
-def _shards(job: Job, runner: Runner, fast: bool) -> Iterator[tuple[Piece, Result]]:
-    loadable, waiting = within_reach(runner, job.loadable), deque[Piece]()
-
-    def tasks() -> Iterator[Task]:
-        for piece in source_pieces(runner, job.source, job.files_per_shard):
-            waiting.append(piece)
-            key = [piece.digest, loadable.tokenizer, job.eos, fast]
-            yield Task(
-                key,
-                (piece, loadable, job.eos, fast, job.batch_size),
-                text_memory(piece.size),
-                piece.oversized,
-            )
-
-    with runner.reading(job.source.reader_memory, in_workers=False):
-        for result in runner.map(tokenise_piece, tasks(), libraries=LIBRARIES):
-            yield waiting.popleft(), result
-
-
-class _Splits:
-    """A writer for each split, opened when its first document comes."""
-
-    def __init__(self, job: Job, folder: Path) -> None:
-        self._job, self._folder = job, folder
-        self._writers: dict[str, StreamWriter | TableWriter] = {}
-        self.counts: dict[str, Counter[str]] = {}
-
-    def add(self, split: str, documents: Ragged, origins: pa.Table) -> None:
-        job, form = self._job, self._job.output_format
-        if split not in self._writers:
-            self.counts[split] = Counter()
-            self._writers[split] = (
-                StreamWriter(self._folder, split, form, job.loadable.tokenizer.vocab_size)
-                if form in STREAM_FORMATS
-                else TableWriter(self._folder, split, form, DOCUMENTS, job.compression, job.chunk_size)
-            )
-        writer = self._writers[split]
-        if isinstance(writer, StreamWriter):
-            writer.add(documents, origins)
-        else:
-            writer.add_documents(documents, origins, job.max_seq_length)
-        self.counts[split].update(documents=len(origins), tokens=len(documents.values))
-
-    def close(self) -> list[str]:
-        return [name for writer in self._writers.values() for name in writer.close()]
-
-
-def write_corpus(job: Job, runner: Runner, folder: Path, fast: bool, advance: Callable[[Step], None]) -> None:
-    """Make `folder` a store of the corpus in its output format."""
-    shares, numbering = (job.sample.val_share, job.sample.test_share), Numbering(job.source.name)
-    with StoreWriter.create(folder, "corpus") as store, open(folder / "rejected.jsonl", "wb") as listing:
-        splits, rejected, count = _Splits(job, folder), Ledger(listing), 0
-        moved = 0
-        for piece, result in _shards(job, runner, fast):
-            rows, ids = (
-                result.read("rows.arrow"),
-                Ragged(result.read("ids.npy"), result.read("ids_offsets.npy")),
-            )
-            chosen = own = own_splits(rows)
-            if any(shares):
-                drawn = splits_by_share(result.read("keys.npy"), job.seed, *shares)
-                chosen = merged_splits(own, drawn, job.sample)
-            origins, errors = numbering.origins(rows, piece.first_line, chosen), rows["error"].to_pylist()
-            sound = np.array([error is None for error in errors], bool)
-            for row in np.flatnonzero(~sound).tolist():
-                rejected.add(origin_at(origins, row), errors[row])
-            for part in by_split(ids, origins, sound):
-                splits.add(*part)
-            count, moved = count + len(rows), moved + leaks(own[sound], chosen[sound])
-            advance(Step(int(sound.sum()), int(ids.lengths[sound].sum()), piece.progress, result))
-        listing.close()
-        names = splits.close()
-        rejected.check_share(len(rejected), count, job.sample.max_rejected, "--max-rejected")
-        if count == len(rejected):
-            raise UserError(
-                f"{job.source.name}: holds no documents; name a file that has some{rejected.listing()}"
-            )
-        if moved:
-            log.warning(leak_warning(moved, "--own-splits replace", "leave that flag out to hold them out"))
-        if not rejected:
-            (folder / "rejected.jsonl").unlink()
-        for name in [*names, *(["rejected.jsonl"] if rejected else [])]:
-            store.adopt_file(name)
-        for name, content in saved_files(job.loadable).items():
-            store.write_file(f"tokenizer/{name}", content)
-        store.meta = _described(job) | {
-            "records": {"read": count, "kept": count - len(rejected), "rejected": len(rejected)},
-            "rejected": rejected.reasons,
-            "splits": splits.counts,
-        }
-
-
-def _described(job: Job) -> dict[str, Any]:
-    tokenizer, form = job.loadable.tokenizer, job.output_format
-    layout = (
-        {"dtype": stream_dtype(form, tokenizer.vocab_size).name}
-        if form in STREAM_FORMATS
-        else {"max_seq_length": job.max_seq_length, "compression": job.compression}
+    with open(listing, "wb") as file, Workers.open(runner, writer.folder, [], corpus.source.size) as workers:
+        rejected, form = Ledger(file), DOCUMENT_FORMATS[settings.export.formats[0]]
+        written = form.write_documents(documents(), tokenizer.vocab_size, settings, workers, writer)
+    rejected.check_share(len(rejected), count, sample.max_rejected, "--max-rejected")
+    if count == len(rejected):
+        raise UserError(f"{corpus.source.name}: holds no documents; name a file that has some{rejected.listing()}")
+    if moved:
+        log.warning(leak_warning(moved, "--own-splits replace", "leave that flag out to hold them out"))
+    if rejected:
+        writer.adopt_file(listing.name)
+    else:
+        listing.unlink()
+    for name, content in saved_files(corpus.loadable).items():
+        writer.write_file(f"tokenizer/{name}", content)
+    records = {"read": count, "kept": count - len(rejected), "rejected": len(rejected)}
+    writer.meta = CorpusMeta(
+        **asdict(replace(written, records=records)),
+        name=settings.tokenise.tokenizer,
+        tokenizer=tokenizer,
+        appended_eos=corpus.eos,
+        val_share=sample.val_share,
+        test_share=sample.test_share,
+        own_splits=sample.own_splits,
+        seed=settings.seed,
+        found=corpus.source.found,
+        versions={name: version(name) for name in ("transformers", "tokenizers")},
+        rejected=rejected.reasons,
     )
-    return {
-        "format": form,
-        **layout,
-        "vocab_size": tokenizer.vocab_size,
-        "name": job.tokenizer_name,
-        "tokenizer": tokenizer,
-        "appended_eos": job.eos,
-        "val_share": job.sample.val_share,
-        "test_share": job.sample.test_share,
-        "own_splits": job.sample.own_splits,
-        "seed": job.seed,
-        "found": job.source.found,
-        "versions": {name: version(name) for name in ("transformers", "tokenizers")},
-    }

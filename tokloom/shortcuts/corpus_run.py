@@ -13,7 +13,10 @@ from tokloom.curation.survey import unchanged
 from tokloom.files import storage
 from tokloom.pipeline.tokenise import fast_or_reference
 from tokloom.runner.runner import Runner, Tally
-from tokloom.shortcuts.corpus import Job, Step, write_corpus
+from tokloom.shortcuts.corpus import Corpus, write_corpus
+from tokloom.export.meta import CorpusMeta
+from tokloom.sources.mapping import Mapped
+from tokloom.store.store import Store, StoreWriter
 from tokloom.shortcuts.status import STATUS, Status, StatusFile, read_status
 from tokloom.store.manifest import MANIFEST, Manifest, read_manifest
 from tokloom.store.publish import STATE, publish, refuse_foreign, staging, written_files
@@ -26,46 +29,38 @@ class Checkpoints(NamedTuple):
 
 
 def tokenise_corpus(
-    job: Job,
-    out: str,
-    runtime: RuntimeSettings,
-    checkpoints: Checkpoints,
-    status: Status,
-    show: Callable[[Status], None],
-) -> tuple[Manifest, Tally]:
+    corpus: Corpus, out: str, checkpoints: Checkpoints, status: Status, show: Callable[[Status], None]
+) -> tuple[CorpusMeta, Tally]:
     """Write the corpus into `out`, a folder or a URL. An earlier result stays until the new one is whole."""
     out = storage.absolute(out)
     with ExitStack() as stack:
         stack.enter_context(storage.sole_writer(out))
         _refuse_running(out)
         refuse_foreign(out, {MANIFEST} - written_files(out, "corpus"))
-        building = stack.enter_context(staging(out))
         stack.callback(storage.remove_scratch, passing := f"{out}/{STATE}/scratch")
         work = (checkpoints.folder or f"{out}/{STATE}/checkpoints") if checkpoints.keep else passing
-        folders = [out, *([checkpoints.folder] if checkpoints.folder else [])]
-        board = stack.enter_context(StatusFile(folders, status))
+        board = stack.enter_context(StatusFile([out, *filter(None, [checkpoints.folder])], status))
         # Checkpoints are not held to a size limit: resuming needs them all.
-        runtime = replace(runtime, work_dir=work, work_max_gb=math.inf)
-        runner = Runner(runtime, reuse=checkpoints.resume, keep=checkpoints.keep, progress=False)
-        used: set[str] = set()
+        runtime = replace(corpus.settings.runtime, work_dir=work, work_max_gb=math.inf)
+        runner, used = Runner(runtime, reuse=checkpoints.resume, progress=False), set[str]()
 
-        def advance(step: Step) -> None:
-            used.add(step.result.key)
-            board.advance(step.documents, step.tokens, step.bytes, step.result.reused)
+        def advance(shard: Mapped) -> None:
+            result, summary = shard.result, shard.result.shard.summary
+            used.add(result.key)
+            documents = result.shard.entries - len(summary["errors"])
+            board.advance(documents, summary["tokens"], shard.piece.progress, result.reused)
             show(status)
 
         def attempt(fast: bool) -> None:
             board.restart()
-            storage.remove_scratch(building)
-            write_corpus(job, runner, building, fast, advance)
+            with StoreWriter.replace(out, "corpus") as writer, unchanged([corpus.source]):
+                write_corpus(corpus, runner, writer, fast, advance)
 
-        with runner, unchanged([job.source]):
+        with runner:
             fast_or_reference(runner, attempt)
-        manifest = read_manifest(building)
-        publish(building, out, "corpus")
         if not checkpoints.folder:
             runner.cache.trim(0, keep=used)
-    return manifest, runner.take_tally()
+    return Store(out, CorpusMeta).meta, runner.take_tally()
 
 
 def _refuse_running(out: str) -> None:

@@ -23,6 +23,11 @@ class Reason(Struct, frozen=True):
     first: str
 
 
+def listing(reasons: list[Reason]) -> str:
+    """The commonest reasons, each on a new indented line."""
+    return "".join(f"\n  {reason.count:,} like {reason.first}" for reason in reasons[:5])
+
+
 class Ledger:
     """Writes rejected.jsonl or dropped.jsonl, and remembers only the count and first case of each kind."""
 
@@ -47,8 +52,7 @@ class Ledger:
         return [Reason(kind, count, self._first[kind]) for kind, count in self._counts.most_common()]
 
     def listing(self) -> str:
-        """The commonest reasons, each on a new indented line."""
-        return "".join(f"\n  {row.count:,} like {row.first}" for row in self.reasons[:5])
+        return listing(self.reasons)
 
     def check_share(self, bad: int, read: int, limit: float, key: str) -> None:
         if bad > limit * read:

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import get_args
 
 import msgspec
+from msgspec import Struct
 
 from tokloom.core.errors import DamagedError, UserError
 from tokloom.core.settings import Strategy
@@ -42,6 +43,18 @@ REPORT_FILES = (
 )
 _ENTRANCE = f"pack/{MANIFEST}"  # the first file that a reader of a pipeline's result opens
 _HEAD = re.compile(rb'\{\n  "format_version": \d+,\n  "kind": "([\w/]+)",\n  "meta": ')
+
+
+class ExportMeta(Struct, frozen=True):
+    """What the manifest of `export/` says."""
+
+    tensors: bool
+    formats: list[str]
+    inputs: dict[str, str]
+
+    @property
+    def stores(self) -> tuple[str, ...]:
+        return (*self.formats, *(["tensors"] if self.tensors else []))
 
 
 @contextmanager
@@ -131,16 +144,12 @@ def _store_files(folder: str, kind: str) -> set[str]:
         with suppress(DamagedError):  # then its list is not to be trusted
             manifest = read_manifest(folder)
             names.update(manifest.all_files())
-            inner = _exports(manifest) if kind == "export" else inner
+            inner = msgspec.convert(manifest.meta, ExportMeta).stores if kind == "export" else inner
             names.update(f"{name}/{MANIFEST}" for name in inner)
     for name in inner:
         own = _store_files(f"{folder}/{name}", name if kind == "run" else f"{kind}/{name}")
         names.update(f"{name}/{path}" for path in own)
     return names
-
-
-def _exports(manifest: Manifest) -> tuple[str, ...]:
-    return (*manifest.meta["formats"], *(["tensors"] if manifest.meta["tensors"] else []))
 
 
 def _journal(folder: Location, kind: str) -> str:

@@ -1,4 +1,10 @@
-"""The store: a folder of shards, and a manifest that is written last."""
+"""The store: a folder of shards, and a manifest that is written last. docs/format.md has the layout.
+
+    with StoreWriter.replace(folder, "tokenise") as writer:
+        writer.write_shard(len(texts), ids.files("ids"))
+        writer.meta = TokeniseMeta(...)
+    first = Store(folder, TokeniseMeta).entry(0, "ids")
+"""
 
 import bisect
 import hashlib
@@ -6,15 +12,16 @@ import io
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeAlias, overload
+from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar, overload
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-from typing_extensions import TypeVar
+from msgspec import Struct
 
 from tokloom.core.errors import DamagedError, TokloomError, UserError, first_line
 from tokloom.files import storage
@@ -36,7 +43,8 @@ MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count 
 SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
 
-Meta = TypeVar("Meta", default=Any)
+Meta = TypeVar("Meta")
+Copier: TypeAlias = Callable[[list[tuple[str, Path, int]]], None]
 # An array for a .npy file, a table for an .arrow file, or any file's bytes.
 Content: TypeAlias = Array | pa.Table | bytes
 
@@ -55,7 +63,13 @@ def serialise(content: Content) -> tuple[bytes, File]:
     return content, File(hashlib.sha256(content).hexdigest(), len(content))
 
 
-def describe(path: Path) -> File:
+def write_files(folder: str, contents: Mapping[str, Content]) -> None:
+    """Files outside any store, for `read_file`."""
+    for name, content in contents.items():
+        storage.write_bytes(f"{folder}/{name}", serialise(content)[0])
+
+
+def file_entry(path: Path) -> File:
     """The manifest's entry for a file that is already written."""
     digest, size = storage.sha256(path), path.stat().st_size
     if path.suffix != ".npy":
@@ -109,10 +123,11 @@ class Store(Generic[Meta]):
     """
 
     @overload
-    def __init__(self: "Store[dict[str, Any]]", folder: Location) -> None: ...
+    def __init__(self: "Store[None]", folder: Location) -> None: ...
     @overload
     def __init__(self, folder: Location, meta: type[Meta]) -> None: ...
-    def __init__(self, folder: Location, meta: Any = Any) -> None:
+    def __init__(self, folder: Location, meta: Any = None) -> None:
+        """`meta` is the struct of its metadata, where that is wanted."""
         self.folder = folder
         self._revision = storage.revision(f"{folder}/{MANIFEST}")
         self._opened_at = time.time_ns() - CLOCK_TICK
@@ -120,7 +135,7 @@ class Store(Generic[Meta]):
         with suppress(OSError):
             self._opened_at = max(self._opened_at, os.stat(f"{folder}/{MANIFEST}").st_ctime_ns)
         try:
-            self.meta: Meta = msgspec.convert(self.manifest.meta, meta)
+            self.meta: Meta = meta and msgspec.convert(self.manifest.meta, meta)
         except msgspec.ValidationError as error:
             raise _damaged(f"{folder}/{MANIFEST}", str(error)) from error
         self.shards = self.manifest.shards
@@ -138,7 +153,7 @@ class Store(Generic[Meta]):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_open": OrderedDict()}
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Names this store's whole content."""
         return hashlib.sha256(seal(self.manifest)).hexdigest()
@@ -159,6 +174,10 @@ class Store(Generic[Meta]):
         """A .npy file that belongs to no shard."""
         array: Array = self._content(name, self.manifest.files.get(name))
         return array
+
+    def table(self, name: str) -> pa.Table:
+        """An Arrow stream that belongs to no shard."""
+        return self._content(name, self.manifest.files.get(name))
 
     def text(self, name: str) -> str:
         """A text file that belongs to no shard."""
@@ -187,6 +206,9 @@ class Store(Generic[Meta]):
     def _bytes(self, name: str, listed: File | None) -> Any:
         if listed is None:
             raise self._changed(name, "the manifest does not list it")
+        if storage.is_url(self.folder):
+            with self.open(name) as file:
+                return file.read()
         try:
             data, status = _map(f"{self.folder}/{name}")
         except (FileNotFoundError, NotADirectoryError):
@@ -232,13 +254,18 @@ class Store(Generic[Meta]):
         parts = [self.read(shard, f"{name}.npy") for shard in range(len(self.shards))]
         return np.concatenate(parts) if parts else np.empty(0, np.int64)
 
-    def reasons(self) -> dict[int, str]:
+    def failures(self, shards: range | None = None) -> dict[int, str]:
         """The entries that were stored empty, each with its reason."""
         return {
-            start + int(index): reason
-            for start, shard in zip(self.starts, self.shards, strict=False)
-            for index, reason in shard.summary.get("reasons", {}).items()
+            self.starts[shard] + int(index): reason
+            for shard in (range(len(self.shards)) if shards is None else shards)
+            for index, reason in self.shards[shard].summary.get("reasons", {}).items()
         }
+
+
+def copy_here(copies: Sequence[tuple[str, Path, int]]) -> None:
+    for source, target, _ in copies:
+        storage.copy(source, target)
 
 
 class StoreWriter:
@@ -246,41 +273,40 @@ class StoreWriter:
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder, self.kind = folder, kind
-        self.meta: Any = {}
+        self.meta: Struct | None = None
         self.files: dict[str, File] = {}
         self.shards: list[Shard] = []
+        self._copies: list[tuple[str, Path, int]] = []  # source, target and size; made last, all at once
 
     @classmethod
     @contextmanager
-    def create(cls, folder: Path, kind: str) -> Iterator["StoreWriter"]:
-        """In a folder that no reader knows. The manifest is written when the block ends without error."""
-        folder.mkdir(exist_ok=True)
-        yield (writer := cls(folder, kind))
-        (folder / MANIFEST).write_bytes(seal(writer.manifest))
-
-    @classmethod
-    @contextmanager
-    def replace(cls, target: Location, kind: str) -> Iterator["StoreWriter"]:
+    def replace(cls, target: Location, kind: str, copy: Copier = copy_here) -> Iterator["StoreWriter"]:
         """Publishes the store when the block ends without error. Until then the earlier one stays."""
         with staging(target) as folder:
-            with cls.create(folder, kind) as writer:
-                yield writer
+            yield (writer := cls(folder, kind))
+            copy(writer._copies)
+            (folder / MANIFEST).write_bytes(seal(writer.manifest))
             publish(folder, target, kind)
 
-    def inner(self, name: str) -> AbstractContextManager["StoreWriter"]:
-        """A store inside this one, which is published with it."""
-        return self.create(self.folder / name, f"{self.kind}/{name}")
+    @contextmanager
+    def inner(self, name: str) -> Iterator["StoreWriter"]:
+        """A store inside this one, which is published with it. Its shards cannot be read before that."""
+        writer = StoreWriter(self.folder / name, f"{self.kind}/{name}")
+        writer.folder.mkdir()
+        yield writer
+        self._copies += writer._copies
+        (writer.folder / MANIFEST).write_bytes(seal(writer.manifest))
 
     @property
     def manifest(self) -> Manifest:
-        meta = msgspec.json.decode(msgspec.json.encode(self.meta))
+        meta = msgspec.json.decode(msgspec.json.encode(self.meta or {}))
         return Manifest(FORMAT_VERSION, self.kind, meta, dict(sorted(self.files.items())), self.shards)
 
     def copy_shard(self, shard: Shard, folder: str, extra: Mapping[str, Content] | None = None) -> None:
         """Add a shard whose files lie in `folder` (a result of the runner), and any `extra` files."""
         number = len(self.shards)
-        for name in shard.files:
-            storage.copy(f"{folder}/{name}", self.folder / shard_file(number, name))
+        for name, file in shard.files.items():
+            self._copies.append((f"{folder}/{name}", self.folder / shard_file(number, name), file.size))
         added = {name: self._write(shard_file(number, name), item) for name, item in (extra or {}).items()}
         self.shards.append(Shard(shard.entries, shard.files | added, shard.summary))
 
@@ -295,7 +321,7 @@ class StoreWriter:
 
     def adopt_file(self, name: str) -> None:
         """List a file that the caller wrote into the folder itself."""
-        self.files[name] = describe(self.folder / name)
+        self.files[name] = file_entry(self.folder / name)
 
     def _write(self, name: str, content: Content) -> File:
         data, file = serialise(content)

@@ -81,3 +81,8 @@ def _offsets(values: Sequence[Any], kind: pa.DataType) -> Array:
     if offsets[-1] >= 2**31:
         raise OverflowError(f"too much for one column of {kind}")
     return offsets.astype(np.int32)
+
+
+def take(rows: pa.Table, indices: Array) -> pa.Table:
+    """The rows at these indices, in their order."""
+    return rows.take(_column(np.asarray(indices, np.int64), pa.int64()))

@@ -1,67 +1,103 @@
-"""Being-VL's training files: each record with the ids before, of and after its one image."""
+"""`being_vl`: Being-VL's training files, in which each record has the ids before, of and after its one image.
+
+NAME_base.jsonl holds the codes and NAME_vbpe.jsonl the merged tokens. Held-out records go to
+NAME_val_base.jsonl and so on.
+"""
 
 from collections import Counter
-from contextlib import ExitStack
-from pathlib import Path
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from tokloom.dataset.examples import Dataset
-from tokloom.dataset.mixing import mixed_records
+from tokloom.export.job import HashedFile, Job, in_batches, join_parts, mixed_records
+from tokloom.export.meta import FormatMeta
+from tokloom.runner.workers import Shared, Workers
+from tokloom.store.arrays import Array
+from tokloom.store.checks import Faults, check_count, check_lines
+from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import SPLITS, TRAIN, Conversation, Kind
-from tokloom.text.tokenizer import from_definition, hide_special_pieces, read_definition
+from tokloom.store.store import Store, StoreWriter, write_files
+from tokloom.text.tokenizer import DEFINITION, from_definition, hide_special_pieces
 
 # Being-VL ends every answer with this, although in Llama 3's vocabulary it is mere text.
 ANSWER_END = "</s>"
 OWN_KEYS = ("token_0", "token_1", "token_image", "token_image_new")
 
 
-def write_being_vl(
-    dataset: Dataset, folder: Path, name: str, mode: str
-) -> tuple[dict[str, int], dict[str, int]]:
-    """Write NAME_base.jsonl and, with merges, NAME_vbpe.jsonl; for held-out records NAME_val_base.jsonl etc.
+class BeingVL:
+    def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
+        dataset, settings = job.dataset.get(), job.settings.export
+        limit, counts, usable = 2 if settings.mode == "pt" else None, Counter(written=0), []
+        for records, skipped in job.workers.map(partial(_writable, job.dataset, limit), dataset.stores.shard_groups()):
+            usable.append(records)
+            counts.update(skipped)
+        records = mixed_records(dataset, np.concatenate(usable))
+        counts["written"], lines, files = len(records), {}, []
+        for number, split in enumerate(SPLITS):
+            members = records[dataset.splits[records] == number]
+            tasks = [(batch, job.workers.new_folder()) for batch in in_batches(dataset, members, 2000)]
+            folders = list(job.workers.map(partial(_write_lines, job.dataset, limit), tasks))
+            for form in ("base", "vbpe")[: 1 + bool(dataset.stores.merges)] if tasks or number == TRAIN else ():
+                name = f"{settings.name}{'' if number == TRAIN else f'_{split}'}_{form}.jsonl"
+                files.append((name, [f"{folder}/{form}" for folder in folders]))
+                lines[name] = len(members)
+        job.workers.write(writer, _join, files)
+        size = dataset.vocabulary.size
+        return FormatMeta(format="being_vl", vocab_size=size, mode=settings.mode, records=dict(counts), lines=lines)
 
-    Returns the lines of each file, and the records counted by what became of them.
-    """
-    stores, counts, limit = dataset.stores, Counter(written=0), 2 if mode == "pt" else None
-    forms = {"base": ("token_image", stores.encoded, "values")}
+    def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
+        written = store.meta.records["written"]
+        # The first release put all splits into each file, and listed no `lines`.
+        lines = store.meta.lines or dict.fromkeys(store.manifest.files, written)
+        for name, count in lines.items():
+            yield from check_lines(store, name, count)
+        base = sum(count for name, count in lines.items() if name.endswith("_base.jsonl"))
+        yield from check_count(f"{store.folder}/{MANIFEST}", "lines", base, written)
+
+
+FORMAT = BeingVL()
+
+
+def _writable(shared: Shared[Dataset], limit: int | None, shards: range) -> tuple[Array, Counter[str]]:
+    """The records of these shards that the files can hold, and the others counted by their reason."""
+    dataset, usable, skipped = shared.get(), [], Counter[str]()
+    starts = dataset.stores.records.starts
+    for record in dataset.records_in(range(starts[shards.start], starts[shards.stop])).tolist():
+        images = dataset.image_entries.entry(record)
+        if len(images) != 1 or len(dataset.stores.field(record, "images")) != 1:
+            skipped["without_exactly_one_image"] += 1
+        elif not _read(dataset, record, int(images[0]), limit)[1]:
+            skipped["without_questions_and_answers"] += 1
+        else:
+            usable.append(record)
+    return np.array(usable, np.int64), skipped
+
+
+def _write_lines(shared: Shared[Dataset], limit: int | None, task: tuple[Array, str]) -> str:
+    dataset, (records, folder) = shared.get(), task
+    stores, text = dataset.stores, _text_encoder(dataset)
+    forms: dict[str, tuple[str, Store[Any], str]] = {"base": ("token_image", stores.encoded, "values")}
     if stores.merges:
         forms["vbpe"] = ("token_image_new", stores.merged, "tokens")
-    text = _Text(dataset) if stores.encoding else None
+    lines: dict[str, list[bytes]] = {form: [] for form in forms}
+    for record in records.tolist():
+        (image,) = dataset.image_entries.entry(record).tolist()
+        original, turns = _read(dataset, record, image, limit)
+        line = {key: value for key, value in original.items() if key not in OWN_KEYS}
+        line |= {"token_0": text.before, "token_1": text.after(turns)}
+        for form, (key, store, array) in forms.items():
+            ids = dataset.layout.visual_ids(store.entry(image, array))
+            lines[form].append(msgspec.json.encode(line | {key: ids.tolist()}) + b"\n")
+    write_files(folder, {form: b"".join(lines[form]) for form in forms})
+    return folder
 
-    def can_write(record: int) -> bool:
-        images = dataset.image_entries.entry(record)
-        if text is None or len(images) != 1 or len(stores.field(record, "images")) != 1:
-            counts["without_exactly_one_image"] += 1
-        elif not _read(dataset, record, int(images[0]), limit)[1]:
-            counts["without_questions_and_answers"] += 1
-        else:
-            return True
-        return False
 
-    records = mixed_records(dataset, np.array(list(filter(can_write, dataset.records.tolist())), np.int64))
-    lines: dict[str, int] = {}
-    for number, split in enumerate(SPLITS):
-        members = records[dataset.splits[records] == number].tolist()
-        if not members and number != TRAIN:
-            continue
-        names = [f"{name}{'' if number == TRAIN else f'_{split}'}_{form}.jsonl" for form in forms]
-        with ExitStack() as stack:
-            opened = [stack.enter_context(open(folder / file, "wb")) for file in names]
-            for record in members:
-                assert text
-                (image,) = dataset.image_entries.entry(record).tolist()
-                original, turns = _read(dataset, record, image, limit)
-                line = {key: value for key, value in original.items() if key not in OWN_KEYS}
-                line |= {"token_0": text.before, "token_1": text.after(turns)}
-                for file, (key, store, array) in zip(opened, forms.values(), strict=True):
-                    ids = dataset.layout.visual_ids(store.entry(image, array))
-                    file.write(msgspec.json.encode(line | {key: ids.tolist()}) + b"\n")
-        lines |= dict.fromkeys(names, len(members))
-        counts["written"] += len(members)
-    return lines, dict(counts)
+def _join(writer: StoreWriter, task: tuple[str, list[str]]) -> None:
+    join_parts(file := HashedFile(writer, task[0]), task[1])
+    file.close()
 
 
 def _read(dataset: Dataset, record: int, image: int, limit: int | None) -> tuple[dict[str, Any], list[str]]:
@@ -103,7 +139,7 @@ class _Text:
         from tokenizers import AddedToken
 
         self._reference = from_definition(
-            hide_special_pieces(read_definition(f"{stores.tokens.folder}/tokenizer"))
+            hide_special_pieces(stores.tokens.text(f"tokenizer/{DEFINITION}"))
         )
         self._reference.encode_special_tokens = True
         self._reference.add_tokens([AddedToken(word, normalized=False) for word in self._stand_ins.values()])
@@ -118,3 +154,6 @@ class _Text:
             words += (self._stand_ins["separator"], turn) if at % 2 else (" ", turn, end)
         ids = self._reference.encode("".join(words), add_special_tokens=False).ids
         return [self._real.get(token, token) for token in ids]
+
+
+_text_encoder = lru_cache(maxsize=1)(_Text)

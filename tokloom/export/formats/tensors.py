@@ -1,91 +1,112 @@
 """Dense arrays for a notebook: row i of each is the same record, in source order or in that of `pack.mix`."""
 
+import io
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import SHAPING, Settings
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset, Example, Image
-from tokloom.dataset.mixing import mixed_records
 from tokloom.dataset.stores import Stores
+from tokloom.dataset.vocabulary import Vocabulary
+from tokloom.export.job import Batch, HashedFile, Job, join_parts, mixed_records, records_of
+from tokloom.runner.workers import Shared
 from tokloom.store.arrays import Array
+from tokloom.store.checks import Faults, check_count, check_ids
 from tokloom.store.manifest import to_json
 from tokloom.store.record import SPLITS, TRAIN
-from tokloom.store.store import StoreWriter
+from tokloom.store.store import Store, StoreWriter, write_files
+from tokloom.vision.encoding import Encoding
 from tokloom.vision.reading import positions_shape
 
 SHOWN = 5  # records whose lengths are printed, and whose tokens the manifest spells out
+PART_BYTES = 32 * 2**20
 
 Shapes = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
-class Tensors(NamedTuple):
-    """The arrays that a data set makes. They can be described without being written."""
+class TensorsMeta(Struct, frozen=True, kw_only=True):
+    rows: int | None = None  # the first release had one for each example
+    tokenizer: dict[str, str]  # its name and SHA-256
+    vocabulary: Vocabulary
+    encoding: Encoding | None
+    frozen_parameters: int | None
+    records_with_more_images: int
+    first_records: list[dict[str, Any]]  # for people to read
+    inputs: dict[str, str]
 
-    dataset: Dataset
-    records: Array  # int64 (B,): each row's
-    shapes: Shapes
 
-    @classmethod
-    def of(cls, dataset: Dataset, settings: Settings) -> "Tensors":
-        records = mixed_records(dataset, dataset.records)
-        return cls(dataset, records, _shapes(dataset, records, settings))
+def describe_tensors(job: Job) -> tuple[Shapes, list[str]]:
+    """The arrays' shapes and lines for the user, which are the same whether or not the arrays are written."""
+    return job.workers.call(_describe, job.dataset, job.settings)
 
-    def summary(self) -> list[str]:
-        dataset, first = self.dataset, self.records[:SHOWN].tolist()
-        stores, images = dataset.stores, dataset.image_entries
-        shown = {
-            name: own for name, own in self.shapes.items() if stores.encoding or not name.startswith("img")
-        }
-        lines = [f"{name} {shape} {dtype}" for name, (shape, dtype) in shown.items()]
-        lengths = f"text {[len(stores.tokens.entry(record, 'ids')) for record in first]}"
-        if stores.encoding:
-            entries = (images.entry(record).tolist() for record in first)
-            positions = [_image_shape(stores, own[0])[0] if own else 0 for own in entries]
-            lengths += f", image {positions}"
-        lines.append(f"real lengths of the first {plural(len(first), 'sample')}, without padding: {lengths}")
-        if several := self._with_more_images():
-            lines.append(f"{several:,} records have several images; img_tokens holds their first")
-        if held_out := int(np.count_nonzero(dataset.splits[self.records] != TRAIN)):
-            lines.append(f"{held_out:,} rows are held out; `splits` is 0 for train, 1 for val and 2 for test")
-        if parameters := stores.encoded.meta.get("frozen_parameters"):
-            return [*lines, f"the encoders are frozen: none of {parameters:,} parameters takes a gradient"]
-        parts = f" and the {stores.encoding.encoder} encoder have" if stores.encoding else " has"
-        return [*lines, f"the encoders are frozen: the tokenizer{parts} no trainable parameters"]
 
-    def write(self, settings: Settings, writer: StoreWriter) -> None:
-        dataset, records, shapes = self
-        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values()) / 2**30
-        if size > settings.export.max_dense_gb:
-            raise UserError(
-                f"save_tensors: the dense arrays would take {size:,.2f} GB, above export.max_dense_gb "
-                f"({settings.export.max_dense_gb:g}); set save_tensors: false and use tokloom.load, "
-                "lower sample_size, or raise that limit"
-            )
-        write_rows(writer.folder, shapes, (_row(dataset.example(at), shapes) for at in records.tolist()))
-        for name in shapes:
-            writer.adopt_file(f"{name}.npy")
-        writer.write_file("config.json", to_json({name: getattr(settings, name) for name in SHAPING}))
-        stores = dataset.stores
-        writer.meta = {
-            "rows": len(records),
-            "tokenizer": {"name": stores.tokens.meta["name"], "sha256": stores.tokenizer.sha256},
-            "vocabulary": dataset.vocabulary,
-            "encoding": stores.encoding,
-            "frozen_parameters": stores.encoded.meta.get("frozen_parameters"),
-            "records_with_more_images": self._with_more_images(),
-            "first_records": [_readable(dataset.example(at)) for at in records[:SHOWN].tolist()],
-            "inputs": {"pack": dataset.pack.digest},
-        }
+def _describe(shared: Shared[Dataset], settings: Settings) -> tuple[Shapes, list[str]]:
+    dataset = shared.get()
+    records, stores = mixed_records(dataset, dataset.records), dataset.stores
+    shapes, first = _shapes(dataset, records, settings), records[:SHOWN].tolist()
+    shown = (name for name in shapes if stores.encoding or not name.startswith("img"))
+    lines = [f"{name} {shapes[name][0]} {shapes[name][1]}" for name in shown]
+    lengths = f"text {[len(stores.tokens.entry(record, 'ids')) for record in first]}"
+    if stores.encoding:
+        entries = (dataset.image_entries.entry(record).tolist() for record in first)
+        positions = [_image_shape(stores, images[0])[0] if images else 0 for images in entries]
+        lengths += f", image {positions}"
+    lines.append(f"real lengths of the first {plural(len(first), 'sample')}, without padding: {lengths}")
+    if several := _with_more_images(dataset, records):
+        lines.append(f"{several:,} records have several images; img_tokens holds their first")
+    if held_out := int(np.count_nonzero(dataset.splits[records] != TRAIN)):
+        lines.append(f"{held_out:,} rows are held out; `splits` is 0 for train, 1 for val and 2 for test")
+    if parameters := stores.encoded.meta.frozen_parameters:
+        frozen = f"none of {parameters:,} parameters takes a gradient"
+    else:
+        subject = f" and the {stores.encoding.encoder} encoder have" if stores.encoding else " has"
+        frozen = f"the tokenizer{subject} no trainable parameters"
+    return shapes, [*lines, f"the encoders are frozen: {frozen}"]
 
-    def _with_more_images(self) -> int:
-        return int(np.count_nonzero(self.dataset.image_entries.lengths[self.records] > 1))
+
+def export(job: Job, shapes: Shapes, writer: StoreWriter) -> TensorsMeta:
+    dataset, settings, (rows,) = job.dataset.get(), job.settings, shapes["splits"][0]
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
+    if size / 2**30 > settings.export.max_dense_gb:
+        raise UserError(
+            f"save_tensors: the dense arrays would take {size / 2**30:,.2f} GB, above export.max_dense_gb "
+            f"({settings.export.max_dense_gb:g}); set save_tensors: false and use tokloom.load, "
+            "lower sample_size, or raise that limit"
+        )
+    tasks = ((batch, job.workers.new_folder()) for batch in job.batches(max(1, PART_BYTES * rows // size)))
+    folders = list(job.workers.map(partial(_write_part, job.dataset, shapes), tasks))
+    job.workers.write(writer, partial(_join, shapes, folders), shapes)
+    writer.write_file("config.json", to_json({name: getattr(settings, name) for name in SHAPING}))
+    records, stores = mixed_records(dataset, dataset.records), dataset.stores
+    return TensorsMeta(
+        rows=rows,
+        tokenizer={"name": stores.tokens.meta.name, "sha256": stores.tokenizer.sha256},
+        vocabulary=dataset.vocabulary,
+        encoding=stores.encoding,
+        frozen_parameters=stores.encoded.meta.frozen_parameters,
+        records_with_more_images=_with_more_images(dataset, records),
+        first_records=[_readable(dataset.example(record)) for record in records[:SHOWN].tolist()],
+        inputs={"pack": dataset.pack.digest},
+    )
+
+
+def check(store: Store[TensorsMeta], examples: int) -> Faults:
+    for name, file in store.manifest.files.items():
+        if file.shape:
+            yield from check_count(f"{store.folder}/{name}", "rows", file.shape[0], store.meta.rows or examples)
+    name = "text_input_ids.npy"
+    yield from check_ids(f"{store.folder}/{name}", store.array(name), store.meta.vocabulary.size)
+
+
+def _with_more_images(dataset: Dataset, records: Array) -> int:
+    return int(np.count_nonzero(dataset.image_entries.lengths[records] > 1)) if dataset.stores.encoding else 0
 
 
 def _shapes(dataset: Dataset, records: Array, settings: Settings) -> Shapes:
@@ -93,7 +114,7 @@ def _shapes(dataset: Dataset, records: Array, settings: Settings) -> Shapes:
     shards = range(len(stores.tokens.shards))
     text = settings.text_max_len or max(int(stores.tokens.ragged(at, "ids").lengths.max()) for at in shards)
     positions, width = 0, 0
-    pictured = records[dataset.image_entries.lengths[records] > 0]
+    pictured = records[dataset.image_entries.lengths[records] > 0] if stores.encoding else records[:0]
     if len(pictured):
         entries = dataset.image_entries.values[dataset.image_entries.offsets[pictured]]
         longest, width = _image_shape(stores, int(entries[stores.encoded.column("tokens")[entries].argmax()]))
@@ -115,31 +136,28 @@ def _image_shape(stores: Stores, entry: int) -> tuple[int, int]:
     return length, len(image.values) // length if image.encoding.encoder == "features" else width
 
 
-def _row(example: Example, shapes: Shapes) -> dict[str, Array]:
-    row = {name: np.zeros(shape[1:], dtype) for name, (shape, dtype) in shapes.items()}
-    length, row["splits"][...] = len(example.text_ids), SPLITS.index(example.split)
-    row["text_input_ids"][:length], row["text_attention_mask"][:length] = example.text_ids, 1
-    row["text_input_ids"][length:] = example.layout.vocabulary.pad_id
-    for image in example.images[:1]:
-        array = image.array()
-        row["img_tokens"][: len(array)], row["img_lengths"][...], row["img_grids"][:] = (
-            array,
-            len(array),
-            image.grid,
-        )
-    return row
+def _write_part(shared: Shared[Dataset], shapes: Shapes, task: tuple[Batch, str]) -> str:
+    dataset, folder = shared.get(), task[1]
+    records = records_of(dataset, task[0])
+    arrays = {name: np.zeros((len(records), *shape[1:]), dtype) for name, (shape, dtype) in shapes.items()}
+    arrays["text_input_ids"][:], arrays["splits"][:] = dataset.vocabulary.pad_id, dataset.splits[records]
+    for row, example in enumerate(map(dataset.example, records.tolist())):
+        length = len(example.text_ids)
+        arrays["text_input_ids"][row, :length], arrays["text_attention_mask"][row, :length] = example.text_ids, 1
+        for image in example.images[:1]:
+            positions = image.array()
+            arrays["img_tokens"][row, : len(positions)] = positions
+            arrays["img_lengths"][row], arrays["img_grids"][row] = len(positions), image.grid
+    write_files(folder, {name: array.tobytes() for name, array in arrays.items()})
+    return folder
 
 
-def write_rows(folder: Path, shapes: Shapes, rows: Iterator[dict[str, Array]]) -> None:
-    """A row at a time and without a memory map, on which a full disk would be a crash and not an error."""
-    with ExitStack() as stack:
-        files = {name: stack.enter_context(open(folder / f"{name}.npy", "wb")) for name in shapes}
-        for name, (shape, dtype) in shapes.items():
-            header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(files[name], header)
-        for row in rows:
-            for name, array in row.items():
-                files[name].write(array.tobytes())
+def _join(shapes: Shapes, folders: list[str], writer: StoreWriter, name: str) -> None:
+    (shape, dtype), file, header = shapes[name], HashedFile(writer, f"{name}.npy"), io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    file.write(header.getvalue())
+    join_parts(file, (f"{folder}/{name}" for folder in folders))
+    file.close(dtype.name, shape)
 
 
 def _readable(example: Example) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""`tokloom.load` and `tokloom.loader`: any finished result, as examples or as batches."""
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from tokloom.core.errors import UserError, nearest
+from tokloom.dataset.batches import Isolation
+from tokloom.dataset.examples import Dataset
+from tokloom.export.corpus import open_corpus_result
+from tokloom.files import storage
+from tokloom.store.publish import stored_kind
+from tokloom.store.record import SPLITS
+
+if TYPE_CHECKING:
+    import torch
+
+    from tokloom.dataset.loader import Loader
+
+RESULT = "intermediate/, the folder of a `tokloom run`, or the OUT of `tokloom tokenise`"
+
+
+def load(folder: str | PathLike[str], split: str | None = None, data: str | PathLike[str] | None = None) -> Dataset:
+    """The examples of a result, each with input_ids, labels, images and origin. Only manifests are read.
+
+    `folder` is `intermediate/`, a run's folder or the OUT of `tokloom tokenise`. `split` is train, val or
+    test, or None for all. `data` is the data folder, needed only with `encode.lazy`, and only if it is no
+    longer where the settings say.
+    """
+    if split is not None and split not in SPLITS:
+        raise UserError(f"there is no split {split!r}; {nearest(split, SPLITS)}")
+    path = storage.absolute(str(folder))
+    if not storage.exists(path):
+        raise UserError(f"{folder}: no such folder; give {RESULT}")
+    kind = stored_kind(path)
+    if kind == "corpus":
+        return open_corpus_result(path, split)
+    if kind not in (None, "run"):
+        raise UserError(f"{folder}: only a part of a result; give {RESULT}")
+    if storage.is_url(path):
+        raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
+    return Dataset.open(Path(path), split, None if data is None else Path(data))
+
+
+def loader(
+    folder: str | PathLike[str],
+    split: str | None = "train",
+    *,
+    batch_size: int | None = None,
+    shuffle: bool | None = None,
+    seed: int | None = None,
+    isolation: Isolation = "positions",
+    padding_side: Literal["left", "right"] = "right",
+    trim: bool = False,
+    mrope: bool | None = None,
+    mask_dtype: "torch.dtype | None" = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    drop_last: bool = False,
+    data: str | PathLike[str] | None = None,
+    **options: Any,
+) -> "Loader":
+    """Batches of int64 (B, L) input_ids, labels and position_ids, with the model's image inputs.
+
+    `batch_size` and `seed` default to the pipeline's, and `shuffle` to true for the training split.
+    `isolation` keeps a row's examples apart: by restarting positions, a 4D mask of `mask_dtype`, or
+    FlashAttention's cumulative lengths. `trim` pads a batch only to its longest row. `mrope` gives
+    Qwen-VL's positions (4, B, L), by default if the data was made for it. `rank` and `world_size` default to
+    those of torch.distributed. Other options, such as num_workers and prefetch_factor, are the DataLoader's.
+    """
+    from tokloom.dataset.batches import Collator
+    from tokloom.dataset.loader import Loader, distributed_rank
+    from tokloom.dataset.rows import Rows
+    from tokloom.dataset.schedule import Schedule
+
+    dataset = load(folder, split, data)
+    rows, meta = Rows(dataset), dataset.pack.meta
+    if not rows:
+        filled = ", ".join(name for name, figures in meta.splits.items() if figures.rows)
+        raise UserError(f"{folder}: no rows in split {split!r}; there are some in {filled or 'none'}")
+    default_rank, default_size = distributed_rank()
+    schedule = Schedule(
+        rows=len(rows),
+        batch_size=meta.batch_size if batch_size is None else batch_size,
+        rank=default_rank if rank is None else rank,
+        world_size=default_size if world_size is None else world_size,
+        shuffle=split == "train" if shuffle is None else shuffle,
+        seed=meta.seed if seed is None else seed,
+        drop_last=drop_last,
+    )
+    collator = Collator.of(dataset, trim, padding_side, isolation, mrope, mask_dtype)
+    return Loader(rows, schedule, collator, **options)

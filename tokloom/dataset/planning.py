@@ -1,0 +1,148 @@
+"""The work of the pack stage: each example's size, and then the rows of each split.
+
+Sizes are worked out shard by shard. The plan needs all lengths at once, so one worker makes it.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tokloom.core.errors import UserError
+from tokloom.core.settings import PackSettings, Settings
+from tokloom.dataset.layout import ExampleLayout, Sizes
+from tokloom.dataset.meta import MixShare, PackMeta, SplitRows
+from tokloom.dataset.rows import row_lengths
+from tokloom.dataset.stores import Stores
+from tokloom.packing.mix import mix
+from tokloom.packing.plan import Plan, plan, widths
+from tokloom.runner.workers import Shared, Workers
+from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.ledger import Ledger
+from tokloom.store.record import SPLITS, TRAIN
+from tokloom.store.store import StoreWriter, read_file, write_files
+
+
+class _Measured(NamedTuple):
+    """A group of shards, whose sizes a worker has left in a folder."""
+
+    folder: str
+    failures: dict[int, str]
+
+
+def write_plan(workers: Workers, layout: Shared[ExampleLayout], settings: Settings, writer: StoreWriter) -> PackMeta:
+    groups = ((shards, workers.new_folder()) for shards in layout.get().stores.shard_groups())
+    measured = list(workers.map(partial(_measure, layout), groups))
+    (meta,) = workers.write(writer, partial(_plan_splits, layout, settings), [measured])
+    return meta
+
+
+def _measure(layout: Shared[ExampleLayout], task: tuple[range, str]) -> _Measured:
+    shards, folder = task
+    sizes = layout.get().sizes(shards)
+    arrays = {"lengths": sizes.lengths, "splits": sizes.splits, "counts": sizes.images.lengths.astype(np.int32)}
+    arrays |= {"images": sizes.images.values, "spans": sizes.spans.values}
+    write_files(folder, {f"{name}.npy": array for name, array in arrays.items()})
+    return _Measured(folder, sizes.failures)
+
+
+def _joined(measured: list[_Measured]) -> Sizes:
+    def column(name: str) -> Array:
+        return np.concatenate([read_file(f"{part.folder}/{name}.npy").copy() for part in measured])
+
+    offsets = offsets_of(column("counts"))
+    failures = {record: reason for part in measured for record, reason in part.failures.items()}
+    spans, images = Ragged(column("spans"), offsets), Ragged(column("images"), offsets)
+    return Sizes(column("lengths"), column("splits"), spans, images, failures)
+
+
+def _plan_splits(
+    shared: Shared[ExampleLayout], settings: Settings, writer: StoreWriter, measured: list[_Measured]
+) -> PackMeta:
+    layout, sizes, pack = shared.get(), _joined(measured), settings.pack
+    stores = layout.stores
+    _check_failures(stores, sizes.failures, settings.sample.max_rejected)
+    usable = np.ones(len(sizes.lengths), bool)
+    usable[list(sizes.failures)] = False
+    # An empty document without an EOS is not bad, but there is nothing of it to put in a row.
+    dropped = dict.fromkeys(np.flatnonzero(sizes.lengths == 0).tolist(), "no tokens") | sizes.failures
+    splits, shares = {}, list[MixShare]()
+    for number, split in enumerate(SPLITS):
+        members = np.flatnonzero(usable & (sizes.lengths > 0) & (sizes.splits == number))
+        planned = _plan(pack, sizes, members)
+        dropped |= planned.dropped
+        if pack.mix and number == TRAIN:
+            members, shares = _mixed(stores, settings, sizes, np.setdiff1d(members, list(planned.dropped)))
+            planned = _plan(pack, sizes, members)
+        pieces = Ragged(planned.pieces.astype(np.int64, copy=False), planned.offsets)
+        lengths = row_lengths(pieces)
+        writer.write_shard(len(lengths), pieces.files("pieces"))
+        padded = widths(lengths, pack.strategy, settings.batch_size, pack.max_len)
+        splits[split] = SplitRows(len(lengths), int(lengths.sum()), int(padded.sum()))
+
+    with open(writer.folder / "dropped.jsonl", "wb") as file:
+        ledger = _listed(stores, dropped, Ledger(file))
+    writer.adopt_file("dropped.jsonl")
+    fits = usable.copy()
+    fits[list(dropped)] = False
+    arrays = {"lengths": sizes.lengths, "splits": sizes.splits, "usable": usable, "fits": fits}
+    arrays |= {"images": sizes.images.values, "images_offsets": sizes.images.offsets, "spans": sizes.spans.values}
+    for name, array in arrays.items():
+        writer.write_file(f"{name}.npy", array)
+    tokens, positions = sum(one.tokens for one in splits.values()), sum(one.positions for one in splits.values())
+    return PackMeta(
+        settings=pack,
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        vocabulary=layout.vocabulary,
+        rows=sum(one.rows for one in splits.values()),
+        tokens=tokens,
+        padding=round(1 - tokens / positions, 6) if positions else 0.0,
+        splits=splits,
+        dropped=ledger.reasons,
+        mix=shares,
+        inputs={name: store.digest for name, store in stores.by_name().items()},
+    )
+
+
+def _listed(stores: Stores, reasons: dict[int, str], ledger: Ledger) -> Ledger:
+    for record in sorted(reasons):
+        ledger.add(stores.origin(record), reasons[record])
+    return ledger
+
+
+def _check_failures(stores: Stores, failures: dict[int, str], limit: float) -> None:
+    """What a later stage could not process is a bad record too."""
+    ledger, records = _listed(stores, failures, Ledger()), stores.sample.meta.records
+    ledger.check_share(records.rejected + len(ledger), records.read, limit, "sample.max_rejected")
+    if len(ledger) == records.kept:
+        raise UserError(f"none of the {len(ledger):,} sampled records can be used{ledger.listing()}")
+
+
+def _plan(settings: PackSettings, sizes: Sizes, members: Array) -> Plan:
+    """The plan of these records, in terms of all records."""
+    no_images = Ragged(sizes.spans.values, np.broadcast_to(np.int64(0), len(members) + 1))
+    pieces, offsets, dropped = plan(
+        sizes.lengths[members],
+        sizes.spans.take(members) if len(sizes.spans.values) else no_images,
+        strategy=settings.strategy,
+        max_len=settings.max_len,
+        max_images=settings.max_images,
+        overflow=settings.overflow,
+    )
+    pieces[:, 0] = members[pieces[:, 0]]
+    return Plan(pieces, offsets, {int(members[at]): reason for at, reason in dropped.items()})
+
+
+def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> tuple[Array, list[MixShare]]:
+    """The training records in the shares of `pack.mix`, and what that did to each source."""
+    sources, lengths = stores.source_numbers(members), sizes.lengths[members]
+    picks = mix(lengths, sources, settings.pack.mix, settings.seed)
+    if len(members) and not len(picks):
+        raise UserError("pack.mix: every source with training records has a share of 0; give one more")
+    uses, total, shares = np.bincount(picks, minlength=len(members)), max(lengths[picks].sum(), 1), []
+    for number, source in enumerate(stores.sample.meta.sources):
+        used = uses[sources == number]
+        share = round(float((used * lengths[sources == number]).sum() / total), 6)
+        shares.append(MixShare(source.name, share, int(np.maximum(used - 1, 0).sum()), int((used == 0).sum())))
+    return members[picks], shares

@@ -1,0 +1,48 @@
+"""What the manifest of an export says: of `export/FORMAT/`, or of the OUT of `tokloom tokenise`."""
+
+from msgspec import Struct
+
+from tokloom.core.terminal import plural
+from tokloom.store.ledger import Reason
+from tokloom.store.record import SPLITS
+from tokloom.text.tokenizer import Tokenizer
+
+
+class SplitCounts(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    documents: int | None = None
+    rows: int | None = None  # of a pipeline's table, in place of documents
+    tokens: int
+
+
+class FormatMeta(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    format: str
+    vocab_size: int
+    splits: dict[str, SplitCounts] = {}  # those that have files
+    dtype: str | None = None  # of a .bin file
+    max_seq_length: int | None = None  # of a row that holds a document or a part of one
+    compression: str | None = None
+    mode: str | None = None  # Being-VL's
+    records: dict[str, int] = {}  # by what became of them, where not all are in the files
+    lines: dict[str, int] = {}  # of each JSON Lines file
+    inputs: dict[str, str] = {}  # the digest of the pack store that it was made from
+
+    def split_lines(self) -> list[str]:
+        return [
+            f"  {name}: {plural(split.documents or 0, 'document')}, {plural(split.tokens, 'token')}"
+            for name, split in sorted(self.splits.items(), key=lambda item: SPLITS.index(item[0]))
+        ]
+
+
+class CorpusMeta(FormatMeta, frozen=True, kw_only=True):
+    """With no stores beside it, the OUT of `tokloom tokenise` also says how it was made."""
+
+    name: str  # the tokenizer's
+    tokenizer: Tokenizer
+    appended_eos: int | None
+    val_share: float
+    test_share: float
+    own_splits: str | None = None
+    seed: int
+    found: dict[str, str]  # what was detected of the source, for people to read
+    versions: dict[str, str]
+    rejected: list[Reason]

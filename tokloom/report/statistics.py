@@ -1,0 +1,91 @@
+"""All that the report counts over the records. Workers count groups of shards, and the counts add up."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tokloom.dataset.examples import Dataset
+from tokloom.dataset.rows import row_lengths
+from tokloom.runner.workers import Shared, Workers
+from tokloom.store.arrays import Array, scramble
+from tokloom.store.record import SPLITS, Kind
+
+DRAWN = 10_000  # examples of each split
+FILL_STEP = 5  # per cent
+
+
+@dataclass
+class Statistics:
+    totals: Counter[str] = field(default_factory=Counter)  # tokens, truncated, cut and unsupervised
+    text_lengths: Counter[int] = field(default_factory=Counter)  # before any cut: records by length
+    lengths: Counter[int] = field(default_factory=Counter)  # with images and markers
+    fills: Counter[int] = field(default_factory=Counter)  # rows by how full they are, in steps
+    placed: Counter[tuple[int, int]] = field(default_factory=Counter)  # records in a row, by source and split
+    drawn: dict[int, Array] = field(default_factory=dict)  # a seeded sample of each split's records
+    longest: tuple[int, int] = (-1, 0)  # its tokens, and minus its record, so that the first one wins
+    most_cut: tuple[int, int] = (0, 0)
+
+    def add(self, other: "Statistics", seed: int) -> None:
+        for name in ("totals", "text_lengths", "lengths", "fills", "placed"):
+            getattr(self, name).update(getattr(other, name))
+        for split, records in other.drawn.items():
+            self.drawn[split] = draw(np.concatenate([self.drawn.get(split, records[:0]), records]), seed, DRAWN)
+        self.longest, self.most_cut = max(self.longest, other.longest), max(self.most_cut, other.most_cut)
+
+
+def draw(records: Array, seed: int, count: int) -> Array:
+    return records[np.argsort(scramble(records, seed))[:count]]
+
+
+def percentiles(counts: Counter[int], shares: list[float]) -> list[int]:
+    """For each share, the least value that so many of the counted ones do not exceed."""
+    values = sorted(counts)
+    reached = np.cumsum([counts[value] for value in values])
+    return [values[int(np.searchsorted(reached, share * reached[-1] - 1e-9))] for share in shares]
+
+
+def statistics(dataset: Dataset, workers: Workers) -> Statistics:
+    shared, total = workers.share(dataset, Dataset.open), Statistics()
+    for part in workers.map(partial(_of_shards, shared), dataset.stores.shard_groups()):
+        total.add(part, dataset.pack.meta.seed)
+    total.fills = workers.call(_fills, shared)
+    return total
+
+
+def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
+    dataset, result = shared.get(), Statistics()
+    stores, tokens = dataset.stores, dataset.stores.tokens
+    span = slice(tokens.starts[shards.start], tokens.starts[shards.stop])
+    text = np.concatenate([tokens.ragged(shard, "ids").lengths for shard in shards])
+    cut = np.concatenate([tokens.read(shard, "cut.npy") for shard in shards])
+    kinds = np.concatenate([stores.kinds(shard) for shard in shards])
+    usable, fits, lengths, splits = (dataset.pack_array(name)[span] for name in ("usable", "fits", "lengths", "splits"))
+    # A caption with no text and no EOS, or a text of one token. `tokenise` drops a conversation without a label.
+    no_images = np.diff(dataset.image_entries.offsets[span.start : span.stop + 1]) == 0
+    first_label = np.maximum(len(stores.tokenizer.head), no_images)
+    bare = (kinds != Kind.CONVERSATION) & (text + dataset.layout.ends_with_eos(kinds, cut) <= first_label)
+    totals = {"tokens": text, "truncated": cut > 0, "cut": cut, "unsupervised": bare & fits}
+    result.totals.update({name: int(values.sum()) for name, values in totals.items()})
+    result.text_lengths, result.lengths = _counted((text + cut)[usable]), _counted(lengths[usable])
+    if len(rows := np.flatnonzero(fits)):
+        records = span.start + rows
+        pairs = _counted(stores.source_numbers(records) * len(SPLITS) + splits[rows])
+        result.placed.update({divmod(pair, len(SPLITS)): count for pair, count in pairs.items()})
+        for split in np.unique(splits[rows]).tolist():
+            result.drawn[split] = draw(records[splits[rows] == split], dataset.pack.meta.seed, DRAWN)
+        result.longest = int(lengths[rows].max()), -int(records[lengths[rows].argmax()])
+        result.most_cut = int(cut[rows].max()), -int(records[cut[rows].argmax()])
+    return result
+
+
+def _fills(shared: Shared[Dataset]) -> Counter[int]:
+    dataset = shared.get()
+    lengths = np.concatenate([row_lengths(dataset.pack.ragged(split, "pieces")) for split in range(len(SPLITS))])
+    return _counted(lengths * 100 // dataset.settings.max_len // FILL_STEP)
+
+
+def _counted(values: Array) -> Counter[int]:
+    distinct, counts = np.unique(values, return_counts=True)
+    return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))

@@ -1,0 +1,22 @@
+"""One piece of a text corpus to its ids. This module imports little, since its code is part of the cache key."""
+
+import numpy as np
+
+from tokloom.curation.choice import hash_texts
+from tokloom.runner.tasks import Output
+from tokloom.sources.source import Piece, read_texts
+from tokloom.text.documents import tokenise_texts
+from tokloom.text.tokenizer import Loadable
+
+
+def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool, batch_size: int) -> Output:
+    """The splits are left to the caller, so that other shares or another seed reuse the ids."""
+    texts, rows = read_texts(piece)
+    ids, _, notes = tokenise_texts(loadable, texts, fast=fast, batch_size=batch_size)
+    if eos is not None:
+        ids = ids.append(eos, np.ones(len(texts), bool))
+    reasons = rows["error"].to_pylist() if rows["error"].null_count < len(rows) else ()
+    errors = [(row, reason) for row, reason in enumerate(reasons) if reason is not None]
+    tokens = len(ids.values) - sum(len(ids.entry(row)) for row, _ in errors)
+    files = {"rows.arrow": rows.select(["file", "line", "split"]), "keys.npy": hash_texts(texts)}
+    return Output(len(texts), ids.files("ids") | files, {"errors": errors, "tokens": tokens}, tuple(notes))
