@@ -6,10 +6,10 @@ import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -24,33 +24,16 @@ from tokloom.runner.cache import RECEIPT, Cache, default_folder
 from tokloom.runner.executors import Needs, ProcessPool, cores, dask_client
 from tokloom.runner.fingerprints import fingerprint
 from tokloom.runner.memory import PROCESS_BYTES, SHARD_BYTES, check_fits
+from tokloom.runner.tasks import Output as Output
+from tokloom.runner.tasks import Task as Task
 from tokloom.store.manifest import Shard
-from tokloom.store.store import Content, read_file
+from tokloom.store.store import read_file
 
 T = TypeVar("T")
 
 RESTARTS = 2  # of a pool whose worker died, without a shard finishing in between
 CLUSTER_AHEAD = 1024  # calls handed to a cluster at a time
 PROGRESS_SECONDS = 5.0
-
-
-class Task(NamedTuple):
-    """One call. `key` is JSON-like and holds all that decides the result, and nothing else."""
-
-    key: Any
-    args: tuple[Any, ...]
-    memory: int = 0  # bytes that the call needs, roughly
-    oversized: str = ""  # names a very long record in it, for which the call may need the whole memory
-
-
-@dataclass(frozen=True)
-class Output:
-    """What a shard function returns. `summary` is kept with the files; `notes` are only logged."""
-
-    entries: int
-    files: Mapping[str, Content]
-    summary: dict[str, Any] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
 
 
 class Result(NamedTuple):

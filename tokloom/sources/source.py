@@ -203,3 +203,9 @@ def read(piece: Piece) -> pa.Table:
         names += [file] * (len(made) - len(names))
     columns = zip(*made, strict=True) if made else [()] * len(Record._fields)
     return table(RAW, {"file": names, "line": lines, **dict(zip(Record._fields, columns, strict=True))})
+
+
+def read_texts(piece: Piece) -> tuple[list[str], pa.Table]:
+    """For a text-only source: each record's text ("" for a bad one), and its file, line, split and error."""
+    rows = read(piece)
+    return rows["text"].to_pylist(), rows.select(["file", "line", "split", "error"])
