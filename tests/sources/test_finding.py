@@ -88,7 +88,7 @@ def test_a_name_gives_its_split(tmp_path, name, split):
 
 
 @pytest.mark.parametrize(
-    ("files", "taken", "passed"),
+    ("files", "taken", "skipped"),
     [
         ({"a.jsonl": DOCUMENT, "b.parquet": parquet([{"Content": "y"}]), "c.txt": "z"}, 3, None),
         (
@@ -105,9 +105,9 @@ def test_a_name_gives_its_split(tmp_path, name, split):
         ({"a.md": "x", "b.md": "y", "README.md": "z", ".tokloom/c.md": "z"}, 2, "README.md"),
     ],
 )
-def test_a_folders_side_files_are_passed_over_and_named(tmp_path, files, taken, passed):
+def test_a_folders_side_files_are_skipped_and_named(tmp_path, files, taken, skipped):
     source = source_at(save(tmp_path, files), ".")
-    assert (source.files, source.found.get("passed over")) == (list(files)[:taken], passed)
+    assert (source.files, source.found.get("skipped")) == (list(files)[:taken], skipped)
 
 
 @pytest.mark.parametrize(

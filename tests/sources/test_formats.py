@@ -4,9 +4,12 @@ import gzip
 import json
 import lzma
 import random
+import re
 import tempfile
 import unicodedata
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -146,8 +149,9 @@ def test_every_layout_saved_in_every_way_gives_the_same_records(tmp_path, name):
     )
     for way, saving in SAVINGS.items():
         save(tmp_path, {f"set/{name}": saving(LAYOUTS[name])})
-        assert pairs(tmp_path) == PAIRS, way
-        assert [row["name"] for row in records(tmp_path)] == [image for image, _ in PAIRS], way
+        named = {"encoding": way} if way == "windows-1252" else {}
+        assert pairs(tmp_path, **named) == PAIRS, way
+        assert [row["name"] for row in records(tmp_path, **named)] == [image for image, _ in PAIRS], way
 
 
 def uri(content):
@@ -249,7 +253,7 @@ TEXT_FILE = " One\r\nstill one <|endoftext|>\n\n \nTwo \n<|endoftext|>\r\nThree\
         ("auto", {1: " One\r\nstill one <|endoftext|>\n\n \nTwo ", 7: "Three"}),
     ],
 )
-def test_plain_text_is_parted_as_asked_and_never_altered(tmp_path, documents, expected):
+def test_plain_text_is_split_as_asked_and_never_altered(tmp_path, documents, expected):
     rows = records(save(tmp_path, {"a.txt": TEXT_FILE}), documents=documents)
     assert {row["line"]: row["text"] for row in rows} == expected
 
@@ -261,14 +265,59 @@ def test_prose_that_resembles_data_stays_prose(tmp_path, text):
     assert texts(save(tmp_path, {"a.txt": text})) == [text]
 
 
-def test_another_scripts_old_encoding_is_not_taken_for_windows_1252(tmp_path):
-    for text, encoding in (
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Crème – brûlée", "cp1252"),
+        ("Pies biegnie przez łąkę. Żółty kwadrat", "cp1250"),
         ("Собака бежит", "cp1251"),
-        ("犬が走っている", "shift_jis"),
-        ("一只狗在跑", "gbk"),
-    ):
-        save(tmp_path, {"a.csv": table([{"id": 1, "text": text}]).encode(encoding)})
-        assert texts(tmp_path)[0].startswith("not UTF-8")
+        ("犬が走っている", "cp932"),
+        ("一只狗在跑", "gb18030"),
+    ],
+)
+def test_a_guessed_encoding_is_named_with_the_key_that_sets_it(tmp_path, caplog, text, encoding):
+    save(tmp_path, {"a.csv": table([{"id": 1, "text": text}]).encode(encoding)})
+    assert texts(tmp_path, encoding=encoding) == [text] and not caplog.text
+    for text_only, key in ((False, "source.encoding"), (True, "--encoding")):
+        (guessed,) = texts(tmp_path, text_only=text_only)
+        name = re.search(rf"a\.csv: .*read as (\S+), which is a guess; set {key} ", caplog.text)[1]
+        assert guessed == text.encode(encoding).decode(name)
+
+
+@pytest.mark.parametrize("good", ["plain", "é", "犬が走っている"])
+def test_one_bad_row_does_not_change_how_a_utf8_file_is_read(tmp_path, caplog, good):
+    row = jsonl([{"text": good}]).encode()
+    save(tmp_path, {"a.jsonl": row + b'{"text": "caf\xe9"}\n' + row})
+    before, bad, after = texts(tmp_path)
+    assert before == after == good and not caplog.text
+    assert bad.startswith("not UTF-8: byte 0xe9") and "source.encoding" in bad
+
+
+def test_a_byte_that_the_named_encoding_lacks_spoils_only_its_row(tmp_path):
+    save(tmp_path, {"a.csv": b"id,text\n1,caf\xe9\n2,\x81\n3,end\n"})
+    assert [text[:10] for text in texts(tmp_path, encoding="cp1252")] == ["café", "not CP1252", "end"]
+
+
+@pytest.mark.parametrize("pack", [dict, lambda files: {"a.tar": tar(files)}], ids=["folder", "tar"])
+def test_caption_files_share_one_guess_and_keep_their_own_unicode(tmp_path, caplog, pack):
+    captions = {"a": "Собака бежит по траве", "b": "Кошка спит на окне", "c": "Птица", "d": "é"}
+    encodings = {"a": "cp1251", "b": "cp1251", "c": "utf-16", "d": "utf-8"}
+    files = {f"{name}.txt": text.encode(encodings[name]) for name, text in captions.items()}
+    save(tmp_path, pack(files | {f"{name}.jpg": b"" for name in captions}))
+    assert texts(tmp_path) == list(captions.values())
+    assert caplog.text.count("read as cp1251") == 1
+
+
+@pytest.mark.parametrize("name", ["utf-9", "base64"])
+def test_an_unknown_encoding_is_refused(tmp_path, name):
+    with pytest.raises(UserError, match=f"source.encoding: {name} is not an encoding"):
+        texts(save(tmp_path, {"a.txt": "x"}), encoding=name)
+
+
+def test_odd_cells_in_a_column_of_documents_spoil_only_their_rows(tmp_path):
+    cells = pa.array([b"a", None, b"\xff", b"", "é".encode()]).view(pa.string())
+    pq.write_table(pa.table({"text": cells}), tmp_path / "a.parquet")
+    assert [text[:10] for text in texts(tmp_path)] == ["a", "empty text", "malformed ", "", "é"]
 
 
 def test_places_stay_in_the_data_folder_but_follow_its_links(tmp_path):

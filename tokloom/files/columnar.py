@@ -4,6 +4,7 @@ A reader holds a whole Parquet page or Arrow batch. With images inside, that is 
 """
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,26 +17,26 @@ from tokloom.files.streams import BLOCK, blocks, is_compressed, peek, undamaged
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
 SMALL_FILE = 16 * 2**20  # its reader fits into what any shard is given
+ALL_ROWS = range(sys.maxsize)
 PAGE_COPIES = 4.2  # measured: the page as stored and as decompressed, and the dictionary twice
 
 
 def batches(
-    file: BinaryIO, columns: Sequence[str] = (), row: int = 0
+    file: BinaryIO, columns: Sequence[str] = (), rows: range = ALL_ROWS
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Small batches of a Parquet or Arrow file, each after its first row's number.
 
-    They hold `columns`, or all, and start at or before `row`.
+    They hold `columns`, or all, of the row groups or Arrow batches that have some of `rows`.
     """
     if is_compressed(file):
         with tempfile.TemporaryFile() as plain:
             plain.writelines(blocks(file))
-            yield from batches(plain, columns, row)
+            yield from batches(plain, columns, rows)
         return
     with undamaged(ValueError, OverflowError, MemoryError):
         try:
-            for first, batch in (_parquet if peek(file).startswith(b"PAR1") else _arrow)(
-                file, list(columns), row
-            ):
+            read = _parquet if peek(file).startswith(b"PAR1") else _arrow
+            for first, batch in read(file, list(columns), rows):
                 yield first, batch
                 if batch.nbytes > BLOCK:
                     pa.default_memory_pool().release_unused()
@@ -44,7 +45,50 @@ def batches(
             pa.default_memory_pool().release_unused()
 
 
-def _parquet(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+class Reader:
+    """Reads rows by their numbers. Going forward is cheap; going back starts the row group again."""
+
+    def __init__(self, path: str, columns: Sequence[str]) -> None:
+        self.path, self.columns = path, columns
+        self.is_large = (storage.size(path) or 0) > SMALL_FILE
+        self.first = sys.maxsize  # the number of the current batch's first row
+        self._batch: Any = ()
+        self._batches: Iterator[tuple[int, pa.RecordBatch]] = iter(())
+
+    def rows(self, start: int, stop: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """As `batches`, for exactly those of these rows that the file has."""
+        if start < self.first:
+            self.first, self._batch, self._batches = 0, (), _batches_at(self.path, self.columns, start)
+        while start < stop and self.first <= start:
+            if start < self.first + len(self._batch):
+                batch = self._batch[start - self.first : stop - self.first]
+                yield start, batch
+                start += len(batch)
+            else:
+                self.first, self._batch = next(self._batches, (sys.maxsize, ()))
+
+
+def _batches_at(path: str, columns: Sequence[str], row: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Not a method: a generator that held its owner would keep the pages until a garbage collection."""
+    with storage.open_file(path) as file:
+        yield from batches(file, columns, range(row, sys.maxsize))
+
+
+def row_groups(file: BinaryIO) -> list[tuple[int, int]]:
+    """The rows and the bytes on disk of each row group, if the file is Parquet and not compressed."""
+    import pyarrow.parquet as pq
+
+    if not peek(file).startswith(b"PAR1"):
+        return []
+    with undamaged(ValueError):
+        metadata = pq.read_metadata(file)
+    return [
+        (group.num_rows, sum(group.column(at).total_compressed_size for at in range(group.num_columns)))
+        for group in map(metadata.row_group, range(metadata.num_row_groups))
+    ]
+
+
+def _parquet(file: BinaryIO, columns: list[str], rows: range) -> Iterator[tuple[int, pa.RecordBatch]]:
     import pyarrow.parquet as pq
 
     reader = pq.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
@@ -52,7 +96,7 @@ def _parquet(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int
     for number in range(reader.num_row_groups):
         group = reader.metadata.row_group(number)
         first, stop = stop, stop + group.num_rows
-        if stop > row:
+        if stop > rows.start and first < rows.stop:
             size = _batch_rows(group.num_rows, group.total_byte_size)
             for batch in reader.iter_batches(size, [number], columns or None, use_threads=False):
                 yield first, batch
@@ -61,7 +105,7 @@ def _parquet(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int
                 raise EOFError(f"row group {number} lacks rows")
 
 
-def _arrow(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _arrow(file: BinaryIO, columns: list[str], rows: range) -> Iterator[tuple[int, pa.RecordBatch]]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     if peek(file).startswith(b"ARROW1"):
         reader = pa.ipc.open_file(file, options=options)
@@ -75,7 +119,7 @@ def _arrow(file: BinaryIO, columns: list[str], row: int) -> Iterator[tuple[int, 
         whole = pa.ipc.open_stream(file, options=options)
     first = 0
     for batch in whole:
-        if first + len(batch) > row:
+        if first + len(batch) > rows.start:
             batch.validate(full=True)
             batch = batch.select(columns or batch.schema.names)
             size = _batch_rows(len(batch), batch.get_total_buffer_size())

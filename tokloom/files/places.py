@@ -10,14 +10,14 @@ import re
 import stat
 import unicodedata
 from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any, BinaryIO
+from functools import lru_cache, partial
 from urllib.parse import unquote
 
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.core.errors import RecordError
 from tokloom.files import columnar, streams
+from tokloom.files.encodings import UTF8, guess_encoding, is_binary
 from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
 
 DATA_URI = re.compile(r"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,")
@@ -28,11 +28,9 @@ Stamp = tuple[int, ...]
 
 def composed(name: str) -> str:
     """A name in the one form that all its spellings share."""
-    return (
-        name
-        if name.isascii()
-        else unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
-    )
+    if name.isascii():
+        return name
+    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
 
 
 def join(folder: str, name: str) -> str:
@@ -50,17 +48,17 @@ def uri_member(uri: str) -> str:
 
 def locate(data: str, path: str) -> str | None:
     """The absolute path of what is there, with its accents composed or decomposed as they are on disk."""
-    if os.path.exists(found := f"{data}/{path}"):
-        return found
+    if os.path.exists(located := f"{data}/{path}"):
+        return located
     if path.isascii() and "\\" not in path:
         return None
-    found = data
+    located = data
     for name in path.split("/"):
         try:
-            found += "/" + _spellings(found, os.stat(found).st_mtime_ns).get(composed(name), name)
+            located += "/" + _spellings(located, os.stat(located).st_mtime_ns).get(composed(name), name)
         except (OSError, ValueError):
             return None
-    return found if os.path.exists(found) else None
+    return located if os.path.exists(located) else None
 
 
 def stamp(data: str, place: str) -> Stamp:
@@ -118,13 +116,15 @@ def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         return _Cells(path)
     is_tar = head[257:262] == b"ustar" or ".tar" in os.path.basename(path)
-    cursor = Cursor.over(path, streams.blocks if is_tar else streams.text_blocks)
+    # A data: URI is ASCII, so only UTF-16 and UTF-32 have to be converted to find it.
+    encoding = guess_encoding(head) if not is_tar and is_binary(head) else UTF8
+    cursor = Cursor(partial(_blocks, path, encoding))
 
     def read(member: str) -> bytes:
-        offset, size = _index(path, identity, is_tar)[member]
+        offset, size = _index(path, identity, is_tar, encoding)[member]
         _check_size(size)
         with open(path, "rb") as file:
-            stream = cursor if compressed or (not is_tar and streams.wide_encoding(head)) else file
+            stream = cursor if compressed or encoding != UTF8 else file
             stream.seek(offset)
             content = stream.read(size)
         return content if is_tar else _from_base64(_unescaped(content))
@@ -133,18 +133,20 @@ def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
 
 
 @lru_cache(maxsize=256)
-def _index(path: str, _identity: Stamp, is_tar: bool) -> dict[str, tuple[int, int]]:
+def _index(path: str, _identity: Stamp, is_tar: bool, encoding: str) -> dict[str, tuple[int, int]]:
     """Each member's offset and size in the decompressed file."""
+    if not is_tar:
+        return dict(_uris(_blocks(path, encoding)))
     with open(path, "rb") as file:
-        if is_tar:
-            return {
-                composed(entry.name): (entry.offset_data, entry.size) for entry, _ in streams.members(file)
-            }
-        return dict(_uris(file))
+        return {composed(entry.name): (entry.offset_data, entry.size) for entry, _ in streams.members(file)}
 
 
-def _uris(file: BinaryIO) -> Iterator[tuple[str, tuple[int, int]]]:
-    content = streams.text_blocks(file)
+def _blocks(path: str, encoding: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from streams.text_blocks(file, encoding)
+
+
+def _uris(content: Iterator[bytes]) -> Iterator[tuple[str, tuple[int, int]]]:
     buffer, offset, more = b"", 0, True
     while more:
         block = next(content, None)
@@ -177,30 +179,18 @@ class _Cells:
     NEAR = 1024  # rows that are quicker read through than skipped by starting again
 
     def __init__(self, path: str) -> None:
-        self.path, self.column, self.first = path, "", 0
-        self.is_large = os.path.getsize(path) > columnar.SMALL_FILE
-        self.batch: Any = ()
-        self.batches: Iterator[tuple[int, Any]] = iter(())
+        self.reader = columnar.Reader(path, [])
+        self.is_large = self.reader.is_large
 
     def __call__(self, member: str) -> bytes:
         number, column, *keys = map(unquote, member.split("/"))
         row = int(number)
-        if column != self.column or not self.first <= row < self.first + self.NEAR:
-            self.column, self.first, self.batch, self.batches = column, 0, (), _column(self.path, column, row)
-        while row >= self.first + len(self.batch):
-            self.first, self.batch = next(self.batches, (0, ()))
-            if not len(self.batch):
-                self.column = ""
-                raise KeyError(member)
-        value = self.batch.column(column)[row - self.first].as_py()
+        if self.reader.columns != [column] or row >= self.reader.first + self.NEAR:
+            self.reader = columnar.Reader(self.reader.path, [column])
+        ((_, batch),) = self.reader.rows(row, row + 1)
+        value = batch.column(column)[0].as_py()
         for key in keys:
             value = value[int(key)] if isinstance(value, list | tuple) else (value or {})[key]
         if not isinstance(value, str | bytes):
             raise KeyError(member)
         return value if isinstance(value, bytes) else _from_base64(value.partition(",")[2].encode())
-
-
-def _column(path: str, name: str, row: int) -> Iterator[tuple[int, Any]]:
-    """Not a method: a generator that held its owner would keep the pages until a garbage collection."""
-    with open(path, "rb") as file:
-        yield from columnar.batches(file, [name], row)

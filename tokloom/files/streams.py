@@ -19,7 +19,7 @@ import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from tokloom.core.errors import UserError, first_line
-from tokloom.files import storage
+from tokloom.files.encodings import UTF8
 
 T = TypeVar("T")
 
@@ -43,14 +43,6 @@ _DAMAGE: tuple[Any, ...] = (
     tarfile.TarError,
     pa.ArrowException,
 )
-
-# Latin letters in UTF-16 have a zero byte, which shows the byte order where no mark does.
-_WIDE = {
-    rb"\xff\xfe\x00\x00|\x00\x00\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"(?:[^\x00]\x00){4}": "utf-16-le",
-    rb"(?:\x00[^\x00]){4}": "utf-16-be",
-}
 
 
 class Unreadable(UserError):
@@ -88,27 +80,18 @@ def peek(file: BinaryIO) -> bytes:
     return head
 
 
-def _by_magic(table: dict[bytes, T], head: bytes) -> T | None:
-    return next((value for magic, value in table.items() if re.match(magic, head)), None)
+def _codec(file: BinaryIO) -> Callable[[BinaryIO], Any] | None:
+    head = peek(file)
+    return next((codec for magic, codec in _CODECS.items() if re.match(magic, head)), None)
 
 
 def is_compressed(file: BinaryIO) -> bool:
-    return _by_magic(_CODECS, peek(file)) is not None
-
-
-def is_plain_text(file: BinaryIO) -> bool:
-    """Whether `text_blocks` gives the file's own bytes."""
-    return not is_compressed(file) and not wide_encoding(peek(file))
-
-
-def wide_encoding(head: bytes) -> str | None:
-    """The codec of text in UTF-16 or UTF-32."""
-    return _by_magic(_WIDE, head)
+    return _codec(file) is not None
 
 
 def blocks(file: BinaryIO) -> Iterator[bytes]:
     """The content from its start, decompressed if it is gzip, zstd, bzip2 or xz."""
-    codec = _by_magic(_CODECS, peek(file))
+    codec = _codec(file)
     with undamaged():
         stream = codec(file) if codec else file
         sizes = itertools.chain([HEAD], itertools.repeat(BLOCK))
@@ -120,21 +103,23 @@ def limited(content: Iterable[bytes], file: BinaryIO) -> Iterator[bytes]:
     made = 0
     for block in content:
         made += len(block)
-        if made > FREE_EXPANSION and made > MAX_EXPANSION * file.tell():
-            raise Unreadable(f"expands to over {MAX_EXPANSION} times its size; unpack it if that is meant")
+        check_expansion(made, file.tell)
         yield block
 
 
-def text_blocks(file: BinaryIO) -> Iterator[bytes]:
-    """As `blocks`, with UTF-16 and UTF-32 turned into UTF-8."""
-    rest = blocks(file)
-    head = next(rest, b"")
-    content = itertools.chain([head], rest)
-    if encoding := wide_encoding(head):
-        with undamaged(UnicodeError):
-            yield from (text.encode() for text in codecs.iterdecode(content, encoding))
-    else:
-        yield from content
+def check_expansion(made: int, stored: Callable[[], int]) -> None:
+    if made > FREE_EXPANSION and made > MAX_EXPANSION * stored():
+        raise Unreadable(f"expands to over {MAX_EXPANSION} times its size; unpack it if that is meant")
+
+
+def text_blocks(file: BinaryIO, encoding: str) -> Iterator[bytes]:
+    """As `blocks`, in UTF-8. Bytes that the encoding lacks stay as they are, and spoil only their row."""
+    if encoding == UTF8:
+        yield from blocks(file)
+        return
+    with undamaged(UnicodeError):
+        for text in codecs.iterdecode(blocks(file), encoding, "surrogateescape"):
+            yield text.encode(errors="surrogateescape")
 
 
 class Cursor:
@@ -146,14 +131,6 @@ class Cursor:
         self._start, self._blocks = start, start()
         self._kept: deque[bytes] = deque()
         self._low = self._high = self._at = 0
-
-    @classmethod
-    def over(cls, path: str, content: Callable[[BinaryIO], Iterator[bytes]]) -> Self:
-        def start() -> Iterator[bytes]:
-            with storage.open_file(path) as file:
-                yield from content(file)
-
-        return cls(start)
 
     def seek(self, offset: int) -> None:
         self._at = offset
@@ -175,9 +152,9 @@ class Cursor:
             parts.append(block[max(self._at - start, 0) : max(self._at + size - start, 0)])
             if start <= self._at:
                 break
-        found = b"".join(reversed(parts))
-        self._at += len(found)
-        return found
+        content = b"".join(reversed(parts))
+        self._at += len(content)
+        return content
 
 
 _local = threading.local()
@@ -192,18 +169,18 @@ def forget_cursors() -> None:
 def recent(key: Hashable, make: Callable[[], T], *, anew: bool = False) -> T:
     """One of the last few cursors that this thread made. A forked process shares none with its parent.
 
-    One whose `is_large` is true takes the place of all others.
+    One whose `is_large` is true replaces all others.
     """
     kept: dict[Hashable, Any] = vars(_local).setdefault(f"kept{os.getpid()}", {})
-    found = kept.pop(key, None)
-    if found is None or anew:
-        found = make()
-    if getattr(found, "is_large", False):
+    cursor = kept.pop(key, None)
+    if cursor is None or anew:
+        cursor = make()
+    if getattr(cursor, "is_large", False):
         kept.clear()
-    kept[key] = found
+    kept[key] = cursor
     if len(kept) > 4:
         del kept[next(iter(kept))]
-    return cast(T, found)
+    return cast(T, cursor)
 
 
 class _Header(tarfile.TarInfo):
@@ -236,8 +213,8 @@ def members(file: BinaryIO) -> Iterator[tuple[tarfile.TarInfo, Callable[[], byte
         undamaged(ValueError),
         tarfile.TarFile(fileobj=stream, tarinfo=_Header, encoding="utf-8") as archive,
     ):
-        while (found := archive.next()) is not None:
+        while (header := archive.next()) is not None:
             cast(Any, archive).members.clear()
-            if found.isreg():
-                member = found
+            if header.isreg():
+                member = header
                 yield member, content

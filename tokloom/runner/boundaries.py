@@ -17,7 +17,7 @@ def shard_weight(base: int, position: int) -> int:
     return base * (1 if position < 2048 * base else 4 if position < 32768 * base else 16)
 
 
-def is_border(content: bytes | memoryview, weight: int, filled: int, mean: int) -> bool:
+def is_boundary(content: bytes | memoryview, weight: int, filled: int, mean: int) -> bool:
     """Whether a shard ends after an item of this content and weight, with which it holds `filled`."""
     if filled < mean // 4:
         return False
@@ -29,6 +29,6 @@ def spans(names: Sequence[str], base: int) -> Iterator[slice]:
     start = 0
     for stop, name in enumerate(names, 1):
         content = name.encode(errors="surrogateescape")
-        if stop == len(names) or is_border(content, 1, stop - start, shard_weight(base, start)):
+        if stop == len(names) or is_boundary(content, 1, stop - start, shard_weight(base, start)):
             yield slice(start, stop)
             start = stop

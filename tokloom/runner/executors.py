@@ -40,20 +40,20 @@ class Needs(NamedTuple):
     folder: str
 
     def run(self, work: Callable[[], T]) -> T:
-        found = fingerprint(inspect.getfile(self.function), self.libraries)
-        odd = [
-            f"{name} {found.get(name)}, not {own}"
-            for name, own in self.versions.items()
-            if found.get(name) != own
-        ]
+        self.check()
+        return work()
+
+    def check(self) -> None:
+        installed = fingerprint(inspect.getfile(self.function), self.libraries)
+        odd = [name for name, version in self.versions.items() if installed.get(name) != version]
         if odd:
-            raise UserError(f"a worker has {'; '.join(odd)}; install the same versions on every machine")
+            listed = "; ".join(f"{name} {installed.get(name)}, not {self.versions[name]}" for name in odd)
+            raise UserError(f"a worker has {listed}; install the same versions on every machine")
         if not storage.is_url(self.folder) and not os.path.isdir(self.folder):
             raise UserError(
                 f"{self.folder}: a worker cannot see this folder; keep the data and the work cache on "
                 "storage that every machine has under the same path"
             )
-        return work()
 
 
 class ProcessPool(ProcessPoolExecutor):

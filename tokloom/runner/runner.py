@@ -32,7 +32,8 @@ from tokloom.store.store import read_file
 T = TypeVar("T")
 
 RESTARTS = 2  # of a pool whose worker died, without a shard finishing in between
-CLUSTER_AHEAD = 1024  # calls handed to a cluster at a time
+CLUSTER_SLOTS = 256
+AHEAD = 4  # calls handed out for each slot
 PROGRESS_SECONDS = 5.0
 
 
@@ -57,6 +58,27 @@ class Tally:
 
     def __str__(self) -> str:
         return f"reused {self.reused:,} of {plural(self.shards, 'shard')}"
+
+
+class Cached(NamedTuple):
+    """A shard function whose results go to the work cache. It can be sent to a worker."""
+
+    needs: Needs
+    cache: Cache
+    reuse: bool
+    keep: bool
+
+    def run(self, task: Task, label: Any) -> Result:
+        """`label` tells equal tasks apart. They must not share files that are removed after the first."""
+        self.needs.check()
+        function = self.needs.function
+        parts = [function.__name__, self.needs.versions, task.key, None if self.keep else label]
+        key = hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:40]
+        if self.reuse and (shard := self.cache.get(key)):
+            return Result(shard, self.cache.path(key), True)
+        output = function(*task.args)
+        shard = self.cache.put(key, output.entries, output.files, output.summary)
+        return Result(shard, self.cache.path(key), False, output.notes)
 
 
 class Runner:
@@ -99,12 +121,12 @@ class Runner:
         `reader` is what this process holds meanwhile.
         """
         memory = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES - reader
-        each, self._resident = PROCESS_BYTES + resident, resident
-        fitting = min(max(1, memory // (each + SHARD_BYTES)), self._wanted)
+        per_worker, self._resident = PROCESS_BYTES + resident, resident
+        fitting = min(max(1, memory // (per_worker + SHARD_BYTES)), self._wanted)
         if not self._elsewhere:
             limit = f"{self.runtime.max_memory_gb:g} GB of memory"
             if resident and not reader and memory < resident + SHARD_BYTES:
-                least = (each + SHARD_BYTES) / 2**30
+                least = (per_worker + SHARD_BYTES) / 2**30
                 self._warn(
                     f"one process alone needs about {least:.1f} GB here, more than the {limit} allowed"
                 )
@@ -113,22 +135,34 @@ class Runner:
             if fitting != self.workers:
                 self._stop_workers()
                 self.workers = fitting
-        self._spare = memory - self.workers * each
+        self._spare = memory - self.workers * per_worker
 
     @contextmanager
-    def reading(self, reader: int, *, in_workers: bool) -> Iterator[None]:
-        """In the block this process, and perhaps each worker, holds a file's reader of `reader` bytes."""
+    def reading(self, reader: int, *, in_workers: bool = True) -> Iterator[None]:
+        """In the block this process and each worker may hold a file's reader of `reader` bytes.
+
+        With `in_workers` the reader is all that a worker holds; without, it adds to what is reserved.
+        """
         if not reader or self._elsewhere:
             yield
             return
         before = self._resident
         self._stop_workers()
-        self.reserve(reader if in_workers or self.remote else before, reader)
+        self.reserve(reader if in_workers else before + reader, reader)
         yield
         # Only a worker's end frees what it keeps open.
         self._stop_workers()
         forget_cursors()
         self.reserve(before)
+
+    @property
+    def slots(self) -> int:
+        """How many calls may run at a time. A cluster is taken to be large, since workers can join it."""
+        return CLUSTER_SLOTS if self._elsewhere else self.workers
+
+    def has_room(self, memory: int) -> bool:
+        """Whether a call that needs so many bytes fits beside the workers."""
+        return self._elsewhere or memory <= self._spare
 
     def take_tally(self) -> Tally:
         """How many shards were mapped and reused since the last call."""
@@ -148,16 +182,20 @@ class Runner:
         `libraries` are those whose version can change a result. `in_process` is for a function that
         uses all cores or a GPU by itself; on a cluster it still goes to the workers.
         """
-        needs = self._needs(function, libraries)
+        return self.deliver(function, self.compute(self.cached(function, libraries), tasks, in_process))
 
-        def call(number: int, task: Task) -> tuple[Callable[[], Result], Task]:
-            # Two equal tasks must not share files that are removed after the first.
-            key = [function.__name__, needs.versions, task.key, None if self.keep else number]
-            name = hashlib.sha256(msgspec.json.encode(key, order="deterministic")).hexdigest()[:40]
-            return partial(_execute, function, task.args, self.cache, name, self.reuse), task
+    def cached(self, function: Callable[..., Output], libraries: tuple[str, ...]) -> Cached:
+        return Cached(self._needs(function, libraries), self.cache, self.reuse, self.keep)
 
-        calls, last = itertools.starmap(call, enumerate(tasks)), time.monotonic()
-        for done, result in enumerate(self._run(calls, needs, in_process or None), 1):
+    def compute(self, call: Cached, tasks: Iterable[Task], in_process: bool = False) -> Iterator[Result]:
+        """Each task's result, in order and yet to be delivered."""
+        calls = ((partial(call.run, task, number), task) for number, task in enumerate(tasks))
+        return self._run(calls, call.needs, in_process or None)
+
+    def deliver(self, function: Callable[..., Output], results: Iterable[Result]) -> Iterator[Result]:
+        """Count each result, log its notes and the progress, and remove it after use unless it is kept."""
+        last = time.monotonic()
+        for done, result in enumerate(results, 1):
             self._tally.shards += 1
             self._tally.reused += result.reused
             for note in result.notes:
@@ -232,7 +270,7 @@ class Runner:
         return work()
 
     def _must_wait(self, flying: "deque[_Flight[Any]]", memory: int) -> bool:
-        if flying[0].future.done() or len(flying) >= (CLUSTER_AHEAD if self._elsewhere else 4 * self.workers):
+        if flying[0].future.done() or len(flying) >= AHEAD * self.slots:
             return True
         if self._elsewhere:
             return False
@@ -299,13 +337,3 @@ class _Flight(Generic[T]):
     work: Callable[[], T]
     memory: int
     future: Future[T]
-
-
-def _execute(
-    function: Callable[..., Output], args: tuple[Any, ...], cache: Cache, key: str, reuse: bool
-) -> Result:
-    if reuse and (shard := cache.get(key)):
-        return Result(shard, cache.path(key), True)
-    output = function(*args)
-    shard = cache.put(key, output.entries, output.files, output.summary)
-    return Result(shard, cache.path(key), False, output.notes)

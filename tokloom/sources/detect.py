@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError, UserError, nearest
 from tokloom.files import streams
+from tokloom.files.encodings import UTF8, guess_encoding, is_binary
 from tokloom.files.streams import Unreadable
-from tokloom.sources import delimited, jsons, parts, plain
+from tokloom.sources import columns, delimited, jsons, parts, plain
+from tokloom.sources.containers import SIDECARS, members_encoding
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, roles
-from tokloom.sources.layout import MAX_RECORD, Entry, Layout, is_image, stem_and_suffix
-from tokloom.sources.records import MEMBER, NoText, convert, image_path, images_of, is_conversation
+from tokloom.sources.formats import COLUMNAR
+from tokloom.sources.layout import MAX_RECORD, MEMBER, Entry, Layout, is_image, stem_and_suffix
+from tokloom.sources.records import NoText, convert, image_path, images_of, is_conversation
 from tokloom.sources.splits import split_of_file, split_of_value
 from tokloom.store.record import Kind
 
@@ -41,6 +45,7 @@ _REFUSED = {
     rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a": "an archive; unpack it first",
     rb"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
 }
+_FEW_LINES = re.compile(rb"(?:.*+\n){3}")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *_BINARY_SUFFIXES, ".txt")
 
 
@@ -51,30 +56,39 @@ class NotData(UserError):
 class Probe(NamedTuple):
     entry: Entry
     kind: Kind
-    found: dict[str, str]
+    notes: tuple[tuple[str, str], ...]  # what was detected, for people to read
     paths: tuple[str, ...] = ()  # of the first images
     pictured: bool = False  # most rows name images
+    sections: Sequence[Entry] = ()  # of a Parquet file
 
 
-def probe(data: str, entry: Entry) -> Probe:
+def probe_file(data: str, entry: Entry) -> Probe:
     """`entry.layout` holds the user's settings; the result's holds all else but where the images are."""
     with parts.opened(data, entry) as file:
-        raw = next(streams.blocks(file), b"")
-        layout = _binary(raw, entry)
-        found = {}
+        raw, whole = _head(streams.blocks(file))
+        layout = _binary(raw[: streams.HEAD], entry)
         if layout is None:
-            blocks = streams.text_blocks(file)
-            head, whole = _head(blocks)
-            layout = _textual(head, whole, entry)
-            found["encoding"] = streams.wide_encoding(raw) or _encoding(head, layout)
+            encoding = entry.layout.encoding or guess_encoding(raw)
+            head = raw
+            if encoding != UTF8:
+                head, whole = _head(streams.text_blocks(file, encoding))
+            layout = _textual(head, whole, entry._replace(layout=replace(entry.layout, encoding=encoding)))
             if layout.format == "txt":
-                return _documents(entry, layout, head, blocks, found)
+                return _documents(entry, layout, [head] if whole else streams.text_blocks(file, encoding))
+        elif layout.format == "webdataset" and not layout.encoding:
+            first = itertools.islice(streams.members(file), PROBE_ROWS)
+            texts = (
+                read()
+                for member, read in first
+                if member.name.endswith((*SIDECARS, ".json")) and member.size < streams.HEAD
+            )
+            layout = replace(layout, encoding=members_encoding(texts))
     entry = entry._replace(layout=replace(layout, split=split_of_file(entry.file)))
     try:
-        return _with_fields(data, entry, found)
+        return _with_fields(data, entry)
     except NotData:
         if stem_and_suffix(entry.file)[1] == ".txt" and layout.format.startswith("json"):
-            return probe(data, entry._replace(layout=replace(entry.layout, format="txt")))
+            return probe_file(data, entry._replace(layout=replace(entry.layout, format="txt")))
         raise
 
 
@@ -85,44 +99,40 @@ def _binary(head: bytes, entry: Entry) -> Layout | None:
     suffix = stem_and_suffix(entry.file)[1]
     actual = next((name for magic, name in _MAGIC.items() if re.match(magic, head)), None)
     name = entry.layout.format or actual or _BINARY_SUFFIXES.get(suffix)
-    if name != actual and (actual or name in ("parquet", "arrow")):
-        cure = (
+    if name != actual and (actual or name in COLUMNAR):
+        fix = (
             f"change {entry.layout.option('format')}" if entry.layout.format else "download or copy it again"
         )
-        raise Unreadable(f"not {name}{f', but {actual}' if actual else ''}; {cure}")
+        raise Unreadable(f"not {name}{f', but {actual}' if actual else ''}; {fix}")
     if name not in _MAGIC.values():
         return None
-    return replace(entry.layout, format=name, numbered=False, legacy=name == "webdataset")
+    return replace(entry.layout, format=name, numbered=False)
 
 
-def _head(blocks: Any) -> tuple[bytes, bool]:
+def _head(blocks: Iterator[bytes]) -> tuple[bytes, bool]:
     """The first block and as many more as hold a few lines, and whether that is all there is."""
     head = [next(blocks, b"")]
     for block in blocks:
         head.append(block)
-        if sum(part.count(b"\n") for part in head[-2:]) > 2 or sum(map(len, head)) > MAX_RECORD:
+        if _FEW_LINES.match(block) or _FEW_LINES.match(head[-2]) or sum(map(len, head)) > MAX_RECORD:
             return b"".join(head), False
     return b"".join(head), True
-
-
-def _encoding(head: bytes, layout: Layout) -> str:
-    return "windows-1252" if layout.legacy and not head[:-3].isascii() else "utf-8"
 
 
 def _textual(head: bytes, whole: bool, entry: Entry) -> Layout:
     layout, suffix = entry.layout, stem_and_suffix(entry.file)[1]
     skip = 3 if head.startswith(b"\xef\xbb\xbf") else 0
     sample = head[: streams.HEAD]
-    if sample.count(0) * 100 > len(sample) and not layout.format:
+    if is_binary(sample) and not layout.format:
         raise NotData(f"{entry.file}: not text, Parquet, Arrow or a tar; if it is text, save it as UTF-8")
     returns = b"\r" in head and b"\n" not in head
-    layout = replace(layout, skip=skip, legacy=plain.may_be_legacy(head), returns=returns)
+    layout = replace(layout, skip=skip, returns=returns)
     head = head.replace(b"\r", b"\n") if returns else head
     forced = layout.format
     if forced == "txt" or (not forced and layout.documents != "auto" and suffix == ".txt"):
         return replace(layout, format="txt")
-    if forced != "csv" and (found := _json(head, whole, layout, suffix)):
-        return found
+    if forced != "csv" and (as_json := _json(head, whole, layout, suffix)):
+        return as_json
     table = forced == "csv" or suffix in TABLE_SUFFIXES
     if table or not layout.text_only:
         lines = head if whole else head[: head.rfind(b"\n", 0, 4 * streams.HEAD) + 1] or head
@@ -180,36 +190,36 @@ def _json(head: bytes, whole: bool, layout: Layout, suffix: str) -> Layout | Non
     )
 
 
-def _documents(entry: Entry, layout: Layout, head: bytes, blocks: Any, found: dict[str, str]) -> Probe:
+def _documents(entry: Entry, layout: Layout, blocks: Iterable[bytes]) -> Probe:
     documents = layout.documents
     if documents == "auto":
         # Beyond the size of one record, a file without a separator is refused whatever is chosen.
         documents, tail = "file", b""
-        for block in itertools.chain(
-            [head[layout.skip :]], itertools.islice(blocks, MAX_RECORD // streams.BLOCK)
-        ):
+        for block in itertools.islice(blocks, 2 + MAX_RECORD // streams.BLOCK):
+            block = block if tail else block[layout.skip :]
             if plain.SEPARATOR.search(tail + (block.replace(b"\r", b"\n") if layout.returns else block)):
                 documents = "separator"
                 break
             tail = b" " + block[-32:]
     split = split_of_file(entry.file, titled=documents == "file")
     layout = replace(layout, documents=documents, split=split, returns=layout.returns and documents != "file")
-    said = {"separator": "separator (between lines of <|endoftext|>)"}.get(
-        documents, f"{documents} (one per {documents})"
-    )
-    return Probe(entry._replace(layout=layout), Kind.DOCUMENT, {"format": "txt", "documents": said, **found})
+    meaning = "between lines of <|endoftext|>" if documents == "separator" else f"one per {documents}"
+    notes = ("format", "txt"), ("documents", f"{documents} ({meaning})"), ("encoding", layout.encoding)
+    return Probe(entry._replace(layout=layout), Kind.DOCUMENT, notes)
 
 
-def _with_fields(data: str, entry: Entry, found: dict[str, str]) -> Probe:
+def _with_fields(data: str, entry: Entry) -> Probe:
     first = itertools.islice(parts.cut(data, entry, base=4096), PROBE_PARTS)
-    every = (row for part in first for _, row in parts.rows(data, part))
+    every = (row for part in first for _, row in parts.rows(part))
     rows = [row for row in itertools.islice(every, PROBE_ROWS) if isinstance(row, dict)]
     layout = entry.layout
+    notes = {"format": layout.format}
+    if layout.encoding and (layout.format != "webdataset" or layout.encoding != UTF8):
+        notes["encoding"] = layout.encoding
     if layout.format == "csv":
-        found["delimiter"] = delimited.DELIMITERS[layout.delimiter]
-    found = {"format": layout.format, **found}
+        notes["delimiter"] = delimited.DELIMITERS[layout.delimiter]
     if not rows:
-        return Probe(entry, Kind.DOCUMENT, found)
+        return Probe(entry, Kind.DOCUMENT, tuple(notes.items()))
     keys = tuple(dict.fromkeys(key for row in rows for key in row))
     try:
         _check_given(keys, layout)
@@ -221,19 +231,23 @@ def _with_fields(data: str, entry: Entry, found: dict[str, str]) -> Probe:
         raise NotData(f"{entry.file}: {error}") from None
     used = roles(keys, layout.fields, layout.text_only)
     talks = bool(used.conversation or used.prompt)
-    if layout.format in ("parquet", "arrow") and not talks:
+    if layout.format in COLUMNAR and not talks:
         layout = replace(layout, columns=(*used.text, *used.image, *used.split, *used.folder))
     shown = ("conversation", "prompt", "context", "answer", "system", "tools") if talks else ("text",)
     named = {role: getattr(used, role) for role in (*shown, "image", "split")}
-    found["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
+    notes["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
     values = (str(row[key]) for row in rows for key in used.split if row.get(key) not in (None, ""))
     if unknown := sorted({value[:40] for value in values if split_of_value(value) < 0}):
-        found["split values that name no split"] = ", ".join(unknown[:5])
+        notes["split values that name no split"] = ", ".join(unknown[:5])
     images = [_images(row, layout) for row in rows]
     paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
     pictured = sum(map(bool, images)) * 2 > len(rows)
     kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
-    return Probe(entry._replace(layout=layout), kind, found, tuple(paths)[:50], pictured)
+    entry, sections = entry._replace(layout=layout), []
+    if layout.format == "parquet":
+        with parts.opened(data, entry) as file:
+            sections = columns.sections(file, entry)
+    return Probe(entry, kind, tuple(notes.items()), tuple(paths)[:50], pictured, sections or ())
 
 
 def _check_given(keys: tuple[str, ...], layout: Layout) -> None:

@@ -1,26 +1,24 @@
 """The formats, each as three functions: its content as bytes, where a row ends in it, and the rows."""
 
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tokloom.files import streams
 from tokloom.sources import containers, delimited, jsons, plain
 from tokloom.sources.layout import End, Layout, Rows
 
-Content = Callable[[BinaryIO, Layout], Iterator[bytes]]
-
 
 class Format(NamedTuple):
-    content: Content
+    content: Callable[[BinaryIO, Layout], Iterator[bytes]]
     ends: Callable[[Layout], End]
     rows: Callable[[bytes, Layout], Rows]
 
 
-def _rewritten(lines: Content) -> Format:
+def _rewritten(rows: Callable[[BinaryIO, Layout], Iterator[Any]]) -> Format:
     """A format that cannot be cut as it lies on disk, and is rewritten as JSON Lines on the way."""
 
     def content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
-        return streams.limited(_gathered(lines(file, layout)), file)
+        return streams.limited(_gathered(map(jsons.as_line, rows(file, layout))), file)
 
     return Format(content, lambda _: plain.line_end, jsons.line_rows)
 
@@ -41,12 +39,11 @@ FORMATS = {
     "json": Format(plain.content, jsons.value_ends, jsons.value_rows),
     "csv": Format(plain.content, delimited.ends, delimited.rows),
     "txt": Format(plain.content, plain.ends, plain.rows),
-    "object": _rewritten(jsons.object_content),
-    "parquet": _rewritten(containers.columnar),
-    "arrow": _rewritten(containers.columnar),
+    "object": _rewritten(jsons.object_rows),
     "webdataset": _rewritten(containers.tar),
     "images": _rewritten(containers.image),
 }
+COLUMNAR = ("parquet", "arrow")  # read by sources/columns.py
 ALIASES = {
     "ndjson": "jsonl",
     "tsv": "csv",

@@ -1,5 +1,6 @@
 """JSON: a value a line, values in an array or end to end, or one object that holds them all."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -14,13 +15,12 @@ from tokloom.core.errors import RecordError
 from tokloom.files.streams import Unreadable
 from tokloom.sources import plain
 from tokloom.sources.fields import roles
-from tokloom.sources.layout import MAX_NESTING, End, Layout, Rows, is_image
+from tokloom.sources.layout import ERROR, MAX_NESTING, TOO_DEEP, End, Layout, Rows, is_image
 
 MAX_OBJECT = 2**30
 
 _decode = msgspec.json.Decoder().decode
 _CLOSED = re.compile(rb"[\s,]*\]\s*\Z")
-TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
 
 
 def parse(content: bytes, layout: Layout) -> Any:
@@ -56,12 +56,21 @@ def _row(content: bytes, layout: Layout) -> Any:
 
 
 def line_rows(content: bytes, layout: Layout) -> Rows:
-    line = start = 0
-    while start < len(content):
-        stop = content.find(b"\n", start) + 1 or len(content)
-        if not (text := content[start:stop]).isspace() and text != b"\x1a":
+    for line, text in enumerate(io.BytesIO(content)):
+        if not text.isspace() and text != b"\x1a":
             yield line, _row(text, layout)
-        line, start = line + 1, stop
+
+
+def line_documents(content: bytes, layout: Layout) -> list[str] | None:
+    """The text on each line, if every line is a plain document. It costs little more than the parsing."""
+    try:
+        rows = list(map(_decode, io.BytesIO(content)))
+        shapes = set(map(tuple, map(dict.keys, rows)))
+        (key,) = {roles(keys, layout.fields, layout.text_only).document for keys in shapes}
+        texts = [row[key] for row in rows]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return texts if set(map(type, texts)) == {str} and not any(ERROR in keys for keys in shapes) else None
 
 
 @cache
@@ -112,7 +121,7 @@ def value_rows(content: bytes, layout: Layout) -> Rows:
         yield line, _row(match[1], layout)
 
 
-def object_content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
+def object_rows(file: BinaryIO, layout: Layout) -> Iterator[Any]:
     """The rows of a file that is one object. Its parts refer to each other, so it is loaded whole."""
     whole = bytearray()
     for block in plain.content(file, layout):
@@ -122,7 +131,7 @@ def object_content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
     if whole.startswith(b"\xef\xbb\xbf"):
         del whole[:3]
     try:
-        yield from map(as_line, _object_rows(whole, layout))
+        yield from _object_rows(whole, layout)
     except (RecordError, RecursionError, msgspec.DecodeError) as error:
         raise Unreadable(f"{error}; mend the file, or download it again") from None
 
@@ -141,6 +150,7 @@ def _object_rows(whole: bytearray, layout: Layout) -> Iterator[Any]:
 
     starts = {key: re.sub(rb"\s", b"", memoryview(value)[:200])[:2] for key, value in top.items()}
     lists = {key.strip().lower(): value for key, value in top.items() if starts[key] == b"[{"}
+    lists = {key: value for key, value in lists.items() if key not in ("licenses", "categories")}
     found = roles(tuple(top), layout.fields, layout.text_only)
     if "images" in lists and "annotations" in lists:
         yield from _coco(items(lists["images"]), items(lists["annotations"]))
@@ -149,10 +159,7 @@ def _object_rows(whole: bytearray, layout: Layout) -> Iterator[Any]:
             yield {"image": name, **(value if isinstance(value, dict) else {"caption": value})}
     elif found.text or found.conversation or found.prompt:
         yield from _record_or_columns({key: load(value) for key, value in top.items()}, bool(found.text))
-    elif (
-        len(lists := {key: value for key, value in lists.items() if key not in ("licenses", "categories")})
-        == 1
-    ):
+    elif len(lists) == 1:
         yield from items(*lists.values())
     elif lists:
         for key, value in lists.items():

@@ -8,13 +8,21 @@ from typing import Any, NamedTuple
 from msgspec import Struct, field
 
 from tokloom.core.settings import Documents, Fields
+from tokloom.files.columnar import ALL_ROWS
 
 MAX_RECORD = 64 * 2**20
 MAX_NESTING = 64
+TOO_LARGE = f"record too large: over {MAX_RECORD >> 20} MiB"
+TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
+
+# In a row, {MEMBER: where in the file, "path": a name} stands for an image's bytes,
+# and {ERROR: reason} for a row that could not be made.
+MEMBER, ERROR = "tokloom:member", "tokloom:error"
 
 IMAGE_SUFFIXES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|mpo|p[bgpn]m|jp2|heic"
 _IMAGE = re.compile(rf"[^.]\.(?:{IMAGE_SUFFIXES})\s*$", re.IGNORECASE)
-_FLAGS = {"fields.text": "--text-field", "format": "--input-format", "documents": "--documents"}
+COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
+_FLAGS = {"fields.text": "--text-field", "format": "--input-format"}
 
 # Each row of some content after its line, counted from 0. A row that cannot be parsed is a RecordError.
 Rows = Iterator[tuple[int, Any]]
@@ -32,7 +40,7 @@ class Layout(Struct, frozen=True, omit_defaults=True):
     split: int = -1
     expects: str = ""  # "captions" or "images" where a row that lacks a part of those is bad
 
-    legacy: bool = False  # a row that is not UTF-8 may be Windows-1252
+    encoding: str = ""  # empty until it is given or guessed
     returns: bool = False  # lines end in a bare carriage return
     numbered: bool = True  # line numbers mean something
     skip: int = 0  # bytes before the first row
@@ -52,13 +60,16 @@ class Layout(Struct, frozen=True, omit_defaults=True):
 
     def option(self, key: str) -> str:
         """A setting, as this user would give it."""
-        return _FLAGS.get(key, key) if self.text_only else f"source.{key}"
+        return _FLAGS.get(key, f"--{key}") if self.text_only else f"source.{key}"
 
 
 class Entry(NamedTuple):
+    """A file of a source, or some row groups of a Parquet file."""
+
     file: str  # relative to the data folder
     size: int
     layout: Layout
+    rows: range = ALL_ROWS
 
 
 def is_image(name: object) -> bool:
@@ -77,4 +88,4 @@ def is_hidden(path: str) -> bool:
 
 def stem_and_suffix(file: str) -> tuple[str, str]:
     """Of the base name in lower case, without the suffix of a compression."""
-    return posixpath.splitext(re.sub(r"\.(gz|zstd?|bz2|xz)$", "", posixpath.basename(file).lower()))
+    return posixpath.splitext(COMPRESSED.sub("", posixpath.basename(file).lower()))

@@ -1,6 +1,7 @@
 """One file cut into parts of whole rows, at borders that follow its content."""
 
 import io
+import math
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,26 +9,38 @@ from functools import lru_cache
 from typing import BinaryIO, NamedTuple
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files import storage, streams
+from tokloom.files.columnar import Reader
+from tokloom.files.encodings import UTF8
 from tokloom.files.streams import Cursor, Unreadable
-from tokloom.runner.boundaries import SHARD_BYTES, is_border, shard_weight
-from tokloom.sources import plain
-from tokloom.sources.containers import TOO_LARGE
-from tokloom.sources.formats import FORMATS
-from tokloom.sources.layout import MAX_RECORD, Entry, Layout, Rows
+from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
+from tokloom.sources import columns, jsons, plain
+from tokloom.sources.formats import COLUMNAR, FORMATS
+from tokloom.sources.layout import MAX_RECORD, TOO_LARGE, Entry, Layout, Rows
 
 
 class Part(NamedTuple):
     entry: Entry
-    offset: int  # in the format's content
-    length: int  # 0 for a row that is too large to hold
+    offset: int  # in the format's content; in Parquet and Arrow, a row's number
+    length: int  # bytes; 0 for a row that is too large to hold
+    lines: int  # in Parquet and Arrow, rows
     first_line: int
     progress: int
     digest: str  # of the content alone
-    content: bytes | None
+    content: bytes | list[columns.Chunk] | None
+
+
+class OverBudget(Exception):
+    """The next part has more bytes than the caller has memory for."""
+
+
+class _Stuck(Exception):
+    """No further row can be found. Holds the reason, and the lines since the last part."""
 
 
 @contextmanager
@@ -45,37 +58,63 @@ def opened(data: str, entry: Entry) -> Iterator[BinaryIO]:
         raise _changed(entry) from None
 
 
-def cut(data: str, entry: Entry, position: int = 0, base: int = SHARD_BYTES) -> Iterator[Part]:
+def cut(
+    data: str, entry: Entry, position: int = 0, base: int = SHARD_BYTES, budget: float = math.inf
+) -> Iterator[Part]:
     """The file's parts. `position` is the size of the source's earlier files, with which parts grow."""
+    with opened(data, entry) as file:
+        if entry.layout.format in COLUMNAR:
+            cutter = _cut_columns(file, entry, shard_weight(base, position))
+        else:
+            cutter = _cut_text(file, entry, position, base, budget)
+        for part in cutter:
+            if part.length > budget:
+                raise OverBudget
+            yield part
+
+
+def _cut_columns(file: BinaryIO, entry: Entry, mean: int) -> Iterator[Part]:
+    """The entry's whole size counts as progress with its last part."""
+    row, part = entry.rows.start, None
+    for chunks in columns.runs(file, entry, mean):
+        if part:
+            yield part
+        count = sum(len(chunk.keys) for chunk in chunks)
+        length = count + sum(len(key) for chunk in chunks for key in chunk.keys)
+        part = Part(entry, row, length, count, 1, 0, columns.digest(chunks), chunks)
+        row += count
+    if part:
+        yield part._replace(progress=entry.size)
+
+
+def _cut_text(file: BinaryIO, entry: Entry, position: int, base: int, budget: float) -> Iterator[Part]:
     layout = entry.layout
     line, told = layout.first_line, 0
-    with opened(data, entry) as file:
-        try:
-            for offset, content, last in _spans(
-                FORMATS[layout.format].content(file, layout), layout, position, base
-            ):
-                now = entry.size if last else max(told, min(file.tell(), entry.size))
-                yield Part(
-                    entry, offset, len(content), line, now - told, xxh3_128_hexdigest(content), content
-                )
-                line, told = line + (content.count(b"\n") if content else 1), now
-        except _Stuck as error:
-            where = f":{line + error.args[1]}" if layout.numbered else ""
-            raise UserError(f"{entry.file}{where}: {error.args[0]}") from None
-
-
-class _Stuck(Exception):
-    """No further row can be found. Holds the reason, and the lines since the last part."""
+    blocks = FORMATS[layout.format].content(file, layout)
+    try:
+        for offset, content, last in _spans(blocks, layout, position, base, budget):
+            now = entry.size if last else max(told, min(file.tell(), entry.size))
+            # Several times as fast as `bytes.count`.
+            lines = int(np.count_nonzero(np.frombuffer(content, np.uint8) == 10)) if content else 1
+            yield Part(
+                entry, offset, len(content), lines, line, now - told, xxh3_128_hexdigest(content), content
+            )
+            line, told = line + lines, now
+    except _Stuck as error:
+        where = f":{line + error.args[1]}" if layout.numbered else ""
+        raise UserError(f"{entry.file}{where}: {error.args[0]}") from None
 
 
 def _spans(
-    blocks: Iterator[bytes], layout: Layout, position: int, base: int
+    blocks: Iterator[bytes], layout: Layout, position: int, base: int, budget: float
 ) -> Iterator[tuple[int, bytes, bool]]:
     """Each part's offset, its content, and whether it is the last."""
     end = FORMATS[layout.format].ends(layout)
     buffer, offset, final = b"", 0, False
     start = at = layout.skip  # of the part and of its next row
     while not final:
+        if len(buffer) - start > budget:
+            raise OverBudget
         # Doubling what is held of an unfinished row keeps the searches for its end linear.
         wanted = max(1, min(len(buffer) - at, MAX_RECORD + 1 - (len(buffer) - at)), at - len(buffer) + 1)
         done = min(start, len(buffer))
@@ -99,7 +138,7 @@ def _spans(
                 yield offset, b"", final and stop == len(buffer)
             elif stop < 0:
                 break
-            elif (last := final and stop == len(buffer)) or is_border(
+            elif (last := final and stop == len(buffer)) or is_boundary(
                 view[at:stop], stop - at, stop - start, mean
             ):
                 yield offset + start, buffer[start:stop], last
@@ -127,12 +166,38 @@ def _too_large(layout: Layout) -> str:
     return f"{TOO_LARGE}, or a quote or bracket is never closed"
 
 
-def rows(data: str, part: Part) -> Rows:
+def loaded(data: str, part: Part) -> Part:
+    """The part with its content, which is fetched again if it was left out."""
+    if part.content is not None or not part.length:
+        return part
+    fetch = _fetch_columns if part.entry.layout.format in COLUMNAR else _fetch_text
+    # A remembered cursor may hold an earlier run's file, so a mismatch is tried once more.
+    for anew in (False, True):
+        with opened(data, part.entry) as file:
+            content, digest = fetch(data, part, file, anew)
+        if digest == part.digest:
+            return part._replace(content=content)
+    raise _changed(part.entry)
+
+
+def rows(part: Part) -> Rows:
+    """The rows of a loaded part."""
     layout = part.entry.layout
-    if not part.length:
+    if not part.content:
         return iter([(0, RecordError(TOO_LARGE))])
-    content = _fetch(data, part) if part.content is None else part.content
-    return FORMATS[layout.format].rows(content, layout)
+    if isinstance(part.content, list):
+        return enumerate(columns.rows(part.content, layout))
+    return FORMATS[layout.format].rows(part.content, layout)
+
+
+def documents(part: Part) -> list[str] | pa.ChunkedArray | None:
+    """The texts of a loaded part, if it is one plain document for each line or row, as a corpus is."""
+    layout = part.entry.layout
+    if isinstance(part.content, list):
+        return columns.documents(part.content)
+    if part.content and layout.format == "jsonl" and not layout.expects:
+        return jsons.line_documents(part.content, layout)
+    return None
 
 
 def identity(part: Part, line: int) -> bytes:
@@ -147,24 +212,29 @@ def _layout_digest(layout: Layout) -> bytes:
     return xxh3_128(repr(reading).encode(errors="backslashreplace")).digest()
 
 
-def _fetch(data: str, part: Part) -> bytes:
+def _fetch_columns(data: str, part: Part, file: BinaryIO, anew: bool) -> tuple[list[columns.Chunk], str]:
     entry, layout = part.entry, part.entry.layout
-    content = FORMATS[layout.format].content
+    reader = streams.recent((data, entry), lambda: Reader(_path(data, entry), layout.columns), anew=anew)
+    chunks = [
+        columns.to_chunk(*batch, layout) for batch in reader.rows(part.offset, part.offset + part.lines)
+    ]
+    return chunks, columns.digest(chunks)
+
+
+def _fetch_text(data: str, part: Part, file: BinaryIO, anew: bool) -> tuple[bytes, str]:
+    entry, layout = part.entry, part.entry.layout
+    blocks = FORMATS[layout.format].content
 
     def start() -> Iterator[bytes]:
-        with opened(data, entry) as file:
-            yield from content(file, layout)
+        with opened(data, entry) as again:
+            yield from blocks(again, layout)
 
-    # A remembered cursor may hold an earlier run's file, so a mismatch is tried once more.
-    for anew in (False, True):
-        with opened(data, entry) as file:
-            direct = content is plain.content and not layout.returns and streams.is_plain_text(file)
-            stream = file if direct else streams.recent((data, entry), lambda: Cursor(start), anew=anew)
-            stream.seek(part.offset)
-            found = stream.read(part.length)
-        if xxh3_128_hexdigest(found) == part.digest:
-            return found
-    raise _changed(entry)
+    as_stored = blocks is plain.content and layout.encoding == UTF8 and not layout.returns
+    direct = as_stored and not streams.is_compressed(file)
+    stream = file if direct else streams.recent((data, entry), lambda: Cursor(start), anew=anew)
+    stream.seek(part.offset)
+    content = stream.read(part.length)
+    return content, xxh3_128_hexdigest(content)
 
 
 def _path(data: str, entry: Entry) -> str:

@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 from tokloom.core.errors import RecordError
 from tokloom.files import streams
+from tokloom.files.encodings import UTF8
 from tokloom.sources.layout import End, Layout, Rows
 
 SEPARATOR = re.compile(rb"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]*\r?(?:\n|\Z)")
@@ -15,27 +16,19 @@ _BORDERS = {
     "line": re.compile(rb"\n"),
 }
 _BLANK_LINES = re.compile(rb"[ \t\r\n]*\n")
-_MULTIBYTE = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
-# Accents stand among plain letters. In the old encodings of other scripts whole words are above 127.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff][\x80-\xff]{3}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
 
 
-def decode(content: bytes, layout: Layout) -> str:
+def decode(content: bytes, layout: Layout, encoding: str = UTF8) -> str:
     try:
-        return content.decode()
+        return content.decode(encoding)
     except UnicodeDecodeError as error:
-        if layout.legacy and may_be_legacy(content):
-            return content.decode("windows-1252")
-        raise RecordError(f"not UTF-8: byte {content[error.start]:#x}; save the file as UTF-8") from None
-
-
-def may_be_legacy(content: bytes) -> bool:
-    """Whether nothing speaks against Windows-1252, which ASCII is too."""
-    return content.isascii() or not (_MULTIBYTE.search(content) or _NOT_WESTERN.search(content))
+        name = (layout.encoding or UTF8).upper()
+        fix = f"save the file as UTF-8, or set {layout.option('encoding')}"
+        raise RecordError(f"not {name}: byte {content[error.start]:#x}; {fix}") from None
 
 
 def content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
-    blocks = streams.text_blocks(file)
+    blocks = streams.text_blocks(file, layout.encoding)
     return (block.replace(b"\r", b"\n") for block in blocks) if layout.returns else blocks
 
 

@@ -12,14 +12,9 @@ from tokloom.core.errors import RecordError
 from tokloom.files import places
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import Ambiguous, Roles, pick, plain_name, roles
-from tokloom.sources.jsons import TOO_DEEP
-from tokloom.sources.layout import MAX_NESTING, Layout
+from tokloom.sources.layout import ERROR, MAX_NESTING, MEMBER, TOO_DEEP, Layout
 from tokloom.sources.splits import split_of_value
 from tokloom.store.record import Kind
-
-# A container puts {MEMBER: where in the file, "path": a name} in place of an image's bytes,
-# and {ERROR: reason} in place of a row that it cannot make.
-MEMBER, ERROR = "tokloom:member", "tokloom:error"
 
 MAX_TEXTS = 10_000  # in one row's list
 
@@ -28,7 +23,7 @@ _URL = re.compile(r"(?!file:)[a-z][a-z0-9]+://", re.IGNORECASE)
 
 class Record(NamedTuple):
     kind: int
-    text: bytes
+    text: str | bytes  # a conversation is JSON in UTF-8
     images: tuple[str, ...] = ()
     original: bytes | None = None
     name: str = ""
@@ -43,11 +38,11 @@ class NoText(RecordError):
 def records(row: Any, file: str, layout: Layout) -> list[Record]:
     """One record, or one for each caption in a list. A bad one holds its reason."""
     try:
-        # A corpus has little else than plain documents, so they take a short cut.
+        # Plain documents are the commonest rows, so they take a short cut.
         if type(row) is dict and not layout.expects:
             text = row.get(roles(tuple(row), layout.fields, layout.text_only).document)
-            if text and type(text) is str and ERROR not in row:
-                return [Record(Kind.DOCUMENT, text.encode(), (), None, "", layout.split)]
+            if type(text) is str and ERROR not in row and (text.isascii() or text.encode()):
+                return [Record(Kind.DOCUMENT, text, (), None, "", layout.split)]
         return list(convert(row, file, layout))
     except RecordError as error:
         return [_rejected(str(error), layout.split)]
@@ -59,7 +54,7 @@ def records(row: Any, file: str, layout: Layout) -> list[Record]:
 
 def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
     if isinstance(row, str) and not layout.expects:
-        yield _text_record(row, Record(Kind.DOCUMENT, b"", split=layout.split))
+        yield _text_record(row, Record(Kind.DOCUMENT, "", split=layout.split))
         return
     if not isinstance(row, dict):
         raise row if isinstance(row, RecordError) else RecordError("malformed row: not a JSON object")
@@ -76,9 +71,10 @@ def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
     name = "/".join([name for _, name in located])
     if talk:
         encode = msgspec.json.encode
-        yield Record(Kind.CONVERSATION, encode(talk), images, encode(_without_bytes(row)), name, split)
+        original = encode(_without_bytes(row))
+        yield Record(Kind.CONVERSATION, encode(talk), images, original, name, split)
         return
-    blank = Record(Kind.CAPTION if images else Kind.DOCUMENT, b"", images, None, name, split)
+    blank = Record(Kind.CAPTION if images else Kind.DOCUMENT, "", images, None, name, split)
     if layout.expects and layout.images and not images:
         raise RecordError("no image")
     if not found.text and layout.expects == "images" and images:
@@ -178,11 +174,12 @@ def _text_record(text: Any, blank: Record) -> Record:
     # An empty document is ordinary (a third of WikiText's rows), and other tools give it its EOS too.
     if text is None or (blank.name and not text.strip()):
         return _rejected("empty caption" if blank.name else "empty text", blank.split, blank.name)
-    return Record(blank.kind, text.encode(), *blank[2:])
+    text.encode()  # fails for half of a surrogate pair
+    return Record(blank.kind, text, *blank[2:])
 
 
 def _rejected(reason: str, split: int, name: str = "") -> Record:
-    return Record(Kind.DOCUMENT, b"", (), None, name, split, reason)
+    return Record(Kind.DOCUMENT, "", (), None, name, split, reason)
 
 
 def _split(row: dict[str, Any], found: Roles, layout: Layout) -> int:

@@ -1,0 +1,179 @@
+"""Reads Parquet and Arrow files: cuts them into runs of rows, and turns cells into plain values.
+
+A column of documents stays Arrow. Other rows become dicts, in which an embedded image is only a reference.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from tokloom.core.errors import RecordError
+from tokloom.files import places
+from tokloom.files.columnar import batches, row_groups
+from tokloom.files.encodings import UTF8
+from tokloom.files.streams import check_expansion
+from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
+from tokloom.sources import plain
+from tokloom.sources.fields import roles
+from tokloom.sources.layout import ERROR, MAX_RECORD, MEMBER, TOO_LARGE, Entry, Layout
+
+# A time has no use here, and pandas would be imported to convert it.
+_TIMES = ("timestamp[", "duration[", "time64[", "interval")
+_NULL, _HUGE = b"\xff", b"\xfe"  # the keys of such cells; neither is UTF-8
+
+
+class Chunk(NamedTuple):
+    """Rows that follow each other. A row's key is bytes that decide what it gives."""
+
+    keys: list[bytes]
+    rows: list[dict[str, Any]] | pa.RecordBatch
+
+    def cut(self, start: int, stop: int) -> "Chunk":
+        return Chunk(self.keys[start:stop], self.rows[start:stop])
+
+
+def sections(file: BinaryIO, entry: Entry) -> list[Entry]:
+    """An entry for each row group, so that workers can share a file. Small row groups are joined."""
+    entries: list[Entry] = []
+    start = stop = offset = size = 0
+    for rows, stored in row_groups(file):
+        # Each entry has to parse the footer, so they grow sooner than shards do.
+        if size >= shard_weight(SHARD_BYTES, 64 * offset) // 4:
+            entries.append(entry._replace(size=size, rows=range(start, stop)))
+            start, offset, size = stop, offset + size, 0
+        stop, size = stop + rows, size + stored
+    return [*entries, entry._replace(size=entry.size - offset, rows=range(start, entry.rows.stop))]
+
+
+def runs(file: BinaryIO, entry: Entry, mean: int) -> Iterator[list[Chunk]]:
+    """The entry's rows in runs of about `mean` bytes, whose boundaries follow the content."""
+    run: list[Chunk] = []
+    made = filled = 0
+    for first, batch in batches(file, entry.layout.columns, entry.rows):
+        chunk, start = to_chunk(first, batch, entry.layout), 0
+        made += sum(map(len, chunk.keys))
+        check_expansion(made, lambda: entry.size)
+        for stop, key in enumerate(chunk.keys, 1):
+            filled += len(key) + 1
+            if is_boundary(key, len(key) + 1, filled, mean):
+                yield [*run, chunk.cut(start, stop)]
+                run, start, filled = [], stop, 0
+        run.append(chunk.cut(start, len(batch)))
+    if filled:
+        yield run
+
+
+def digest(chunks: Iterable[Chunk]) -> str:
+    hasher = xxh3_128()
+    for chunk in chunks:
+        for key in chunk.keys:
+            hasher.update(b"%d:" % len(key))
+            hasher.update(key)
+    return hasher.hexdigest()
+
+
+def to_chunk(first: int, batch: pa.RecordBatch, layout: Layout) -> Chunk:
+    """`first` is the number of the batch's first row in its file."""
+    names = tuple(batch.schema.names)
+    is_text = batch.schema.types in ([pa.string()], [pa.large_string()])
+    if is_text and not layout.expects and roles(names, layout.fields, layout.text_only).document:
+        column = batch.column(0)
+        cells = column.view(pa.binary() if column.type == pa.string() else pa.large_binary()).to_pylist()
+        return Chunk(
+            [_NULL if cell is None else _HUGE if len(cell) > MAX_RECORD else cell for cell in cells], batch
+        )
+    return _as_dicts(first, batch, layout)
+
+
+def documents(chunks: list[Chunk]) -> pa.ChunkedArray | None:
+    """The text as large_string, without a copy of its bytes, if every row is a plain document."""
+    columns = []
+    for keys, batch in chunks:
+        if isinstance(batch, list) or any(key.startswith((_NULL, _HUGE, b"data:")) for key in keys):
+            return None
+        column = batch.column(0)
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid:
+            return None
+        _, offsets, text = column.buffers()
+        edges = np.frombuffer(
+            offsets, np.int32 if column.type == pa.string() else np.int64, len(column) + column.offset + 1
+        )
+        wide = pa.py_buffer(edges[column.offset :].astype(np.int64))
+        columns.append(pa.LargeStringArray.from_buffers(len(column), wide, text))
+    return pa.chunked_array(columns, pa.large_string())
+
+
+def rows(chunks: list[Chunk], layout: Layout) -> Iterator[dict[str, Any]]:
+    for chunk in chunks:
+        yield from chunk.rows if isinstance(chunk.rows, list) else _as_dicts(0, chunk.rows, layout).rows
+
+
+def _as_dicts(first: int, batch: pa.RecordBatch, layout: Layout) -> Chunk:
+    texts = roles(tuple(batch.schema.names), layout.fields, layout.text_only).text
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if not any(word in str(column.type) for word in _TIMES):
+            values, quoted = _values(column, name in texts, layout), quote(name, "")
+            columns[name] = [_cell(value, f"{row}/{quoted}") for row, value in enumerate(values, first)]
+    chunk = Chunk([], [])
+    for cells in zip(*columns.values(), strict=True):
+        bad = next((cell for cell in cells if isinstance(cell, RecordError)), None)
+        row = {ERROR: str(bad)} if bad else dict(zip(columns, cells, strict=True))
+        if len(key := msgspec.json.encode(row)) > MAX_RECORD:
+            key, row = _HUGE, {ERROR: TOO_LARGE}
+        chunk.keys.append(key)
+        chunk.rows.append(row)
+    return chunk
+
+
+def _values(column: pa.Array, is_text: bool, layout: Layout) -> list[Any]:
+    try:
+        values: list[Any] = column.to_pylist()
+    except (ValueError, OverflowError):
+        values = list(map(_scalar, column))
+    if is_text and "binary" in str(column.type):
+        return [_text(value, layout) if isinstance(value, bytes) else value for value in values]
+    return values
+
+
+def _scalar(scalar: pa.Scalar) -> Any:
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        return RecordError("malformed row: a cell is damaged, or not UTF-8")
+
+
+def _text(content: bytes, layout: Layout) -> str | RecordError:
+    try:
+        return plain.decode(content, layout, layout.encoding or UTF8)
+    except RecordError as error:
+        return error
+
+
+def _cell(value: Any, member: str) -> Any:
+    """The value with each embedded image replaced by where it lies."""
+    if isinstance(value, str):
+        return {MEMBER: member, "path": places.uri_member(value)} if places.DATA_URI.match(value) else value
+    if isinstance(value, bytes):
+        return {MEMBER: member, "path": xxh3_128_hexdigest(value)}
+    if isinstance(value, list | tuple):
+        if isinstance(value, list) and value and isinstance(value[0], int | float):
+            return value
+        return [_cell(item, f"{member}/{index}") for index, item in enumerate(value)]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if not isinstance(value, dict):
+        return value if isinstance(value, RecordError) else msgspec.to_builtins(value)
+    cells = {key: _cell(item, f"{member}/{quote(key, '')}") for key, item in value.items()}
+    for key in ("bytes", "url"):
+        if isinstance(image := cells.get(key), dict) and MEMBER in image and "type" not in value:
+            return {**image, "path": value.get("path") or image["path"]}
+    return cells
