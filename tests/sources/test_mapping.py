@@ -39,6 +39,13 @@ def texts_of(mapped):
     return [text for _, result in mapped for text in result.shard.summary["texts"]]
 
 
+def opened_here(monkeypatch):
+    """The files that this process opens from now on."""
+    opened, open_file = [], storage.open_file
+    monkeypatch.setattr(storage, "open_file", lambda path: opened.append(str(path)) or open_file(path))
+    return opened
+
+
 def shards(texts, count):
     size = -(-len(texts) // count)
     parts = (jsonl(as_rows(texts[at : at + size])).encode() for at in range(0, len(texts), size))
@@ -77,8 +84,7 @@ def test_any_number_of_workers_gives_the_same_pieces_and_shares_the_cache(tmp_pa
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "small files", "row groups"])
 def test_the_main_process_reads_no_file_while_it_maps(tmp_path, monkeypatch, name):
     source = source_at(save(tmp_path / "data", SOURCES[name][1](documents())), ".", text_only=True)
-    opened, open_file = [], storage.open_file
-    monkeypatch.setattr(storage, "open_file", lambda path: opened.append(str(path)) or open_file(path))
+    opened = opened_here(monkeypatch)
     processes = {result.shard.summary["process"] for _, result in mapped_in(tmp_path, source)}
     assert os.getpid() not in processes and not [path for path in opened if "/data/" in path]
 
@@ -86,22 +92,12 @@ def test_the_main_process_reads_no_file_while_it_maps(tmp_path, monkeypatch, nam
 def test_workers_probe_many_files_and_their_layouts_are_shared(tmp_path, monkeypatch):
     data = save(tmp_path / "data", {f"{at:03}.txt": str(at) for at in range(200)} | {"b.csv": "x,y\n1,2\n"})
     expected = source_at(data, ".")
-    monkeypatch.setattr(storage, "open_file", Forbidden(storage.open_file))
+    opened = opened_here(monkeypatch)
     with runner_in(tmp_path) as runner:
         source = open_source(SourceSettings(path="."), str(data), runner=runner)
     assert source == expected and source.found["skipped"] == "b.csv"
+    assert not [path for path in opened if path.endswith((".txt", ".csv"))]
     assert len({id(entry.layout) for entry in source.entries}) < 10
-
-
-class Forbidden:
-    """A function that only other processes may call."""
-
-    def __init__(self, function):
-        self.function, self.process = function, os.getpid()
-
-    def __call__(self, *args):
-        assert os.getpid() != self.process
-        return self.function(*args)
 
 
 def test_a_changed_row_group_leaves_the_others_reused(tmp_path):

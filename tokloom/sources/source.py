@@ -28,6 +28,7 @@ from tokloom.sources.formats import ALIASES, COLUMNAR, FORMATS
 from tokloom.sources.image_folder import ImageFolders
 from tokloom.sources.layout import Entry, Layout
 from tokloom.sources.listing import listing
+from tokloom.sources.origins import repeated
 from tokloom.sources.parts import Part
 from tokloom.sources.records import Record, records
 from tokloom.store.record import Kind
@@ -262,15 +263,15 @@ def _columns(piece: Piece) -> dict[str, Any]:
     if len(loaded) == 1 and (texts := parts.documents(loaded[0])) is not None:
         count, entry = len(texts), loaded[0].entry
         return {
-            "file": [entry.file] * count,
+            "file": repeated([entry.file], [count]),
             "line": np.arange(count) if entry.layout.numbered else pa.nulls(count, pa.int64()),
             "kind": np.full(count, Kind.DOCUMENT),
             "text": texts,
             "images": [()] * count,
-            "original": [None] * count,
-            "name": [b""] * count,
+            "original": pa.nulls(count, pa.large_string()),
+            "name": repeated([""], [count]),
             "split": np.full(count, entry.layout.split),
-            "error": [None] * count,
+            "error": pa.nulls(count, pa.string()),
         }
     names: list[str] = []
     lines: list[int | None] = []
