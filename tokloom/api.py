@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 RESULT = "intermediate/, the folder of a `tokloom run`, or the OUT of `tokloom tokenise`"
 
 
-def load(folder: str | PathLike[str], split: str | None = None, data: str | PathLike[str] | None = None) -> Dataset:
+def load(
+    folder: str | PathLike[str], split: str | None = None, data: str | PathLike[str] | None = None
+) -> Dataset:
     """The examples of a result, each with input_ids, labels, images and origin. Only manifests are read.
 
     `folder` is `intermediate/`, a run's folder or the OUT of `tokloom tokenise`. `split` is train, val or

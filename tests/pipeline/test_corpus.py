@@ -7,6 +7,7 @@ import select
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import datasets
 import numpy as np
@@ -20,7 +21,7 @@ from transformers import AutoTokenizer
 
 from tests.runs import GPT2, build, cli, read_jsonl, tree, write_jsonl
 from tokloom.cli.main import main
-from tokloom.export import streams
+from tokloom.export.formats import DOCUMENT_FORMATS
 
 EOS = 50256
 TEXTS = [f"  Document {number} <|endoftext|> é\r\n" + "word " * (number % 50) for number in range(300)] + [""]
@@ -158,7 +159,7 @@ def test_megatron_reads_whole_documents_from_either_command(tmp_path, corpus, wi
 def test_llmc_files_count_their_tokens_and_go_on_in_the_next_when_full(
     tmp_path, corpus, documents, monkeypatch
 ):
-    monkeypatch.setattr(streams, "LLMC_TOKENS", 5000)
+    monkeypatch.setitem(DOCUMENT_FORMATS, "llmc", replace(DOCUMENT_FORMATS["llmc"], max_tokens=5000))
     tokenise(corpus, tmp_path / "out", "--output-format", "llmc")
     ids, files = [], sorted(tmp_path.glob("out/train*.bin"))
     for file in files:

@@ -151,7 +151,8 @@ def test_an_example_is_its_own_picture_beside_its_own_tokens(coded):
         assert re.search(r'<path d="M\d', card)
         supervised = "".join(re.findall(r'<span class="supervised"[^>]*>([^<]*)', card))
         assert (
-            supervised == f" Noise. {number}&lt;end_of_utterance&gt; Quite sure. {number}&lt;end_of_utterance&gt;"
+            supervised
+            == f" Noise. {number}&lt;end_of_utterance&gt; Quite sure. {number}&lt;end_of_utterance&gt;"
         )
 
 

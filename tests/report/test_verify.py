@@ -177,9 +177,7 @@ def test_a_changed_or_moved_source_is_found(tmp_path, run_command):
     spelt = [{"role": "user", "content": "Say <end_of_utterance>"}, {"role": "assistant", "content": "No."}]
     write_jsonl(data / "spelt.jsonl", [{"messages": spelt}])
     build(out, data=data, source=["chats.jsonl", "spelt.jsonl"], text_max_len=28, encode__lazy=True)
-    assert "4 texts equal, 4 images equal, 1 texts skipped" in run_command(
-        "verify", out, "--against-source"
-    )
+    assert "4 texts equal, 4 images equal, 1 texts skipped" in run_command("verify", out, "--against-source")
     moved = data.rename(tmp_path / "moved")
     assert "--data" in run_command("verify", out, "--against-source", status=2)
     write_photo(moved / "1.png", 99)

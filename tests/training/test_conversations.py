@@ -181,7 +181,7 @@ def test_an_example_with_nothing_to_learn_is_dropped_and_counted(tmp_path):
         3: "nothing to learn: no answer",
         4: "holds a noncharacter that tokloom reserves: U+FDEC",
     }
-    assert [reason["count"] for reason in dataset.pack.meta["dropped"]] == [3, 1]
+    assert [reason.count for reason in dataset.pack.meta.dropped] == [3, 1]
     with pytest.raises(UserError, match=r"4 of 5 records are bad.*sample\.max_rejected"):
         built(tmp_path, rows, text_max_len=60)
 

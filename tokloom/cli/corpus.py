@@ -11,12 +11,7 @@ from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.settings import (
     Compression,
     Documents,
-    Fields,
     OwnSplits,
-    RuntimeSettings,
-    SampleSettings,
-    SourceSettings,
-    TokeniseSettings,
 )
 from tokloom.core.terminal import log, plural, say
 from tokloom.files import storage
@@ -87,7 +82,12 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
     add("--text-field", metavar="NAME", help="default: found")
     add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: found)")
-    add("--documents", default="auto", choices=get_args(Documents), help="what separates the documents of a .txt")
+    add(
+        "--documents",
+        default="auto",
+        choices=get_args(Documents),
+        help="what separates the documents of a .txt",
+    )
     add("--encoding", help="of text that is not UTF-8, such as cp1250 (default: detected)")
     add("--no-append-eos", action="store_true", help="append no EOS to a document")
     add("--eos-token", metavar="TOKEN", help="default: the tokenizer's")
@@ -112,7 +112,8 @@ def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
     shared |= {"pack": {"append_eos": not arguments.no_append_eos}, "runtime": {"max_memory_gb": memory}}
     corpus = Corpus.open(build_settings("corpus", [shared, sections]))
     detected = "; ".join(f"{key} {value}" for key, value in corpus.source.found.items())
-    log.info(f"{arguments.input}: {plural(len(corpus.source.files), 'file')}, {corpus.source.size / 1e6:,.1f} MB; {detected}")
+    size = f"{plural(len(corpus.source.files), 'file')}, {corpus.source.size / 1e6:,.1f} MB"
+    log.info(f"{arguments.input}: {size}; {detected}")
     return corpus
 
 
@@ -154,14 +155,18 @@ def tokenise(arguments: argparse.Namespace) -> None:
         log.info("--mode batch is one process, so --num-workers does nothing")
     elif arguments.num_workers:
         workers = arguments.num_workers
-    sample = {name: getattr(arguments, name) for name in ("val_share", "test_share", "max_rejected", "own_splits")}
+    sample = {
+        name: getattr(arguments, name) for name in ("val_share", "test_share", "max_rejected", "own_splits")
+    }
     export = {"formats": [output_format], "compression": arguments.compression}
     if arguments.chunk_size and output_format in ("arrow", "parquet"):
         export["chunk_size"] = arguments.chunk_size
     pack = {"max_len": arguments.max_seq_length} if arguments.max_seq_length else {}
     runtime = {"workers": workers or "auto", "scheduler": arguments.scheduler}
     corpus = _open_corpus(arguments, sample=sample, pack=pack, export=export, runtime=runtime)
-    corpus = replace(corpus, batch_size=arguments.batch_size or batch_size, files_per_shard=arguments.checkpoint_interval)
+    corpus = replace(
+        corpus, batch_size=arguments.batch_size or batch_size, files_per_shard=arguments.checkpoint_interval
+    )
     checkpoints = Checkpoints(arguments.checkpoint_dir, not arguments.no_checkpoint, arguments.resume)
     status = Status(location, corpus.settings.sources[0], corpus.source.size)
     with progress(sys.stderr.isatty() and not arguments.no_rich_ui, arguments.report_interval) as show:
@@ -173,7 +178,9 @@ def tokenise(arguments: argparse.Namespace) -> None:
             lines.append(f"  {split}: no document fell into it; raise --{split}-share")
     if meta.rejected:
         count = meta.records["rejected"]
-        lines.append(f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{listing(meta.rejected)}")
+        lines.append(
+            f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{listing(meta.rejected)}"
+        )
     say("\n".join(lines))
 
 
@@ -182,17 +189,23 @@ def count(arguments: argparse.Namespace) -> None:
     from tokloom.runner.runner import Runner
 
     with tempfile.TemporaryDirectory() as work:
-        corpus = _open_corpus(arguments, runtime={"workers": arguments.num_workers or "auto", "work_dir": work})
+        corpus = _open_corpus(
+            arguments, runtime={"workers": arguments.num_workers or "auto", "work_dir": work}
+        )
         with Runner(corpus.settings.runtime) as runner:
-            counted = count_all(corpus, runner) if arguments.exact else estimate(corpus, runner, arguments.sample_size)
+            counted = (
+                count_all(corpus, runner)
+                if arguments.exact
+                else estimate(corpus, runner, arguments.sample_size)
+            )
     eos = "" if corpus.eos is None else ", with an EOS after each"
     if counted.margin is None:
         print(f"{plural(counted.tokens, 'token')} in {plural(counted.documents, 'document')}{eos} (exact)")
     else:
+        margin = f"± {counted.margin:,} ({counted.margin / max(counted.tokens, 1):.1%}, at 95% confidence)"
         print(
-            f"about {counted.tokens:,} tokens ± {counted.margin:,} ({counted.margin / max(counted.tokens, 1):.1%}, "
-            "at 95% confidence) "
-            f"in about {counted.documents:,} documents{eos}; from {arguments.sample_size:,} draws"
+            f"about {counted.tokens:,} tokens {margin} in about {counted.documents:,} documents{eos}; "
+            f"from {arguments.sample_size:,} draws"
         )
     if counted.rejected:
         print(f"not counted: {plural(counted.rejected, 'bad record')}; `tokloom check` shows why")

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import posixpath
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -15,7 +13,6 @@ from tokloom.files import storage
 
 if TYPE_CHECKING:
     from tokloom.inspection.show import View
-    from tokloom.store.store import Store
 
 RESULT = "intermediate/, a run's folder or the OUT of `tokloom tokenise`"
 FAULTS_LISTED = 20

@@ -98,3 +98,7 @@ def repeats(parts: Callable[[], Iterable[tuple[Array, Array]]], count: int) -> I
         group = np.cumsum(opens) - 1
         repeated = np.bincount(group)[group] > 1
         yield records[repeated], records[opens][group][repeated]
+
+
+def hash_texts(texts: list[str]) -> Array:
+    return np.frombuffer(b"".join(xxh3_128_digest(text.encode(), 0) for text in texts), "<u8")[::2]

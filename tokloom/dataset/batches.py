@@ -48,12 +48,22 @@ class Collator:
 
     @classmethod
     def of(
-        cls, dataset: Dataset, trim: bool, side: Side, isolation: Isolation, mrope: bool | None, mask_dtype: Any
+        cls,
+        dataset: Dataset,
+        trim: bool,
+        side: Side,
+        isolation: Isolation,
+        mrope: bool | None,
+        mask_dtype: Any,
     ) -> "Collator":
         for name, given, kind in (("isolation", isolation, Isolation), ("padding_side", side, Side)):
             if given not in get_args(kind):
                 raise UserError(f"{name}: there is no {given!r}; {nearest(given, get_args(kind))}")
-        strategy, vocabulary, encoding = dataset.settings.strategy, dataset.vocabulary, dataset.stores.encoding
+        strategy, vocabulary, encoding = (
+            dataset.settings.strategy,
+            dataset.vocabulary,
+            dataset.stores.encoding,
+        )
         if mrope is None:
             template = dataset.stores.tokenizer.chat_template or ""
             mrope = encoding.layout == "qwen" if encoding else "<|image_pad|>" in template

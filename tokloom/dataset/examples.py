@@ -8,24 +8,19 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any, overload
 
-import msgspec
 import numpy as np
 
-from tokloom.core.errors import RecordError, UserError, nearest
-from tokloom.core.settings import PackSettings
+from tokloom.core.errors import RecordError, UserError
 from tokloom.dataset.layout import ExampleLayout
 from tokloom.dataset.meta import PackMeta
-from tokloom.files.storage import Location
 from tokloom.dataset.stores import Stores
-from tokloom.dataset.vocabulary import Vocabulary
+from tokloom.files.storage import Location
 from tokloom.store.arrays import Array, Ragged
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.store.store import Store
-from tokloom.store.tables import numbers
 from tokloom.text.tokenizer import from_definition
 from tokloom.vision import reading
 from tokloom.vision.encoding import CODEBOOK, Encoding
@@ -131,7 +126,9 @@ class Dataset(Sequence[Example]):
     With `unpacked`, those that were dropped only for not fitting a row are there too.
     """
 
-    def __init__(self, stores: Stores, pack: Store[PackMeta], split: str | None, unpacked: bool = False) -> None:
+    def __init__(
+        self, stores: Stores, pack: Store[PackMeta], split: str | None, unpacked: bool = False
+    ) -> None:
         self.stores, self.pack, self.split = stores, pack, split
         self.settings, self.vocabulary = pack.meta.settings, pack.meta.vocabulary
         self.layout = ExampleLayout(stores, self.vocabulary, self.settings.append_eos)

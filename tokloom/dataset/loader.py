@@ -3,15 +3,14 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from os import PathLike
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 
-from tokloom.core.errors import UserError, missing_extra, nearest
-from tokloom.dataset.batches import Batch, Collator, Isolation
-from tokloom.dataset.examples import IGNORE, load
-from tokloom.dataset.rows import Row, Rows, row_lengths
+from tokloom.core.errors import UserError, missing_extra
+from tokloom.dataset.batches import Batch, Collator
+from tokloom.dataset.examples import IGNORE
+from tokloom.dataset.rows import Row, Rows
 from tokloom.dataset.schedule import FILLER, Schedule
 
 try:

@@ -30,7 +30,9 @@ class _Measured(NamedTuple):
     failures: dict[int, str]
 
 
-def write_plan(workers: Workers, layout: Shared[ExampleLayout], settings: Settings, writer: StoreWriter) -> PackMeta:
+def write_plan(
+    workers: Workers, layout: Shared[ExampleLayout], settings: Settings, writer: StoreWriter
+) -> PackMeta:
     groups = ((shards, workers.new_folder()) for shards in layout.get().stores.shard_groups())
     measured = list(workers.map(partial(_measure, layout), groups))
     (meta,) = workers.write(writer, partial(_plan_splits, layout, settings), [measured])
@@ -40,7 +42,11 @@ def write_plan(workers: Workers, layout: Shared[ExampleLayout], settings: Settin
 def _measure(layout: Shared[ExampleLayout], task: tuple[range, str]) -> _Measured:
     shards, folder = task
     sizes = layout.get().sizes(shards)
-    arrays = {"lengths": sizes.lengths, "splits": sizes.splits, "counts": sizes.images.lengths.astype(np.int32)}
+    arrays = {
+        "lengths": sizes.lengths,
+        "splits": sizes.splits,
+        "counts": sizes.images.lengths.astype(np.int32),
+    }
     arrays |= {"images": sizes.images.values, "spans": sizes.spans.values}
     write_files(folder, {f"{name}.npy": array for name, array in arrays.items()})
     return _Measured(folder, sizes.failures)
@@ -86,10 +92,17 @@ def _plan_splits(
     fits = usable.copy()
     fits[list(dropped)] = False
     arrays = {"lengths": sizes.lengths, "splits": sizes.splits, "usable": usable, "fits": fits}
-    arrays |= {"images": sizes.images.values, "images_offsets": sizes.images.offsets, "spans": sizes.spans.values}
+    arrays |= {
+        "images": sizes.images.values,
+        "images_offsets": sizes.images.offsets,
+        "spans": sizes.spans.values,
+    }
     for name, array in arrays.items():
         writer.write_file(f"{name}.npy", array)
-    tokens, positions = sum(one.tokens for one in splits.values()), sum(one.positions for one in splits.values())
+    tokens, positions = (
+        sum(one.tokens for one in splits.values()),
+        sum(one.positions for one in splits.values()),
+    )
     return PackMeta(
         settings=pack,
         batch_size=settings.batch_size,
@@ -144,5 +157,7 @@ def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> 
     for number, source in enumerate(stores.sample.meta.sources):
         used = uses[sources == number]
         share = round(float((used * lengths[sources == number]).sum() / total), 6)
-        shares.append(MixShare(source.name, share, int(np.maximum(used - 1, 0).sum()), int((used == 0).sum())))
+        shares.append(
+            MixShare(source.name, share, int(np.maximum(used - 1, 0).sum()), int((used == 0).sum()))
+        )
     return members[picks], shares

@@ -47,7 +47,9 @@ class Rows(Sequence[Row]):
         return len(self._entries)
 
     def longest(self) -> int:
-        return max(int(row_lengths(self.dataset.pack.ragged(at, "pieces")).max(initial=0)) for at in self._shards)
+        return max(
+            int(row_lengths(self.dataset.pack.ragged(at, "pieces")).max(initial=0)) for at in self._shards
+        )
 
     @overload
     def __getitem__(self, index: int) -> Row: ...

@@ -53,7 +53,9 @@ class Stores:
         return stores
 
     def by_name(self) -> dict[str, Store[Any]]:
-        return dict(zip(NAMES, (self.records, self.images, self.tokens, self.encoded, self.merged), strict=True))
+        return dict(
+            zip(NAMES, (self.records, self.images, self.tokens, self.encoded, self.merged), strict=True)
+        )
 
     def check_inputs(self, store: Store[Any]) -> None:
         """A run that stopped halfway leaves later stores that were made from other, earlier ones."""
@@ -120,7 +122,9 @@ class Stores:
         listed = self.records.read(shard, "records.arrow")["images"].to_pylist()
         hashes, order = self._image_hashes
         wanted = np.array([name for names in listed for name in names], hashes.dtype)
-        return Ragged(order[np.searchsorted(hashes, wanted, sorter=order)], offsets_of(list(map(len, listed))))
+        return Ragged(
+            order[np.searchsorted(hashes, wanted, sorter=order)], offsets_of(list(map(len, listed)))
+        )
 
     @cached_property
     def _image_hashes(self) -> tuple[Array, Array]:
@@ -144,4 +148,6 @@ class Stores:
                 for base in (*folder.parents, Path.cwd(), *demo):
                     if (path := base / Path(name).expanduser()).is_dir():
                         return path
-        raise UserError(f"{folder}: made with encode.lazy, so it needs its images; give their folder as data=")
+        raise UserError(
+            f"{folder}: made with encode.lazy, so it needs its images; give their folder as data="
+        )

@@ -37,7 +37,9 @@ _RECORDS = pa.schema([("kind", pa.uint8()), ("original", pa.null())])
 class _View(Store[Meta]):
     """A store whose shards and arrays are worked out from an export."""
 
-    def __init__(self, files: "_Files", meta: Meta, entries: list[int], read: Callable[[int, str], Any]) -> None:
+    def __init__(
+        self, files: "_Files", meta: Meta, entries: list[int], read: Callable[[int, str], Any]
+    ) -> None:
         vars(self).update(vars(files.store))
         self.meta, self._files, self._read = meta, files, read
         self.shards = [Shard(count, {}) for count in entries]
@@ -58,7 +60,9 @@ class _Files:
 
     def __init__(self, store: Store[CorpusMeta]) -> None:
         self.store, meta = store, store.meta
-        by_split = [DOCUMENT_FORMATS[meta.format].read(store, name) if name in meta.splits else [] for name in SPLITS]
+        by_split = [
+            DOCUMENT_FORMATS[meta.format].read(store, name) if name in meta.splits else [] for name in SPLITS
+        ]
         self.documents: list[StoredDocuments] = [shard for shards in by_split for shard in shards]
         self.offsets = [offsets_of(shard.lengths) for shard in self.documents]
         self.starts = offsets_of([sum(len(shard.lengths) for shard in shards) for shards in by_split])
@@ -80,7 +84,11 @@ class _Files:
             self._tokens = shard, self.documents[shard].tokens()
         if name == "records.arrow":
             return table(_RECORDS, {"kind": self.arrays["zeros"][:count], "original": pa.nulls(count)})
-        files = {"ids.npy": self._tokens[1], "ids_offsets.npy": self.offsets[shard], "cut.npy": self.arrays["zeros"]}
+        files = {
+            "ids.npy": self._tokens[1],
+            "ids_offsets.npy": self.offsets[shard],
+            "cut.npy": self.arrays["zeros"],
+        }
         return self.documents[shard].origins if name == "origins.arrow" else files[name]
 
     @cached_property
@@ -103,7 +111,9 @@ class _Files:
             lengths = self.arrays["lengths.npy"][first:stop]
             if self.settings.strategy == "concat":
                 spans = Ragged(np.empty((0, 2), np.int64), np.zeros(len(lengths) + 1, np.int64))
-                pieces, offsets, _ = plan(lengths, spans, strategy="concat", max_len=max_len, max_images=None, overflow="split")
+                pieces, offsets, _ = plan(
+                    lengths, spans, strategy="concat", max_len=max_len, max_images=None, overflow="split"
+                )
             else:
                 owners, parts = part_offsets(lengths, max_len)
                 stops = np.minimum((parts + 1) * max_len, lengths[owners])
@@ -131,7 +141,21 @@ def open_corpus_result(folder: str, split: str | None) -> Dataset:
     )
     counts = [len(rows.lengths) for rows in files.rows]
     tokens = [meta.splits[name].tokens if name in meta.splits else 0 for name in SPLITS]
-    splits = {name: SplitRows(rows, count, count) for name, rows, count in zip(SPLITS, counts, tokens, strict=True)}
+    splits = {
+        name: SplitRows(rows, count, count) for name, rows, count in zip(SPLITS, counts, tokens, strict=True)
+    }
     vocabulary = build_vocabulary(meta.tokenizer, None, None, 0, settings)
-    packed = PackMeta(settings, Settings().batch_size, meta.seed, vocabulary, sum(counts), sum(tokens), 0, splits, [], [], {})
+    packed = PackMeta(
+        settings,
+        Settings().batch_size,
+        meta.seed,
+        vocabulary,
+        sum(counts),
+        sum(tokens),
+        0,
+        splits,
+        [],
+        [],
+        {},
+    )
     return Dataset(stores, view(packed, counts, files.plan_file), split)

@@ -96,7 +96,7 @@ def _selected(ids: Ragged, rows: Array) -> Ragged:
 
 
 class Batcher:
-    """Hands rows on in batches that do not depend on how they arrived, so that a file's bytes do not either."""
+    """Hands rows on in batches that do not depend on how they arrived, so that a file's bytes do not."""
 
     def __init__(self, write: Callable[[pa.Table], None], limit: int) -> None:
         self._write, self._limit = write, limit
@@ -119,7 +119,11 @@ class Batcher:
         if self._tables:
             joined = pa.concat_tables(self._tables)
             # A slice would be written with the padding bytes of the buffer that it was cut from.
-            self._write(pa.Table.from_arrays([pa.concat_arrays(one.chunks) for one in joined.columns], schema=joined.schema))
+            self._write(
+                pa.Table.from_arrays(
+                    [pa.concat_arrays(one.chunks) for one in joined.columns], schema=joined.schema
+                )
+            )
         self._tables, self._weight = [], 0
 
 

@@ -1,7 +1,7 @@
 """What every format's export is given, and how it divides a data set among the workers."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias

@@ -47,7 +47,12 @@ class StreamFormat:
         return meta
 
     def write_documents(
-        self, parts: Iterable[Documents], vocab_size: int, settings: Settings, workers: Workers, writer: StoreWriter
+        self,
+        parts: Iterable[Documents],
+        vocab_size: int,
+        settings: Settings,
+        workers: Workers,
+        writer: StoreWriter,
     ) -> FormatMeta:
         """In this process, so that it goes on while the workers tokenise. It is one copy and one hash."""
         return self._write(vocab_size, writer, parts)
@@ -65,12 +70,18 @@ class StreamFormat:
 
     def read(self, store: Store[Any], split: str) -> list[StoredDocuments]:
         origins = store.table(f"{split}.origins")
-        return [StoredDocuments(f"{split}.bin", origins, numbers(origins["tokens"]), partial(self.tokens, store, split))]
+        return [
+            StoredDocuments(
+                f"{split}.bin", origins, numbers(origins["tokens"]), partial(self.tokens, store, split)
+            )
+        ]
 
     def tokens(self, store: Store[Any], split: str) -> "Tokens":
         dtype = np.dtype(store.meta.dtype)
         header, names = len(self.header(dtype, 0)), split_files(store.manifest.files, split, "bin")
-        starts = offsets_of([(store.manifest.files[name].size - header) // dtype.itemsize for name in names]).tolist()
+        starts = offsets_of(
+            [(store.manifest.files[name].size - header) // dtype.itemsize for name in names]
+        ).tolist()
         return Tokens(store, dtype, header, dict(zip(names, map(range, starts, starts[1:]), strict=False)))
 
     def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
@@ -78,7 +89,11 @@ class StreamFormat:
             tokens, path = self.tokens(store, split), f"{store.folder}/{MANIFEST}"
             yield from check_count(path, f"tokens in {split}", len(tokens), stated.tokens)
             yield from workers.call(self._check_split, store, split)
-            stretches = ((name, held[start : start + CHECKED_TOKENS]) for name, held in tokens.files.items() for start in range(0, len(held), CHECKED_TOKENS))
+            stretches = (
+                (name, held[start : start + CHECKED_TOKENS])
+                for name, held in tokens.files.items()
+                for start in range(0, len(held), CHECKED_TOKENS)
+            )
             for faults in workers.map(partial(_check_stretch, tokens), stretches):
                 yield from faults
 
@@ -94,7 +109,9 @@ class StreamFormat:
         if self.index:
             with store.open(f"{split}.idx") as file:
                 if any(file.read(len(block)) != block for block in self.index(tokens.dtype, lengths)):
-                    faults.append(f"{folder}/{split}.idx: its lengths and offsets are not those of the documents")
+                    faults.append(
+                        f"{folder}/{split}.idx: its lengths and offsets are not those of the documents"
+                    )
         return faults
 
 

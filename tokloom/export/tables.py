@@ -45,7 +45,9 @@ BATCH_TOKENS, ROW_TOKENS = 2**20, 16  # in a record batch, and what a row's othe
 class TableFormat:
     name: str
     new_writer: Callable[[str, pa.Schema, str | None], Any]  # from a path, a schema and a compression
-    read_batches: Callable[[BinaryIO, list[str] | None], Iterator[pa.RecordBatch]]  # with some columns, or all
+    read_batches: Callable[
+        [BinaryIO, list[str] | None], Iterator[pa.RecordBatch]
+    ]  # with some columns, or all
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         dataset, settings = job.dataset.get(), job.settings.export
@@ -61,7 +63,12 @@ class TableFormat:
         return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)
 
     def write_documents(
-        self, parts: Iterable[Documents], vocab_size: int, settings: Settings, workers: Workers, writer: StoreWriter
+        self,
+        parts: Iterable[Documents],
+        vocab_size: int,
+        settings: Settings,
+        workers: Workers,
+        writer: StoreWriter,
     ) -> FormatMeta:
         """`parts` hold their rows and origins. Files are written while later parts are still being made."""
         max_len, compression = settings.pack.max_len, settings.export.compression
@@ -74,9 +81,17 @@ class TableFormat:
 
         for name, count in workers.write(writer, partial(self._write_file, DOCUMENTS, compression), tasks()):
             tokens[name.partition("-")[0]] += count
-        splits = {name: SplitCounts(documents=documents[name], tokens=tokens[name]) for name in SPLITS if documents[name]}
+        splits = {
+            name: SplitCounts(documents=documents[name], tokens=tokens[name])
+            for name in SPLITS
+            if documents[name]
+        }
         return FormatMeta(
-            format=self.name, vocab_size=vocab_size, splits=splits, max_seq_length=max_len, compression=compression
+            format=self.name,
+            vocab_size=vocab_size,
+            splits=splits,
+            max_seq_length=max_len,
+            compression=compression,
         )
 
     def _write_file(
@@ -88,7 +103,9 @@ class TableFormat:
     ) -> tuple[str, int]:
         """Returns the file's name and its tokens."""
         (name, tables), tokens = task, 0
-        with self.new_writer(str(writer.folder / name), schema, None if compression == "none" else compression) as file:
+        with self.new_writer(
+            str(writer.folder / name), schema, None if compression == "none" else compression
+        ) as file:
             batcher = Batcher(file.write_table, BATCH_TOKENS)
             for rows in tables():
                 lengths = lists(rows["input_ids"].chunk(0)).lengths
@@ -109,7 +126,9 @@ class TableFormat:
         return files
 
     def _ids(self, store: Store[Any], name: str) -> Array:
-        return np.concatenate([lists(batch["input_ids"]).values for batch in self._batches(store, name, ["input_ids"])])
+        return np.concatenate(
+            [lists(batch["input_ids"]).values for batch in self._batches(store, name, ["input_ids"])]
+        )
 
     def _batches(self, store: Store[Any], name: str, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
         try:
@@ -121,12 +140,16 @@ class TableFormat:
     def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
         for split, stated in store.meta.splits.items():
             total = Counter[str]()
-            for faults, counts in workers.map(partial(self._check_file, store), split_files(store.manifest.files, split, self.name)):
+            for faults, counts in workers.map(
+                partial(self._check_file, store), split_files(store.manifest.files, split, self.name)
+            ):
                 total += counts
                 yield from faults
             for what in ("documents", "rows", "tokens"):
                 if (count := getattr(stated, what)) is not None:
-                    yield from check_count(f"{store.folder}/{MANIFEST}", f"{what} in {split}", total[what], count)
+                    yield from check_count(
+                        f"{store.folder}/{MANIFEST}", f"{what} in {split}", total[what], count
+                    )
 
     def _check_file(self, store: Store[FormatMeta], name: str) -> tuple[list[str], Counter[str]]:
         path, faults, counts = f"{store.folder}/{name}", list[str](), Counter[str]()
@@ -134,7 +157,9 @@ class TableFormat:
             ids = lists(batch["input_ids"])
             counts.update(rows=len(batch), tokens=len(ids.values))
             faults += check_ids(path, ids.values, store.meta.vocab_size)
-            faults += check_budget(path, ids.lengths, "tokens in a row", "--max-seq-length", store.meta.max_seq_length)
+            faults += check_budget(
+                path, ids.lengths, "tokens in a row", "--max-seq-length", store.meta.max_seq_length
+            )
             if "part" in batch.schema.names:
                 counts.update(documents=int(np.count_nonzero(numbers(batch["part"]) == 0)))
                 lengths = [numbers(batch["length"])]
@@ -155,7 +180,9 @@ def _chunks(parts: Iterable[Documents], size: int) -> Iterator[tuple[str, int, l
         assert rows is not None and origins is not None
         while len(rows):
             room = size - counts[split] % size
-            waiting[split].append(Documents(split, folder, rows[:room], take(origins, np.arange(len(rows[:room])))))
+            waiting[split].append(
+                Documents(split, folder, rows[:room], take(origins, np.arange(len(rows[:room]))))
+            )
             counts[split] += len(rows[:room])
             rows, origins = rows[room:], origins.slice(min(room, len(origins)))
             if counts[split] % size == 0:
@@ -203,6 +230,8 @@ def _packed_table(rows: list[Row]) -> pa.Table:
 
 
 def _id_lists(rows: Ragged) -> pa.Array:
-    values = pa.Array.from_buffers(pa.int32(), len(rows.values), [None, pa.py_buffer(rows.values.astype(np.int32))])
+    values = pa.Array.from_buffers(
+        pa.int32(), len(rows.values), [None, pa.py_buffer(rows.values.astype(np.int32))]
+    )
     offsets = pa.py_buffer(rows.offsets.astype(np.int32))
     return pa.Array.from_buffers(IDS, len(rows.offsets) - 1, [None, offsets], children=[values])

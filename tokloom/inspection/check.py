@@ -40,7 +40,9 @@ def check(run: Run) -> str:
         origin = origin_at(records.read(shard, "origins.arrow"), at)
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
     if images.in_two_splits:
-        problems.append(f"{plural(images.in_two_splits, 'image')} in two splits, like {images.in_two_splits_first[0]}")
+        problems.append(
+            f"{plural(images.in_two_splits, 'image')} in two splits, like {images.in_two_splits_first[0]}"
+        )
     lines += ["", "Problems", *(f"  {problem}" for problem in problems or ["none"])]
 
     lengths = np.concatenate([tokens.ragged(at, "ids").lengths for at in range(len(tokens.shards))])

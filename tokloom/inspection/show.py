@@ -2,29 +2,29 @@
 
 import os
 import re
-from pathlib import Path
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict
 from rich.text import Text
 
+from tokloom.api import load
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.rows import Piece, Row, Rows
-from tokloom.report.account import fates, metrics, warnings
-from tokloom.api import load
 from tokloom.export.formats import STREAM_FORMATS
 from tokloom.export.meta import CorpusMeta, FormatMeta
+from tokloom.report.account import fates, metrics, warnings
 from tokloom.report.statistics import statistics
+from tokloom.report.tokens import image_tokens, reference_of, token_name, visible, words
 from tokloom.runner.workers import Workers
+from tokloom.store.arrays import offsets_of
 from tokloom.store.ledger import Reason, origin_at
 from tokloom.store.publish import stored_kind
-from tokloom.report.tokens import image_tokens, reference_of, token_name, visible, words
-from tokloom.store.arrays import offsets_of
 from tokloom.store.record import Origin
 from tokloom.store.store import Store
 
@@ -71,7 +71,9 @@ def summary(folder: str) -> View:
         f"{dataset.settings.strategy}, {packed.padding:.1%} padding"
     )
     for name, split in packed.splits.items():
-        lines += [f"  {name}: {plural(split.rows, 'row')}, {plural(split.tokens, 'token')}"] if split.rows else []
+        lines += (
+            [f"  {name}: {plural(split.rows, 'row')}, {plural(split.tokens, 'token')}"] if split.rows else []
+        )
     for mixed in packed.mix[:LISTED]:
         changes = counted(asdict(mixed)) or "each example once"
         lines.append(f"  pack.mix gives {mixed.source} {mixed.share:.1%}: {changes}")
@@ -80,7 +82,10 @@ def summary(folder: str) -> View:
 
 
 def _corpus_summary(meta: CorpusMeta) -> View:
-    facts = {key: getattr(meta, key) for key in ("format", "records", "rejected", "vocab_size", "appended_eos", "splits")}
+    facts = {
+        key: getattr(meta, key)
+        for key in ("format", "records", "rejected", "vocab_size", "appended_eos", "splits")
+    }
     lines = [f"records: {counted(meta.records)}", *reason_lines("rejected", meta.rejected)]
     lines.append(f"text: {meta.format}, by {meta.name} with {plural(meta.vocab_size, 'id')}")
     return View({"kind": "corpus", **facts, "tokenizer": meta.name}, [*lines, *meta.split_lines()])

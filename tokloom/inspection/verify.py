@@ -39,17 +39,25 @@ def verify(folder: str) -> Verdict:
 
     verdict, pipeline = Verdict(), has(*(f"{name}/{MANIFEST}" for name in PIPELINE))
     if not pipeline and not has(MANIFEST, *REMAINS):
-        raise UserError(f"{folder}: not a result; give intermediate/, a run's folder or the OUT of `tokloom tokenise`")
+        raise UserError(
+            f"{folder}: not a result; give intermediate/, a run's folder or the OUT of `tokloom tokenise`"
+        )
     top = [""] if not pipeline or has(MANIFEST, "config.json") else []
     stores = _open_stores(folder, [*top, *(PIPELINE if pipeline else ())], verdict)
     if "export" in stores:
         exports = Store(f"{folder}/export", ExportMeta).meta.stores
         stores |= _open_stores(folder, [f"export/{name}" for name in exports], verdict)
-    files = [(f"{store.folder}/{name}", file) for store in stores.values() for name, file in store.manifest.all_files().items()]
+    files = [
+        (f"{store.folder}/{name}", file)
+        for store in stores.values()
+        for name, file in store.manifest.all_files().items()
+    ]
     verdict.files, verdict.bytes = len(files) + len(stores), sum(file.size for _, file in files)
 
     with Workers.for_reading(folder, verdict.bytes) as workers:
-        verdict.faults += (fault for faults in workers.map(_check_files, _in_batches(files)) for fault in faults)
+        verdict.faults += (
+            fault for faults in workers.map(_check_files, _in_batches(files)) for fault in faults
+        )
         for faults in () if verdict.faults else _rounds(folder, stores, workers):
             verdict.faults += faults
             if verdict.faults:
@@ -121,6 +129,8 @@ def _check_inputs(stores: dict[str, Store[Any]]) -> Faults:
 
 def _check_records(store: Store[CorpusMeta]) -> Faults:
     path, records = f"{store.folder}/{MANIFEST}", store.meta.records
-    yield from check_count(path, "records accounted for", records["kept"] + records["rejected"], records["read"])
+    yield from check_count(
+        path, "records accounted for", records["kept"] + records["rejected"], records["read"]
+    )
     if records["rejected"]:
         yield from check_lines(store, "rejected.jsonl", records["rejected"])

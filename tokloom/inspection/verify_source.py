@@ -11,22 +11,21 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from tokloom.api import load
 from tokloom.core.config import build_settings, read_config
 from tokloom.core.errors import RecordError, UserError, first_line
 from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
 from tokloom.dataset.examples import Dataset, Example, Image
+from tokloom.dataset.stores import Stores
 from tokloom.files import storage
 from tokloom.files.images import open_image
 from tokloom.files.places import read_place
-from tokloom.api import load
-from tokloom.dataset.stores import Stores
 from tokloom.shortcuts.corpus import open_corpus
 from tokloom.shortcuts.status import read_status
 from tokloom.sources.origins import Numbering
 from tokloom.sources.source import Source, open_source, pieces, read
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Conversation, Kind, Origin
-from tokloom.store.store import Store
 from tokloom.text.official import Keys, auto_tokenizer, describe
 from tokloom.text.resolve import import_function, resolve
 from tokloom.text.template import OWN_IMAGE, PLAIN_TEMPLATE, TEMPLATE_DATE, compile_template
@@ -195,11 +194,17 @@ def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
     try:
         data = storage.absolute(stores.data)
     except UserError:
-        raise UserError(f"{stores.folder}: its data is not at {settings.data}; give that folder as --data") from None
+        raise UserError(
+            f"{stores.folder}: its data is not at {settings.data}; give that folder as --data"
+        ) from None
     names = [source.name for source in stores.sample.meta.sources]
     if len(names) != len(settings.sources):
-        raise UserError(f"{stores.folder}: made with another `source` than the settings name now; run it again")
-    return [open_source(replace(one, name=name), data) for name, one in zip(names, settings.sources, strict=True)]
+        raise UserError(
+            f"{stores.folder}: made with another `source` than the settings name now; run it again"
+        )
+    return [
+        open_source(replace(one, name=name), data) for name, one in zip(names, settings.sources, strict=True)
+    ]
 
 
 def _contents(data: str, places: list[str]) -> list[bytes] | None:

@@ -37,7 +37,9 @@ def check_stores(dataset: Dataset, workers: Workers) -> Faults:
 def _check_counts(dataset: Dataset) -> Faults:
     stores, sampled = dataset.stores, dataset.stores.sample
     path, counts = f"{sampled.folder}/{MANIFEST}", asdict(sampled.meta.records)
-    yield from check_count(path, "records accounted for", sum(counts.values()) - counts["read"], counts["read"])
+    yield from check_count(
+        path, "records accounted for", sum(counts.values()) - counts["read"], counts["read"]
+    )
     for fate, count in counts.items():
         by_source = sum(getattr(source.records, fate) for source in sampled.meta.sources)
         yield from check_count(path, f"records {fate} over all sources", by_source, count)
@@ -54,7 +56,9 @@ def _check_counts(dataset: Dataset) -> Faults:
 def _check_shards(shared: Shared[Dataset], task: tuple[int, range]) -> list[str]:
     dataset, faults = shared.get(), list[str]()
     store = dataset.all_stores()[task[0]]
-    check = {"tokenise": _check_tokens, "encode": _check_images, "vbpe": _check_merged}.get(store.manifest.kind)
+    check = {"tokenise": _check_tokens, "encode": _check_images, "vbpe": _check_merged}.get(
+        store.manifest.kind
+    )
     for shard in task[1]:
         shapes = list(_check_shapes(store, shard))
         faults += check(dataset, shard) if check and not shapes else shapes
@@ -120,11 +124,15 @@ def _check_merged(dataset: Dataset, shard: int) -> Faults:
 def check_plan(dataset: Dataset, workers: Workers) -> Faults:
     """The rows hold every token of every example that fits exactly once, but for what pack.mix changes."""
     shared, pack = workers.share(dataset, Dataset.open), dataset.pack
-    if faults := list(filter(None, workers.map(partial(_check_sizes, shared), dataset.stores.shard_groups()))):
+    if faults := list(
+        filter(None, workers.map(partial(_check_sizes, shared), dataset.stores.shard_groups()))
+    ):
         yield from faults
         return
     dropped, path = sum(reason.count for reason in pack.meta.dropped), f"{pack.folder}/{MANIFEST}"
-    yield from check_count(path, "records without a row", int(np.count_nonzero(~pack.array("fits.npy"))), dropped)
+    yield from check_count(
+        path, "records without a row", int(np.count_nonzero(~pack.array("fits.npy"))), dropped
+    )
     yield from check_lines(pack, "dropped.jsonl", dropped)
     for faults in workers.map(partial(_check_split, shared), range(len(SPLITS))):
         yield from faults
@@ -132,7 +140,9 @@ def check_plan(dataset: Dataset, workers: Workers) -> Faults:
         total = sum(getattr(split, key) for split in pack.meta.splits.values())
         yield from check_count(path, key, total, getattr(pack.meta, key))
     path = f"{dataset.stores.folder}/metrics.json"
-    if storage.exists(path) and storage.read_bytes(path) != to_json(metrics(dataset, statistics(dataset, workers))):
+    if storage.exists(path) and storage.read_bytes(path) != to_json(
+        metrics(dataset, statistics(dataset, workers))
+    ):
         yield f"{path}: not the figures of the stores beside it"
 
 
@@ -157,7 +167,11 @@ def _check_sizes(shared: Shared[Dataset], shards: range) -> str | None:
 
 def _check_split(shared: Shared[Dataset], split: int) -> list[str]:
     dataset, name = shared.get(), SPLITS[split]
-    rows, stated, path = dataset.pack.ragged(split, "pieces"), dataset.pack.meta.splits[name], f"{dataset.pack.folder}/{MANIFEST}"
+    rows, stated, path = (
+        dataset.pack.ragged(split, "pieces"),
+        dataset.pack.meta.splits[name],
+        f"{dataset.pack.folder}/{MANIFEST}",
+    )
     return [
         *_check_rows(dataset, split, rows),
         *check_count(path, f"rows in {name}", len(rows.lengths), stated.rows),
@@ -167,7 +181,10 @@ def _check_split(shared: Shared[Dataset], split: int) -> list[str]:
 
 def _check_rows(dataset: Dataset, split: int, rows: Ragged) -> Faults:
     path, lengths = dataset.pack.path(split, "pieces.npy"), dataset.pack_array("lengths")
-    members, mixed = dataset.pack_array("fits") & (dataset.splits == split), dataset.pack.meta.mix and split == TRAIN
+    members, mixed = (
+        dataset.pack_array("fits") & (dataset.splits == split),
+        dataset.pack.meta.mix and split == TRAIN,
+    )
     (records, starts, stops), settings = rows.values.T, dataset.settings
     if not np.isin(records, np.flatnonzero(members)).all():
         yield f"{path}: a row holds a record that is dropped, or not of this split"

@@ -68,6 +68,8 @@ def _counts(meta: FormatMeta) -> str:
     groups = {name: asdict(counts) for name, counts in meta.splits.items()}
     parts = []
     for name, counts in (groups | ({"records": meta.records} if meta.records else {})).items():
-        figures = (f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items() if count is not None)
+        figures = (
+            f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items() if count is not None
+        )
         parts.append(f"{name}: {', '.join(figures)}")
     return "; ".join([*parts, *(f"{count:,} in {name}" for name, count in meta.lines.items())])

@@ -47,7 +47,7 @@ class Run:
             with storage.sole_writer(out), cls.open(settings, out) as run:
                 yield run
 
-    def store(self, name: str, meta: type[Meta]) -> Store[Meta]:
+    def store(self, name: str, meta: type[Meta] = dict) -> Store[Meta]:
         """An earlier stage's store, with the struct of its metadata."""
         return Store(self.out / name, meta)
 

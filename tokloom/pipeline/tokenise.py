@@ -11,14 +11,14 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
 from tokloom.dataset.meta import TokeniseMeta
-from tokloom.runner.workers import Workers
-from tokloom.store.manifest import shard_file
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.memory import LARGE_TEXT, text_memory
 from tokloom.runner.runner import Runner, Task
+from tokloom.runner.workers import Workers
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import origin_at
+from tokloom.store.manifest import shard_file
 from tokloom.store.record import Kind
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
@@ -61,7 +61,13 @@ def tokenise(run: Run) -> str:
             for result in run.runner.map(tokenise_shard, tasks, libraries=LIBRARIES):
                 writer.copy_shard(result.shard, result.folder)
             writer.meta = TokeniseMeta(
-                loadable.tokenizer, settings.tokenizer, max_len, settings.prefix, settings.train_on, versions, inputs
+                loadable.tokenizer,
+                settings.tokenizer,
+                max_len,
+                settings.prefix,
+                settings.train_on,
+                versions,
+                inputs,
             )
 
     with Workers.open(run.runner, run.out, [records]) as workers:
@@ -132,7 +138,11 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     tokens, shortest, longest, truncated = 0, sys.maxsize, 0, 0
     for shard in range(len(store.shards)):
         lengths = np.diff(store.read(shard, "ids_offsets.npy"))
-        tokens, shortest, longest = tokens + lengths.sum(), min(shortest, lengths.min()), max(longest, lengths.max())
+        tokens, shortest, longest = (
+            tokens + lengths.sum(),
+            min(shortest, lengths.min()),
+            max(longest, lengths.max()),
+        )
         truncated += int(np.count_nonzero(store.read(shard, "cut.npy"))) if store.meta.text_max_len else 0
     lines = [
         f"tokenise: {plural(int(tokens), 'token')} in {plural(len(store), 'record')}, lengths "

@@ -1,4 +1,4 @@
-"""Where every record went: the figures of metrics.json, each source's account, and what deserves a warning."""
+"""Where every record went: metrics.json, each source's account, and what deserves a warning."""
 
 from typing import Any, NamedTuple
 
@@ -55,7 +55,9 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
         if count and count >= limit * of:
             advice.append(Advice(f"{count:,} of {of:,} ({count / of:.0%}) {what}.", key, fix))
 
-    if totals["truncated"] >= TRUNCATED * records.kept or totals["cut"] >= TRUNCATED * (tokens + totals["cut"]):
+    if totals["truncated"] >= TRUNCATED * records.kept or totals["cut"] >= TRUNCATED * (
+        tokens + totals["cut"]
+    ):
         what = f"text tokens were cut off, in {plural(totals['truncated'], 'record')}"
         warn(totals["cut"], tokens + totals["cut"], 0, what, "text_max_len", "raise it, or set null")
     unknown = sum(shard.summary.get("unknown", 0) for shard in dataset.stores.tokens.shards)
@@ -64,7 +66,9 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
     what, fix = "examples have nothing supervised", "give those records text, or set it to true"
     warn(totals["unsupervised"], counted.placed.total(), UNSUPERVISED, what, "pack.append_eos", fix)
     for dropped in packed.dropped[:5]:
-        warn(dropped.count, records.kept, LOST, f"records were dropped: {dropped.reason}", *_drop_fix(dropped))
+        warn(
+            dropped.count, records.kept, LOST, f"records were dropped: {dropped.reason}", *_drop_fix(dropped)
+        )
     what, fix = "records were rejected", "check its format and fields against sample/rejected.jsonl"
     warn(records.rejected, records.read, LOST, what, "source", fix)
     fix = "set it, with sample.own_splits: replace, to split afresh by image"
@@ -73,7 +77,9 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
     # With a few rows the last one's padding dominates, and no parameter would help.
     if packed.padding >= PADDING and packed.rows >= 10:
         packs = dataset.settings.strategy in ("best", "concat")
-        key, fix = ("pack.max_len", "raise it, or pack.max_images") if packs else ("pack.strategy", "try best")
+        key, fix = (
+            ("pack.max_len", "raise it, or pack.max_images") if packs else ("pack.strategy", "try best")
+        )
         advice.append(Advice(f"{packed.padding:.0%} of all positions are padding.", key, fix))
     return advice
 

@@ -11,7 +11,7 @@ from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.report.statistics import Statistics, draw
 from tokloom.report.tokens import Word, gap, image_tokens, reference_of, words
-from tokloom.store.arrays import Array, scramble
+from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS, Origin
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vision.encoding import Tiles

@@ -15,7 +15,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
 from tokloom.packing.plan import plan, widths
 from tokloom.report.statistics import Statistics
-from tokloom.store.arrays import Array, Ragged, offsets_of, scramble
+from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS
 
 # The comparison plans seven times, so it stops at this many rows' worth of tokens.

@@ -8,7 +8,6 @@ from typing import Any
 
 import jinja2
 import msgspec
-import numpy as np
 
 from tokloom import __version__
 from tokloom.core.settings import Settings
@@ -17,15 +16,13 @@ from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
 from tokloom.report.account import LOSSES, fates, metrics, warnings
 from tokloom.report.gallery import exhibits
-from tokloom.report.statistics import Statistics, percentiles
-from tokloom.runner.workers import Shared
-from tokloom.store.manifest import to_json
 from tokloom.report.padding import COLUMNS, Comparison, compare, pictures
 from tokloom.report.plots import Plot, plots
+from tokloom.report.statistics import Statistics, percentiles
 from tokloom.report.tokens import visible
-from tokloom.store.arrays import Array
+from tokloom.runner.workers import Shared
+from tokloom.store.manifest import to_json
 from tokloom.store.record import SPLITS
-from tokloom.store.store import Store
 
 LISTED = 20  # sources or reasons in a table
 CHARACTERS = 400  # of a name, a reason or a parameter

@@ -7,7 +7,6 @@ import numpy as np
 
 from tokloom.dataset.examples import Dataset
 from tokloom.report.statistics import FILL_STEP, Statistics, percentiles
-from tokloom.store.arrays import Array
 
 BINS = 48
 

@@ -31,7 +31,9 @@ class Statistics:
         for name in ("totals", "text_lengths", "lengths", "fills", "placed"):
             getattr(self, name).update(getattr(other, name))
         for split, records in other.drawn.items():
-            self.drawn[split] = draw(np.concatenate([self.drawn.get(split, records[:0]), records]), seed, DRAWN)
+            self.drawn[split] = draw(
+                np.concatenate([self.drawn.get(split, records[:0]), records]), seed, DRAWN
+            )
         self.longest, self.most_cut = max(self.longest, other.longest), max(self.most_cut, other.most_cut)
 
 
@@ -61,8 +63,10 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
     text = np.concatenate([tokens.ragged(shard, "ids").lengths for shard in shards])
     cut = np.concatenate([tokens.read(shard, "cut.npy") for shard in shards])
     kinds = np.concatenate([stores.kinds(shard) for shard in shards])
-    usable, fits, lengths, splits = (dataset.pack_array(name)[span] for name in ("usable", "fits", "lengths", "splits"))
-    # A caption with no text and no EOS, or a text of one token. `tokenise` drops a conversation without a label.
+    usable, fits, lengths, splits = (
+        dataset.pack_array(name)[span] for name in ("usable", "fits", "lengths", "splits")
+    )
+    # A caption with no text and no EOS, or a text of one token. A conversation without a label is dropped.
     no_images = np.diff(dataset.image_entries.offsets[span.start : span.stop + 1]) == 0
     first_label = np.maximum(len(stores.tokenizer.head), no_images)
     bare = (kinds != Kind.CONVERSATION) & (text + dataset.layout.ends_with_eos(kinds, cut) <= first_label)
@@ -82,7 +86,9 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
 
 def _fills(shared: Shared[Dataset]) -> Counter[int]:
     dataset = shared.get()
-    lengths = np.concatenate([row_lengths(dataset.pack.ragged(split, "pieces")) for split in range(len(SPLITS))])
+    lengths = np.concatenate(
+        [row_lengths(dataset.pack.ragged(split, "pieces")) for split in range(len(SPLITS))]
+    )
     return _counted(lengths * 100 // dataset.settings.max_len // FILL_STEP)
 
 

@@ -8,7 +8,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,9 @@ class Workers:
 
     @classmethod
     @contextmanager
-    def open(cls, runner: Runner, folder: storage.Location, stores: Sequence[Store[Any]], size: int = 0) -> Iterator["Workers"]:
+    def open(
+        cls, runner: Runner, folder: storage.Location, stores: Sequence[Store[Any]], size: int = 0
+    ) -> Iterator["Workers"]:
         """For work on these stores, which lie in `folder`, and on `size` bytes besides."""
         scratch = f"{runner.cache.scratch}/{uuid.uuid4().hex}" if runner.remote else f"{folder}/{STATE}/parts"
         inputs = f"{scratch}/inputs" if runner.remote else str(folder)

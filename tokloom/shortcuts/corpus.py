@@ -7,6 +7,7 @@ tokenises it at once, and the export takes the ids straight from the work cache.
 import glob
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from tokloom.files import storage
 from tokloom.pipeline.tokenise import LIBRARIES, within_reach
 from tokloom.runner.fingerprints import version
 from tokloom.runner.runner import Runner
+from tokloom.runner.tasks import Output
 from tokloom.runner.workers import Workers
 from tokloom.shortcuts.corpus_shard import tokenise_piece
 from tokloom.sources.mapping import Mapped, map_pieces
@@ -50,9 +52,15 @@ class Corpus:
     files_per_shard: int | None = None
 
     @classmethod
-    def open(cls, settings: Settings, runner: Runner | None = None) -> "Corpus":
-        limit = settings.runtime.max_memory_gb
-        source = open_source(settings.sources[0], settings.data, text_only=True, max_memory_gb=limit)
+    def open(cls, settings: Settings) -> "Corpus":
+        with (
+            tempfile.TemporaryDirectory() as work,
+            Runner(replace(settings.runtime, work_dir=work, scheduler=None)) as runner,
+        ):
+            limit = settings.runtime.max_memory_gb
+            source = open_source(
+                settings.sources[0], settings.data, text_only=True, max_memory_gb=limit, runner=runner
+            )
         return cls(settings, source, resolve(settings.tokenise, FLAGS))
 
     @property
@@ -63,13 +71,13 @@ class Corpus:
             return None
         return tokenizer.need_eos("--eos-token", "pass --no-append-eos")
 
-    def shards(self, runner: Runner, fast: bool) -> Iterator[Mapped]:
+    def map(self, runner: Runner, function: Callable[..., Output], fast: bool) -> Iterator[Mapped]:
+        """`function(piece, loadable, eos, fast, batch_size)` for each piece."""
         loadable = within_reach(runner, self.loadable)
         key, args = [loadable.tokenizer, self.eos, fast], (loadable, self.eos, fast, self.batch_size)
-        with runner.reading(self.source.reader_memory, in_workers=False):
-            yield from map_pieces(
-                runner, self.source, tokenise_piece, key, args, libraries=LIBRARIES, max_files=self.files_per_shard
-            )
+        return map_pieces(
+            runner, self.source, function, key, args, libraries=LIBRARIES, max_files=self.files_per_shard
+        )
 
 
 def split_location(location: str) -> tuple[str, str]:
@@ -92,19 +100,27 @@ def open_corpus(location: str, settings: SourceSettings) -> Source:
     return open_source(replace(settings, path=path), data, text_only=True)
 
 
-def write_corpus(corpus: Corpus, runner: Runner, writer: StoreWriter, fast: bool, advance: Callable[[Mapped], None]) -> None:
+def write_corpus(
+    corpus: Corpus, runner: Runner, writer: StoreWriter, fast: bool, advance: Callable[[Mapped], None]
+) -> None:
     """Fill a store with the corpus in its export format. `advance` is told of each finished shard."""
     settings, tokenizer = corpus.settings, corpus.loadable.tokenizer
-    sample, numbering, listing = settings.sample, Numbering(corpus.source.name), writer.folder / "rejected.jsonl"
-    count = moved = 0
+    sample, numbering, listing = (
+        settings.sample,
+        Numbering(corpus.source.name),
+        writer.folder / "rejected.jsonl",
+    )
+    shards, count, moved = corpus.map(runner, tokenise_piece, fast), 0, 0
 
     def documents() -> Iterator[Documents]:
         nonlocal count, moved
-        for piece, result in corpus.shards(runner, fast):
+        for piece, result in shards:
             rows = result.read("rows.arrow")
             splits = own = own_splits(rows)
             if sample.val_share or sample.test_share:
-                drawn = splits_by_share(result.read("keys.npy"), settings.seed, sample.val_share, sample.test_share)
+                drawn = splits_by_share(
+                    result.read("keys.npy"), settings.seed, sample.val_share, sample.test_share
+                )
                 splits = merged_splits(own, drawn, sample)
             origins, valid = numbering.origins(rows, piece.first_line, splits), np.ones(len(rows), bool)
             for row, reason in result.shard.summary["errors"]:
@@ -119,10 +135,13 @@ def write_corpus(corpus: Corpus, runner: Runner, writer: StoreWriter, fast: bool
 
     with open(listing, "wb") as file, Workers.open(runner, writer.folder, [], corpus.source.size) as workers:
         rejected, form = Ledger(file), DOCUMENT_FORMATS[settings.export.formats[0]]
-        written = form.write_documents(documents(), tokenizer.vocab_size, settings, workers, writer)
+        with runner.reading(corpus.source.reader_memory, in_workers=False):
+            written = form.write_documents(documents(), tokenizer.vocab_size, settings, workers, writer)
     rejected.check_share(len(rejected), count, sample.max_rejected, "--max-rejected")
     if count == len(rejected):
-        raise UserError(f"{corpus.source.name}: holds no documents; name a file that has some{rejected.listing()}")
+        raise UserError(
+            f"{corpus.source.name}: holds no documents; name a file that has some{rejected.listing()}"
+        )
     if moved:
         log.warning(leak_warning(moved, "--own-splits replace", "leave that flag out to hold them out"))
     if rejected:

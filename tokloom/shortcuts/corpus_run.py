@@ -8,18 +8,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError
-from tokloom.core.settings import RuntimeSettings
 from tokloom.curation.survey import unchanged
+from tokloom.export.formats import STREAM_FORMATS
+from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
 from tokloom.pipeline.tokenise import fast_or_reference
 from tokloom.runner.runner import Runner, Tally
 from tokloom.shortcuts.corpus import Corpus, write_corpus
-from tokloom.export.meta import CorpusMeta
-from tokloom.sources.mapping import Mapped
-from tokloom.store.store import Store, StoreWriter
 from tokloom.shortcuts.status import STATUS, Status, StatusFile, read_status
-from tokloom.store.manifest import MANIFEST, Manifest, read_manifest
-from tokloom.store.publish import STATE, publish, refuse_foreign, staging, written_files
+from tokloom.sources.mapping import Mapped
+from tokloom.store.manifest import MANIFEST
+from tokloom.store.publish import STATE, refuse_foreign, written_files
+from tokloom.store.store import Store, StoreWriter
 
 
 class Checkpoints(NamedTuple):
@@ -42,7 +42,9 @@ def tokenise_corpus(
         board = stack.enter_context(StatusFile([out, *filter(None, [checkpoints.folder])], status))
         # Checkpoints are not held to a size limit: resuming needs them all.
         runtime = replace(corpus.settings.runtime, work_dir=work, work_max_gb=math.inf)
-        runner, used = Runner(runtime, reuse=checkpoints.resume, progress=False), set[str]()
+        # A table's file is written some time after its first shard, which must stay until then.
+        keep = checkpoints.keep or corpus.settings.export.formats[0] not in STREAM_FORMATS
+        runner, used = Runner(runtime, reuse=checkpoints.resume, keep=keep, progress=False), set[str]()
 
         def advance(shard: Mapped) -> None:
             result, summary = shard.result, shard.result.shard.summary

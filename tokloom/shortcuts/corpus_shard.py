@@ -1,4 +1,4 @@
-"""One piece of a text corpus to its ids. This module imports little, since its code is part of the cache key."""
+"""One piece of a text corpus to its ids. All that this module imports is part of the cache key."""
 
 import numpy as np
 

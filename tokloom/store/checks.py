@@ -1,4 +1,4 @@
-"""The small checks that `tokloom verify` is made of. Each yields its faults, which start with a file's path."""
+"""The small checks that `tokloom verify` is made of. Each fault starts with a file's path."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -26,7 +26,7 @@ from tokloom.core.errors import DamagedError, UserError
 from tokloom.core.settings import Strategy
 from tokloom.files import storage
 from tokloom.files.storage import Location
-from tokloom.store.manifest import MANIFEST, Manifest, read_manifest, to_json
+from tokloom.store.manifest import MANIFEST, read_manifest, to_json
 
 STATE = ".tokloom"  # the hidden folder of an output, for all that is not the result
 # The stores inside a store, by its kind. Those of an export are in its manifest.

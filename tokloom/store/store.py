@@ -1,9 +1,9 @@
 """The store: a folder of shards, and a manifest that is written last. docs/format.md has the layout.
 
-    with StoreWriter.replace(folder, "tokenise") as writer:
-        writer.write_shard(len(texts), ids.files("ids"))
-        writer.meta = TokeniseMeta(...)
-    first = Store(folder, TokeniseMeta).entry(0, "ids")
+with StoreWriter.replace(folder, "tokenise") as writer:
+    writer.write_shard(len(texts), ids.files("ids"))
+    writer.meta = TokeniseMeta(...)
+first = Store(folder, TokeniseMeta).entry(0, "ids")
 """
 
 import bisect
@@ -13,7 +13,7 @@ import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar, overload

@@ -25,12 +25,21 @@ class DocumentFormat(Format, Protocol):
     """One that `tokloom tokenise` can write too."""
 
     def write_documents(
-        self, parts: Iterable[Documents], vocab_size: int, settings: Settings, workers: Workers, writer: StoreWriter
+        self,
+        parts: Iterable[Documents],
+        vocab_size: int,
+        settings: Settings,
+        workers: Workers,
+        writer: StoreWriter,
     ) -> FormatMeta: ...
 
     def read(self, store: Store[Any], split: str) -> list[StoredDocuments]: ...
 
 
 STREAM_FORMATS = {form.name: form for form in (nanogpt.FORMAT, llmc.FORMAT, megatron.FORMAT)}
-DOCUMENT_FORMATS: dict[str, DocumentFormat] = {"arrow": arrow.FORMAT, "parquet": parquet.FORMAT, **STREAM_FORMATS}
+DOCUMENT_FORMATS: dict[str, DocumentFormat] = {
+    "arrow": arrow.FORMAT,
+    "parquet": parquet.FORMAT,
+    **STREAM_FORMATS,
+}
 FORMATS: dict[str, Format] = {**DOCUMENT_FORMATS, "being_vl": being_vl.FORMAT}

@@ -31,7 +31,9 @@ class BeingVL:
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         dataset, settings = job.dataset.get(), job.settings.export
         limit, counts, usable = 2 if settings.mode == "pt" else None, Counter(written=0), []
-        for records, skipped in job.workers.map(partial(_writable, job.dataset, limit), dataset.stores.shard_groups()):
+        for records, skipped in job.workers.map(
+            partial(_writable, job.dataset, limit), dataset.stores.shard_groups()
+        ):
             usable.append(records)
             counts.update(skipped)
         records = mixed_records(dataset, np.concatenate(usable))
@@ -40,13 +42,17 @@ class BeingVL:
             members = records[dataset.splits[records] == number]
             tasks = [(batch, job.workers.new_folder()) for batch in in_batches(dataset, members, 2000)]
             folders = list(job.workers.map(partial(_write_lines, job.dataset, limit), tasks))
-            for form in ("base", "vbpe")[: 1 + bool(dataset.stores.merges)] if tasks or number == TRAIN else ():
+            for form in (
+                ("base", "vbpe")[: 1 + bool(dataset.stores.merges)] if tasks or number == TRAIN else ()
+            ):
                 name = f"{settings.name}{'' if number == TRAIN else f'_{split}'}_{form}.jsonl"
                 files.append((name, [f"{folder}/{form}" for folder in folders]))
                 lines[name] = len(members)
         job.workers.write(writer, _join, files)
         size = dataset.vocabulary.size
-        return FormatMeta(format="being_vl", vocab_size=size, mode=settings.mode, records=dict(counts), lines=lines)
+        return FormatMeta(
+            format="being_vl", vocab_size=size, mode=settings.mode, records=dict(counts), lines=lines
+        )
 
     def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
         written = store.meta.records["written"]
@@ -138,9 +144,7 @@ class _Text:
 
         from tokenizers import AddedToken
 
-        self._reference = from_definition(
-            hide_special_pieces(stores.tokens.text(f"tokenizer/{DEFINITION}"))
-        )
+        self._reference = from_definition(hide_special_pieces(stores.tokens.text(f"tokenizer/{DEFINITION}")))
         self._reference.encode_special_tokens = True
         self._reference.add_tokens([AddedToken(word, normalized=False) for word in self._stand_ins.values()])
         self._real: dict[int, Any] = {

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from tokloom.runner.workers import Shared
 from tokloom.store.arrays import Array
 from tokloom.store.checks import Faults, check_count, check_ids
 from tokloom.store.manifest import to_json
-from tokloom.store.record import SPLITS, TRAIN
+from tokloom.store.record import TRAIN
 from tokloom.store.store import Store, StoreWriter, write_files
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.reading import positions_shape
@@ -100,7 +100,9 @@ def export(job: Job, shapes: Shapes, writer: StoreWriter) -> TensorsMeta:
 def check(store: Store[TensorsMeta], examples: int) -> Faults:
     for name, file in store.manifest.files.items():
         if file.shape:
-            yield from check_count(f"{store.folder}/{name}", "rows", file.shape[0], store.meta.rows or examples)
+            yield from check_count(
+                f"{store.folder}/{name}", "rows", file.shape[0], store.meta.rows or examples
+            )
     name = "text_input_ids.npy"
     yield from check_ids(f"{store.folder}/{name}", store.array(name), store.meta.vocabulary.size)
 
@@ -143,7 +145,10 @@ def _write_part(shared: Shared[Dataset], shapes: Shapes, task: tuple[Batch, str]
     arrays["text_input_ids"][:], arrays["splits"][:] = dataset.vocabulary.pad_id, dataset.splits[records]
     for row, example in enumerate(map(dataset.example, records.tolist())):
         length = len(example.text_ids)
-        arrays["text_input_ids"][row, :length], arrays["text_attention_mask"][row, :length] = example.text_ids, 1
+        arrays["text_input_ids"][row, :length], arrays["text_attention_mask"][row, :length] = (
+            example.text_ids,
+            1,
+        )
         for image in example.images[:1]:
             positions = image.array()
             arrays["img_tokens"][row, : len(positions)] = positions
