@@ -71,10 +71,7 @@ def main() -> None:
     print_table("A text corpus", ["Tool", "Seconds", "Peak MB", "tokloom's speed", "Target"], rows)
 
     with tempfile.TemporaryDirectory() as folder:
-        # Each copy starts its documents differently, so that no shard of one can be reused for another.
-        for copy in range(10):
-            for file in sorted(corpus.iterdir()):
-                _write_copy(file, Path(folder, f"{copy}-{file.name}"), copy)
+        write_ten_copies(Path(folder))
         large = [median_run(command(Path(folder)), 1)[0] for command in (one_pass, staged)]
     rows = [
         [name, f"{small.megabytes:,.0f}", f"{big.megabytes:,.0f}", f"{big.seconds:.1f}", verdict(target, met)]
@@ -90,9 +87,13 @@ def main() -> None:
     )
 
 
-def _write_copy(source: Path, target: Path, copy: int) -> None:
-    text = igzip.decompress(source.read_bytes()).replace(b'{"text": "', b'{"text": "%d ' % copy)
-    target.write_bytes(igzip.compress(text, 1))
+def write_ten_copies(folder: Path) -> None:
+    """Each copy starts its documents differently, so that no shard of one can be reused for another."""
+    for file in sorted(data_folder().glob("text/corpus/*")):
+        text = igzip.decompress(file.read_bytes())
+        for copy in range(10):
+            changed = text.replace(b'{"text": "', b'{"text": "%d ' % copy)
+            (folder / f"{copy}-{file.name}").write_bytes(igzip.compress(changed, 1))
 
 
 if __name__ == "__main__":
