@@ -1,4 +1,4 @@
-"""Opening an image as it is meant to be seen: upright, opaque, and 8-bit RGB."""
+"""Opens an image as it is meant to be seen: upright, opaque, and 8-bit RGB."""
 
 import io
 import warnings
@@ -83,8 +83,8 @@ def _opened(data: bytes) -> Iterator["Image"]:
 def _unidentified(data: bytes) -> str:
     if data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8")):
         return "damaged image: its header cannot be read"
-    found = (name for mark, name in _IMPOSTORS.items() if mark in data[:512].lower())
-    return f"unknown image format: {next(found, 'not one of ' + ', '.join(FORMATS))}"
+    names = (name for mark, name in _IMPOSTORS.items() if mark in data[:512].lower())
+    return f"unknown image format: {next(names, 'not one of ' + ', '.join(FORMATS))}"
 
 
 def _orientation(image: "Image") -> int:

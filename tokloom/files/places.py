@@ -1,4 +1,4 @@
-"""Where an image lies: a path relative to the data folder, or `FILE//MEMBER` for one inside another file.
+"""Reads an image by its path in the data folder, which is `FILE//MEMBER` for one inside another file.
 
 A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for a data: URI.
 """
@@ -34,7 +34,7 @@ def composed(name: str) -> str:
 
 
 def join(folder: str, name: str) -> str:
-    """The place of `name`, as seen from a folder in the data folder."""
+    """The path of `name`, as seen from a folder in the data folder."""
     path = posixpath.normpath(posixpath.join(folder, name.replace("\\", "/")))
     if path.startswith(("/", "../")) or path == ".." or path[1:3] == ":/":
         raise RecordError(f"image outside the data folder: {posixpath.basename(path)}")
@@ -61,41 +61,41 @@ def locate(data: str, path: str) -> str | None:
     return located if os.path.exists(located) else None
 
 
-def stamp(data: str, place: str) -> Stamp:
-    """Size, mtime and ctime of the file that holds a place, or () if there is none."""
+def stamp(data: str, image: str) -> Stamp:
+    """Size, mtime and ctime of the file that holds an image, or () if there is none."""
     try:
-        return _holder(data, place)[1]
+        return _holder(data, image)[1]
     except (RecordError, OSError):
         return ()
 
 
-def read_place(data: str, place: str) -> bytes:
-    """An image's bytes. Places in one container are read fastest in their order."""
-    member = place.partition("//")[2]
+def read_place(data: str, image: str) -> bytes:
+    """An image's bytes. Images in one container are read fastest in their order."""
+    member = image.partition("//")[2]
     try:
-        path, identity = _holder(data, place)
+        path, identity = _holder(data, image)
         if member:
             return streams.recent((path, identity), lambda: _container(path, identity))(member)
         _check_size(identity[0])
         with open(path, "rb") as file:
             return file.read()
     except (Unreadable, binascii.Error) as error:
-        raise RecordError(f"unreadable image: {place}: {error}") from None
+        raise RecordError(f"unreadable image: {image}: {error}") from None
     except (LookupError, ValueError, TypeError, FileNotFoundError):
-        raise RecordError(f"missing image: {place}") from None
+        raise RecordError(f"missing image: {image}") from None
     except OSError as error:
-        raise RecordError(f"unreadable image: {place}: {error.strerror}") from None
+        raise RecordError(f"unreadable image: {image}: {error.strerror}") from None
 
 
-def _holder(data: str, place: str) -> tuple[str, Stamp]:
-    name = place.partition("//")[0]
+def _holder(data: str, image: str) -> tuple[str, Stamp]:
+    name = image.partition("//")[0]
     if name.startswith("/") or ".." in name.split("/"):
         raise RecordError(f"image outside the data folder: {posixpath.basename(name)}")
     if (path := locate(data, name)) is None:
-        raise RecordError(f"missing image: {place}")
+        raise RecordError(f"missing image: {image}")
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
-        raise RecordError(f"unreadable image: {place}: not a regular file")
+        raise RecordError(f"unreadable image: {image}: not a regular file")
     return path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 

@@ -1,4 +1,4 @@
-"""A file's content in bounded memory, whatever its compression: as blocks or tar members."""
+"""Reads a file in bounded memory, whatever its compression: as blocks, as text or as tar members."""
 
 import atexit
 import bz2

@@ -1,4 +1,4 @@
-"""Shard borders that follow content, so that an insertion moves only the borders beside it."""
+"""Chooses shard boundaries by content, so that an insertion moves only the boundaries beside it."""
 
 from collections.abc import Iterator, Sequence
 

@@ -26,7 +26,7 @@ _PENDING = re.compile(r"\.[0-9a-f]{32}\.receipt")  # of a shard that is being wr
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # what a kill leaves of `storage.write_bytes`
 
 
-class Entry(NamedTuple):
+class _Usage(NamedTuple):
     key: str
     sizes: dict[str, int]  # of each file in its folder
     used: float
@@ -110,14 +110,14 @@ class Cache:
                     removed += sum(entry.sizes[name] for name in names)
             return removed
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[_Usage]:
         if not storage.is_url(self.folder):
             for folder in Path(self.folder).iterdir():
                 if _KEY.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
                     sizes = {
                         file.name: file.stat(follow_symlinks=False).st_size for file in os.scandir(folder)
                     }
-                    yield Entry(folder.name, sizes, folder.stat().st_mtime)
+                    yield _Usage(folder.name, sizes, folder.stat().st_mtime)
             return
         by_key: dict[str, dict[str, int]] = defaultdict(dict)
         written: dict[str, float] = {}
@@ -126,7 +126,7 @@ class Cache:
             if _KEY.fullmatch(key):
                 by_key[key][name] = info["size"]
                 written[key] = info["LastModified"].timestamp() if "LastModified" in info else 0.0
-        yield from (Entry(key, sizes, written[key]) for key, sizes in by_key.items())
+        yield from (_Usage(key, sizes, written[key]) for key, sizes in by_key.items())
 
 
 def _read_receipt(path: str) -> Shard | None:

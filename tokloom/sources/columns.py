@@ -18,10 +18,10 @@ from tokloom.files import places
 from tokloom.files.columnar import batches, row_groups
 from tokloom.files.encodings import UTF8
 from tokloom.files.streams import check_expansion
-from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
+from tokloom.runner.boundaries import SHARD_BYTES, is_boundary
 from tokloom.sources import plain
 from tokloom.sources.fields import roles
-from tokloom.sources.layout import ERROR, MAX_RECORD, MEMBER, TOO_LARGE, Entry, Layout
+from tokloom.sources.layout import ERROR, MAX_RECORD, MEMBER, TOO_LARGE, FileEntry, FileLayout
 
 # A time has no use here, and pandas would be imported to convert it.
 _TIMES = ("timestamp[", "duration[", "time64[", "interval")
@@ -38,20 +38,22 @@ class Chunk(NamedTuple):
         return Chunk(self.keys[start:stop], self.rows[start:stop])
 
 
-def sections(file: BinaryIO, entry: Entry) -> list[Entry]:
+def sections(file: BinaryIO, entry: FileEntry) -> list[FileEntry]:
     """An entry for each row group, so that workers can share a file. Small row groups are joined."""
-    entries: list[Entry] = []
+    groups = row_groups(file)
+    # Each entry parses the whole footer, so it needs more data where the footer lists more row groups.
+    least = max(SHARD_BYTES // 4, 4096 << len(groups).bit_length())
+    entries: list[FileEntry] = []
     start = stop = offset = size = 0
-    for rows, stored in row_groups(file):
-        # Each entry has to parse the footer, so they grow sooner than shards do.
-        if size >= shard_weight(SHARD_BYTES, 64 * offset) // 4:
+    for rows, stored in groups:
+        if size >= least:
             entries.append(entry._replace(size=size, rows=range(start, stop)))
             start, offset, size = stop, offset + size, 0
         stop, size = stop + rows, size + stored
     return [*entries, entry._replace(size=entry.size - offset, rows=range(start, entry.rows.stop))]
 
 
-def runs(file: BinaryIO, entry: Entry, mean: int) -> Iterator[list[Chunk]]:
+def runs(file: BinaryIO, entry: FileEntry, mean: int) -> Iterator[list[Chunk]]:
     """The entry's rows in runs of about `mean` bytes, whose boundaries follow the content."""
     run: list[Chunk] = []
     made = filled = 0
@@ -78,7 +80,7 @@ def digest(chunks: Iterable[Chunk]) -> str:
     return hasher.hexdigest()
 
 
-def to_chunk(first: int, batch: pa.RecordBatch, layout: Layout) -> Chunk:
+def to_chunk(first: int, batch: pa.RecordBatch, layout: FileLayout) -> Chunk:
     """`first` is the number of the batch's first row in its file."""
     names = tuple(batch.schema.names)
     is_text = batch.schema.types in ([pa.string()], [pa.large_string()])
@@ -111,12 +113,12 @@ def documents(chunks: list[Chunk]) -> pa.ChunkedArray | None:
     return pa.chunked_array(columns, pa.large_string())
 
 
-def rows(chunks: list[Chunk], layout: Layout) -> Iterator[dict[str, Any]]:
+def rows(chunks: list[Chunk], layout: FileLayout) -> Iterator[dict[str, Any]]:
     for chunk in chunks:
         yield from chunk.rows if isinstance(chunk.rows, list) else _as_dicts(0, chunk.rows, layout).rows
 
 
-def _as_dicts(first: int, batch: pa.RecordBatch, layout: Layout) -> Chunk:
+def _as_dicts(first: int, batch: pa.RecordBatch, layout: FileLayout) -> Chunk:
     texts = roles(tuple(batch.schema.names), layout.fields, layout.text_only).text
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -134,7 +136,7 @@ def _as_dicts(first: int, batch: pa.RecordBatch, layout: Layout) -> Chunk:
     return chunk
 
 
-def _values(column: pa.Array, is_text: bool, layout: Layout) -> list[Any]:
+def _values(column: pa.Array, is_text: bool, layout: FileLayout) -> list[Any]:
     try:
         values: list[Any] = column.to_pylist()
     except (ValueError, OverflowError):
@@ -151,7 +153,7 @@ def _scalar(scalar: pa.Scalar) -> Any:
         return RecordError("malformed row: a cell is damaged, or not UTF-8")
 
 
-def _text(content: bytes, layout: Layout) -> str | RecordError:
+def _text(content: bytes, layout: FileLayout) -> str | RecordError:
     try:
         return plain.decode(content, layout, layout.encoding or UTF8)
     except RecordError as error:

@@ -18,7 +18,7 @@ from tokloom.sources.layout import (
     MAX_RECORD,
     MEMBER,
     TOO_LARGE,
-    Layout,
+    FileLayout,
     is_hidden,
     is_image,
     stem_and_suffix,
@@ -31,7 +31,7 @@ _ABOUT = ("readme", "license", "licence", "copying", "citation", "sources", "dat
 Sample = dict[str, bytes | str]  # by suffix: a text's content, or an image's name
 
 
-def image(file: BinaryIO, layout: Layout) -> Iterator[Any]:
+def image(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
     """`file` is the image's caption file, or empty."""
     row: dict[str, Any] = {"image": {MEMBER: ""}}
     if layout.sidecar:
@@ -41,7 +41,7 @@ def image(file: BinaryIO, layout: Layout) -> Iterator[Any]:
     yield row
 
 
-def tar(file: BinaryIO, layout: Layout) -> Iterator[Any]:
+def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
     """WebDataset: the files that differ only in their suffix make one row."""
     waiting: OrderedDict[str, Sample] = OrderedDict()
     held = 0
@@ -90,7 +90,7 @@ def _halves(parts: Sample) -> tuple[bool, bool]:
     return str in kinds, bytes in kinds
 
 
-def _sample(parts: Sample, layout: Layout) -> dict[str, Any]:
+def _sample(parts: Sample, layout: FileLayout) -> dict[str, Any]:
     names = [part for part in parts.values() if isinstance(part, str)]
     row: dict[str, Any] = {}
     for suffix, part in sorted(parts.items(), key=lambda item: item[0] != ".json"):
@@ -105,7 +105,7 @@ def _sample(parts: Sample, layout: Layout) -> dict[str, Any]:
     return row
 
 
-def _member(suffix: str, content: bytes, layout: Layout, *, caption: bool) -> dict[str, Any]:
+def _member(suffix: str, content: bytes, layout: FileLayout, *, caption: bool) -> dict[str, Any]:
     try:
         if len(content) > MAX_RECORD:
             raise RecordError(TOO_LARGE)

@@ -1,4 +1,4 @@
-"""LLaVA, ShareGPT, OpenAI, Alpaca and prompt/answer rows as one kind of conversation."""
+"""Converts LLaVA, ShareGPT, OpenAI, Alpaca and prompt/answer rows to one kind of conversation."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from tokloom.core.errors import RecordError
 from tokloom.core.terminal import plural
 from tokloom.sources.fields import Roles, pick
 from tokloom.sources.jsons import parse_text
-from tokloom.sources.layout import IMAGE_SUFFIXES, Layout
+from tokloom.sources.layout import IMAGE_SUFFIXES, FileLayout
 from tokloom.store.record import Conversation, ToolCall, Turn
 
 _ROLES = {
@@ -30,16 +30,16 @@ _MARKER = re.compile(
 
 
 def conversation(
-    row: dict[str, Any], found: Roles, listed: list[Any], layout: Layout
+    row: dict[str, Any], used: Roles, listed: list[Any], layout: FileLayout
 ) -> tuple[Conversation, list[Any]]:
     """The conversation, and its images in order: those `listed` beside it and those named inside it."""
-    if media := [key for key in found.media if row[key]]:
+    if media := [key for key in used.media if row[key]]:
         raise RecordError(f"unsupported content: {media[0]}")
     slots = _Slots(literal=not listed and not layout.images)
-    turns = [_turn(message, slots) for message in _messages(row, found, layout)]
+    turns = [_turn(message, slots) for message in _messages(row, used, layout)]
     if not any(turn.parts or turn.calls for turn in turns):
         raise RecordError("empty conversation")
-    system = pick(row, found.system, "system", layout)
+    system = pick(row, used.system, "system", layout)
     if system and turns[0].role != "system":
         turns.insert(0, Turn("system", (_string(system),)))
     images = slots.images
@@ -56,7 +56,7 @@ def conversation(
     elif None in images or len(images) != len(listed):
         counts = f"{plural(images.count(None), 'marker')}, {plural(len(listed), 'image')}"
         raise RecordError(f"markers and images disagree: {counts}")
-    tools = _parsed(pick(row, found.tools, "tools", layout) or [])
+    tools = _parsed(pick(row, used.tools, "tools", layout) or [])
     return Conversation(tuple(turns), tuple(tools) if isinstance(tools, list) else (tools,)), images
 
 
@@ -81,14 +81,14 @@ class _Slots:
         return [*parts, text[start:]]
 
 
-def _messages(row: dict[str, Any], found: Roles, layout: Layout) -> Iterator[dict[str, Any]]:
-    listed = pick(row, found.conversation, "conversation", layout)
-    if listed is not None or not found.prompt:
+def _messages(row: dict[str, Any], used: Roles, layout: FileLayout) -> Iterator[dict[str, Any]]:
+    listed = pick(row, used.conversation, "conversation", layout)
+    if listed is not None or not used.prompt:
         yield from _listed(_parsed(listed or []))
         return
-    yield from _listed(_parsed(pick(row, found.history, "history", layout) or []))
-    prompt, answer = pick(row, found.prompt, "prompt", layout), pick(row, found.answer, "answer", layout)
-    context = [_string(row[key]) for key in found.context if row[key] not in (None, "")]
+    yield from _listed(_parsed(pick(row, used.history, "history", layout) or []))
+    prompt, answer = pick(row, used.prompt, "prompt", layout), pick(row, used.answer, "answer", layout)
+    context = [_string(row[key]) for key in used.context if row[key] not in (None, "")]
     if context and not isinstance(prompt, list):
         prompt = "\n".join(filter(None, [_string(prompt or ""), *context]))
     for name, role, value in (("prompt", "user", prompt), ("answer", "assistant", answer)):

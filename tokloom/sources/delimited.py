@@ -21,7 +21,7 @@ from tokloom.core.terminal import plural
 from tokloom.sources import plain
 from tokloom.sources.fields import USUAL, plain_name
 from tokloom.sources.jsons import parse_text
-from tokloom.sources.layout import IMAGE_SUFFIXES, MAX_RECORD, End, Layout, Rows, is_image
+from tokloom.sources.layout import IMAGE_SUFFIXES, MAX_RECORD, End, FileLayout, LineRows, is_image
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar", " ": "space"}
 _TITLE_ROWS = 20
@@ -52,7 +52,7 @@ def _grammar(delimiter: str) -> _Grammar:
     return _Grammar(row(closed), row(rf"\Z|{closed}"), cell)
 
 
-def ends(layout: Layout) -> End:
+def ends(layout: FileLayout) -> End:
     grammar = _grammar(layout.delimiter)
 
     def end(buffer: bytes, start: int, final: bool) -> int:
@@ -67,7 +67,7 @@ def ends(layout: Layout) -> End:
     return end if layout.quoted else plain.line_end
 
 
-def _cells(text: str, layout: Layout) -> list[str]:
+def _cells(text: str, layout: FileLayout) -> list[str]:
     text = text.removesuffix("\n").removesuffix("\r")
     if not layout.quoted or '"' not in text:
         cells = text.split(layout.delimiter, 1 if layout.delimiter == " " else -1)
@@ -88,7 +88,7 @@ class _Line(NamedTuple):
     cells: list[str] | RecordError
 
 
-def _lines(content: bytes, layout: Layout) -> Iterator[_Line]:
+def _lines(content: bytes, layout: FileLayout) -> Iterator[_Line]:
     """The rows that are not blank."""
     end = ends(layout)
     number = start = 0
@@ -104,7 +104,7 @@ def _lines(content: bytes, layout: Layout) -> Iterator[_Line]:
         start = stop
 
 
-def rows(content: bytes, layout: Layout) -> Rows:
+def rows(content: bytes, layout: FileLayout) -> LineRows:
     columns = layout.columns
     header = [name.strip() for name in columns]
     width = max((index for index, name in enumerate(header, 1) if name), default=0)
@@ -139,18 +139,20 @@ class Guess(NamedTuple):
     names: int  # usual or given field names in the header
     has_images: bool
     regular: float  # the share of rows as wide as the table
-    layout: Layout
+    layout: FileLayout
 
 
-def guess(head: bytes, layout: Layout, usual: str) -> Guess | None:
+def guess(head: bytes, layout: FileLayout, usual: str) -> Guess | None:
     """The likeliest way to read a file's start as a table. `usual` is the delimiter that wins a tie."""
     tried = (_guess(head, replace(layout, format="csv", delimiter=mark)) for mark in (usual, *DELIMITERS))
     return max(
-        filter(None, tried), key=lambda found: (found.names, found.has_images, found.regular), default=None
+        filter(None, tried),
+        key=lambda option: (option.names, option.has_images, option.regular),
+        default=None,
     )
 
 
-def _guess(head: bytes, layout: Layout) -> Guess | None:
+def _guess(head: bytes, layout: FileLayout) -> Guess | None:
     layout = replace(layout, quoted=_is_quoted(head, layout.delimiter))
     lines = list(itertools.islice(_lines(head[layout.skip :], layout), 200))
     table = [line.cells if isinstance(line.cells, list) else [] for line in lines]
@@ -186,7 +188,9 @@ def _guess(head: bytes, layout: Layout) -> Guess | None:
     return Guess(usual, has_images, regular - (len(names) < 2) / 2, layout)
 
 
-def _header(above: list[list[str]], width: int, has_images: bool, layout: Layout) -> tuple[int | None, int]:
+def _header(
+    above: list[list[str]], width: int, has_images: bool, layout: FileLayout
+) -> tuple[int | None, int]:
     """Which of the first rows is the header, the others being titles, and how many known names it has."""
     known = USUAL | {plain_name(name) for name in astuple(layout.fields) if name and not name.isdigit()}
     counts = [sum(plain_name(cell) in known for cell in cells if len(cell) < 100) for cells in above]
@@ -208,7 +212,7 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
     return tuple(columns)
 
 
-def _names_an_image(cells: list[str], layout: Layout) -> bool:
+def _names_an_image(cells: list[str], layout: FileLayout) -> bool:
     names = (_value(cell.strip()) for cell in (cells[:1] if layout.delimiter == " " else cells))
     firsts = (name[0] if isinstance(name, list) else name for name in names)
     return any(is_image(name) and not re.search("[\t;|\n]", name) for name in firsts)

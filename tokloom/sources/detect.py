@@ -1,4 +1,4 @@
-"""What a file is, judged by its first bytes, and what its fields hold, judged by its first rows."""
+"""Detects a file's format and encoding from its first bytes, and its fields' roles from its first rows."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ from tokloom.sources.containers import SIDECARS, members_encoding
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, roles
 from tokloom.sources.formats import COLUMNAR
-from tokloom.sources.layout import MAX_RECORD, MEMBER, Entry, Layout, is_image, stem_and_suffix
+from tokloom.sources.layout import MAX_RECORD, MEMBER, FileEntry, FileLayout, is_image, stem_and_suffix
 from tokloom.sources.records import NoText, convert, image_path, images_of, is_conversation
 from tokloom.sources.splits import split_of_file, split_of_value
 from tokloom.store.record import Kind
@@ -54,15 +54,15 @@ class NotData(UserError):
 
 
 class Probe(NamedTuple):
-    entry: Entry
+    entry: FileEntry
     kind: Kind
     notes: tuple[tuple[str, str], ...]  # what was detected, for people to read
     paths: tuple[str, ...] = ()  # of the first images
     pictured: bool = False  # most rows name images
-    sections: Sequence[Entry] = ()  # of a Parquet file
+    sections: Sequence[FileEntry] = ()  # of a Parquet file
 
 
-def probe_file(data: str, entry: Entry) -> Probe:
+def probe_file(data: str, entry: FileEntry) -> Probe:
     """`entry.layout` holds the user's settings; the result's holds all else but where the images are."""
     with parts.opened(data, entry) as file:
         raw, whole = _head(streams.blocks(file))
@@ -92,7 +92,7 @@ def probe_file(data: str, entry: Entry) -> Probe:
         raise
 
 
-def _binary(head: bytes, entry: Entry) -> Layout | None:
+def _binary(head: bytes, entry: FileEntry) -> FileLayout | None:
     for magic, what in _REFUSED.items():
         if re.match(magic, head):
             raise NotData(f"{entry.file}: {what}")
@@ -119,7 +119,7 @@ def _head(blocks: Iterator[bytes]) -> tuple[bytes, bool]:
     return b"".join(head), True
 
 
-def _textual(head: bytes, whole: bool, entry: Entry) -> Layout:
+def _textual(head: bytes, whole: bool, entry: FileEntry) -> FileLayout:
     layout, suffix = entry.layout, stem_and_suffix(entry.file)[1]
     skip = 3 if head.startswith(b"\xef\xbb\xbf") else 0
     sample = head[: streams.HEAD]
@@ -157,7 +157,7 @@ def _is_table(guess: delimited.Guess) -> bool:
     return wide and guess.regular >= 0.5 and (guess.has_images or guess.names > 1)
 
 
-def _json(head: bytes, whole: bool, layout: Layout, suffix: str) -> Layout | None:
+def _json(head: bytes, whole: bool, layout: FileLayout, suffix: str) -> FileLayout | None:
     forced, body = layout.format, head[layout.skip :].lstrip()
     claimed = bool(forced) or suffix in JSON_SUFFIXES
     lines = [line.strip() for line in body[: 4 * streams.HEAD].split(b"\n")[:-1] or body.split(b"\n", 2)[:1]]
@@ -190,7 +190,7 @@ def _json(head: bytes, whole: bool, layout: Layout, suffix: str) -> Layout | Non
     )
 
 
-def _documents(entry: Entry, layout: Layout, blocks: Iterable[bytes]) -> Probe:
+def _documents(entry: FileEntry, layout: FileLayout, blocks: Iterable[bytes]) -> Probe:
     documents = layout.documents
     if documents == "auto":
         # Beyond the size of one record, a file without a separator is refused whatever is chosen.
@@ -208,7 +208,7 @@ def _documents(entry: Entry, layout: Layout, blocks: Iterable[bytes]) -> Probe:
     return Probe(entry._replace(layout=layout), Kind.DOCUMENT, notes)
 
 
-def _with_fields(data: str, entry: Entry) -> Probe:
+def _with_fields(data: str, entry: FileEntry) -> Probe:
     first = itertools.islice(parts.cut(data, entry, base=4096), PROBE_PARTS)
     every = (row for part in first for _, row in parts.rows(part))
     rows = [row for row in itertools.islice(every, PROBE_ROWS) if isinstance(row, dict)]
@@ -250,7 +250,7 @@ def _with_fields(data: str, entry: Entry) -> Probe:
     return Probe(entry, kind, tuple(notes.items()), tuple(paths)[:50], pictured, sections or ())
 
 
-def _check_given(keys: tuple[str, ...], layout: Layout) -> None:
+def _check_given(keys: tuple[str, ...], layout: FileLayout) -> None:
     names = set(map(plain_name, keys))
     for role in ("text", "image", "conversation", "prompt", "answer", "split"):
         if (name := getattr(layout.fields, role)) and plain_name(name) not in names:
@@ -259,7 +259,7 @@ def _check_given(keys: tuple[str, ...], layout: Layout) -> None:
             )
 
 
-def _with_images(rows: list[dict[str, Any]], keys: tuple[str, ...], layout: Layout) -> Layout:
+def _with_images(rows: list[dict[str, Any]], keys: tuple[str, ...], layout: FileLayout) -> FileLayout:
     """Settles, by their values, the fields that their names leave open."""
     used, fields = roles(keys, layout.fields, False), layout.fields
 
@@ -311,7 +311,7 @@ def _is_wording(value: Any) -> bool:
     return isinstance(value, str) and not re.fullmatch(r"[\W\d]*|[!-~]*[\d/_][!-~]*", value[:200])
 
 
-def _check_readable(rows: list[dict[str, Any]], file: str, layout: Layout) -> None:
+def _check_readable(rows: list[dict[str, Any]], file: str, layout: FileLayout) -> None:
     """A fault that most rows share lies in the settings, and is said once."""
     faults: list[RecordError] = []
     for row in rows:
@@ -329,7 +329,7 @@ def _check_readable(rows: list[dict[str, Any]], file: str, layout: Layout) -> No
         raise NoText(f"{faults[0]}; set {layout.option('fields.text')} to the text's field{alone}")
 
 
-def _images(row: dict[str, Any], layout: Layout) -> list[Any]:
+def _images(row: dict[str, Any], layout: FileLayout) -> list[Any]:
     used: Roles = roles(tuple(row), layout.fields, layout.text_only)
     listed = []
     with suppress(RecordError, RecursionError):

@@ -1,4 +1,4 @@
-"""Which of a row's fields play which role."""
+"""Decides from their names which of a row's fields is the text, the image, the conversation and so on."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import Fields
-from tokloom.sources.layout import Layout
+from tokloom.sources.layout import FileLayout
 
 # The usual names of each role, as `plain_name` gives them. An earlier group wins over a later one.
 NAMES = {
@@ -88,28 +88,30 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
             return (given[role],) if given[role] in names else named({plain_name(given[role])})
         return next(filter(None, (named(group - taken) for group in _GROUPS[role])), ())
 
-    found = {role: find(role) if role == "text" or not text_only else () for role in NAMES}
+    keys_of = {role: find(role) if role == "text" or not text_only else () for role in NAMES}
     if text_only and "text" not in given:
-        found["text"] = named({"text"}) or found["text"]
+        keys_of["text"] = named({"text"}) or keys_of["text"]
     if given.keys() & {"text", "prompt", "answer"} and "conversation" not in given:
-        found["conversation"] = ()
+        keys_of["conversation"] = ()
     asked = given.keys() & {"prompt", "answer"}
-    if not (found["prompt"] and found["answer"]) or (given.keys() & {"text", "conversation"} and not asked):
-        found["prompt"] = found["answer"] = ()
-    if found["image"] and not found["text"] and not found["answer"] and "text" not in given:
-        found["text"] = named({"prompt"})
+    if not (keys_of["prompt"] and keys_of["answer"]) or (
+        given.keys() & {"text", "conversation"} and not asked
+    ):
+        keys_of["prompt"] = keys_of["answer"] = ()
+    if keys_of["image"] and not keys_of["text"] and not keys_of["answer"] and "text" not in given:
+        keys_of["text"] = named({"prompt"})
     if asked or "conversation" in given:
-        found["text"] = ()
-    found["context"] = tuple(key for key in found["context"] if key not in found["prompt"])
-    found["folder"] = found["folder"] if named({"filename"}) == found["image"] else ()
+        keys_of["text"] = ()
+    keys_of["context"] = tuple(key for key in keys_of["context"] if key not in keys_of["prompt"])
+    keys_of["folder"] = keys_of["folder"] if named({"filename"}) == keys_of["image"] else ()
     several = tuple(key for key, name in names.items() if re.fullmatch(r"caption\d+", name))
-    if numbered := bool(several and not found["text"] and not given.keys() - {"image", "split"}):
-        found["text"] = several
-    alone = not numbered and sum(map(len, found.values())) == len(found["text"]) == 1
-    return Roles(**found, document=found["text"][0] if alone else None, numbered=numbered)
+    if numbered := bool(several and not keys_of["text"] and not given.keys() - {"image", "split"}):
+        keys_of["text"] = several
+    alone = not numbered and sum(map(len, keys_of.values())) == len(keys_of["text"]) == 1
+    return Roles(**keys_of, document=keys_of["text"][0] if alone else None, numbered=numbered)
 
 
-def pick(row: dict[str, Any], keys: tuple[str, ...], role: str, layout: Layout) -> Any:
+def pick(row: dict[str, Any], keys: tuple[str, ...], role: str, layout: FileLayout) -> Any:
     """A role's value, or None. Two fields may play it as long as they do not disagree."""
     if len(keys) < 2:
         return row[keys[0]] if keys else None

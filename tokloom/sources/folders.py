@@ -1,4 +1,4 @@
-"""Which of a folder's files are the data, and which of several data sets `auto` means."""
+"""Chooses which of a folder's files are data, and which data set `source: auto` means."""
 
 import itertools
 import posixpath
@@ -16,7 +16,7 @@ from tokloom.files import storage
 from tokloom.files.streams import HEAD
 from tokloom.sources.containers import SIDECARS, is_about, members_encoding
 from tokloom.sources.detect import DATA_SUFFIXES, NotData, Probe, probe_file
-from tokloom.sources.layout import Entry, Layout, is_image, stem_and_suffix
+from tokloom.sources.layout import FileEntry, FileLayout, is_image, stem_and_suffix
 from tokloom.sources.listing import Given, Sizes
 from tokloom.sources.splits import family, split_of_file
 from tokloom.store.record import Kind
@@ -29,7 +29,7 @@ FIGURES = 20  # fewer images than this beside other data are taken for its illus
 
 
 def choose(
-    data: str, given: Given, sizes: Sizes, layout: Layout, spread: Spread
+    data: str, given: Given, sizes: Sizes, layout: FileLayout, spread: Spread
 ) -> tuple[list[Probe], list[str]]:
     """The files to read, sorted by name, and those skipped."""
     pictures = [file for file in sizes if is_image(file)]
@@ -42,7 +42,9 @@ def choose(
         others = [file for file in others if not is_about(file) and file not in lists]
     if layout.format == "images":
         others, beside = [], {}
-    probes, refusals = _probe_all(data, given, [Entry(file, sizes[file], layout) for file in others], spread)
+    probes, refusals = _probe_all(
+        data, given, [FileEntry(file, sizes[file], layout) for file in others], spread
+    )
     if given == "folder" and not layout.format:
         probes = _without_notes(probes, 0 if layout.text_only else len(pictures))
     use_pictures = bool(pictures) and not layout.text_only and layout.format in ("", "images")
@@ -101,7 +103,7 @@ class _Foreign(NotData):
 
 
 def _probe_all(
-    data: str, given: Given, entries: list[Entry], spread: Spread
+    data: str, given: Given, entries: list[FileEntry], spread: Spread
 ) -> tuple[list[Probe], dict[str, NotData]]:
     size = min(max(len(entries) // 64, 32), 1024)
     batches = [entries[start : start + size] for start in range(0, len(entries), size)]
@@ -115,10 +117,10 @@ def _probe_all(
     return probes, refusals
 
 
-def _probe_batch(data: str, given: Given, entries: list[Entry]) -> list[Probe | NotData]:
+def _probe_batch(data: str, given: Given, entries: list[FileEntry]) -> list[Probe | NotData]:
     shared = cache(lambda value: value)  # equal layouts and notes become one object, here and once sent
 
-    def attempt(entry: Entry) -> Probe | NotData:
+    def attempt(entry: FileEntry) -> Probe | NotData:
         meant = given != "folder" or stem_and_suffix(entry.file)[1] in DATA_SUFFIXES
         try:
             result = probe_file(data, entry)
@@ -159,7 +161,7 @@ def _sidecars(data: str, pictures: list[str], listed: Sizes | None) -> dict[str,
 
 
 def _pictures(
-    data: str, pictures: list[str], beside: dict[str, str], sizes: Sizes, layout: Layout
+    data: str, pictures: list[str], beside: dict[str, str], sizes: Sizes, layout: FileLayout
 ) -> list[Probe]:
     if not beside and not layout.images:
         raise UserError("source.images is false, but the source has only images")
@@ -171,12 +173,12 @@ def _pictures(
     layout = replace(layout, format="images", expects="captions" if beside else "images", numbered=False)
 
     @cache
-    def shared(folder: str, sidecar: str) -> Layout:
+    def shared(folder: str, sidecar: str) -> FileLayout:
         return replace(layout, sidecar=sidecar, split=split_of_file(f"{folder}/"))
 
     notes = (("format", "images, each with a caption file" if beside else "images"),)
     layouts = {file: shared(posixpath.dirname(file), beside.get(file, "")) for file in pictures}
-    return [Probe(Entry(file, sizes[file], layouts[file]), Kind.CAPTION, notes) for file in pictures]
+    return [Probe(FileEntry(file, sizes[file], layouts[file]), Kind.CAPTION, notes) for file in pictures]
 
 
 def _caption_files(beside: dict[str, str]) -> Iterator[str]:

@@ -1,23 +1,23 @@
-"""The formats, each as three functions: its content as bytes, where a row ends in it, and the rows."""
+"""The table of formats that are cut as bytes. Each gives its content, where a row ends, and the rows."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from tokloom.files import streams
 from tokloom.sources import containers, delimited, jsons, plain
-from tokloom.sources.layout import End, Layout, Rows
+from tokloom.sources.layout import End, FileLayout, LineRows
 
 
 class Format(NamedTuple):
-    content: Callable[[BinaryIO, Layout], Iterator[bytes]]
-    ends: Callable[[Layout], End]
-    rows: Callable[[bytes, Layout], Rows]
+    content: Callable[[BinaryIO, FileLayout], Iterator[bytes]]
+    ends: Callable[[FileLayout], End]
+    rows: Callable[[bytes, FileLayout], LineRows]
 
 
-def _rewritten(rows: Callable[[BinaryIO, Layout], Iterator[Any]]) -> Format:
+def _rewritten(rows: Callable[[BinaryIO, FileLayout], Iterator[Any]]) -> Format:
     """A format that cannot be cut as it lies on disk, and is rewritten as JSON Lines on the way."""
 
-    def content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
+    def content(file: BinaryIO, layout: FileLayout) -> Iterator[bytes]:
         return streams.limited(_gathered(map(jsons.as_line, rows(file, layout))), file)
 
     return Format(content, lambda _: plain.line_end, jsons.line_rows)

@@ -11,7 +11,7 @@ from tokloom.core.errors import RecordError, UserError
 from tokloom.files import places
 from tokloom.runner.cache import is_entry
 from tokloom.sources.detect import Probe
-from tokloom.sources.layout import Layout, is_hidden, is_image
+from tokloom.sources.layout import FileLayout, is_hidden, is_image
 from tokloom.sources.splits import split_of_file
 
 DEPTH = 3
@@ -25,7 +25,7 @@ class ImageFolders:
         self.data, self.given = data, given
         self._below: dict[str, list[str]] = {}
 
-    def settle(self, probe: Probe) -> Layout:
+    def settle(self, probe: Probe) -> FileLayout:
         """The file's layout, with where its images are."""
         file, layout = probe.entry.file, probe.entry.layout
         home = posixpath.dirname(file)
@@ -34,7 +34,7 @@ class ImageFolders:
             named = next(self._given(home)) if self.given else usual[0] if usual else home
             return replace(layout, folder=named if probe.entry.layout.format != "webdataset" else home)
         searched = [list(self._given(home))] if self.given else self._around(home)
-        best: tuple[int, list[Layout]] = (0, [])
+        best: tuple[int, list[FileLayout]] = (0, [])
         for folders in searched:
             for prefix, suffix in _spellings(probe.paths):
                 tried = [replace(layout, folder=folder, prefix=prefix, suffix=suffix) for folder in folders]
@@ -59,17 +59,17 @@ class ImageFolders:
     def _given(self, home: str) -> Iterator[str]:
         assert self.given
         name = os.path.relpath(self.given, self.data) if os.path.isabs(self.given) else self.given
-        found = []
+        folders = []
         for start in ("", home):
             try:
                 folder = places.join(start, name)
             except RecordError:
                 continue
             if os.path.isdir(places.locate(self.data, folder) or ""):
-                found.append("" if folder == "." else folder)
-        if not found:
+                folders.append("" if folder == "." else folder)
+        if not folders:
             raise UserError(f"source.images: {self.given} is not a folder in the data folder")
-        return iter(found)
+        return iter(folders)
 
     def _around(self, home: str) -> Iterator[list[str]]:
         """Groups of folders, nearest first: the file's own, those below it, then the same for each parent."""
@@ -97,19 +97,19 @@ class ImageFolders:
             self._below[folder] = [child for child in children if not is_entry(f"{self.data}/{child}")]
         return self._below[folder]
 
-    def _hits(self, paths: tuple[str, ...], layout: Layout) -> int:
+    def _hits(self, paths: tuple[str, ...], layout: FileLayout) -> int:
         hits = 0
         for tried, path in enumerate(paths):
             if tried == 20 and not hits:
                 break
             try:
-                place = places.join(layout.folder, path.removeprefix(layout.prefix) + layout.suffix)
+                joined = places.join(layout.folder, path.removeprefix(layout.prefix) + layout.suffix)
             except RecordError:
                 continue
-            hits += os.path.isfile(places.locate(self.data, place) or "")
+            hits += os.path.isfile(places.locate(self.data, joined) or "")
         return hits
 
-    def _one_of(self, options: list[Layout], file: str) -> Layout:
+    def _one_of(self, options: list[FileLayout], file: str) -> FileLayout:
         distinct = {os.path.realpath(f"{self.data}/{option.folder}"): option for option in reversed(options)}
         options = list(distinct.values())[::-1]
         split = split_of_file(file)

@@ -1,4 +1,4 @@
-"""JSON: a value a line, values in an array or end to end, or one object that holds them all."""
+"""Reads JSON rows: a value a line, values in an array or end to end, or one object that holds them all."""
 
 import io
 import json
@@ -15,7 +15,7 @@ from tokloom.core.errors import RecordError
 from tokloom.files.streams import Unreadable
 from tokloom.sources import plain
 from tokloom.sources.fields import roles
-from tokloom.sources.layout import ERROR, MAX_NESTING, TOO_DEEP, End, Layout, Rows, is_image
+from tokloom.sources.layout import ERROR, MAX_NESTING, TOO_DEEP, End, FileLayout, LineRows, is_image
 
 MAX_OBJECT = 2**30
 
@@ -23,7 +23,7 @@ _decode = msgspec.json.Decoder().decode
 _CLOSED = re.compile(rb"[\s,]*\]\s*\Z")
 
 
-def parse(content: bytes, layout: Layout) -> Any:
+def parse(content: bytes, layout: FileLayout) -> Any:
     try:
         return _decode(content)
     except (ValueError, RecursionError):
@@ -48,20 +48,20 @@ def as_line(row: Any) -> bytes:
         return json.dumps(row).encode() + b"\n"
 
 
-def _row(content: bytes, layout: Layout) -> Any:
+def _row(content: bytes, layout: FileLayout) -> Any:
     try:
         return parse(content, layout)
     except RecordError as error:
         return error
 
 
-def line_rows(content: bytes, layout: Layout) -> Rows:
+def line_rows(content: bytes, layout: FileLayout) -> LineRows:
     for line, text in enumerate(io.BytesIO(content)):
         if not text.isspace() and text != b"\x1a":
             yield line, _row(text, layout)
 
 
-def line_documents(content: bytes, layout: Layout) -> list[str] | None:
+def line_documents(content: bytes, layout: FileLayout) -> list[str] | None:
     """The text on each line, if every line is a plain document. It costs little more than the parsing."""
     try:
         rows = list(map(_decode, io.BytesIO(content)))
@@ -89,7 +89,7 @@ def has_several(content: bytes) -> bool:
     return bool(match and re.compile(rb"[\s,]*\{").match(content, match.end()) and match[1].endswith(b"}"))
 
 
-def value_ends(layout: Layout) -> End:
+def value_ends(layout: FileLayout) -> End:
     match_value = _value().match
 
     def end(buffer: bytes, start: int, final: bool) -> int:
@@ -113,7 +113,7 @@ def value_ends(layout: Layout) -> End:
     return end
 
 
-def value_rows(content: bytes, layout: Layout) -> Rows:
+def value_rows(content: bytes, layout: FileLayout) -> LineRows:
     line = counted = start = 0
     while (match := _value().match(content, start)) and match[1]:
         line += content.count(b"\n", counted, match.start(1))
@@ -121,7 +121,7 @@ def value_rows(content: bytes, layout: Layout) -> Rows:
         yield line, _row(match[1], layout)
 
 
-def object_rows(file: BinaryIO, layout: Layout) -> Iterator[Any]:
+def object_rows(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
     """The rows of a file that is one object. Its parts refer to each other, so it is loaded whole."""
     whole = bytearray()
     for block in plain.content(file, layout):
@@ -133,10 +133,10 @@ def object_rows(file: BinaryIO, layout: Layout) -> Iterator[Any]:
     try:
         yield from _object_rows(whole, layout)
     except (RecordError, RecursionError, msgspec.DecodeError) as error:
-        raise Unreadable(f"{error}; mend the file, or download it again") from None
+        raise Unreadable(f"{error}; fix the file, or download it again") from None
 
 
-def _object_rows(whole: bytearray, layout: Layout) -> Iterator[Any]:
+def _object_rows(whole: bytearray, layout: FileLayout) -> Iterator[Any]:
     try:
         top = msgspec.json.decode(whole, type=dict[str, Raw])
     except (ValueError, RecursionError):
@@ -151,14 +151,14 @@ def _object_rows(whole: bytearray, layout: Layout) -> Iterator[Any]:
     starts = {key: re.sub(rb"\s", b"", memoryview(value)[:200])[:2] for key, value in top.items()}
     lists = {key.strip().lower(): value for key, value in top.items() if starts[key] == b"[{"}
     lists = {key: value for key, value in lists.items() if key not in ("licenses", "categories")}
-    found = roles(tuple(top), layout.fields, layout.text_only)
+    used = roles(tuple(top), layout.fields, layout.text_only)
     if "images" in lists and "annotations" in lists:
         yield from _coco(items(lists["images"]), items(lists["annotations"]))
     elif top and sum(map(is_image, top)) * 2 > len(top):
         for name, value in zip(top, map(load, top.values()), strict=True):
             yield {"image": name, **(value if isinstance(value, dict) else {"caption": value})}
-    elif found.text or found.conversation or found.prompt:
-        yield from _record_or_columns({key: load(value) for key, value in top.items()}, bool(found.text))
+    elif used.text or used.conversation or used.prompt:
+        yield from _record_or_columns({key: load(value) for key, value in top.items()}, bool(used.text))
     elif len(lists) == 1:
         yield from items(*lists.values())
     elif lists:

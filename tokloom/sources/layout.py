@@ -1,4 +1,4 @@
-"""How one file is read, and what its name says."""
+"""The types that the readers share: a source's file, the settings that say how to read it, and the limits."""
 
 import posixpath
 import re
@@ -21,16 +21,16 @@ MEMBER, ERROR = "tokloom:member", "tokloom:error"
 
 IMAGE_SUFFIXES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|mpo|p[bgpn]m|jp2|heic"
 _IMAGE = re.compile(rf"[^.]\.(?:{IMAGE_SUFFIXES})\s*$", re.IGNORECASE)
-COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
+_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
 _FLAGS = {"fields.text": "--text-field", "format": "--input-format"}
 
 # Each row of some content after its line, counted from 0. A row that cannot be parsed is a RecordError.
-Rows = Iterator[tuple[int, Any]]
+LineRows = Iterator[tuple[int, Any]]
 # (buffer, start, whether the file ends with the buffer) -> where the row at `start` ends, or -1 for more.
 End = Callable[[bytes, int, bool], int]
 
 
-class Layout(Struct, frozen=True, omit_defaults=True):
+class FileLayout(Struct, frozen=True, omit_defaults=True):
     """All that decides, besides its name and bytes, which records a file gives."""
 
     format: str = ""
@@ -54,7 +54,7 @@ class Layout(Struct, frozen=True, omit_defaults=True):
     columns: tuple[str, ...] = ()
     sidecar: str = ""  # the suffix of an image's caption file
 
-    folder: str = ""  # an image's place is this, its name without `prefix`, and `suffix`
+    folder: str = ""  # an image's path is this, its name without `prefix`, and `suffix`
     prefix: str = ""
     suffix: str = ""
 
@@ -63,13 +63,18 @@ class Layout(Struct, frozen=True, omit_defaults=True):
         return _FLAGS.get(key, f"--{key}") if self.text_only else f"source.{key}"
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A file of a source, or some row groups of a Parquet file."""
 
     file: str  # relative to the data folder
     size: int
-    layout: Layout
+    layout: FileLayout
     rows: range = ALL_ROWS
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether it takes a pass from the start to reach a row. Compression is judged by the name."""
+        return self.layout.format in ("object", "webdataset") or _COMPRESSED.search(self.file) is not None
 
 
 def is_image(name: object) -> bool:
@@ -88,4 +93,4 @@ def is_hidden(path: str) -> bool:
 
 def stem_and_suffix(file: str) -> tuple[str, str]:
     """Of the base name in lower case, without the suffix of a compression."""
-    return posixpath.splitext(COMPRESSED.sub("", posixpath.basename(file).lower()))
+    return posixpath.splitext(_COMPRESSED.sub("", posixpath.basename(file).lower()))

@@ -1,4 +1,4 @@
-"""The files that a path, a folder or a glob stands for, on this machine or in object storage."""
+"""Lists the files that a path, a folder or a glob stands for, on this machine or in object storage."""
 
 import fnmatch
 import glob
@@ -12,7 +12,7 @@ from typing import Literal
 from tokloom.core.errors import UserError, nearest
 from tokloom.files import places, storage
 from tokloom.sources.layout import is_hidden
-from tokloom.sources.outputs import own_files
+from tokloom.sources.outputs import written_by_tokloom
 
 Sizes = dict[str, int]  # by path in the data folder, sorted
 Given = Literal["file", "folder", "glob"]
@@ -20,16 +20,16 @@ Given = Literal["file", "folder", "glob"]
 
 def listing(data: str, path: str) -> tuple[Given, Sizes]:
     path = _relative(data, path)
-    given, found, everything = _remote(data, path) if storage.is_url(data) else (*_local(data, path), None)
-    if given != "file" and (own := own_files(data, found, everything)):
-        found = {name: size for name, size in found.items() if name not in own}
-        if not found:
+    given, sizes, everything = _remote(data, path) if storage.is_url(data) else (*_local(data, path), None)
+    if given != "file" and (written := written_by_tokloom(data, sizes, everything)):
+        sizes = {name: size for name, size in sizes.items() if name not in written}
+        if not sizes:
             raise UserError(f"{_shown(data, path)}: holds only what tokloom wrote; name your data instead")
-    if given == "glob" and not found:
+    if given == "glob" and not sizes:
         raise UserError(f"{_shown(data, path)}: {_absent(data, path)}")
-    if not found:
+    if not sizes:
         raise UserError(f"{_shown(data, path)}: the folder is empty")
-    return given, dict(sorted(found.items()))
+    return given, dict(sorted(sizes.items()))
 
 
 def _shown(data: str, path: str) -> str:
@@ -87,7 +87,7 @@ def _walk(data: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[
     try:
         status = os.stat(f"{data}/{path}")
     except OSError as error:
-        raise UserError(f"{data}/{path}: a broken link ({error.strerror}); mend or remove it") from None
+        raise UserError(f"{data}/{path}: a broken link ({error.strerror}); fix or remove it") from None
     if stat.S_ISREG(status.st_mode):
         yield posixpath.normpath(path), status.st_size
     elif stat.S_ISDIR(status.st_mode) and (identity := (status.st_dev, status.st_ino)) not in above:
@@ -104,12 +104,12 @@ def _remote(data: str, path: str) -> tuple[Given, Sizes, Sizes]:
     fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), pattern))
     below = storage.files_below("/".join([data, *fixed]))
     everything = {"/".join([*fixed, name]): info["size"] for name, info in below.items()}
-    found = {
+    sizes = {
         name: size
         for name, size in everything.items()
         if _matches(name.split("/"), pattern) and not _hidden_in(name, path)
     }
-    return "folder" if found and fixed == pattern else "glob", found, everything
+    return "folder" if sizes and fixed == pattern else "glob", sizes, everything
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:

@@ -17,9 +17,10 @@ from tokloom.runner.boundaries import SHARD_BYTES, shard_weight
 from tokloom.runner.memory import LARGE_TEXT, text_memory
 from tokloom.runner.runner import Cached, Result, Runner
 from tokloom.runner.tasks import Output, Task
-from tokloom.sources.layout import COMPRESSED, MAX_RECORD
+from tokloom.sources.layout import MAX_RECORD
 from tokloom.sources.parts import OverBudget
-from tokloom.sources.source import Group, Piece, Source, cut_group, groups, scan
+from tokloom.sources.piece import Group, Piece, cut_group, scan
+from tokloom.sources.source import Source, groups
 
 SCAN_MEMORY = 3 * MAX_RECORD  # the longest record, its blocks and a copy
 MAX_SHARE = 256 * 2**20  # bytes on disk; progress shows only when a worker has finished its group
@@ -44,9 +45,9 @@ class _Work(NamedTuple):
         return Task([piece.digest, self.key], (piece, *self.args), text_memory(piece.size), piece.oversized)
 
     def is_too_large(self, group: Group) -> bool:
-        """Whether its pieces had better be spread. Every worker would decompress a compressed file."""
-        size, file = group.entries[0].size, group.entries[0].file
-        if COMPRESSED.search(file):
+        """Whether its pieces had better be spread. Every worker would read all of a sequential file."""
+        size = group.entries[0].size
+        if group.entries[0].is_sequential:
             return size > max(self.source_size * 0.3, SHARD_BYTES)
         return size > max(min(self.source_size / self.workers / 2, MAX_SHARE), 2 * SHARD_BYTES)
 

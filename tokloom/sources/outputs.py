@@ -18,7 +18,9 @@ _STARTS = {
 }
 
 
-def own_files(data: str, names: Collection[str], everything: Collection[str] | None = None) -> set[str]:
+def written_by_tokloom(
+    data: str, names: Collection[str], everything: Collection[str] | None = None
+) -> set[str]:
     """Those of these paths in the data folder that some run of tokloom wrote.
 
     It costs a few failed `open` calls for each folder. In object storage `everything` lists all paths, so

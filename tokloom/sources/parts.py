@@ -1,4 +1,4 @@
-"""One file cut into parts of whole rows, at borders that follow its content."""
+"""Cuts one file into parts of whole rows, at boundaries that follow its content, and fetches a part again."""
 
 import io
 import math
@@ -21,11 +21,11 @@ from tokloom.files.streams import Cursor, Unreadable
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.sources import columns, jsons, plain
 from tokloom.sources.formats import COLUMNAR, FORMATS
-from tokloom.sources.layout import MAX_RECORD, TOO_LARGE, Entry, Layout, Rows
+from tokloom.sources.layout import MAX_RECORD, TOO_LARGE, FileEntry, FileLayout, LineRows
 
 
 class Part(NamedTuple):
-    entry: Entry
+    entry: FileEntry
     offset: int  # in the format's content; in Parquet and Arrow, a row's number
     length: int  # bytes; 0 for a row that is too large to hold
     lines: int  # in Parquet and Arrow, rows
@@ -44,7 +44,7 @@ class _Stuck(Exception):
 
 
 @contextmanager
-def opened(data: str, entry: Entry) -> Iterator[BinaryIO]:
+def opened(data: str, entry: FileEntry) -> Iterator[BinaryIO]:
     """The file that holds an entry's text. A failure to read it is given the file's name."""
     try:
         if entry.layout.format == "images" and not entry.layout.sidecar:
@@ -59,7 +59,7 @@ def opened(data: str, entry: Entry) -> Iterator[BinaryIO]:
 
 
 def cut(
-    data: str, entry: Entry, position: int = 0, base: int = SHARD_BYTES, budget: float = math.inf
+    data: str, entry: FileEntry, position: int = 0, base: int = SHARD_BYTES, budget: float = math.inf
 ) -> Iterator[Part]:
     """The file's parts. `position` is the size of the source's earlier files, with which parts grow."""
     with opened(data, entry) as file:
@@ -73,7 +73,7 @@ def cut(
             yield part
 
 
-def _cut_columns(file: BinaryIO, entry: Entry, mean: int) -> Iterator[Part]:
+def _cut_columns(file: BinaryIO, entry: FileEntry, mean: int) -> Iterator[Part]:
     """The entry's whole size counts as progress with its last part."""
     row, part = entry.rows.start, None
     for chunks in columns.runs(file, entry, mean):
@@ -87,7 +87,7 @@ def _cut_columns(file: BinaryIO, entry: Entry, mean: int) -> Iterator[Part]:
         yield part._replace(progress=entry.size)
 
 
-def _cut_text(file: BinaryIO, entry: Entry, position: int, base: int, budget: float) -> Iterator[Part]:
+def _cut_text(file: BinaryIO, entry: FileEntry, position: int, base: int, budget: float) -> Iterator[Part]:
     layout = entry.layout
     line, told = layout.first_line, 0
     blocks = FORMATS[layout.format].content(file, layout)
@@ -106,7 +106,7 @@ def _cut_text(file: BinaryIO, entry: Entry, position: int, base: int, budget: fl
 
 
 def _spans(
-    blocks: Iterator[bytes], layout: Layout, position: int, base: int, budget: float
+    blocks: Iterator[bytes], layout: FileLayout, position: int, base: int, budget: float
 ) -> Iterator[tuple[int, bytes, bool]]:
     """Each part's offset, its content, and whether it is the last."""
     end = FORMATS[layout.format].ends(layout)
@@ -160,7 +160,7 @@ def _extended(held: memoryview, blocks: Iterator[bytes], wanted: int) -> tuple[b
     return b"".join([held, *added]), wanted > 0
 
 
-def _too_large(layout: Layout) -> str:
+def _too_large(layout: FileLayout) -> str:
     if layout.format == "txt":
         return f"{TOO_LARGE}; set {layout.option('documents')} to line or paragraph"
     return f"{TOO_LARGE}, or a quote or bracket is never closed"
@@ -180,7 +180,7 @@ def loaded(data: str, part: Part) -> Part:
     raise _changed(part.entry)
 
 
-def rows(part: Part) -> Rows:
+def rows(part: Part) -> LineRows:
     """The rows of a loaded part."""
     layout = part.entry.layout
     if not part.content:
@@ -207,7 +207,7 @@ def identity(part: Part, line: int) -> bytes:
 
 
 @lru_cache(maxsize=64)
-def _layout_digest(layout: Layout) -> bytes:
+def _layout_digest(layout: FileLayout) -> bytes:
     reading = msgspec.structs.replace(layout, skip=0, first_line=1, returns=False)
     return xxh3_128(repr(reading).encode(errors="backslashreplace")).digest()
 
@@ -237,10 +237,10 @@ def _fetch_text(data: str, part: Part, file: BinaryIO, anew: bool) -> tuple[byte
     return content, xxh3_128_hexdigest(content)
 
 
-def _path(data: str, entry: Entry) -> str:
+def _path(data: str, entry: FileEntry) -> str:
     sidecar = entry.layout.sidecar
     return f"{data}/{posixpath.splitext(entry.file)[0] + sidecar if sidecar else entry.file}"
 
 
-def _changed(entry: Entry) -> UserError:
+def _changed(entry: FileEntry) -> UserError:
     return UserError(f"{entry.file}: changed during the run; run it again")

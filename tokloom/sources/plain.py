@@ -1,4 +1,4 @@
-"""Bytes to text, and plain text to documents."""
+"""Decodes a row's bytes, and splits plain text into documents."""
 
 import re
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from typing import BinaryIO
 from tokloom.core.errors import RecordError
 from tokloom.files import streams
 from tokloom.files.encodings import UTF8
-from tokloom.sources.layout import End, Layout, Rows
+from tokloom.sources.layout import End, FileLayout, LineRows
 
 SEPARATOR = re.compile(rb"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]*\r?(?:\n|\Z)")
-_BORDERS = {
+_BOUNDARIES = {
     "separator": SEPARATOR,
     "paragraph": re.compile(rb"\n[ \t\r\n]*\n"),
     "line": re.compile(rb"\n"),
@@ -18,7 +18,7 @@ _BORDERS = {
 _BLANK_LINES = re.compile(rb"[ \t\r\n]*\n")
 
 
-def decode(content: bytes, layout: Layout, encoding: str = UTF8) -> str:
+def decode(content: bytes, layout: FileLayout, encoding: str = UTF8) -> str:
     try:
         return content.decode(encoding)
     except UnicodeDecodeError as error:
@@ -27,7 +27,7 @@ def decode(content: bytes, layout: Layout, encoding: str = UTF8) -> str:
         raise RecordError(f"not {name}: byte {content[error.start]:#x}; {fix}") from None
 
 
-def content(file: BinaryIO, layout: Layout) -> Iterator[bytes]:
+def content(file: BinaryIO, layout: FileLayout) -> Iterator[bytes]:
     blocks = streams.text_blocks(file, layout.encoding)
     return (block.replace(b"\r", b"\n") for block in blocks) if layout.returns else blocks
 
@@ -36,12 +36,12 @@ def line_end(buffer: bytes, start: int, final: bool) -> int:
     return buffer.find(b"\n", start) + 1 or (len(buffer) if final else -1)
 
 
-def ends(layout: Layout) -> End:
-    border = _BORDERS.get(layout.documents)
+def ends(layout: FileLayout) -> End:
+    boundary = _BOUNDARIES.get(layout.documents)
 
     def end(buffer: bytes, start: int, final: bool) -> int:
-        match = border.search(buffer, start) if border else None
-        # A border that has only white space after it may go on in the next block.
+        match = boundary.search(buffer, start) if boundary else None
+        # A boundary that has only white space after it may go on in the next block.
         if match and (final or buffer.find(b"\n", match.end()) >= 0):
             return match.end()
         return len(buffer) if final else -1
@@ -49,18 +49,18 @@ def ends(layout: Layout) -> End:
     return line_end if layout.documents == "line" else end
 
 
-def rows(content: bytes, layout: Layout) -> Rows:
-    """The line break that ends a document belongs to the border after it, if the file has borders."""
-    border = _BORDERS.get(layout.documents)
+def rows(content: bytes, layout: FileLayout) -> LineRows:
+    """The line break that ends a document belongs to the boundary after it, if the file has boundaries."""
+    boundary = _BOUNDARIES.get(layout.documents)
     line = start = 0
     while start < len(content):
-        match = border.search(content, start) if border else None
+        match = boundary.search(content, start) if boundary else None
         stop, following = match.span() if match else (len(content), len(content))
         text = content[start:stop]
         lead = blank.end() if layout.documents == "paragraph" and (blank := _BLANK_LINES.match(text)) else 0
         if text and not text.isspace():
             try:
-                text = text[lead:].removesuffix(b"\n").removesuffix(b"\r") if border else text
+                text = text[lead:].removesuffix(b"\n").removesuffix(b"\r") if boundary else text
                 yield line + content.count(b"\n", start, start + lead), decode(text, layout)
             except RecordError as error:
                 yield line, error

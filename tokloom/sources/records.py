@@ -1,4 +1,4 @@
-"""The one place where a row, from whichever container, becomes records."""
+"""Turns a row of any format into records: documents, captions, conversations, or rejected ones."""
 
 import posixpath
 import re
@@ -12,7 +12,7 @@ from tokloom.core.errors import RecordError
 from tokloom.files import places
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import Ambiguous, Roles, pick, plain_name, roles
-from tokloom.sources.layout import ERROR, MAX_NESTING, MEMBER, TOO_DEEP, Layout
+from tokloom.sources.layout import ERROR, MAX_NESTING, MEMBER, TOO_DEEP, FileLayout
 from tokloom.sources.splits import split_of_value
 from tokloom.store.record import Kind
 
@@ -35,7 +35,7 @@ class NoText(RecordError):
     pass
 
 
-def records(row: Any, file: str, layout: Layout) -> list[Record]:
+def records(row: Any, file: str, layout: FileLayout) -> list[Record]:
     """One record, or one for each caption in a list. A bad one holds its reason."""
     try:
         # Plain documents are the commonest rows, so they take a short cut.
@@ -52,7 +52,7 @@ def records(row: Any, file: str, layout: Layout) -> list[Record]:
         return [_rejected(TOO_DEEP, layout.split)]
 
 
-def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
+def convert(row: Any, file: str, layout: FileLayout) -> Iterator[Record]:
     if isinstance(row, str) and not layout.expects:
         yield _text_record(row, Record(Kind.DOCUMENT, "", split=layout.split))
         return
@@ -60,14 +60,14 @@ def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
         raise row if isinstance(row, RecordError) else RecordError("malformed row: not a JSON object")
     if ERROR in row:
         raise RecordError(str(row[ERROR]))
-    found = roles(tuple(row), layout.fields, layout.text_only)
-    split = _split(row, found, layout)
-    given = images_of(row, found, layout)
+    used = roles(tuple(row), layout.fields, layout.text_only)
+    split = _split(row, used, layout)
+    given = images_of(row, used, layout)
     talk = None
-    if is_conversation(row, found, layout):
-        talk, given = conversation(row, found, given, layout)
+    if is_conversation(row, used, layout):
+        talk, given = conversation(row, used, given, layout)
     located = [_locate(image, file, layout) for image in given]
-    images = tuple([place for place, _ in located]) if layout.images else ()
+    images = tuple([path for path, _ in located]) if layout.images else ()
     name = "/".join([name for _, name in located])
     if talk:
         encode = msgspec.json.encode
@@ -77,17 +77,17 @@ def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
     blank = Record(Kind.CAPTION if images else Kind.DOCUMENT, "", images, None, name, split)
     if layout.expects and layout.images and not images:
         raise RecordError("no image")
-    if not found.text and layout.expects == "images" and images:
+    if not used.text and layout.expects == "images" and images:
         yield blank
-    elif not found.text:
+    elif not used.text:
         raise NoText(
             f"no text field: the row has {', '.join(key[:40] for key in list(row)[:12]) or 'no fields'}"
         )
-    elif found.numbered:
-        texts = [row[key] for key in found.text if row[key]] or [None]
+    elif used.numbered:
+        texts = [row[key] for key in used.text if row[key]] or [None]
         yield from (_text_record(text, blank) for text in texts)
     else:
-        text = pick(row, found.text, "text", layout)
+        text = pick(row, used.text, "text", layout)
         texts = text if isinstance(text, list) and text else [text]
         if len(texts) > MAX_TEXTS:
             raise RecordError(f"record too large: over {MAX_TEXTS:,} texts")
@@ -95,27 +95,27 @@ def convert(row: Any, file: str, layout: Layout) -> Iterator[Record]:
             yield _text_record(item, blank)
 
 
-def is_conversation(row: dict[str, Any], found: Roles, layout: Layout) -> bool:
-    if not (found.conversation or found.prompt):
+def is_conversation(row: dict[str, Any], used: Roles, layout: FileLayout) -> bool:
+    if not (used.conversation or used.prompt):
         return False
-    if not found.text:
+    if not used.text:
         return True
-    spoken = [key for key in found.conversation + found.prompt if row[key] not in (None, "", [])]
+    spoken = [key for key in used.conversation + used.prompt if row[key] not in (None, "", [])]
     # A `text` beside a conversation is the same words in some template; a caption is other data.
-    if spoken and plain_name(found.text[0]).startswith("caption") and row[found.text[0]]:
-        role = "conversation" if found.conversation else "prompt"
+    if spoken and plain_name(used.text[0]).startswith("caption") and row[used.text[0]]:
+        role = "conversation" if used.conversation else "prompt"
         raise Ambiguous(
-            f'two readings: "{found.text[0]}" as captions and "{spoken[0]}" as conversations; '
+            f'two readings: "{used.text[0]}" as captions and "{spoken[0]}" as conversations; '
             f"set {layout.option('fields.text')} or {layout.option(f'fields.{role}')}"
         )
     return bool(spoken)
 
 
-def images_of(row: dict[str, Any], found: Roles, layout: Layout) -> list[Any]:
+def images_of(row: dict[str, Any], used: Roles, layout: FileLayout) -> list[Any]:
     """What a row's image field holds, as a list."""
-    value = pick(row, found.image, "image", layout)
+    value = pick(row, used.image, "image", layout)
     given = [image for image in (value if isinstance(value, list) else [value]) if image not in (None, "")]
-    if found.folder and isinstance(folder := row[found.folder[0]], str) and isinstance(value, str):
+    if used.folder and isinstance(folder := row[used.folder[0]], str) and isinstance(value, str):
         return [folder if folder.endswith(value) else posixpath.join(folder, value)]
     return given
 
@@ -134,11 +134,11 @@ def image_path(image: Any) -> str | None:
     )
 
 
-def _locate(image: Any, file: str, layout: Layout) -> tuple[str, str]:
-    """An image's place and its name. Where images are dropped, only the name matters."""
+def _locate(image: Any, file: str, layout: FileLayout) -> tuple[str, str]:
+    """An image's path and its name. Where images are dropped, only the name matters."""
     if isinstance(image, dict) and MEMBER in image:
-        place = f"{file}//{image[MEMBER]}" if image[MEMBER] else file
-        return place, _base_name(str(image.get("path") or file))
+        inside = f"{file}//{image[MEMBER]}" if image[MEMBER] else file
+        return inside, _base_name(str(image.get("path") or file))
     if (path := image_path(image)) is not None:
         path = path.removeprefix(layout.prefix) + layout.suffix
         if len(path) > 4096 or "\0" in path:
@@ -182,8 +182,8 @@ def _rejected(reason: str, split: int, name: str = "") -> Record:
     return Record(Kind.DOCUMENT, "", (), None, name, split, reason)
 
 
-def _split(row: dict[str, Any], found: Roles, layout: Layout) -> int:
-    value = pick(row, found.split, "split", layout)
+def _split(row: dict[str, Any], used: Roles, layout: FileLayout) -> int:
+    value = pick(row, used.split, "split", layout)
     if value in (None, ""):
         return layout.split
     if (split := split_of_value(str(value))) < 0 and layout.fields.split:

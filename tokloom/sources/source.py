@@ -1,75 +1,49 @@
-"""A source: found and recognised, cut into pieces, and each piece read into records."""
+"""Opens a source: lists its files, detects how to read each, and groups them for the workers.
+
+source = open_source(settings, data)
+tables = map(read, pieces(source))  # in this process; `mapping.map_pieces` uses the workers
+"""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-import pyarrow as pa
 from msgspec.structs import replace
-from xxhash import xxh3_128_hexdigest
 
 from tokloom.core.errors import UserError, nearest
 from tokloom.core.settings import SourceSettings
 from tokloom.core.terminal import log
 from tokloom.files.columnar import SMALL_FILE, reader_memory
 from tokloom.files.encodings import CERTAIN, codec_name
-from tokloom.files.streams import forget_cursors
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
-from tokloom.runner.memory import LARGE_TEXT, check_fits
-from tokloom.sources import parts
+from tokloom.runner.memory import check_fits
+from tokloom.runner.runner import Runner
 from tokloom.sources.detect import Probe
 from tokloom.sources.folders import Spread, choose, only_one, some
 from tokloom.sources.formats import ALIASES, COLUMNAR, FORMATS
 from tokloom.sources.image_folder import ImageFolders
-from tokloom.sources.layout import Entry, Layout
+from tokloom.sources.layout import FileEntry, FileLayout
 from tokloom.sources.listing import listing
-from tokloom.sources.origins import repeated
-from tokloom.sources.parts import Part
-from tokloom.sources.records import Record, records
+from tokloom.sources.piece import Group, cut_group, scan
+from tokloom.sources.piece import Piece as Piece
+from tokloom.sources.piece import read as read
+from tokloom.sources.piece import read_texts as read_texts
 from tokloom.store.record import Kind
-from tokloom.store.tables import table
-
-# One row per record, good or bad. `line` counts from the piece's `first_line`, `images` holds places, `name`
-# is the images' base names, and `split` indexes SPLITS or is -1. A row with an `error` has no text.
-RAW = pa.schema(
-    [
-        ("file", pa.string()),
-        ("line", pa.int64()),
-        ("kind", pa.uint8()),
-        ("text", pa.large_string()),
-        ("images", pa.list_(pa.string())),
-        ("original", pa.large_string()),
-        ("name", pa.string()),
-        ("split", pa.int8()),
-        ("error", pa.string()),
-    ]
-)
-DESCRIBED = pa.schema(map(RAW.field, ("file", "line", "split", "error")))
 
 SMALL = SHARD_BYTES // 4  # a smaller file shares its piece with its neighbours
 FILE_WEIGHT = 1024  # what opening a file is worth, in bytes of text
-
-
-class Spreader(Protocol):
-    """The runner. Importing it would put its code into the cache key of every function that reads a piece."""
-
-    def spread(
-        self, function: Callable[[Any], Any], items: Iterable[Any], *, memory: int
-    ) -> Iterator[Any]: ...
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     data: str
-    entries: tuple[Entry, ...]
+    entries: tuple[FileEntry, ...]
     found: dict[str, str]  # what was detected, for people to read
-    reader_memory: int = 0  # bytes, for the largest of its Parquet and Arrow files
+    reader_memory: int = 0  # bytes that a process holds while it reads the most demanding file
 
     @property
     def files(self) -> list[str]:
@@ -80,42 +54,13 @@ class Source:
         return sum(entry.size for entry in self.entries)
 
 
-class Group(NamedTuple):
-    """What one worker cuts into pieces: a large file, a row group, or some small files."""
-
-    data: str
-    entries: tuple[Entry, ...]
-    position: int  # the size of the source's earlier files
-
-
-class Piece(NamedTuple):
-    """A stretch of one large file, or some whole small ones."""
-
-    data: str
-    parts: tuple[Part, ...]
-    digest: str  # of all that decides what `read` returns
-    size: int  # bytes of text, roughly
-    first_line: int
-    progress: int  # bytes on disk
-
-    @property
-    def oversized(self) -> str:
-        """Where it is, for a message, if it may hold a very long record."""
-        if self.size <= LARGE_TEXT:
-            return ""
-        return f"{self.parts[0].entry.file}: a record of up to {self.size / 1e6:,.0f} MB"
-
-    def without_content(self) -> "Piece":
-        return self._replace(parts=tuple(part._replace(content=None) for part in self.parts))
-
-
 def open_source(
     settings: SourceSettings,
     data: str,
     *,
     text_only: bool = False,
     max_memory_gb: float = math.inf,
-    runner: Spreader | None = None,
+    runner: Runner | None = None,
 ) -> Source:
     """Find a source's files under `data`, an absolute folder or a URL, and how to read each.
 
@@ -139,7 +84,7 @@ def open_source(
     if not settings.encoding:
         _warn_of_guesses(probes)
     folders = ImageFolders(data, settings.images if isinstance(settings.images, str) else None)
-    entries: list[Entry] = []
+    entries: list[FileEntry] = []
     notes: dict[str, dict[str, None]] = defaultdict(dict)
     for probe in probes:
         for key, note in probe.notes:
@@ -155,12 +100,16 @@ def open_source(
         entries += sections
     detected = {key: "; ".join(itertools.islice(values, 5)) for key, values in notes.items()}
     detected |= {"skipped": some(skipped)} if skipped else {}
-    return Source(settings.name or name, data, tuple(entries), detected, reader)
+    # A file that is one JSON object is loaded whole, by each worker that reads a piece of it.
+    whole = [
+        2 * entry.size for entry in entries if entry.layout.format == "object" and entry.size > SMALL_FILE
+    ]
+    return Source(settings.name or name, data, tuple(entries), detected, max([reader, *whole]))
 
 
-def _given_layout(settings: SourceSettings, text_only: bool) -> Layout:
+def _given_layout(settings: SourceSettings, text_only: bool) -> FileLayout:
     """What the user's settings say about every file."""
-    layout = Layout(
+    layout = FileLayout(
         fields=settings.fields, text_only=text_only, images=bool(settings.images) and not text_only
     )
     known = {**{name: name for name in (*FORMATS, *COLUMNAR)}, **ALIASES, "auto": ""}
@@ -189,7 +138,7 @@ def _warn_of_guesses(probes: list[Probe]) -> None:
 
 def groups(source: Source, max_files: int | None = None) -> Iterator[Group]:
     """The source's files in order. It reads nothing: a group ends by the names and sizes of its files."""
-    small: list[Entry] = []
+    small: list[FileEntry] = []
     position = filled = 0
     for entry in source.entries:
         weight = FILE_WEIGHT + (0 if entry.layout.format == "images" else entry.size)
@@ -206,29 +155,6 @@ def groups(source: Source, max_files: int | None = None) -> Iterator[Group]:
         yield Group(source.data, tuple(small), position)
 
 
-def cut_group(group: Group, budget: float = math.inf) -> Iterator[Piece]:
-    """A group's pieces, with their content. Raises OverBudget at one of more than `budget` bytes."""
-    # Small files can hold much text if they are compressed.
-    room = 3 * shard_weight(SHARD_BYTES, group.position) if len(group.entries) > 1 else 0
-    held: list[Part] = []
-    filled = 0
-    for entry in group.entries:
-        for part in parts.cut(group.data, entry, group.position, budget=budget):
-            if held and filled + part.length > room:
-                yield _piece(group.data, held)
-                held, filled = [], 0
-            held.append(part)
-            filled += part.length
-    if held:
-        yield _piece(group.data, held)
-
-
-def scan(group: Group) -> list[Piece]:
-    """A group's pieces, without their content."""
-    forget_cursors()
-    return [piece.without_content() for piece in cut_group(group)]
-
-
 def pieces(source: Source, spread: Spread | None = None, max_files: int | None = None) -> Iterator[Piece]:
     """The source in order, in pieces of about SHARD_BYTES whose boundaries follow the content.
 
@@ -236,52 +162,3 @@ def pieces(source: Source, spread: Spread | None = None, max_files: int | None =
     """
     grouped = groups(source, max_files)
     return itertools.chain.from_iterable(spread(scan, grouped) if spread else map(cut_group, grouped))
-
-
-def _piece(data: str, held: list[Part]) -> Piece:
-    first_line = held[0].first_line if len(held) == 1 else 0
-    digest = xxh3_128_hexdigest(b"".join(parts.identity(part, part.first_line - first_line) for part in held))
-    size, progress = sum(part.length for part in held), sum(part.progress for part in held)
-    return Piece(data, tuple(held), digest, size, first_line, progress)
-
-
-def read(piece: Piece) -> pa.Table:
-    """A piece's records, good and bad, in order and with the schema RAW."""
-    return table(RAW, _columns(piece))
-
-
-def read_texts(piece: Piece) -> tuple[list[str], pa.Table]:
-    """For a text-only source: each record's text ("" for a bad one), and its file, line, split and error."""
-    columns = _columns(piece)
-    texts = columns["text"]
-    return texts if isinstance(texts, list) else texts.to_pylist(), table(DESCRIBED, columns)
-
-
-def _columns(piece: Piece) -> dict[str, Any]:
-    """The values for RAW's columns. `text` is a list of str, or Arrow."""
-    loaded = [parts.loaded(piece.data, part) for part in piece.parts]
-    if len(loaded) == 1 and (texts := parts.documents(loaded[0])) is not None:
-        count, entry = len(texts), loaded[0].entry
-        return {
-            "file": repeated([entry.file], [count]),
-            "line": np.arange(count) if entry.layout.numbered else pa.nulls(count, pa.int64()),
-            "kind": np.full(count, Kind.DOCUMENT),
-            "text": texts,
-            "images": [()] * count,
-            "original": pa.nulls(count, pa.large_string()),
-            "name": repeated([""], [count]),
-            "split": np.full(count, entry.layout.split),
-            "error": pa.nulls(count, pa.string()),
-        }
-    names: list[str] = []
-    lines: list[int | None] = []
-    made: list[Record] = []
-    for part in loaded:
-        file, layout = part.entry.file, part.entry.layout
-        first = part.first_line - piece.first_line
-        for line, row in parts.rows(part):
-            made += records(row, file, layout)
-            lines += [first + line if layout.numbered else None] * (len(made) - len(lines))
-        names += [file] * (len(made) - len(names))
-    columns = {name: [record[at] for record in made] for at, name in enumerate(Record._fields)}
-    return {"file": names, "line": lines, **columns}

@@ -39,11 +39,11 @@ def split_of_file(file: str, *, titled: bool = False) -> int:
     stem = posixpath.basename(file)[: len(stem_and_suffix(file)[0])]
     words = [] if is_image(file) else [word for word in _words(stem) if word != "of"]
     words = words[-1:] if titled else words
-    own = _named(words)
-    if own > TRAIN or (own == TRAIN and "train" in words):
-        return own
+    by_name = _named(words)
+    if by_name > TRAIN or (by_name == TRAIN and "train" in words):
+        return by_name
     by_folder = _of_folders(file.split("/")[:-1])
-    return by_folder if by_folder >= 0 else own
+    return by_folder if by_folder >= 0 else by_name
 
 
 def _of_folders(folders: Iterable[str]) -> int:
