@@ -7,7 +7,7 @@ import pytest
 
 from tests.runs import read_jsonl, settings_for, write_jsonl, write_photo
 from tokloom import UserError
-from tokloom.curation import choice, survey
+from tokloom.curation import buckets, decoding, sampling
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.store.record import SPLITS
@@ -67,13 +67,13 @@ def test_every_record_is_as_likely_to_be_sampled():
     from scipy import stats
 
     identity = np.repeat(np.arange(40, dtype=np.uint64), 5)
-    taken = np.concatenate([choice.sample_order(identity, seed)[:20] for seed in range(2000)])
+    taken = np.concatenate([sampling.sample_ranks(identity, seed).argsort()[:20] for seed in range(2000)])
     assert stats.chisquare(np.bincount(taken, minlength=200)).pvalue > 0.01
 
 
 def test_only_the_chosen_images_are_opened(tmp_path, rows, monkeypatch):
-    opened, real = [], survey.read_place
-    monkeypatch.setattr(survey, "read_place", lambda data, place: opened.append(place) or real(data, place))
+    opened, real = [], decoding.read_place
+    monkeypatch.setattr(decoding, "read_place", lambda data, place: opened.append(place) or real(data, place))
     sampled = Sampled(tmp_path, sample_size=6)
     assert sorted(opened) == sorted({rows[line - 1]["image"] for line in sampled.lines})
 
@@ -154,7 +154,7 @@ def test_a_sources_own_splits_are_kept_and_an_image_in_two_is_reported(tmp_path,
 
 @pytest.mark.parametrize("at_once", [7, 10**6])
 def test_dedup_keeps_the_first_of_each_across_sources(tmp_path, rows, monkeypatch, at_once):
-    monkeypatch.setattr(choice, "HASHES_AT_ONCE", at_once)
+    monkeypatch.setattr(buckets, "BUCKET_RECORDS", at_once)
     shutil.copy(tmp_path / "data/0.png", tmp_path / "data/same.png")
     again = [rows[0] | {"image": "same.png"}, rows[0] | {"image": "1.png"}, rows[9], rows[9]]
     write_jsonl(tmp_path / "data/more.jsonl", again)

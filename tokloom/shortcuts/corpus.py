@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Compression, SampleSettings, SourceSettings
 from tokloom.core.terminal import log
-from tokloom.curation.choice import (
+from tokloom.curation.hashes import text_hashes
+from tokloom.curation.splits import (
     leak_warning,
     leaks,
     merged_splits,
     own_splits,
     splits_by_share,
-    text_hashes,
 )
 from tokloom.curation.survey import source_pieces
 from tokloom.export.documents import by_split

@@ -41,6 +41,13 @@ class Ledger:
         self._counts[kind] += 1
         self._first.setdefault(kind, f"{origin}: {reason[:300]}")
 
+    def extend(self, other: "Ledger", lines: bytes) -> None:
+        """Add the account that a worker made of later records, and the lines that it wrote."""
+        if self._file:
+            self._file.write(lines)
+        self._counts += other._counts
+        self._first = other._first | self._first
+
     @property
     def reasons(self) -> list[Reason]:
         """Commonest first."""
@@ -54,5 +61,5 @@ class Ledger:
         if bad > limit * read:
             raise UserError(
                 f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that {key} allows; "
-                f"mend them, or raise it{self.listing()}"
+                f"fix them, or raise it{self.listing()}"
             )

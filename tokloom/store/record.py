@@ -56,7 +56,7 @@ CONTENT = pa.schema(
     ]
 )
 
-# Where it stands. Kept apart from the content because an insertion shifts it. `split` indexes SPLITS.
+# Its position, stored separately from its content because an insertion shifts it. `split` indexes SPLITS.
 ORIGINS = pa.schema(
     [
         ("source", pa.string()),
@@ -67,7 +67,7 @@ ORIGINS = pa.schema(
     ]
 )
 
-# Each distinct image, with its upright size. `place` is where `files.places` finds it in the data folder.
+# Each distinct image, with its upright size. `place` is its path in the data folder.
 IMAGES = pa.schema(
     [
         ("hash", pa.string()),

@@ -1,0 +1,125 @@
+"""The records' images: which are valid, which have the same bytes, and the store `sample/images`.
+
+The main process holds one Arrow row for each checked path. Only images that are asked for are opened.
+"""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tokloom.curation.decoding import CHECKS, check_images, stamp_batches
+from tokloom.curation.meta import ImageCounts
+from tokloom.curation.survey import ROWS, Fate, Survey, column
+from tokloom.runner.boundaries import SHARD_IMAGES, spans
+from tokloom.runner.runner import Task
+from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
+from tokloom.store.record import IMAGES
+from tokloom.store.store import StoreWriter, serialise
+from tokloom.store.tables import numbers, table
+
+STAMPS_AT_ONCE = 2**15
+
+
+class Images:
+    def __init__(self, survey: Survey, data: str) -> None:
+        self._runner, self._fates, self._data = survey.runner, survey.fates, data
+        self.pieces = [piece for piece in survey.pieces if piece.result.shard.summary["images"]]
+        self.checks = table(CHECKS, dict.fromkeys(CHECKS.names, ()))
+
+    def records(self, fate: Fate) -> Array:
+        """int64, rising: the records of this fate in the pieces that have images."""
+        parts = (piece.span.start + np.flatnonzero(self._fates[piece.span] == fate) for piece in self.pieces)
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def rows(self, records: Array) -> Ragged:
+        """For each record, its images' rows in `checks`. Images that are new are checked first."""
+        order, lengths = np.argsort(records), np.zeros(len(records), np.int32)
+        rising, paths = records[order], []
+        for piece in self.pieces:
+            span = slice(*np.searchsorted(rising, [piece.span.start, piece.span.stop]))
+            if span.stop > span.start:
+                lists = (
+                    piece.result.read(ROWS)["images"].chunk(0).take(column(rising[span] - piece.span.start))
+                )
+                lengths[span] = numbers(lists.value_lengths())
+                paths.append(lists.flatten().cast(pa.large_string()).dictionary_encode())
+        if not paths:
+            return Ragged(np.empty(0, np.int32), offsets_of(lengths))
+        # One dictionary for all, which begins with the paths that are checked already.
+        checked = self.checks["place"].combine_chunks().dictionary_encode()
+        paths = pa.chunked_array([checked, *paths]).unify_dictionaries().chunks[1:]
+        self._check(paths[0].dictionary[len(checked) :])
+        rows = np.concatenate([numbers(part.indices) for part in paths])
+        return Ragged(rows, offsets_of(lengths)).take(np.argsort(order))
+
+    def _check(self, paths: pa.Array) -> None:
+        starts = range(0, len(paths), STAMPS_AT_ONCE)
+        chunks = ((start, paths.slice(start, STAMPS_AT_ONCE).to_pylist()) for start in starts)
+        stamped = list(self._runner.spread(partial(stamp_batches, self._data), chunks, in_worker=True))
+        tasks = (
+            Task([self._data, key], (self._data, paths.slice(start, length).to_pylist()))
+            for batches in stamped
+            for start, length, key in batches
+        )
+        results = self._runner.map(check_images, tasks, libraries=("pillow",))
+        checks = [result.read("checks.arrow") for result in results]
+        self.checks = pa.concat_tables([self.checks, *checks]).combine_chunks()
+
+    def valid(self, records: Array) -> Array:
+        """bool (N,): whether all of each record's images decode."""
+        rows = self.rows(records)
+        is_bad = numbers(self.checks["width"])[rows.values] < 0
+        valid: Array = np.diff(offsets_of(is_bad)[rows.offsets]) == 0
+        return valid
+
+    def content_keys(self, records: Array) -> Array:
+        """int64 (N,): equal for records whose images have the same bytes in the same order."""
+        rows = self.rows(records)
+        positions = ranges(np.zeros(len(records), np.int64), rows.lengths)
+        terms = scramble((positions << 32) + self._contents()[rows.values], 0)
+        return np.diff(offsets_of(terms.view(np.int64))[rows.offsets])
+
+    def _contents(self) -> Array:
+        """For each row of `checks`, a number that only rows with the same bytes share."""
+        return numbers(self.checks["hash"].combine_chunks().dictionary_encode().indices)
+
+    def join_groups(self) -> None:
+        """Give images that kept records link, however indirectly, their lowest key, and so one split."""
+        rows, contents = self.rows(self.records(Fate.KEPT)), self._contents()
+        links = contents[[rows.values, rows.values[np.repeat(rows.offsets[:-1], rows.lengths)]]]
+        roots = np.arange(len(contents))
+        while (links := links[:, roots[links[0]] != roots[links[1]]]).size:
+            np.minimum.at(roots, roots[links].max(axis=0), roots[links].min(axis=0))
+            while (roots != roots[roots]).any():
+                roots = roots[roots]
+        groups, keys = roots[contents], np.full(len(roots), 2**64 - 1, np.uint64)
+        np.minimum.at(keys, groups, numbers(self.checks["key"]))
+        self.checks = self.checks.drop_columns("key").append_column("key", column(keys[groups], pa.uint64()))
+
+    def write_images(self, splits: Array, writer: StoreWriter) -> ImageCounts:
+        """Each distinct image of the kept records once, where it first appears, given all records' splits."""
+        records = self.records(Fate.KEPT)
+        if not len((rows := self.rows(records)).values):
+            return ImageCounts(0, 0, [])
+        used_in = np.repeat(splits[records], rows.lengths)
+        _, firsts, image = np.unique(self._contents()[rows.values], return_index=True, return_inverse=True)
+        clashes = np.flatnonzero(used_in != used_in[firsts][image])
+        _, first_clashes = np.unique(image[clashes], return_index=True)
+        shown = rows.values[firsts[image[clashes[np.sort(first_clashes)[:5]]]]]
+        # What is held out anywhere must not shape a codebook or merges.
+        np.maximum.at(used_in, firsts[image[clashes]], used_in[clashes])
+        firsts.sort()
+        distinct = self.checks.take(column(rows.values[firsts])).append_column(
+            "split", column(used_in[firsts])
+        )
+        (shards,) = self._runner.spread(_image_shards, [distinct.select(IMAGES.names)], in_worker=True)
+        for entries, content in shards:
+            writer.write_shard(entries, {"images.arrow": content})
+        paths = [self.checks["place"][row].as_py()[:200] for row in shown]
+        return ImageCounts(len(distinct), len(first_clashes), paths)
+
+
+def _image_shards(images: pa.Table) -> list[tuple[int, bytes]]:
+    shards = (images[span] for span in spans(images["hash"].to_pylist(), SHARD_IMAGES))
+    return [(len(rows), serialise(table(IMAGES, rows.to_pydict()))[0]) for rows in shards]
