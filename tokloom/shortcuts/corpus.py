@@ -17,7 +17,7 @@ from msgspec.structs import asdict, replace
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings, SourceSettings
 from tokloom.core.terminal import log
-from tokloom.curation.choice import leak_warning, leaks, merged_splits, own_splits, splits_by_share
+from tokloom.curation.splits import assign_splits, leak_warning, leaks, own_splits
 from tokloom.export.documents import Documents
 from tokloom.export.formats import DOCUMENT_FORMATS
 from tokloom.export.meta import CorpusMeta
@@ -116,12 +116,8 @@ def write_corpus(
         nonlocal count, moved
         for piece, result in shards:
             rows = result.read("rows.arrow")
-            splits = own = own_splits(rows)
-            if sample.val_share or sample.test_share:
-                drawn = splits_by_share(
-                    result.read("keys.npy"), settings.seed, sample.val_share, sample.test_share
-                )
-                splits = merged_splits(own, drawn, sample)
+            own = own_splits(rows)
+            splits = assign_splits(own, result.read("keys.npy"), settings)
             origins, valid = numbering.origins(rows, piece.first_line, splits), np.ones(len(rows), bool)
             for row, reason in result.shard.summary["errors"]:
                 valid[row] = False

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tokloom.curation.choice import hash_texts
+from tokloom.curation.hashes import hash_texts
 from tokloom.runner.tasks import Output
-from tokloom.sources.source import Piece, read_texts
+from tokloom.sources.piece import Piece, read_texts
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.tokenizer import Loadable
 
