@@ -14,7 +14,7 @@ def fewest_rows(histogram: Histogram, bound: int) -> list[Pattern]:
     if row_count(best) > bound + bound // 10_000:
         best = min(best, fill_rows(Stock(histogram), _fill_exactly), key=row_count)
     if row_count(best) > bound + bound // 1000 and any(histogram.images):
-        images = sum(each * count for each, count in zip(histogram.images, histogram.counts, strict=True))
+        images = sum(held * count for held, count in zip(histogram.images, histogram.counts, strict=True))
         fill = partial(_fill_images_first, quota=-(-images // bound))
         best = min(best, fill_rows(Stock(histogram), fill), key=row_count)
     if row_count(best) > bound + bound // 1000 + 32:
@@ -68,8 +68,8 @@ def _fill_images_first(stock: Stock, quota: int) -> None:
     wanted = quota - stock.images[stock.row[0]]
     while wanted > 0:
         shelves = stock.shelves.items()
-        found = [shelf.longest(stock.room * n // wanted) for n, shelf in shelves if 0 < n <= wanted]
-        kind = max(found, default=-1)
+        fitting = [shelf.longest(stock.room * n // wanted) for n, shelf in shelves if 0 < n <= wanted]
+        kind = max(fitting, default=-1)
         if kind >= 0:
             stock.put(kind)
         wanted -= stock.images[kind] if kind >= 0 else 1

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
+from tokloom.store.arrays import Array, Ragged, offsets_of
 
 
 class Items(NamedTuple):
     """What is to be packed. Each item fits in a row of its own."""
 
-    lengths: Array  # int64 (N,)
-    images: Array  # int64 (N,)
+    lengths: Array  # integer (N,)
+    images: Array  # integer (N,)
     max_len: int
     max_images: int
 
@@ -50,9 +50,10 @@ class Pattern(NamedTuple):
 
 
 def count_kinds(items: Items) -> tuple[Histogram, Array]:
-    """The histogram, and int64 (N,): the items by kind, those of one kind in their own order."""
+    """The histogram, and integer (N,): the items by kind, those of one kind in their own order."""
     base = int(items.images.max()) + 1
-    keys = items.lengths * base + items.images
+    dtype = np.min_scalar_type((int(items.lengths.max()) + 1) * base)
+    keys = items.lengths.astype(dtype) * base + items.images.astype(dtype)
     order = stable_order(keys)
     kinds, counts = np.unique(keys, return_counts=True)
     lengths, images = np.divmod(kinds, base)
@@ -61,7 +62,8 @@ def count_kinds(items: Items) -> tuple[Histogram, Array]:
 
 def stable_order(keys: Array) -> Array:
     # numpy sorts 16-bit keys by radix, several times faster.
-    return np.argsort(keys.astype(np.min_scalar_type(int(keys.max()))), kind="stable")
+    order = np.argsort(keys.astype(np.min_scalar_type(int(keys.max())), copy=False), kind="stable")
+    return order.astype(np.int32) if len(order) < 2**31 else order
 
 
 def row_count(patterns: list[Pattern]) -> int:
@@ -70,12 +72,13 @@ def row_count(patterns: list[Pattern]) -> int:
 
 def deal(patterns: list[Pattern], order: Array) -> Ragged:
     """The rows of item indices that the patterns describe. `order` is from `count_kinds`."""
-    shapes = Ragged.of([pattern.kinds for pattern in patterns], np.int32)
-    repeats = [pattern.repeats for pattern in patterns]
-    sizes = np.repeat(shapes.lengths, repeats)
-    slots = stable_order(shapes.values[ranges(np.repeat(shapes.offsets[:-1], repeats), sizes)])
+    dtype = np.min_scalar_type(max(max(kinds) for kinds, _ in patterns))
+    tiled = (np.tile(np.array(kinds, dtype), repeats) for kinds, repeats in patterns)
+    slots = stable_order(np.concatenate(list(tiled)))
     values = np.empty_like(order)
     values[slots] = order
+    del slots
+    sizes = np.repeat([len(kinds) for kinds, _ in patterns], [repeats for _, repeats in patterns])
     return Ragged(values, offsets_of(sizes))
 
 
@@ -117,12 +120,12 @@ class Stock:
 
     def longest(self, room: int) -> int:
         """The longest kind left within `room` and the row's free image slots, or -1."""
-        found = -1
+        kind = -1
         for images, shelf in self.shelves.items():
             if images > self.slots:
                 break
-            found = max(found, shelf.longest(room))
-        return found
+            kind = max(kind, shelf.longest(room))
+        return kind
 
     def fitting(self, kind: int) -> int:
         """How many of a kind the row can still take."""

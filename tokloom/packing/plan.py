@@ -1,4 +1,7 @@
-"""The plan of a split: which pieces of which examples share a row, and what is dropped."""
+"""The plan of a split: which pieces of which examples share a row, and what is dropped.
+
+The kept examples lie end to end in a stream, and a piece is a stretch of one example between two cuts.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -11,9 +14,11 @@ from tokloom.core.terminal import plural
 from tokloom.packing.strategies import arrange
 from tokloom.store.arrays import Array, Ragged, offsets_of
 
+BLOCK = 2**14  # pieces that are worked out at a time
+
 
 class Plan(NamedTuple):
-    pieces: Array  # int64 (P, 3): example, start and stop, in row order
+    pieces: Array  # (P, 3): example, start and stop, in row order; int32, or int64 if that is too narrow
     offsets: Array  # int64 (rows + 1,), into `pieces`
     dropped: dict[int, str]  # example -> reason
 
@@ -29,37 +34,47 @@ def plan(
 ) -> Plan:
     """Plan the rows of examples with `lengths` (N,) tokens. No cut falls inside an image.
 
-    `spans` has an entry for each example; its values, int64 (images, 2), are each image's [start, stop)
-    within its example, in order.
+    `spans` has an entry for each example; its values, integer (images, 2), are each image's [start, stop)
+    within its example, in order. Without images the peak is 20 to 32 bytes a piece, result included.
     """
-    lengths = np.asarray(lengths, np.int64)
-    spans = Ragged(np.asarray(spans.values, np.int64).reshape(-1, 2), spans.offsets)
-    limit = max_images or len(spans.values) + 1
-    dropped = _dropped(lengths, spans, max_len, limit, overflow)
-    keep = np.ones(len(lengths), bool)
-    keep[list(dropped)] = False
-    lengths, spans = lengths[keep], spans.select(keep)
+    dtype = np.int32 if max(len(lengths), int(lengths.max(initial=0))) < 2**31 else np.int64
+    images = np.array(spans.values, np.int64).reshape(-1, 2)
+    owners = np.searchsorted(spans.offsets[1:], np.arange(len(images)), side="right")
+    limit = max_images or len(images) + 1
+    dropped = _dropped(lengths, images, owners, max_len, limit, overflow)
+    gaps = np.fromiter(dropped, np.int64)
+    if dropped:
+        lengths, kept = np.delete(lengths.astype(dtype), gaps), ~np.isin(owners, gaps)
+        images, owners = images[kept], owners[kept] - np.searchsorted(gaps, owners[kept])
 
-    # From here on the examples lie end to end, and a piece is a stretch of that stream.
-    borders = offsets_of(lengths)
-    images = spans.values + np.repeat(borders[:-1], spans.lengths)[:, None]
-    cutter = _Cutter(images[:, 0].tolist(), images[:, 1].tolist(), max_len, limit)
-    if strategy == "concat":
-        cuts = np.fromiter(cutter.cuts(0, int(borders[-1])), np.int64)
-        examples, starts, stops = _pieces(borders, cuts)
-        offsets = offsets_of(np.bincount(np.searchsorted(cuts, starts, side="right")))
+    boundaries = offsets_of(lengths)
+    images += boundaries[owners, None]
+    if strategy == "concat" and not len(images):
+        cuts = np.arange(max_len, boundaries[-1], max_len)
+    elif strategy == "concat":
+        cuts = np.fromiter(_cuts(images, boundaries[:1], boundaries[-1:], max_len, limit), np.int64)
     else:
-        over = np.flatnonzero((lengths > max_len) | (spans.lengths > limit))
-        stretches = zip(borders[over].tolist(), borders[over + 1].tolist(), strict=True)
-        cuts = np.fromiter((cut for stretch in stretches for cut in cutter.cuts(*stretch)), np.int64)
-        examples, starts, stops = _pieces(borders, cuts)
-        counts = np.diff(np.searchsorted(images[:, 0], stops), prepend=0)
-        order, offsets = arrange(stops - starts, counts, strategy, max_len, max_images)
-        examples, starts, stops = examples[order], starts[order], stops[order]
-    origins = borders[examples]
-    starts -= origins
-    stops -= origins
-    return Plan(np.stack([np.flatnonzero(keep)[examples], starts, stops], axis=1), offsets, dropped)
+        over = np.union1d(np.flatnonzero(lengths > max_len), _crowded(owners, limit)[0])
+        cuts = np.fromiter(_cuts(images, boundaries[over], boundaries[over + 1], max_len, limit), np.int64)
+    following = np.searchsorted(boundaries, cuts)
+    inside = boundaries[following] != cuts
+    cut_examples = following[inside] - 1
+    cut_positions = (cuts[inside] - boundaries[cut_examples]).astype(dtype)
+    del boundaries
+    count, order = len(lengths) + len(cut_examples), None
+
+    if strategy == "concat":
+        # A row starts at each cut, and each earlier cut inside an example has added a piece.
+        following += np.cumsum(inside) - inside
+        offsets = np.concatenate([[0], following, [count]]) if count else np.zeros(1, np.int64)
+        del cuts, following, inside
+    else:
+        sizes = np.diff(_pieces(lengths, cut_examples, cut_positions)[:, 1:]).ravel()
+        counts = np.zeros(count, np.min_scalar_type(-len(images) - 1))
+        np.add.at(counts, owners + np.searchsorted(cuts, images[:, 0], side="right"), 1)
+        order, offsets = arrange(sizes, counts, strategy, max_len, max_images)
+        del sizes, counts
+    return Plan(_pieces(lengths, cut_examples, cut_positions, order, gaps), offsets, dropped)
 
 
 def widths(row_lengths: Array, strategy: Strategy, batch_size: int, max_len: int) -> Array:
@@ -71,52 +86,66 @@ def widths(row_lengths: Array, strategy: Strategy, batch_size: int, max_len: int
     return longest[np.arange(count) // batch_size]
 
 
+def _crowded(owners: Array, max_images: int) -> tuple[Array, Array]:
+    """The examples with too many images, and how many each has. `owners` is each image's example."""
+    examples, counts = np.unique(owners, return_counts=True)
+    return examples[counts > max_images], counts[counts > max_images]
+
+
 def _dropped(
-    lengths: Array, spans: Ragged, max_len: int, max_images: int, overflow: Overflow
+    lengths: Array, images: Array, owners: Array, max_len: int, max_images: int, overflow: Overflow
 ) -> dict[int, str]:
-    """Where several reasons hold, the one that `overflow: split` would not cure is given."""
-    sizes = spans.values[:, 1] - spans.values[:, 0]
-    reasons = {}
+    """Where several reasons hold, the one that `overflow: split` would not fix is given."""
+    sizes, reasons = images[:, 1] - images[:, 0], {}
     if overflow == "drop":
-        counts = spans.lengths
-        for example in np.flatnonzero(counts > max_images).tolist():
-            reasons[example] = f"more images than pack.max_images: {plural(counts[example], 'image')}"
-        for example in np.flatnonzero(lengths > max_len).tolist():
-            reasons[example] = f"longer than pack.max_len: {lengths[example]} tokens"
-    wide = np.flatnonzero(sizes > max_len)
-    for example, size in zip(
-        np.searchsorted(spans.offsets[1:], wide, side="right"), sizes[wide], strict=True
-    ):
-        reasons[int(example)] = f"an image longer than pack.max_len: {size} tokens"
+        for example, count in zip(*_crowded(owners, max_images), strict=True):
+            reasons[int(example)] = f"more images than pack.max_images: {plural(count, 'image')}"
+        for example in np.flatnonzero(lengths > max_len):
+            reasons[int(example)] = f"longer than pack.max_len: {lengths[example]} tokens"
+    for image in np.flatnonzero(sizes > max_len):
+        reasons[int(owners[image])] = f"an image longer than pack.max_len: {sizes[image]} tokens"
     return dict(sorted(reasons.items()))
 
 
-class _Cutter(NamedTuple):
-    starts: list[int]  # of the stream's images
-    stops: list[int]
-    max_len: int
-    max_images: int
-
-    def cuts(self, start: int, stop: int) -> Iterator[int]:
-        """Where to cut a stretch of the stream so that each part is as long as a row allows."""
-        starts, stops, max_len, max_images = self
+def _cuts(images: Array, starts: Array, stops: Array, max_len: int, max_images: int) -> Iterator[int]:
+    """Where to cut these stretches of the stream so that each part is as long as a row allows."""
+    # A memoryview is searched almost as fast as a list, and holds no Python object for each image.
+    image_starts, image_stops = images[:, 0].data, images[:, 1].data
+    for start, stop in zip(starts.data, stops.data, strict=True):
         while True:
             cut = start + max_len
-            first = bisect_left(starts, start)
-            after = bisect_left(starts, cut, first)
+            first = bisect_left(image_starts, start)
+            after = bisect_left(image_starts, cut, first)
             if after - first > max_images:
-                cut = starts[first + max_images]
-            elif after > first and stops[after - 1] > cut:
-                cut = starts[after - 1]
+                cut = image_starts[first + max_images]
+            elif after > first and image_stops[after - 1] > cut:
+                cut = image_starts[after - 1]
             if cut >= stop:
-                return
+                break
             yield (start := cut)
 
 
-def _pieces(borders: Array, cuts: Array) -> tuple[Array, Array, Array]:
-    """Each piece's example, and its start and stop in the stream, once the examples are cut."""
-    after = np.searchsorted(borders, cuts)
-    inside = borders[after] != cuts
-    edges = np.insert(borders, after[inside], cuts[inside])
-    examples = np.insert(np.arange(len(borders) - 1), after[inside], after[inside] - 1)
-    return examples, edges[:-1].copy(), edges[1:]
+def _pieces(
+    lengths: Array, examples: Array, positions: Array, order: Array | None = None, gaps: Array | None = None
+) -> Array:
+    """(P, 3): the pieces in `order`, or else as in the stream, once `examples` are cut at `positions`.
+
+    `gaps` are the dropped examples, which the result's example numbers skip.
+    """
+    pieces = np.zeros((len(lengths) + len(examples), 3), positions.dtype)
+    cut_pieces = examples + np.arange(len(examples))  # those that end at a cut
+    kept_before = None if gaps is None else gaps - np.arange(len(gaps))
+    for first in range(0, len(pieces), BLOCK):
+        block = pieces[first : first + BLOCK]
+        numbers = np.arange(first, first + len(block)) if order is None else order[first : first + BLOCK]
+        cuts = np.searchsorted(cut_pieces, numbers)  # how many come before each piece
+        block[:, 0] = numbers - cuts
+        block[:, 2] = lengths[block[:, 0]]
+        if len(examples):
+            starts_at_cut = cut_pieces[cuts - 1] == numbers - 1
+            stops_at_cut = cut_pieces.take(cuts, mode="clip") == numbers
+            block[starts_at_cut, 1] = positions[cuts[starts_at_cut] - 1]
+            block[stops_at_cut, 2] = positions[cuts[stops_at_cut]]
+        if kept_before is not None:
+            block[:, 0] += np.searchsorted(kept_before, block[:, 0], side="right")
+    return pieces

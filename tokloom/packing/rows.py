@@ -74,7 +74,8 @@ def pack(
     pictures = np.zeros_like(sizes) if images is None else _counts("images", images, "max_images", max_images)
     if len(pictures) != len(sizes):
         raise UserError(f"images has {len(pictures):,} entries and lengths {len(sizes):,}; give one for each")
-    return Rows(*arrange(sizes, pictures, strategy, int(max_len), max_images and int(max_images)))
+    values, offsets = arrange(sizes, pictures, strategy, int(max_len), max_images and int(max_images))
+    return Rows(values.astype(np.int64, copy=False), offsets)
 
 
 def check_options(strategy: str, max_len: int, max_images: int | None) -> None:

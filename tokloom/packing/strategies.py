@@ -19,10 +19,12 @@ def greedy(items: Items) -> Ragged:
     stops = _reach(items.lengths, items.max_len)
     if items.images_bind:
         stops = np.minimum(stops, _reach(items.images, items.max_images))
-    offsets = [0]
-    while offsets[-1] < len(stops):
-        offsets.append(stops.item(offsets[-1]))
-    return Ragged(np.arange(len(stops)), np.array(offsets))
+    starts, start = np.zeros(len(stops) + 1, bool), 0
+    while start < len(stops):
+        starts[start] = True
+        start = stops.item(start)
+    starts[-1] = True
+    return Ragged(np.arange(len(stops)), np.flatnonzero(starts))
 
 
 def _reach(sizes: Array, budget: int) -> Array:
@@ -117,6 +119,6 @@ STRATEGIES: dict[str, Callable[[Items], Ragged]] = {
 
 
 def arrange(lengths: Array, images: Array, strategy: str, max_len: int, max_images: int | None) -> Ragged:
-    """Rows of indices into int64 (N,) `lengths` and `images`, whose items each fit in a row."""
+    """Rows of indices into integer (N,) `lengths` and `images`, whose items each fit in a row."""
     items = Items(lengths, images, max_len, max_images or int(images.sum()) + 1)
     return STRATEGIES[strategy](items) if len(lengths) else one_each(items)

@@ -21,7 +21,7 @@ FULL = 0.995  # of either budget; a row with less may wait for better company
 MAX_CARRIES = 7
 
 
-class _Entry(NamedTuple):
+class _Buffered(NamedTuple):
     item: Any
     length: int
     images: int
@@ -52,13 +52,10 @@ def pack_stream(
         raise UserError("length and images must be functions that take an item and return its count")
     source, stop = iter(iterable), threading.Event()
 
-    def measure(number: int, item: Item) -> _Entry:
+    def measure(number: int, item: Item) -> _Buffered:
         tokens = _checked((length or _tokens_of)(item), number, "length", "max_len", max_len)
-        if max_images is None:
-            return _Entry(item, tokens, 0)
-        return _Entry(
-            item, tokens, _checked((images or _images_of)(item), number, "images", "max_images", max_images)
-        )
+        count = (images or _images_of)(item) if max_images else 0
+        return _Buffered(item, tokens, _checked(count, number, "images", "max_images", max_images or 0))
 
     entries = (measure(*pair) for pair in takewhile(lambda _: not stop.is_set(), enumerate(source)))
     buffers = _pack_buffers(entries, strategy, int(max_len), max_images and int(max_images), buffer_size)
@@ -100,10 +97,10 @@ def _checked(count: object, number: int, name: str, budget_name: str, budget: in
 
 
 def _pack_buffers(
-    entries: Iterator[_Entry], strategy: str, max_len: int, max_images: int | None, size: int
+    entries: Iterator[_Buffered], strategy: str, max_len: int, max_images: int | None, size: int
 ) -> Iterator[list[list[Any]]]:
     """The finished rows of one buffer after another."""
-    buffer: list[_Entry] = []
+    buffer: list[_Buffered] = []
     while buffer := buffer + list(islice(entries, size - len(buffer))):
         lengths, images, carries = np.array([entry[1:] for entry in buffer], np.int64).T
         rows = Rows(*arrange(lengths, images, strategy, max_len, max_images))
@@ -155,7 +152,7 @@ def _ahead(
                 raise result
             yield from result
     finally:
-        # From here the producer puts at most once more, so one free place is enough.
+        # From here the producer puts at most once more, so one free slot is enough.
         stop.set()
         with suppress(Empty):
             queue.get_nowait()
