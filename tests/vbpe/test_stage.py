@@ -13,6 +13,7 @@ from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.store.store import Store
+from tokloom.vbpe import shards
 
 SMALL = {"image_max_len": 16, "encode": {"codebook_size": 3}, "sample": {"val_share": 0.25}}
 
@@ -63,7 +64,7 @@ def test_a_second_run_learns_and_merges_nothing(pictures, monkeypatch):
 
 
 def test_training_takes_a_bounded_sample(pictures, monkeypatch):
-    monkeypatch.setattr(stage, "TRAINING_CODES", 16)
+    monkeypatch.setattr(shards, "TRAINING_CODES", 16)
     summary = run_stages(pictures, num_merges=100)
     grids, splits, _ = stored()
     merges = list(VisualBPE.load("out/vbpe/merges.json").merges)

@@ -60,8 +60,8 @@ def test_fewer_blocks_than_codes_are_kept_without_loss(pictures):
 
 def test_a_saved_codebook_is_a_plain_array_and_sets_the_size(pictures, tmp_path):
     codes = np.array(cut(pictures[0]))
-    codebook.save(codes, tmp_path / "codes.npy")
-    assert np.array_equal(np.load(tmp_path / "codes.npy"), codes)
+    np.save(tmp_path / "codes.npy", codes)
+    assert np.array_equal(codebook.load(tmp_path / "codes.npy"), codes)
     assert encoder_for("codes", codebook=str(tmp_path / "codes.npy")).encoding.codebook_size == 256
 
 

@@ -17,7 +17,7 @@ from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.store.record import IMAGES
 from tokloom.store.store import Store, StoreWriter
-from tokloom.vision import encoders
+from tokloom.vision import shards
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.reading import model_inputs, picture, remake
 
@@ -115,6 +115,6 @@ def test_a_model_is_known_by_its_bytes_and_loaded_only_on_a_miss(stage, tiny, tm
     _, store, _ = stage(encode={"encoder": "features", "model": tiny("clip")})
     tower = transformers.CLIPModel.from_pretrained(tiny("clip")).vision_model
     assert store.meta["frozen_parameters"] == sum(parameter.numel() for parameter in tower.parameters())
-    monkeypatch.delattr(encoders, "load_tower")
+    monkeypatch.delattr(shards, "load_tower")
     moved = shutil.copytree(tiny("clip"), tmp_path / "moved")
     assert stage(encode={"encoder": "features", "model": str(moved)})[1].digest == store.digest

@@ -98,7 +98,7 @@ def _encoder_flags(parser: ArgumentParser) -> None:
 
 
 def _images(args: Namespace) -> None:
-    from tokloom.shortcuts.vbpe_codes import encode_images
+    from tokloom.shortcuts.vbpe import encode_images
 
     if args.model_path and args.codebook:
         raise UserError("--codebook stands in for the VQ-GAN of --model_path; give only one of them")
@@ -106,17 +106,24 @@ def _images(args: Namespace) -> None:
 
 
 def _train(args: Namespace) -> None:
-    from tokloom.shortcuts.vbpe_merges import train_merges
-    from tokloom.vbpe.model import Method, VisualBPE, is_being_file
+    from tokloom.core.settings import EncodeSettings, PackSettings, Settings, VbpeSettings
+    from tokloom.shortcuts.vbpe import train_merges
+    from tokloom.vbpe.model import Method, is_being_file
 
     method: Method = args.method or ("being" if is_being_file(args.output_path) else "spatial")
-    untrained = VisualBPE(method, args.init_size, (), args.vocab_pad, args.vocab_end)
-    options = {"seed": args.seed % 2**64, "checks": args.validate_data, "statistics": args.save_intermediate}
-    _print(train_merges(args.data_path, args.output_path, args.num_merges, untrained, **options), args)
+    # Not `build_settings`: with no encoder or tokenizer to suit, these flags take larger numbers.
+    settings = Settings(
+        seed=args.seed % 2**64,
+        encode=EncodeSettings("codes", codebook_size=args.init_size),
+        vbpe=VbpeSettings(args.num_merges, method),
+        pack=PackSettings(vocab_pad=args.vocab_pad, vocab_end=args.vocab_end),
+    )
+    paths = args.data_path, args.output_path
+    _print(train_merges(*paths, settings, args.validate_data, args.save_intermediate), args)
 
 
 def _dataset(args: Namespace) -> None:
-    from tokloom.shortcuts.vbpe_codes import tokenise_dataset
+    from tokloom.shortcuts.vbpe import tokenise_dataset
 
     beside = sorted(Path(args.model_path).glob("*codebook.npy"))
     if len(beside) > 1 and not args.codebook:

@@ -8,15 +8,11 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import PackSettings
 from tokloom.text.tokenizer import Tokenizer
 from tokloom.vision.encoding import Encoding
+from tokloom.vision.families.table import FAMILIES
 
 VISION = ("<|vision_start|>", "<|vision_end|>")
 # The tokens that each layout writes. The first stands for one position of an image.
-MARKERS = {
-    "qwen": ("<|image_pad|>", *VISION, "<|im_start|>", "<|im_end|>"),
-    "plain": ("<|image_pad|>", *VISION),
-    "smolvlm": ("<image>", "<fake_token_around_image>"),
-    "llava": ("<image>",),
-}
+MARKERS = {name: family.markers for name, family in FAMILIES.items()}
 # For codes: the first of each that the tokenizer has, else the last, appended. Being-VL's come first.
 CODE_MARKERS = {
     "image_start": ("<racm3:break>", "<|image_start|>", "<start_of_image>", VISION[0]),

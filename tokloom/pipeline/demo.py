@@ -17,7 +17,7 @@ def build_demo(folder: Path) -> str:
     """Make `folder` hold exactly the demo, and return a summary."""
     captions = (TEXTS / "captions.jsonl").read_bytes().splitlines()
     photos = _find_photos({json.loads(line)["image"] for line in captions})
-    _place({**photos, **{path.name: path for path in TEXTS.iterdir()}}, folder.resolve())
+    _install({**photos, **{path.name: path for path in TEXTS.iterdir()}}, folder.resolve())
     conversations = json.loads((TEXTS / "conversations.json").read_bytes())
     documents = (TEXTS / "corpus.jsonl").read_bytes().splitlines()
     return (
@@ -36,7 +36,7 @@ def _find_photos(names: set[str]) -> dict[str, Path]:
     raise missing_extra("scikit-image", "demo")
 
 
-def _place(sources: dict[str, Path], folder: Path) -> None:
+def _install(sources: dict[str, Path], folder: Path) -> None:
     # Runs share the demo in the user's cache, so one builds at a time and a whole copy is left alone.
     with storage.locked(folder.parent, wait=30):
         names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())

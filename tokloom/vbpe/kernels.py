@@ -2,7 +2,8 @@
 
 They work on a board: the cells of any number of grids, end to end in raster order. A token lies on one or
 more cells, the first of which is its anchor. Two tokens that share an edge make a pair `(first, second,
-down, right)`: their ids in the order of their anchors, and the step from one anchor to the other.
+down, right)`: their ids in the order of their anchors, and the step from one anchor to the other. A site is
+where a pair occurs: its two anchors.
 """
 
 import heapq
@@ -29,7 +30,7 @@ class Board(NamedTuple):
     cells: Array  # int32 (cells, 3)
     starts: Array  # int64 (grids + 1,)
     widths: Array  # int64 (grids,)
-    found: Array  # int32 (the largest grid's cells, 4): where `_touch` leaves its result
+    touching: Array  # int32 (the largest grid's cells, 4): where `_touch` leaves its result
 
     @classmethod
     def of(cls, grids: list[Array]) -> "Board":
@@ -44,8 +45,8 @@ class Board(NamedTuple):
 
 @compiled
 def _touch(board: Board, anchor: int) -> int:
-    """Count a token's neighbours, and leave each pair in `board.found` as two anchors and their step."""
-    cells, starts, widths, found = board
+    """Count a token's neighbours, and leave each pair in `board.touching` as two anchors and their step."""
+    cells, starts, widths, touching = board
     grid = np.searchsorted(starts, anchor, side="right") - 1
     start, stop, width = starts[grid], starts[grid + 1], widths[grid]
     count, cell = 0, anchor
@@ -58,13 +59,13 @@ def _touch(board: Board, anchor: int) -> int:
                 continue
             first, second = min(anchor, other), max(anchor, other)
             for known in range(count):
-                if found[known, 0] == first and found[known, 1] == second:
+                if touching[known, 0] == first and touching[known, 1] == second:
                     break
             else:
                 row, col = divmod(first - start, width)
                 to_row, to_col = divmod(second - start, width)
-                found[count, 0], found[count, 1] = first, second
-                found[count, 2], found[count, 3] = to_row - row, to_col - col
+                touching[count, 0], touching[count, 1] = first, second
+                touching[count, 2], touching[count, 3] = to_row - row, to_col - col
                 count += 1
         cell = cells[cell, RING]
         if cell == anchor:
@@ -101,21 +102,21 @@ def anchors_by_token(cells: Array, tokens: int) -> tuple[Array, Array]:
 def list_pairs(board: Board, anchors: Array, least: int, ascending: bool) -> tuple[Array, Array]:
     """The pairs that one token makes with itself and with older tokens, if they occur `least` times.
 
-    Returns int32 (pairs, 6), each a pair, its first row in the places and its count; and the places,
-    int32 (places, 2), each two anchors. With `ascending`, a pair's first id must be the smaller.
+    Returns int32 (pairs, 6), each a pair, its first row in the sites and its count; and the sites,
+    int32 (sites, 2). With `ascending`, a pair's first id must be the smaller.
     """
-    cells, found = board.cells, board.found
+    cells, touching = board.cells, board.touching
     numbers = {}
     counts: list[int] = []
     seen = []
     for anchor in anchors:
         token = cells[anchor, TOKEN]
         for at in range(_touch(board, anchor)):
-            first, second = found[at, 0], found[at, 1]
+            first, second = touching[at, 0], touching[at, 1]
             a, b = cells[first, TOKEN], cells[second, TOKEN]
             if max(a, b) > token or (a == b and second == anchor) or (ascending and a >= b):
                 continue
-            pair = (a, b, found[at, 2], found[at, 3])
+            pair = (a, b, touching[at, 2], touching[at, 3])
             if pair not in numbers:
                 numbers[pair] = len(counts)
                 counts.append(0)
@@ -129,17 +130,17 @@ def list_pairs(board: Board, anchors: Array, least: int, ascending: bool) -> tup
             pairs[kept, :4] = pair
             pairs[kept, 4], pairs[kept, 5], cursors[number] = total, counts[number], total
             kept, total = kept + 1, total + counts[number]
-    places = np.empty((total, 2), np.int32)
+    sites = np.empty((total, 2), np.int32)
     for index, first, second in seen:
         if cursors[index] >= 0:
-            places[cursors[index], 0], places[cursors[index], 1] = first, second
+            sites[cursors[index], 0], sites[cursors[index], 1] = first, second
             cursors[index] += 1
-    return pairs[:kept].copy(), places
+    return pairs[:kept].copy(), sites
 
 
 @compiled
-def best_pair(cells: Array, pairs: Array, places: Array) -> tuple[int, int, int, int, int, int]:
-    """Of some listed pairs the most frequent, as `(-count, *pair, first row in the places)`.
+def best_pair(cells: Array, pairs: Array, sites: Array) -> tuple[int, int, int, int, int, int]:
+    """Of some listed pairs the most frequent, as `(-count, *pair, first row in the sites)`.
 
     A listed count can only be too high, so a pair is counted again only if it might win.
     """
@@ -151,9 +152,9 @@ def best_pair(cells: Array, pairs: Array, places: Array) -> tuple[int, int, int,
         if (-count, a, b, down, right, start) < best:
             stop = start
             for at in range(start, start + count):
-                first, second = places[at, 0], places[at, 1]
+                first, second = sites[at, 0], sites[at, 1]
                 if cells[first, TOKEN] == a and cells[second, TOKEN] == b:
-                    places[stop, 0], places[stop, 1] = first, second
+                    sites[stop, 0], sites[stop, 1] = first, second
                     stop += 1
             pairs[row, 5] = stop - start
             counted = (start - stop, a, b, down, right, start)
@@ -163,10 +164,10 @@ def best_pair(cells: Array, pairs: Array, places: Array) -> tuple[int, int, int,
 
 
 @compiled
-def join_all(cells: Array, places: Array, token: int) -> Array:
-    """Merge a pair in its places, and return the new token's anchors. Of two that overlap, the first wins."""
-    anchors, count = np.empty(len(places), np.int32), 0
-    for first, second in places:
+def join_all(cells: Array, sites: Array, token: int) -> Array:
+    """Merge a pair at its sites, and return the new token's anchors. Of two that overlap, the first wins."""
+    anchors, count = np.empty(len(sites), np.int32), 0
+    for first, second in sites:
         if cells[first, TOKEN] != GONE:
             _join(cells, first, second, token)
             anchors[count] = first
@@ -184,9 +185,9 @@ def _queue_merges(
     queue: list[tuple[int, int, int, int, int]],
 ) -> None:
     """Queue the merges that a token can make with those anchored from `since` on."""
-    cells, found = board.cells, board.found
+    cells, touching = board.cells, board.touching
     for at in range(_touch(board, anchor)):
-        first, second, down, right = found[at]
+        first, second, down, right = touching[at]
         if first < since:
             continue
         a, b = cells[first, TOKEN], cells[second, TOKEN]

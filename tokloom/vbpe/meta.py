@@ -1,4 +1,4 @@
-"""What the manifest of `vbpe/` says."""
+"""The metadata in the manifest of `vbpe/`: how many merges there are, and how much they shorten."""
 
 from msgspec import Struct
 

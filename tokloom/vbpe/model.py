@@ -16,7 +16,6 @@ from tokloom.core.errors import UserError, first_line, nearest
 from tokloom.core.terminal import log, plural
 from tokloom.files import storage
 from tokloom.files.storage import Location
-from tokloom.runner.runner import PROGRESS_SECONDS
 from tokloom.store.arrays import Array
 from tokloom.vbpe import being_file
 
@@ -25,6 +24,7 @@ Method = Literal["spatial", "being"]
 FORMAT_VERSION = 1
 INIT_SIZE = 8192
 MAX_INIT_SIZE = 2**24
+PROGRESS_SECONDS = 5.0
 LARGEST = 2**31 - 1  # the loops number cells, and hold ids and steps, in int32
 
 
@@ -201,11 +201,11 @@ class VisualBPE:
             raise UserError(f"shape: expected (rows, cols), not {shape}")
         rows, cols = map(int, shape)
         misfit = f"these tokens do not tile a grid of {rows}x{cols}; give the shape that was encoded"
-        codes, owners, free = [0] * (rows * cols), [-1] * (rows * cols), 0
+        codes, covering, free = [0] * (rows * cols), [-1] * (rows * cols), 0
         for index, token in enumerate(values.tolist()):
             if not 0 <= token < self.vocab_size:
                 raise UserError(f"tokens[{index}]: {token} is outside 0 to {self.vocab_size - 1}")
-            while free < len(owners) and owners[free] >= 0:
+            while free < len(covering) and covering[free] >= 0:
                 free += 1
             parts = [(token, *divmod(free, cols or 1))]
             while parts:
@@ -213,13 +213,13 @@ class VisualBPE:
                 if part >= self.init_size:
                     first, second, down, right = self.merges[part - self.init_size]
                     parts += (first, row, col), (second, row + down, col + right)
-                elif row < rows and 0 <= col < cols and owners[row * cols + col] < 0:
-                    codes[row * cols + col], owners[row * cols + col] = part, index
+                elif row < rows and 0 <= col < cols and covering[row * cols + col] < 0:
+                    codes[row * cols + col], covering[row * cols + col] = part, index
                 else:
                     raise UserError(f"tokens[{index}]: {misfit}")
-        if -1 in owners:
+        if -1 in covering:
             raise UserError(misfit)
-        return np.array(codes, np.int32).reshape(rows, cols), np.array(owners, np.int32).reshape(rows, cols)
+        return np.array(codes, np.int32).reshape(rows, cols), np.array(covering, np.int32).reshape(rows, cols)
 
 
 def is_being_file(path: Location) -> bool:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from tokloom.core.errors import UserError
 from tokloom.files import storage
 from tokloom.files.hub import HubError, model_file
+from tokloom.vision.families import qwen
+from tokloom.vision.families.family import Model
+from tokloom.vision.families.table import MODELS, PROCESSORS
 
 
 class Checkpoint(NamedTuple):
@@ -37,11 +40,9 @@ class Checkpoint(NamedTuple):
 
     def identity(self) -> str:
         """Names the weights, wherever they lie: a folder's digest, or NAME@COMMIT."""
-        return (
-            storage.tree_digest(Path(self.source))
-            if self.local
-            else f"{self.source}@{self.pinned().revision}"
-        )
+        if self.local:
+            return storage.tree_digest(Path(self.source))
+        return f"{self.source}@{self.pinned().revision}"
 
     def pinned(self) -> "Checkpoint":
         """At the commit that its files come from now, so that the weights come from the same one."""
@@ -61,12 +62,34 @@ class Checkpoint(NamedTuple):
 
     def image_config(self) -> dict[str, Any]:
         """The image processor's settings, from either of the files in which transformers keeps them."""
-        own = self.read("preprocessor_config.json")
+        separate = self.read("preprocessor_config.json")
         # Saving over a folder can leave that file stale. The hub is not asked, as it may be out of reach.
-        if own and not self.local:
-            return own
+        if separate and not self.local:
+            return separate
         nested = self.read("processor_config.json").get("image_processor")
-        return nested if isinstance(nested, dict) else own
+        return nested if isinstance(nested, dict) else separate
+
+    def model(self) -> tuple[str, Model]:
+        """The name of its family, and what that says about its `model_type`."""
+        kind = str(self.read("config.json").get("model_type", ""))
+        if kind in MODELS:
+            return MODELS[kind]
+        if self._named_processor() == qwen.PROCESSOR:
+            return MODELS[qwen.BASE_MODEL]
+        what = f"is of type {kind}" if kind else "has no config.json that names its model_type"
+        raise self.error(f"{what}; tokloom reads images for {', '.join(MODELS)}")
+
+    def processor_name(self) -> str:
+        """A key of PROCESSORS: the start of the name of the official image processor's class."""
+        name = self._named_processor() or self.model()[1].processor
+        if name not in PROCESSORS:
+            raise self.error(f"has a {name} image processor; tokloom follows {', '.join(PROCESSORS)}")
+        return name
+
+    def _named_processor(self) -> str:
+        config = self.image_config()
+        name = str(config.get("image_processor_type") or config.get("feature_extractor_type") or "")
+        return name.partition("ImageProcessor")[0].removesuffix("FeatureExtractor").replace("2_5_", "2")
 
     def _find(self, name: str) -> Path | None:
         try:

@@ -1,8 +1,6 @@
 """A codebook of 8x8 pixel blocks: k-means in whole numbers, so that it is the same on every machine."""
 
-import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -10,8 +8,7 @@ from xxhash import xxh3_64_intdigest
 from tokloom.core.errors import UserError, first_line
 from tokloom.files import storage
 from tokloom.store.arrays import Array
-from tokloom.store.store import serialise
-from tokloom.vision.geometry import blocks, joined
+from tokloom.vision.pixels import blocks, joined
 
 BLOCK = 8
 MAX_CODES = 2**16
@@ -22,11 +19,6 @@ ROUNDS = 8
 _LENGTH = BLOCK * BLOCK * 3
 _BAND = 256  # codes that are searched together
 _CHUNK = 2**14  # blocks that are searched together
-
-
-def choose(names: Iterable[str], seed: int) -> list[str]:
-    """The images to fit on. New data displaces few of them, and their order does not matter."""
-    return sorted(names, key=lambda name: (xxh3_64_intdigest(os.fsencode(name), seed), name))[:FIT_IMAGES]
 
 
 def fit(pictures: Iterable[Array], size: int, seed: int) -> Array:
@@ -59,19 +51,15 @@ def decode(codebook: Array, codes: Array) -> Array:
     return joined(codebook[codes])
 
 
-def save(codebook: Array, path: Path) -> None:
-    storage.write_bytes(path, serialise(codebook)[0])
-
-
 def load(path: storage.Location) -> Array:
     """uint8 (codes, 8, 8, 3), from a .npy file."""
-    cure = "give a codebook.npy that tokloom wrote"
+    fix = "give a codebook.npy that tokloom wrote"
     try:
         with storage.open_file(path) as file:
             codebook = np.lib.format.read_array(file, allow_pickle=False)
     except Exception as error:  # numpy's header parser alone raises four unrelated kinds
         reason = error.strerror if isinstance(error, OSError) else first_line(error)
-        raise UserError(f"{path}: cannot be read as a codebook ({reason}); {cure}") from error
+        raise UserError(f"{path}: cannot be read as a codebook ({reason}); {fix}") from error
     if (
         codebook.dtype != np.uint8
         or codebook.shape[1:] != (BLOCK, BLOCK, 3)
@@ -79,7 +67,7 @@ def load(path: storage.Location) -> Array:
     ):
         raise UserError(
             f"{path}: {codebook.dtype} {codebook.shape}, where a codebook is uint8 "
-            f"(at most {MAX_CODES:,}, {BLOCK}, {BLOCK}, 3); {cure}"
+            f"(at most {MAX_CODES:,}, {BLOCK}, {BLOCK}, 3); {fix}"
         )
     return codebook
 
@@ -87,14 +75,14 @@ def load(path: storage.Location) -> Array:
 def _sample(pictures: Iterable[Array], seed: int) -> Array:
     """uint8 (n, 192): the distinct blocks with the lowest seeded hashes, in the order of those."""
     kept: dict[int, bytes] = {}
-    bar = 2**64
+    limit = 2**64
     for pixels in pictures:
         for block in map(bytes, blocks(pixels, BLOCK).reshape(-1, _LENGTH).view(f"V{_LENGTH}")[:, 0]):
-            if (rank := xxh3_64_intdigest(block, seed)) < bar:
+            if (rank := xxh3_64_intdigest(block, seed)) < limit:
                 kept[rank] = block
         if len(kept) > 2 * FIT_BLOCKS:
-            bar = sorted(kept)[FIT_BLOCKS]
-            kept = {rank: block for rank, block in kept.items() if rank < bar}
+            limit = sorted(kept)[FIT_BLOCKS]
+            kept = {rank: block for rank, block in kept.items() if rank < limit}
     chosen = b"".join(kept[rank] for rank in sorted(kept)[:FIT_BLOCKS])
     return np.frombuffer(chosen, np.uint8).reshape(-1, _LENGTH)
 

@@ -1,101 +1,97 @@
-"""The encoders, behind one call: the bytes of image files in, each one's values and grid out."""
+"""Chooses the encoder: from the settings and a model's configuration files to an `Encoding`."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import math
 
-import numpy as np
+import msgspec
 from msgspec.structs import replace
 
-from tokloom.core.errors import RecordError, UserError
+from tokloom.core.errors import UserError
 from tokloom.core.settings import EncodeSettings, usual_values
 from tokloom.files import storage
-from tokloom.files.images import open_image
-from tokloom.store.arrays import Array
 from tokloom.vision import codebook
 from tokloom.vision.checkpoint import Checkpoint
-from tokloom.vision.describe import describe
-from tokloom.vision.encoding import Encoding, Grid
-from tokloom.vision.geometry import grid_of, resized
-from tokloom.vision.towers import Tower, load_tower, run_tower
+from tokloom.vision.encoding import Encoding
+from tokloom.vision.families import plain, qwen
+from tokloom.vision.families.family import Config
+from tokloom.vision.families.table import FAMILIES, PROCESSORS
+from tokloom.vision.pixels import BICUBIC, Colours
+from tokloom.vision.shards import FileEncoder
+
+CODES_SIDE = 32  # of a codebook's grid, where no budget is given
+MAX_CODES_SIDE = 256
 
 
-class Encoded(NamedTuple):
-    values: Array
-    grid: Grid
-
-
-class Encoder(NamedTuple):
-    """An encoding, and where this run finds what it needs. Small enough to send with every task."""
-
-    encoding: Encoding
-    checkpoint: Checkpoint | None = None  # only if its weights run
-    device: str = "auto"
-    batch_size: int = 1
-    codebook: str | None = None  # a file's location
+class Encoder(FileEncoder):
+    """Adds what only the main process needs, so that the workers' cache keys do not cover the settings."""
 
     @classmethod
     def of(cls, settings: EncodeSettings, image_max_len: int | None, batch_size: int) -> "Encoder":
         """Reads configuration files, but loads no weights."""
-        encoding = describe(settings, image_max_len)
+        checkpoint = Checkpoint.of(settings.model) if settings.model else None
+        if checkpoint:
+            encoding = _from_model(checkpoint, settings, image_max_len)
+        else:
+            encoding = _without_model(settings, image_max_len)
         encoder = cls(encoding).with_codebook(settings.codebook) if settings.codebook else cls(encoding)
-        if encoding.model and settings.model:
-            encoder = cls(encoding, Checkpoint.of(settings.model).pinned(), settings.device, batch_size)
-        if settings.codebook_size not in {
-            encoder.encoding.codebook_size,
-            *usual_values("encode", "codebook_size"),
-        }:
+        if checkpoint and encoding.model:
+            encoder = cls(encoding, checkpoint.pinned(), settings.device, batch_size)
+        usual_sizes = usual_values("encode", "codebook_size")
+        if settings.codebook_size not in {encoder.encoding.codebook_size, *usual_sizes}:
             raise UserError(
                 "encode.codebook_size: it has no effect unless a codebook is fitted, by the codes encoder "
                 f"without encode.model or encode.codebook; set it back to {EncodeSettings().codebook_size}"
             )
         return encoder
 
-    @property
-    def needs_codebook(self) -> bool:
-        """Whether one must be fitted, saved and given to `with_codebook` before any image is encoded."""
-        return self.encoding.encoder == "codes" and not (self.checkpoint or self.codebook)
-
-    @property
-    def dtype(self) -> type[np.generic]:
-        """Of the values."""
-        floats = np.float16 if self.encoding.dtype == "float16" else np.float32
-        return {"features": floats, "codes": np.uint16}.get(self.encoding.encoder, np.uint8)
-
     def with_codebook(self, path: storage.Location) -> "Encoder":
         size = len(codebook.load(path))
         encoding = replace(self.encoding, codebook=storage.sha256(path), codebook_size=size)
         return Encoder(encoding, codebook=storage.absolute(path))
 
-    def tower(self) -> Tower | None:
-        return load_tower(self.checkpoint, self.encoding, self.device) if self.checkpoint else None
 
-    def fit_codebook(self, images: Iterable[bytes], seed: int) -> Array:
-        """uint8 (codebook_size, 8, 8, 3), from the files that `codebook.choose` picked."""
-        pictures = (item.values for item in map(self._resized, images) if isinstance(item, Encoded))
-        return codebook.fit(pictures, self.encoding.codebook_size, seed)
+def _without_model(settings: EncodeSettings, budget: int | None) -> Encoding:
+    """Qwen's patches, or the codes of a codebook of pixel blocks."""
+    if settings.encoder == "codes":
+        side = codebook.BLOCK * min(math.isqrt(budget) if budget else CODES_SIDE, MAX_CODES_SIDE)
+        crop = plain.Crop(side, side, codebook.BLOCK, side)
+        return Encoding("codes", "codes", crop, BICUBIC, Colours(), codebook_size=settings.codebook_size)
+    # There is no model's own size to stay under, so a budget alone decides.
+    processor = PROCESSORS[qwen.PROCESSOR] | ({"max_pixels": 2**62} if budget else {})
+    patches = qwen.FAMILY.geometry({}, processor, "patches", budget)
+    return Encoding("patches", "qwen", patches, BICUBIC, _colours(processor), settings.lazy)
 
-    def encode(self, images: Iterable[bytes]) -> Iterator[Encoded | RecordError]:
-        """For each file, in order, its flat values and its grid, or why it has none."""
-        tower, items = self.tower(), map(self._resized, images)
-        blocks = codebook.load(self.codebook) if self.codebook else None
-        while batch := list(itertools.islice(items, 16 if self.codebook else self.batch_size)):
-            good = [item for item in batch if isinstance(item, Encoded)]
-            values: Iterator[Array | RecordError] = (item.values for item in good)
-            if good and tower:
-                values = iter(run_tower(tower, self.encoding, good))
-            elif good and blocks is not None:
-                values = iter(codebook.apply(blocks, np.stack([item.values for item in good])))
-            for item in batch:
-                if isinstance(item, RecordError):
-                    yield item
-                else:
-                    found = next(values)
-                    yield found if isinstance(found, RecordError) else Encoded(found.reshape(-1), item.grid)
 
-    def _resized(self, data: bytes) -> Encoded | RecordError:
-        try:
-            image = open_image(data)
-        except RecordError as error:
-            return error
-        return Encoded(resized(self.encoding, image), grid_of(self.encoding, *image.size))
+def _from_model(checkpoint: Checkpoint, settings: EncodeSettings, budget: int | None) -> Encoding:
+    name, _ = checkpoint.model()
+    family, encoder, config = FAMILIES[name], settings.encoder, checkpoint.read("config.json")
+    if encoder not in family.encoders:
+        served = " or ".join(family.encoders)
+        raise checkpoint.error(f"does not serve the {encoder} encoder; set encode.encoder: {served}")
+    given = {key: value for key, value in checkpoint.image_config().items() if value is not None}
+    processor = PROCESSORS[checkpoint.processor_name()] | given
+    if not processor.get("do_resize", True):
+        raise checkpoint.error("does not resize images, so nothing bounds their size; set its do_resize")
+    try:
+        geometry = family.geometry(config, processor, encoder, budget)
+        resample = processor.get("resample", BICUBIC)
+        encoding = Encoding(encoder, name, geometry, resample, _colours(processor), settings.lazy)
+        encoding = msgspec.convert(msgspec.to_builtins(encoding), Encoding)  # checks the files' types
+    except UserError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise checkpoint.error(f"has image settings that tokloom cannot follow ({error!r})") from error
+    if encoder in ("patches", "pixels"):
+        return replace(encoding, encoder="patches") if "patches" in family.encoders else encoding
+    size = family.codebook_size(config)
+    return replace(encoding, model=checkpoint.identity(), dtype=settings.dtype, codebook_size=size)
+
+
+def _colours(processor: Config) -> Colours:
+    scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1.0
+    if not processor.get("do_normalize", True):
+        return Colours(scale)
+    mean, std = (
+        (float(value),) * 3 if isinstance(value, int | float) else tuple(value)
+        for value in (processor["image_mean"], processor["image_std"])
+    )
+    return Colours(scale, mean, std)

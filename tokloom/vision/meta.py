@@ -1,4 +1,4 @@
-"""What the manifest of `encode/` says."""
+"""The metadata in the manifest of `encode/`: how its images were encoded, and from what."""
 
 from msgspec import Struct
 

@@ -1,0 +1,235 @@
+"""`tokloom vbpe images|train|dataset`: the stages' work on loose files. Each yields lines for the user.
+
+The outputs have no manifest, so those of an earlier command, which may be replaced, are known by content.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokloom.core.config import build_settings
+from tokloom.core.errors import UserError, first_line
+from tokloom.core.settings import Settings
+from tokloom.core.terminal import log, plural
+from tokloom.curation.meta import SampleMeta
+from tokloom.export.tensors import write_rows
+from tokloom.files import storage
+from tokloom.pipeline.encode import encode
+from tokloom.pipeline.run import Run
+from tokloom.pipeline.sample import sample
+from tokloom.pipeline.vbpe import vbpe
+from tokloom.sources.outputs import is_loose_output
+from tokloom.store.arrays import Array
+from tokloom.store.manifest import to_json
+from tokloom.store.publish import publish
+from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
+from tokloom.vbpe.shards import merge_grids, training_sample
+from tokloom.vision import codebook
+from tokloom.vision.checkpoint import Checkpoint
+from tokloom.vision.encoding import CODEBOOK
+
+REJECTED = "sample/rejected.jsonl"
+BEING_VOCAB_PAD = 128261
+NO_TRAINING = {"vbpe": {"num_merges": 0}}  # merges are applied only if a file names them
+
+
+def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterator[str]:
+    """Writes uint16 (N, rows, cols), the N files' names and any codebook that it fits."""
+    if not images.is_dir():
+        raise UserError(f"{images}: not a folder; give the folder that holds the images")
+    if output.suffix != ".npy" or output.is_dir():
+        raise UserError(f"{output}: name a file that ends in .npy, such as codes.npy")
+    source = {"source": {"path": ".", "name": str(images), "format": "images"}}
+    with _temporary_run(output.parent, images, source, keys) as (run, built):
+        yield _sample(run, built, rejected := output.with_name(f"{output.stem}_rejected.jsonl"))
+        yield encode(run)
+        listing, fitted = (output.with_name(f"{output.stem}_{ending}") for ending in ("files.txt", CODEBOOK))
+        encoded, entries = run.store("encode"), _list_files(run, built / listing.name)
+        shape = (len(entries), *encoded.column("grid")[entries[0], 1:].tolist())
+        rows = ({output.stem: encoded.entry(entry, "values")} for entry in entries)
+        write_rows(built, {output.stem: (shape, np.dtype(np.uint16))}, rows)
+        if fits := not (run.settings.encode.model or run.settings.encode.codebook):
+            storage.copy(f"{encoded.folder}/{CODEBOOK}", built / fitted.name)
+
+        earlier = _earlier_json([rejected])
+        with suppress(OSError, ValueError, EOFError):
+            grids, listed = np.lib.format.open_memmap(output, "r"), listing.read_bytes().count(b"\n")
+            if grids.ndim == 3 and grids.dtype == np.uint16 and listed == len(grids):
+                earlier += [output.name, listing.name]
+                if fits:
+                    codebook.load(fitted)
+                    earlier.append(fitted.name)
+        publish(built, output.parent, output.name, earlier)
+        yield f"wrote {shape} to {output}, and the files in that order to {listing}"
+        if fits:
+            yield f"wrote the codebook to {fitted}"
+
+
+def _list_files(run: Run, listing: Path) -> Array:
+    """Write the name of each file that has codes, and return their image entries. Copies share an entry."""
+    records, images = run.store("sample/records"), run.store("sample/images")
+    tables = (images.read(shard, "images.arrow") for shard in range(len(images.shards)))
+    hashes = np.fromiter((digest for table in tables for digest in table["hash"].to_pylist()), "S64")
+    order, reasons, kept = np.argsort(hashes), run.store("encode").reasons(), []
+    with open(listing, "wb") as file:
+        for shard in range(len(records.shards)):
+            wanted = np.array(records.read(shard, "records.arrow")["images"].to_pylist(), "S64").ravel()
+            entries = order[np.searchsorted(hashes, wanted, sorter=order)]
+            for name, entry in zip(records.read(shard, "origins.arrow")["file"], entries, strict=True):
+                if entry in reasons:
+                    log.warning(f"left out {name}: {reasons[entry]}")
+                else:
+                    file.write(f"{name}\n".encode())
+            kept.append(entries[~np.isin(entries, list(reasons))])
+    if len(reasons) == len(images):
+        raise UserError(f"none of the {plural(len(records), 'image')} could be encoded; see the warnings")
+    return np.concatenate(kept)
+
+
+def train_merges(data: Path, output: Path, settings: Settings, checks: bool, stats: bool) -> Iterator[str]:
+    """Writes the merges learned from a .npy file of grids and, with `stats`, what each merge saves."""
+    method, size, pack = settings.vbpe.method, settings.encode.codebook_size, settings.pack
+    untrained = VisualBPE(method, size, (), pack.vocab_pad, pack.vocab_end)
+    if is_being_file(output) and method != "being":
+        raise UserError(f"{output}: a .pkl file holds only merges of the being method; save as .json")
+    if output.is_dir() or (output.exists() and data.exists() and output.samefile(data)):
+        raise UserError(f"--output_path: {output} is a folder or the data itself; name a .json or .pkl file")
+    stored, pad = _read_grids(data), pack.vocab_pad or BEING_VOCAB_PAD
+    # Being-VL's guide saves bare codes, but its trainer expects ids.
+    first = pad if stored.dtype.kind in "iu" and int(np.median(stored[0])) >= max(pad, size) else 0
+    used = np.zeros(size, bool)
+    for at, grid in enumerate(stored):
+        used[check_grid(grid, size, f"{data}: grid {at}", first) - first] = True
+    if checks:
+        low, high = np.flatnonzero(used)[[0, -1]] + first
+        yield f"shape {stored.shape} and dtype {stored.dtype}: valid"
+        yield f"values {low} to {high}: all within {first} to {first + size - 1}"
+        yield f"codes in use: {used.sum():,} of {size:,}"
+
+    order = np.random.default_rng(settings.seed).permutation(len(stored))
+    grids = stored[training_sample(order, stored[0].size)] - first
+    learned = VisualBPE.train(grids, settings.vbpe.num_merges, method=method, init_size=size)
+    model = replace(untrained, merges=learned.merges)
+    left = model.tokens_left(np.bincount(merge_grids(model, grids).values, minlength=model.vocab_size))
+
+    steps = output.with_name(f"{output.stem}_stats.json")
+    earlier = _earlier_json([steps]) if stats else []
+    with suppress(UserError):
+        if not (output.is_file() and output.stat().st_size == 0):  # as `mktemp` leaves it
+            VisualBPE.load(output)
+        earlier.append(output.name)
+    with _temporary_folder(output.parent) as built:
+        model.save(built / output.name)
+        if stats:
+            figures = {"grids": len(grids), "codes": grids.size, "merges": _steps(model, left.tolist())}
+            (built / steps.name).write_bytes(to_json(figures))
+        publish(built, output.parent, output.name, earlier)
+    mean = f"{left[-1] / len(grids):,.1f} of {grids[0].size:,}"
+    yield f"tokens left on {plural(len(grids), 'grid')}: {mean} ({left[-1] / left[0]:.1%})"
+    yield f"wrote {plural(len(model.merges), f'{model.method} merge')} to {output}"
+    if stats:
+        yield f"wrote each merge's statistics to {steps}"
+
+
+def _read_grids(path: Path) -> Array:
+    """(N, rows, cols), memory-mapped."""
+    fix = "give integer codes of shape (N, rows, cols), as `tokloom vbpe images` writes them"
+    try:
+        grids = np.asarray(np.lib.format.open_memmap(path, "r"))
+    except Exception as error:  # a damaged header raises any of several unrelated kinds
+        reason = error.strerror if isinstance(error, OSError) else first_line(error)
+        raise UserError(f"{path}: cannot be read as a .npy file ({reason}); {fix}") from error
+    if grids.ndim != 3 or not grids.size:
+        raise UserError(f"{path}: its shape is {grids.shape}; {fix}")
+    return grids
+
+
+def _steps(model: VisualBPE, left: list[int]) -> list[dict[str, object]]:
+    ids = model.ids(np.arange(model.init_size, model.vocab_size)).tolist()
+    return [
+        {"id": ids[at], "merge": merge, "places": left[at] - left[at + 1], "tokens_left": left[at + 1]}
+        for at, merge in enumerate(model.merges)
+    ]
+
+
+def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[str, Any]) -> Iterator[str]:
+    """Writes the being_vl export of a LLaVA file into `folder`."""
+    # These bring the tokenizers, which the other two commands can do without.
+    from tokloom.pipeline.export import export
+    from tokloom.pipeline.pack import pack
+    from tokloom.pipeline.tokenise import tokenise
+
+    if not records.is_file():
+        raise UserError(f"--json_path: there is no file {records}; give a JSON file of LLaVA records")
+    if not images.is_dir():
+        raise UserError(f"--image_path: {images} is not a folder; give the folder that holds the images")
+    source = {"source": {"path": records.name, "images": "image_path"}, "pack": {"strategy": "pad"}}
+    with _temporary_run(folder, None, source, keys) as (run, built):
+        _check_models(run.settings)
+        # A source lies in one data folder with its images, and these two may lie anywhere.
+        (run.data / records.name).symlink_to(records.resolve())
+        (run.data / "image_path").symlink_to(images.resolve())
+        stem = run.settings.export.name
+        yield _sample(run, built, folder / f"{stem}_rejected.jsonl")
+        for stage in (tokenise, encode, vbpe):
+            yield stage(run)
+        pack(run)
+        export(run)
+        written, vocabulary = run.store("export/being_vl"), run.store("pack").meta["vocabulary"]
+        yield "ids: codes from {vocab_pad}, merges from {vocab_end}, {size:,} in all".format_map(vocabulary)
+        counts = (f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta["records"].items())
+        yield f"records: {', '.join(counts)}"
+        for name in written.manifest.files:
+            storage.move(Path(written.folder, name), built / name)
+        paths = [folder / f"{stem}_{ending}.jsonl" for ending in ("base", "vbpe", "rejected")]
+        publish(built, folder, paths[0].name, _earlier_json(paths))
+        yield from (f"wrote {folder / name}" for name in written.manifest.files)
+
+
+def _check_models(settings: Settings) -> None:
+    """Mistakes that the stages would come to only after they had read every image."""
+    if settings.vbpe.merges:
+        VisualBPE.load(storage.absolute(settings.vbpe.merges))
+    name = settings.encode.model
+    if name and "chameleon" not in str(Checkpoint.of(name).read("config.json").get("model_type")):
+        raise UserError(
+            f"--model_path: {name} holds no Chameleon VQ-GAN; name the codebook of `tokloom vbpe images` "
+            "with --codebook"
+        )
+
+
+def _sample(run: Run, built: Path, rejected: Path) -> str:
+    """The stage, with its list of bad records put among the files that will be published."""
+    summary = sample(run, hold_out=False)
+    if run.store("sample", SampleMeta).meta.records.rejected:
+        storage.copy(run.out / REJECTED, built / rejected.name)
+    return summary.replace(REJECTED, str(rejected))
+
+
+def _earlier_json(paths: Iterable[Path]) -> list[str]:
+    """The names of those of these lists of records or statistics that are there, and tokloom's."""
+    return [path.name for path in paths if is_loose_output(path)]
+
+
+@contextmanager
+def _temporary_folder(beside: Path) -> Iterator[Path]:
+    """On the outputs' file system, so that they can be moved into place."""
+    beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tokloom-", dir=beside) as name:
+        yield Path(name).absolute()
+
+
+@contextmanager
+def _temporary_run(beside: Path, data: Path | None, *layers: Mapping[str, Any]) -> Iterator[tuple[Run, Path]]:
+    """A run of the vbpe preset, and a folder for what is published. Without `data`, the data is empty."""
+    settings = build_settings("vbpe", [{"data": str(data or beside)}, NO_TRAINING, *layers])
+    with _temporary_folder(beside) as folder:
+        (folder / "data").mkdir()
+        (folder / "built").mkdir()
+        with Run.open(settings, folder / "run", data or folder / "data") as run:
+            yield run, folder / "built"
