@@ -12,6 +12,7 @@ from benchmarks.measure import data_folder, measure, print_table, verdict
 from tokloom.files.images import open_image
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vision import codebook
+from tokloom.vision.pixels import joined
 
 MERGES, SIDE, SEED = 8192, 256, 42
 GRIDS = 20_000
@@ -70,7 +71,7 @@ def compression_row(blocks, train_pixels, held_out_pixels):
     spatial, being = (tokens_left(train, held_out, size, method) for method in ("spatial", "being"))
     # On grids of one row, the spatial method is plain BPE.
     flat = tokens_left(*(grids.reshape(len(grids), 1, -1) for grids in (train, held_out)), size, "spatial")
-    decoded = np.stack([codebook.decode(blocks, grid) for grid in held_out]).astype(float)
+    decoded = np.stack([joined(blocks[grid]) for grid in held_out]).astype(float)
     psnr = np.mean(10 * np.log10(255**2 / ((decoded - held_out_pixels) ** 2).mean(axis=(1, 2, 3))))
     fewer = 1 - spatial / being
     target = verdict("15%", fewer >= 0.15) if size == 1024 else "none"

@@ -1,3 +1,4 @@
+import tracemalloc
 from itertools import pairwise
 from typing import get_args
 
@@ -85,6 +86,27 @@ def test_concat_ends_a_row_only_when_the_next_part_does_not_fit(examples, max_le
         expected[-1].append(part)
     rows, _ = planned(examples, "concat", max_len, max_images, "split")
     assert [parts_of(row, examples) for row in rows] == expected
+
+
+@pytest.mark.parametrize("strategy", ["concat", "best"])
+def test_a_large_plan_holds_every_token_once_in_under_32_bytes_an_example(strategy):
+    lengths = np.random.default_rng(0).lognormal(np.log(300), 1, 500_000).astype(np.int64) + 1
+    spans = Ragged(np.empty((0, 2), np.int64), np.zeros(len(lengths) + 1, np.int64))
+    tracemalloc.start()
+    try:
+        pieces, *_ = plan(lengths, spans, strategy=strategy, max_len=2048, max_images=None, overflow="split")
+        assert tracemalloc.get_traced_memory()[1] < 32 * len(lengths)
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(np.bincount(pieces[:, 0], pieces[:, 2] - pieces[:, 1]), lengths)
+
+
+def test_an_example_too_long_for_int32_is_cut_exactly():
+    spans, most = Ragged(np.empty((0, 2)), np.zeros(2, np.int64)), 2**31 - 1
+    result = plan(
+        np.array([2**32]), spans, strategy="concat", max_len=most, max_images=None, overflow="split"
+    )
+    assert result.pieces.tolist() == [[0, 0, most], [0, most, 2 * most], [0, 2 * most, 2**32]]
 
 
 def test_each_drop_has_its_reason():

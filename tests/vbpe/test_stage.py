@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,9 @@ from tokloom.vbpe import shards
 SMALL = {"image_max_len": 16, "encode": {"codebook_size": 3}, "sample": {"val_share": 0.25}}
 
 
-def run_stages(data, base=SMALL, **vbpe):
+def run_stages(data, base=SMALL, workers=1, **vbpe):
     """The vbpe stage's summary; the stores are in `out`."""
-    keys = {"data": str(data), "source": ".", "vbpe": vbpe, "runtime": {"workers": 1}}
+    keys = {"data": str(data), "source": ".", "vbpe": vbpe, "runtime": {"workers": workers}}
     with Run.open(build_settings("vbpe", [base, keys]), Path("out")) as run:
         sample(run)
         encode(run)
@@ -61,6 +62,16 @@ def test_a_second_run_learns_and_merges_nothing(pictures, monkeypatch):
     monkeypatch.delattr(VisualBPE, "encode")
     run_stages(pictures, num_merges=8)
     assert Store("out/vbpe").digest == first
+
+
+def test_workers_merge_and_count_as_the_main_process_does(pictures, monkeypatch):
+    run_stages(pictures, num_merges=8)
+    alone = Store("out/vbpe").digest
+    monkeypatch.setattr(stage, "FEW_IMAGES", 0)
+    shutil.rmtree(".work")
+    assert "reused 0 of" in run_stages(pictures, workers=2, num_merges=8)
+    assert Store("out/vbpe").digest == alone
+    assert not list(Path("out/vbpe").glob("*counts*"))
 
 
 def test_training_takes_a_bounded_sample(pictures, monkeypatch):

@@ -5,6 +5,7 @@ from PIL import Image
 from tests.vision.support import encoder_for
 from tokloom.core.errors import UserError
 from tokloom.vision import codebook
+from tokloom.vision.pixels import joined
 
 
 def cut(pixels):
@@ -55,7 +56,7 @@ def test_the_seed_decides_a_bounded_fit_and_the_images_order_does_not(pictures, 
 def test_fewer_blocks_than_codes_are_kept_without_loss(pictures):
     codes = codebook.fit([pictures[0], np.zeros((16, 16, 3), np.uint8)], 1000, 0)
     assert codes.shape == (1000, 8, 8, 3)
-    assert np.array_equal(codebook.decode(codes, codebook.apply(codes, pictures[0])), pictures[0])
+    assert np.array_equal(joined(codes[codebook.apply(codes, pictures[0])]), pictures[0])
 
 
 def test_a_saved_codebook_is_a_plain_array_and_sets_the_size(pictures, tmp_path):

@@ -133,7 +133,7 @@ print(sorted({{"torch", "transformers"}} & set(sys.modules)))"""
         ("features", "vqgan", 256, "set encode.encoder: codes"),
     ],
 )
-def test_what_a_model_cannot_do_is_refused_with_the_cure(tiny, encoder, name, budget, message):
+def test_what_a_model_cannot_do_is_refused_with_the_fix(tiny, encoder, name, budget, message):
     with pytest.raises(UserError, match=message):
         encoder_for(encoder, name and tiny(name), budget)
 

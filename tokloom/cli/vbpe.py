@@ -79,9 +79,8 @@ def _flag(parser: ArgumentParser, name: str, text: str, **options: Any) -> None:
     spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
     default = " (default: %(default)s)" if "default" in options else ""
     if not options.keys() & {"action", "choices"}:
-        options["metavar"] = (
-            "N" if options.get("type") in (natural, positive) else name.rpartition("_")[2].upper()
-        )
+        numeric = options.get("type") in (natural, positive)
+        options["metavar"] = "N" if numeric else name.rpartition("_")[2].upper()
     parser.add_argument(*spellings, help=text + default, **options)
 
 
@@ -90,9 +89,8 @@ def _encoder_flags(parser: ArgumentParser) -> None:
     _flag(parser, "image_max_len", "codes for each image", type=positive, default=1024)
     _flag(parser, "batch_size", "images that the VQ-GAN takes at once", type=positive, default=8)
     _flag(parser, "num_workers", "processes; by default one for each core", type=natural)
-    _flag(
-        parser, "torch_dtype", "the VQ-GAN's", choices=("float32", "float16", "bfloat16"), default="float32"
-    )
+    dtypes = ("float32", "float16", "bfloat16")
+    _flag(parser, "torch_dtype", "the VQ-GAN's", choices=dtypes, default="float32")
     _flag(parser, "device", "the VQ-GAN's", choices=("auto", "cpu", "cuda", "mps"), default="auto")
     _flag(parser, "max_rejected", "the share of bad records above which it fails", type=share, default=0.05)
 

@@ -49,11 +49,12 @@ class Pattern(NamedTuple):
     repeats: int
 
 
-def count_kinds(items: Items) -> tuple[Histogram, Array]:
+def count_kinds(items: Items, *, by_images: bool) -> tuple[Histogram, Array]:
     """The histogram, and integer (N,): the items by kind, those of one kind in their own order."""
-    base = int(items.images.max()) + 1
+    # Image counts that can never fill a row would only multiply the kinds.
+    base = int(items.images.max()) + 1 if by_images else 1
     dtype = np.min_scalar_type((int(items.lengths.max()) + 1) * base)
-    keys = items.lengths.astype(dtype) * base + items.images.astype(dtype)
+    keys = items.lengths.astype(dtype) * base + (items.images.astype(dtype) if by_images else 0)
     order = stable_order(keys)
     kinds, counts = np.unique(keys, return_counts=True)
     lengths, images = np.divmod(kinds, base)

@@ -69,12 +69,12 @@ def plan(
         offsets = np.concatenate([[0], following, [count]]) if count else np.zeros(1, np.int64)
         del cuts, following, inside
     else:
-        sizes = np.diff(_pieces(lengths, cut_examples, cut_positions)[:, 1:]).ravel()
+        sizes = np.diff(_pieces(lengths, cut_examples, cut_positions, gaps, None)[:, 1:]).ravel()
         counts = np.zeros(count, np.min_scalar_type(-len(images) - 1))
         np.add.at(counts, owners + np.searchsorted(cuts, images[:, 0], side="right"), 1)
         order, offsets = arrange(sizes, counts, strategy, max_len, max_images)
         del sizes, counts
-    return Plan(_pieces(lengths, cut_examples, cut_positions, order, gaps), offsets, dropped)
+    return Plan(_pieces(lengths, cut_examples, cut_positions, gaps, order), offsets, dropped)
 
 
 def widths(row_lengths: Array, strategy: Strategy, batch_size: int, max_len: int) -> Array:
@@ -125,16 +125,14 @@ def _cuts(images: Array, starts: Array, stops: Array, max_len: int, max_images: 
             yield (start := cut)
 
 
-def _pieces(
-    lengths: Array, examples: Array, positions: Array, order: Array | None = None, gaps: Array | None = None
-) -> Array:
+def _pieces(lengths: Array, examples: Array, positions: Array, gaps: Array, order: Array | None) -> Array:
     """(P, 3): the pieces in `order`, or else as in the stream, once `examples` are cut at `positions`.
 
     `gaps` are the dropped examples, which the result's example numbers skip.
     """
     pieces = np.zeros((len(lengths) + len(examples), 3), positions.dtype)
     cut_pieces = examples + np.arange(len(examples))  # those that end at a cut
-    kept_before = None if gaps is None else gaps - np.arange(len(gaps))
+    kept_before = gaps - np.arange(len(gaps))
     for first in range(0, len(pieces), BLOCK):
         block = pieces[first : first + BLOCK]
         numbers = np.arange(first, first + len(block)) if order is None else order[first : first + BLOCK]
@@ -146,6 +144,5 @@ def _pieces(
             stops_at_cut = cut_pieces.take(cuts, mode="clip") == numbers
             block[starts_at_cut, 1] = positions[cuts[starts_at_cut] - 1]
             block[stops_at_cut, 2] = positions[cuts[stops_at_cut]]
-        if kept_before is not None:
-            block[:, 0] += np.searchsorted(kept_before, block[:, 0], side="right")
+        block[:, 0] += np.searchsorted(kept_before, block[:, 0], side="right")
     return pieces

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokloom.packing.fewest import fewest_rows
+from tokloom.packing.best import fewest_rows
 from tokloom.packing.histogram import Items, Stock, count_kinds, deal, fill_rows, longest_first, stable_order
 from tokloom.store.arrays import Array, Ragged, offsets_of
 
@@ -35,18 +35,13 @@ def _reach(sizes: Array, budget: int) -> Array:
 
 def binpack(items: Items) -> Ragged:
     """First-fit decreasing."""
-    histogram, order = count_kinds(_without_idle_images(items))
+    histogram, order = count_kinds(items, by_images=items.images_bind)
     return deal(fill_rows(Stock(histogram), longest_first), order)
 
 
 def best(items: Items) -> Ragged:
-    histogram, order = count_kinds(_without_idle_images(items))
+    histogram, order = count_kinds(items, by_images=items.images_bind)
     return deal(fewest_rows(histogram, items.lower_bound), order)
-
-
-def _without_idle_images(items: Items) -> Items:
-    """Image counts that can never fill a row would only multiply the kinds."""
-    return items if items.images_bind else items._replace(images=np.zeros(len(items.images), np.int8))
 
 
 class _Loads:
@@ -82,7 +77,7 @@ class _Loads:
 
 def balanced(items: Items) -> Ragged:
     """Longest first into the emptiest row, starting from the fewest rows that could do."""
-    (lengths, images, counts, max_len, max_images), order = count_kinds(items)
+    (lengths, images, counts, max_len, max_images), order = count_kinds(items, by_images=True)
     all_tokens, all_images = int(items.lengths.sum()), int(items.images.sum())
     loads, opened, chosen = _Loads(), items.lower_bound, []
     loads.add(0, 0, np.arange(opened))

@@ -20,7 +20,7 @@ from tokloom.vision.encoding import CODEBOOK, Encoding
 from tokloom.vision.geometry import shape_of
 from tokloom.vision.meta import EncodeMeta
 from tokloom.vision.reading import positions
-from tokloom.vision.sampling import training_order
+from tokloom.vision.sampling import image_tables, training_order
 from tokloom.vision.shards import encode_shard, fit_codebook, grids_of
 
 SHARD_PIXELS = 32 * 2**20  # bytes
@@ -42,7 +42,7 @@ def encode(run: Run) -> str:
     with run.writer("encode") as writer, run.runner.reading(reader, in_workers=True):
         if encoder.encoding.encoder == "codes" and not (neural or encoder.codebook):
             encoder = encoder.with_codebook(_fitted_codebook(run, encoder.encoding, images))
-        tasks = (task for table in _tables(images) for task in _tasks(str(run.data), table, encoder))
+        tasks = (task for table in image_tables(images) for task in _tasks(str(run.data), table, encoder))
         for result in run.runner.map(encode_shard, tasks, libraries=libraries, in_process=neural):
             writer.copy_shard(result.shard, result.folder)
         if encoder.codebook:
@@ -53,13 +53,9 @@ def encode(run: Run) -> str:
     return f"encode: {_summary(encoder.encoding, run.store('encode'))}; {run.runner.take_tally()}"
 
 
-def _tables(images: Store) -> Iterator[pa.Table]:
-    return (images.read(shard, "images.arrow") for shard in range(len(images.shards)))
-
-
 def _reader_memory(run: Run, images: Store) -> int:
     """For the largest Parquet or Arrow file that holds some of the images."""
-    paths = (path for table in _tables(images) for path in table["place"].to_pylist())
+    paths = (path for table in image_tables(images) for path in table["place"].to_pylist())
     containers = {path.partition("//")[0] for path in paths if "//" in path}
     return max((reader_memory(f"{run.data}/{file}") for file in containers), default=0)
 

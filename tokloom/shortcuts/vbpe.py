@@ -32,6 +32,7 @@ from tokloom.vbpe.shards import merge_grids, training_sample
 from tokloom.vision import codebook
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import CODEBOOK
+from tokloom.vision.sampling import image_tables
 
 REJECTED = "sample/rejected.jsonl"
 BEING_VOCAB_PAD = 128261
@@ -73,8 +74,7 @@ def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterat
 def _list_files(run: Run, listing: Path) -> Array:
     """Write the name of each file that has codes, and return their image entries. Copies share an entry."""
     records, images = run.store("sample/records"), run.store("sample/images")
-    tables = (images.read(shard, "images.arrow") for shard in range(len(images.shards)))
-    hashes = np.fromiter((digest for table in tables for digest in table["hash"].to_pylist()), "S64")
+    hashes = np.concatenate([np.array(table["hash"].to_pylist(), "S64") for table in image_tables(images)])
     order, reasons, kept = np.argsort(hashes), run.store("encode").reasons(), []
     with open(listing, "wb") as file:
         for shard in range(len(records.shards)):

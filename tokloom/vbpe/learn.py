@@ -6,17 +6,13 @@ are listed once, when it is made, and counted again only when they come to the t
 
 import heapq
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from tokloom.store.arrays import Array, Ragged
 from tokloom.vbpe import kernels
 
-
-class Step(NamedTuple):
-    merge: tuple[int, ...]
-    saved: int  # tokens, over all grids
+Step = tuple[tuple[int, ...], int]  # a merge, and the tokens that it saves over all grids
 
 
 def spatial(grids: list[Array], init_size: int, *, ascending: bool = False) -> Iterator[Step]:
@@ -44,7 +40,7 @@ def spatial(grids: list[Array], init_size: int, *, ascending: bool = False) -> I
             if best == kernels.best_pair(board.cells, *lists[token]):
                 count, start = -best[0], best[5]
                 joined = kernels.join_all(board.cells, lists[token][1][start : start + count], tokens)
-                yield Step(best[1:5], len(joined))
+                yield best[1:5], len(joined)
                 lists[tokens] = kernels.list_pairs(board, joined, least, ascending)
                 offer(tokens, least)
                 tokens += 1
@@ -57,9 +53,9 @@ def being(grids: list[Array], init_size: int) -> Iterator[Step]:
     if first is None:
         return
     rows = [kernels.fold(grid.astype(np.int32, order="C"), *first, init_size) for grid in grids]
-    yield Step(first, sum(grid.size - row.size for grid, row in zip(grids, rows, strict=True)))
+    yield first, sum(grid.size - row.size for grid, row in zip(grids, rows, strict=True))
     for merge, saved in spatial(rows, init_size + 1, ascending=True):
-        yield Step(merge[:2], saved)
+        yield merge[:2], saved
 
 
 def _first_pair(grids: list[Array], init_size: int) -> tuple[int, int] | None:
@@ -71,6 +67,3 @@ def _first_pair(grids: list[Array], init_size: int) -> tuple[int, int] | None:
             keys.append((a * init_size + b)[a < b])
     pairs, counts = np.unique(np.concatenate(keys), return_counts=True)
     return divmod(int(pairs[counts.argmax()]), init_size) if len(pairs) else None
-
-
-METHODS = {"spatial": spatial, "being": being}

@@ -91,10 +91,11 @@ class VisualBPE:
         if not 0 < codes <= LARGEST:
             raise UserError(f"cannot train on {plural(codes, 'code')}; give grids of 1 to {LARGEST:,} in all")
 
-        from tokloom.vbpe.learn import METHODS
+        from tokloom.vbpe.learn import being, spatial
 
         merges, logged = [], time.monotonic()
-        steps = METHODS[method]([grid for grid in checked if grid.size], empty.init_size)
+        learn = being if method == "being" else spatial
+        steps = learn([grid for grid in checked if grid.size], empty.init_size)
         for merge, saved in itertools.islice(steps, min(num_merges, codes + 1)):
             merges.append(merge)
             left -= saved

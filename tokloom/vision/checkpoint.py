@@ -25,9 +25,7 @@ class Checkpoint(NamedTuple):
         if os.path.isdir(path):
             return cls(model, path)
         if os.path.exists(path) or model.startswith((".", "/", "~", "models/")):
-            raise UserError(
-                f"encode.model: {model} is not a folder; give the model's folder, or its hub name"
-            )
+            raise cls(model, path).error("is not a folder; give the model's folder, or its hub name")
         name, _, revision = model.partition("@")
         return cls(model, name, revision or None)
 

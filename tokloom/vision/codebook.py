@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest
 from tokloom.core.errors import UserError, first_line
 from tokloom.files import storage
 from tokloom.store.arrays import Array
-from tokloom.vision.pixels import blocks, joined
+from tokloom.vision.pixels import blocks
 
 BLOCK = 8
 MAX_CODES = 2**16
@@ -46,11 +46,6 @@ def apply(codebook: Array, pixels: Array) -> Array:
     return codes.astype(np.uint16).reshape(parts.shape[:-3])
 
 
-def decode(codebook: Array, codes: Array) -> Array:
-    """Codes (rows, columns) as a uint8 picture (8 * rows, 8 * columns, 3)."""
-    return joined(codebook[codes])
-
-
 def load(path: storage.Location) -> Array:
     """uint8 (codes, 8, 8, 3), from a .npy file."""
     fix = "give a codebook.npy that tokloom wrote"
@@ -60,11 +55,8 @@ def load(path: storage.Location) -> Array:
     except Exception as error:  # numpy's header parser alone raises four unrelated kinds
         reason = error.strerror if isinstance(error, OSError) else first_line(error)
         raise UserError(f"{path}: cannot be read as a codebook ({reason}); {fix}") from error
-    if (
-        codebook.dtype != np.uint8
-        or codebook.shape[1:] != (BLOCK, BLOCK, 3)
-        or not 0 < len(codebook) <= MAX_CODES
-    ):
+    holds_blocks = codebook.dtype == np.uint8 and codebook.shape[1:] == (BLOCK, BLOCK, 3)
+    if not holds_blocks or not 0 < len(codebook) <= MAX_CODES:
         raise UserError(
             f"{path}: {codebook.dtype} {codebook.shape}, where a codebook is uint8 "
             f"(at most {MAX_CODES:,}, {BLOCK}, {BLOCK}, 3); {fix}"

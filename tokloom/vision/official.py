@@ -1,19 +1,17 @@
 """The reference: what transformers' own image processor makes of an image, under the same budget."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tokloom.store.arrays import Array
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import Encoding
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from tokloom.vision.pixels import PillowImage
 
 
-def official_inputs(encoding: Encoding, model: str | None, image: "Image") -> dict[str, Array] | None:
+def official_inputs(encoding: Encoding, model: str | None, image: PillowImage) -> dict[str, Array] | None:
     """What `reading.model_inputs` must give for a batch of this one image. `model` is encode.model.
 
     None where there is nothing to compare with: for features and codes, and for an image so thin that the

@@ -1,16 +1,21 @@
 """What all model families do with uint8 pixels: cut them into blocks, and turn them into floats."""
 
 from functools import cache
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from msgspec import Struct
 
 from tokloom.store.arrays import Array
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+PillowImage: TypeAlias = "Image"  # Pillow is imported only once an image is opened
 Grid = tuple[int, int, int]  # each geometry says what its three numbers mean
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's filters
-MAX_ASPECT = 200  # of the images on which the official processors are compared
+MAX_ASPECT = 200  # Qwen's processor refuses a thinner image, and a crop trims it first
 
 
 class Colours(Struct, frozen=True):

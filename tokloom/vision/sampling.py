@@ -1,6 +1,9 @@
-"""Draws the training images on which a codebook is fitted and merges are learned."""
+"""Reads `sample/images`, and draws the images from which a codebook or merges are learned."""
+
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from tokloom.store.arrays import Array
@@ -8,16 +11,17 @@ from tokloom.store.record import TRAIN
 from tokloom.store.store import Store
 
 
+def image_tables(images: Store) -> Iterator[pa.Table]:
+    return (images.read(shard, "images.arrow") for shard in range(len(images.shards)))
+
+
 def training_order(images: Store, seed: int) -> Array:
     """int64: the training split's entries in `sample/images`, by a seeded hash of each image's content.
 
     So new images displace few of the first, and the listed order does not matter. Takes 26 bytes an image.
     """
-    ranks, training = np.empty(len(images), np.uint64), np.empty(len(images), bool)
-    for shard, start in enumerate(images.starts[:-1]):
-        table = images.read(shard, "images.arrow")
-        span = slice(start, start + len(table))
-        ranks[span] = [xxh3_64_intdigest(digest.encode(), seed) for digest in table["hash"].to_pylist()]
-        training[span] = table["split"].to_numpy() == TRAIN
-    order = np.argsort(ranks, kind="stable")
+    hashes = (digest for table in image_tables(images) for digest in table["hash"].to_pylist())
+    ranks = np.fromiter((xxh3_64_intdigest(digest.encode(), seed) for digest in hashes), np.uint64)
+    training: Array = np.concatenate([table["split"].to_numpy() == TRAIN for table in image_tables(images)])
+    order: Array = np.argsort(ranks, kind="stable")
     return order[training[order]]

@@ -17,7 +17,7 @@ from tokloom.vision import codebook
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import CODEBOOK, Encoding
 from tokloom.vision.pixels import Grid
-from tokloom.vision.towers import Tower, load_tower, run_tower
+from tokloom.vision.towers import assert_frozen, load_tower, run_tower
 
 
 class Encoded(NamedTuple):
@@ -34,7 +34,7 @@ class FileEncoder(NamedTuple):
     batch_size: int = 1
     codebook: str | None = None  # a file's path
 
-    def tower(self) -> Tower | None:
+    def tower(self) -> Any:
         return load_tower(self.checkpoint, self.encoding, self.device) if self.checkpoint else None
 
     def encode(self, files: Iterable[bytes]) -> Iterator[Encoded | RecordError]:
@@ -44,7 +44,7 @@ class FileEncoder(NamedTuple):
         while batch := list(itertools.islice(resized, 16 if self.codebook else self.batch_size)):
             valid = [item for item in batch if isinstance(item, Encoded)]
             outputs: Iterator[Array | RecordError] = (item.values for item in valid)
-            if valid and tower:
+            if valid and self.checkpoint:
                 outputs = iter(run_tower(tower, self.encoding, valid))
             elif valid and blocks is not None:
                 outputs = iter(codebook.apply(blocks, np.stack([item.values for item in valid])))
@@ -78,8 +78,8 @@ def encode_shard(data: str, images: pa.Table, encoder: FileEncoder) -> Output:
         floats = np.float16 if encoding.dtype == "float16" else np.float32
         dtype = {"features": floats, "codes": np.uint16}.get(encoding.encoder, np.uint8)
         files |= Ragged.of(values, dtype).files("values")
-    if tower := encoder.tower():
-        summary["frozen_parameters"] = tower.parameters
+    if encoder.checkpoint:
+        summary["frozen_parameters"] = assert_frozen(encoder.tower())
     return Output(len(images), files, summary)
 
 

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,6 @@ from tokloom.vision.encoding import Encoding
 from tokloom.vision.families.family import Model
 from tokloom.vision.families.table import FAMILIES
 from tokloom.vision.pixels import Grid
-
-
-class Tower(NamedTuple):
-    module: Any
-    parameters: int  # how many were checked to be frozen
 
 
 def assert_frozen(module: Any) -> int:
@@ -45,8 +40,8 @@ def pick_device(wanted: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def load_tower(checkpoint: Checkpoint, encoding: Encoding, device: str) -> Tower:
-    """Loaded once in a process. The encoding names the weights, so a changed folder is read again."""
+def load_tower(checkpoint: Checkpoint, encoding: Encoding, device: str) -> Any:
+    """A torch module, loaded once in a process. The encoding names the weights, so a change is seen."""
     device = pick_device(device)
     _, model = checkpoint.model()
     try:
@@ -70,15 +65,16 @@ def load_tower(checkpoint: Checkpoint, encoding: Encoding, device: str) -> Tower
         raise checkpoint.error(
             f"cannot be put on {device} ({first_line(error)}); change encode.device or encode.dtype"
         ) from error
-    return Tower(module, assert_frozen(module))
+    assert_frozen(module)
+    return module
 
 
 def run_tower(
-    tower: Tower, encoding: Encoding, batch: Sequence[tuple[Array, Grid]]
+    module: Any, encoding: Encoding, batch: Sequence[tuple[Array, Grid]]
 ) -> list[Array | RecordError]:
     """For each resized image its features (tokens, D), float16 or else float32, or its uint16 codes."""
     torch = require("torch", "torch")
-    module, geometry = tower.module, encoding.geometry
+    geometry = encoding.geometry
     inputs = geometry.inputs([[pixels for pixels, _ in batch]], encoding.colours)
     try:
         with torch.inference_mode():

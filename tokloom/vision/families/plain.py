@@ -1,7 +1,7 @@
 """Vision towers without a language model (CLIP, SigLIP, ViT, DINOv2), which take all images at one size."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -9,10 +9,7 @@ from msgspec import Struct
 from tokloom.files.images import MAX_PIXELS
 from tokloom.store.arrays import Array
 from tokloom.vision.families.family import Config, Family, Model
-from tokloom.vision.pixels import BILINEAR, MAX_ASPECT, Colours, Grid, blocks
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from tokloom.vision.pixels import BILINEAR, MAX_ASPECT, Colours, Grid, PillowImage, blocks
 
 CLIP_COLOURS = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
@@ -46,7 +43,7 @@ class Crop(Struct, frozen=True, tag="crop"):
         """The shape of what `pixels` returns."""
         return self.height, self.width, 3
 
-    def pixels(self, image: "Image", resample: int, colours: Colours) -> Array:
+    def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
         """An RGB image as the official processor has it just before scaling: uint8, channels last."""
         if self.pad:
             image = _on_square(image, tuple(int(mean * 255) for mean in colours.mean))
@@ -71,7 +68,7 @@ class Crop(Struct, frozen=True, tag="crop"):
         """The model's arguments for rows of images' pixels: float32 `pixel_values` (images, 3, H, W)."""
         return {"pixel_values": colours.normalise(np.stack([pixels for row in rows for pixels in row]))}
 
-    def official(self, processor: Any, image: "Image") -> Any:
+    def official(self, processor: Any, image: PillowImage) -> Any:
         """What transformers' processor gives under the same budget; None if it cannot be compared."""
         if max(image.size) > MAX_ASPECT * min(image.size):
             return None
@@ -81,7 +78,7 @@ class Crop(Struct, frozen=True, tag="crop"):
         return processor(images=[image], size=size, **crop)
 
 
-def _on_square(image: "Image", colour: tuple[int, ...]) -> "Image":
+def _on_square(image: PillowImage, colour: tuple[int, ...]) -> PillowImage:
     from PIL import Image
 
     if max(image.size) ** 2 > MAX_PIXELS:
@@ -92,7 +89,7 @@ def _on_square(image: "Image", colour: tuple[int, ...]) -> "Image":
     return square
 
 
-def _centre(image: "Image", width: int, height: int) -> "Image":
+def _centre(image: PillowImage, width: int, height: int) -> PillowImage:
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))
 

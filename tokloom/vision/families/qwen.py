@@ -1,7 +1,7 @@
 """Qwen2-VL, Qwen2.5-VL and the models built on them, such as Jina v4: an image keeps its shape."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -9,10 +9,7 @@ from msgspec import Struct
 from tokloom.store.arrays import Array
 from tokloom.vision.families.family import Config, Family, Model, check_budget
 from tokloom.vision.families.plain import CLIP_COLOURS, MARKERS, placeholder
-from tokloom.vision.pixels import MAX_ASPECT, Colours, Grid, blocks
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from tokloom.vision.pixels import MAX_ASPECT, Colours, Grid, PillowImage, blocks
 
 PROCESSOR = "Qwen2VL"
 BASE_MODEL = "qwen2_5_vl"  # what a model of an unknown type is taken for, if it has that processor
@@ -50,7 +47,7 @@ class Patches(Struct, frozen=True, tag="patches"):
     def shape_of(self, grid: Grid) -> tuple[int, ...]:
         return grid[1] * self.patch, grid[2] * self.patch, 3
 
-    def pixels(self, image: "Image", resample: int, colours: Colours) -> Array:
+    def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
         height, width, _ = self.shape_of(self.grid_of(*image.size))
         return np.asarray(image.resize((width, height), resample))
 
@@ -70,7 +67,7 @@ class Patches(Struct, frozen=True, tag="patches"):
         patches = np.concatenate([self.positions(pixels, colours) for pixels in images])
         return {"pixel_values": patches, "image_grid_thw": np.array(grids, np.int64)}
 
-    def official(self, processor: Any, image: "Image") -> Any:
+    def official(self, processor: Any, image: PillowImage) -> Any:
         if max(image.size) > MAX_ASPECT * min(image.size):
             return None
         size = {"shortest_edge": self.min_pixels, "longest_edge": self.max_pixels}

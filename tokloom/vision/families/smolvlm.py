@@ -1,7 +1,7 @@
 """SmolVLM and Idefics3: an image becomes square tiles in reading order, then the whole as one more tile."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -9,10 +9,7 @@ from msgspec import Struct
 from tokloom.store.arrays import Array
 from tokloom.vision.families.family import Config, Family, Model, check_budget
 from tokloom.vision.families.llava import connector_vectors
-from tokloom.vision.pixels import LANCZOS, Colours, Grid, blocks
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from tokloom.vision.pixels import LANCZOS, Colours, Grid, PillowImage, blocks
 
 MAX_EDGE = 4096
 _SPLITTING = {"size": {"longest_edge": 1456}, "do_image_splitting": True}
@@ -38,7 +35,7 @@ class Tiles(Struct, frozen=True, tag="tiles"):
     def shape_of(self, grid: Grid) -> tuple[int, ...]:
         return grid[0], self.side, self.side, 3
 
-    def pixels(self, image: "Image", resample: int, colours: Colours) -> Array:
+    def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
         size, rows, columns = self._tiling(*image.size)
         sheet = image.resize(size, resample).resize((columns * self.side, rows * self.side), resample)
         tiles = blocks(np.asarray(sheet), self.side).reshape(-1, self.side, self.side, 3)
@@ -65,7 +62,7 @@ class Tiles(Struct, frozen=True, tag="tiles"):
                 padded[number, slot], mask[number, slot] = colours.normalise(tile), 1
         return {"pixel_values": padded, "pixel_attention_mask": mask}
 
-    def official(self, processor: Any, image: "Image") -> Any:
+    def official(self, processor: Any, image: PillowImage) -> Any:
         """The model card's way to spend fewer tokens: a longest edge of fewer tiles."""
         edge = processor.size["longest_edge"]
         while True:
