@@ -79,9 +79,8 @@ def _flag(parser: ArgumentParser, name: str, text: str, **options: Any) -> None:
     spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
     default = " (default: %(default)s)" if "default" in options else ""
     if not options.keys() & {"action", "choices"}:
-        options["metavar"] = (
-            "N" if options.get("type") in (natural, positive) else name.rpartition("_")[2].upper()
-        )
+        numeric = options.get("type") in (natural, positive)
+        options["metavar"] = "N" if numeric else name.rpartition("_")[2].upper()
     parser.add_argument(*spellings, help=text + default, **options)
 
 
@@ -90,15 +89,14 @@ def _encoder_flags(parser: ArgumentParser) -> None:
     _flag(parser, "image_max_len", "codes for each image", type=positive, default=1024)
     _flag(parser, "batch_size", "images that the VQ-GAN takes at once", type=positive, default=8)
     _flag(parser, "num_workers", "processes; by default one for each core", type=natural)
-    _flag(
-        parser, "torch_dtype", "the VQ-GAN's", choices=("float32", "float16", "bfloat16"), default="float32"
-    )
+    dtypes = ("float32", "float16", "bfloat16")
+    _flag(parser, "torch_dtype", "the VQ-GAN's", choices=dtypes, default="float32")
     _flag(parser, "device", "the VQ-GAN's", choices=("auto", "cpu", "cuda", "mps"), default="auto")
     _flag(parser, "max_rejected", "the share of bad records above which it fails", type=share, default=0.05)
 
 
 def _images(args: Namespace) -> None:
-    from tokloom.shortcuts.vbpe_codes import encode_images
+    from tokloom.shortcuts.vbpe import encode_images
 
     if args.model_path and args.codebook:
         raise UserError("--codebook stands in for the VQ-GAN of --model_path; give only one of them")
@@ -106,17 +104,24 @@ def _images(args: Namespace) -> None:
 
 
 def _train(args: Namespace) -> None:
-    from tokloom.shortcuts.vbpe_merges import train_merges
-    from tokloom.vbpe.model import Method, VisualBPE, is_being_file
+    from tokloom.core.settings import EncodeSettings, PackSettings, Settings, VbpeSettings
+    from tokloom.shortcuts.vbpe import train_merges
+    from tokloom.vbpe.model import Method, is_being_file
 
     method: Method = args.method or ("being" if is_being_file(args.output_path) else "spatial")
-    untrained = VisualBPE(method, args.init_size, (), args.vocab_pad, args.vocab_end)
-    options = {"seed": args.seed % 2**64, "checks": args.validate_data, "statistics": args.save_intermediate}
-    _print(train_merges(args.data_path, args.output_path, args.num_merges, untrained, **options), args)
+    # Not `build_settings`: with no encoder or tokenizer to suit, these flags take larger numbers.
+    settings = Settings(
+        seed=args.seed % 2**64,
+        encode=EncodeSettings("codes", codebook_size=args.init_size),
+        vbpe=VbpeSettings(args.num_merges, method),
+        pack=PackSettings(vocab_pad=args.vocab_pad, vocab_end=args.vocab_end),
+    )
+    paths = args.data_path, args.output_path
+    _print(train_merges(*paths, settings, args.validate_data, args.save_intermediate), args)
 
 
 def _dataset(args: Namespace) -> None:
-    from tokloom.shortcuts.vbpe_codes import tokenise_dataset
+    from tokloom.shortcuts.vbpe import tokenise_dataset
 
     beside = sorted(Path(args.model_path).glob("*codebook.npy"))
     if len(beside) > 1 and not args.codebook:
