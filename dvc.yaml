@@ -3,30 +3,54 @@ stages:
     cmd: python -m stages.demo
     deps:
     - stages/demo.py
-    - tokloom/__init__.py
-    - tokloom/core
+    - tokloom/core/wording.py
     - tokloom/demo_texts
-    - tokloom/files
     - tokloom/pipeline/demo.py
-    - tokloom/store
+    - tokloom/store/arrays.py
+    - tokloom/store/manifest.py
+    - tokloom/store/store.py
     outs:
     - data/demo
   validate:
     cmd: python -m stages.validate
     deps:
     - stages/validate.py
-    - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/files
-    - tokloom/pipeline/run.py
+    - tokloom/core/dvc_file.py
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
+    - tokloom/files/images.py
     - tokloom/pipeline/tokenise.py
     - tokloom/pipeline/validate.py
     - tokloom/pipeline/vbpe.py
-    - tokloom/runner
-    - tokloom/store
-    - tokloom/text
-    - tokloom/vbpe
-    - tokloom/vision
+    - tokloom/store/arrays.py
+    - tokloom/store/ledger.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/store/tables.py
+    - tokloom/text/chat.py
+    - tokloom/text/document_shard.py
+    - tokloom/text/documents.py
+    - tokloom/text/engines.py
+    - tokloom/text/long_texts.py
+    - tokloom/text/official.py
+    - tokloom/text/resolve.py
+    - tokloom/text/shard.py
+    - tokloom/text/template.py
+    - tokloom/text/tiktokens.py
+    - tokloom/text/tokenizer.py
+    - tokloom/vbpe/being_file.py
+    - tokloom/vbpe/kernels.py
+    - tokloom/vbpe/learn.py
+    - tokloom/vbpe/model.py
+    - tokloom/vision/checkpoint.py
+    - tokloom/vision/codebook.py
+    - tokloom/vision/describe.py
+    - tokloom/vision/encoders.py
+    - tokloom/vision/encoding.py
+    - tokloom/vision/geometry.py
+    - tokloom/vision/reading.py
+    - tokloom/vision/towers.py
     - models
     params:
     - params.yaml: null
@@ -36,15 +60,40 @@ stages:
     cmd: python -m stages.sample
     deps:
     - stages/sample.py
-    - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/curation
-    - tokloom/files
-    - tokloom/pipeline/run.py
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
+    - tokloom/curation/choice.py
+    - tokloom/curation/survey.py
+    - tokloom/files/columnar.py
+    - tokloom/files/images.py
+    - tokloom/files/places.py
+    - tokloom/files/streams.py
     - tokloom/pipeline/sample.py
-    - tokloom/runner
-    - tokloom/sources
-    - tokloom/store
+    - tokloom/runner/boundaries.py
+    - tokloom/sources/containers.py
+    - tokloom/sources/conversations.py
+    - tokloom/sources/delimited.py
+    - tokloom/sources/detect.py
+    - tokloom/sources/fields.py
+    - tokloom/sources/folders.py
+    - tokloom/sources/formats.py
+    - tokloom/sources/image_folder.py
+    - tokloom/sources/jsons.py
+    - tokloom/sources/layout.py
+    - tokloom/sources/listing.py
+    - tokloom/sources/origins.py
+    - tokloom/sources/outputs.py
+    - tokloom/sources/parts.py
+    - tokloom/sources/plain.py
+    - tokloom/sources/records.py
+    - tokloom/sources/source.py
+    - tokloom/sources/splits.py
+    - tokloom/store/arrays.py
+    - tokloom/store/ledger.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/store/tables.py
     - intermediate/validate/sample.json
     - ${data}
     params:
@@ -58,14 +107,26 @@ stages:
     cmd: python -m stages.tokenise
     deps:
     - stages/tokenise.py
-    - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/files
-    - tokloom/pipeline/run.py
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
     - tokloom/pipeline/tokenise.py
-    - tokloom/runner
-    - tokloom/store
-    - tokloom/text
+    - tokloom/store/arrays.py
+    - tokloom/store/ledger.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/store/tables.py
+    - tokloom/text/chat.py
+    - tokloom/text/document_shard.py
+    - tokloom/text/documents.py
+    - tokloom/text/engines.py
+    - tokloom/text/long_texts.py
+    - tokloom/text/official.py
+    - tokloom/text/resolve.py
+    - tokloom/text/shard.py
+    - tokloom/text/template.py
+    - tokloom/text/tiktokens.py
+    - tokloom/text/tokenizer.py
     - intermediate/validate/tokenise.json
     - intermediate/sample/records
     params:
@@ -77,20 +138,31 @@ stages:
     cmd: python -m stages.encode
     deps:
     - stages/encode.py
-    - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/files
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
+    - tokloom/files/columnar.py
+    - tokloom/files/images.py
+    - tokloom/files/places.py
+    - tokloom/files/streams.py
     - tokloom/pipeline/encode.py
-    - tokloom/pipeline/run.py
-    - tokloom/runner
-    - tokloom/store
-    - tokloom/vision
+    - tokloom/store/arrays.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/vision/checkpoint.py
+    - tokloom/vision/codebook.py
+    - tokloom/vision/describe.py
+    - tokloom/vision/encoders.py
+    - tokloom/vision/encoding.py
+    - tokloom/vision/geometry.py
+    - tokloom/vision/reading.py
+    - tokloom/vision/towers.py
     - intermediate/validate/encode.json
     - intermediate/sample/images
     params:
+    - seed
     - image_max_len
     - batch_size
-    - seed
     - encode
     outs:
     - intermediate/encode
@@ -98,14 +170,17 @@ stages:
     cmd: python -m stages.vbpe
     deps:
     - stages/vbpe.py
-    - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/files
-    - tokloom/pipeline/run.py
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
     - tokloom/pipeline/vbpe.py
-    - tokloom/runner
-    - tokloom/store
-    - tokloom/vbpe
+    - tokloom/store/arrays.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/vbpe/being_file.py
+    - tokloom/vbpe/kernels.py
+    - tokloom/vbpe/learn.py
+    - tokloom/vbpe/model.py
     - intermediate/validate/vbpe.json
     - intermediate/sample/images
     - intermediate/encode
@@ -118,24 +193,44 @@ stages:
     cmd: python -m stages.pack
     deps:
     - stages/pack.py
-    - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/dataset
-    - tokloom/files
-    - tokloom/packing
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
+    - tokloom/dataset/examples.py
+    - tokloom/dataset/layout.py
+    - tokloom/dataset/mixing.py
+    - tokloom/dataset/rows.py
+    - tokloom/dataset/stores.py
+    - tokloom/dataset/vocabulary.py
+    - tokloom/files/columnar.py
+    - tokloom/files/images.py
+    - tokloom/files/places.py
+    - tokloom/files/streams.py
+    - tokloom/packing/fewest.py
+    - tokloom/packing/histogram.py
+    - tokloom/packing/mix.py
+    - tokloom/packing/plan.py
+    - tokloom/packing/programme.py
+    - tokloom/packing/strategies.py
     - tokloom/pipeline/pack.py
-    - tokloom/pipeline/run.py
-    - tokloom/runner
-    - tokloom/store
-    - tokloom/text
-    - tokloom/vision
+    - tokloom/store/arrays.py
+    - tokloom/store/ledger.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/store/tables.py
+    - tokloom/text/template.py
+    - tokloom/text/tokenizer.py
+    - tokloom/vision/codebook.py
+    - tokloom/vision/encoding.py
+    - tokloom/vision/geometry.py
+    - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
     - intermediate/encode
     - intermediate/vbpe
     params:
-    - batch_size
     - seed
+    - batch_size
     - sample.max_rejected
     - pack
     outs:
@@ -144,18 +239,37 @@ stages:
     cmd: python -m stages.export
     deps:
     - stages/export.py
-    - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/dataset
-    - tokloom/export
-    - tokloom/files
-    - tokloom/packing
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
+    - tokloom/dataset/examples.py
+    - tokloom/dataset/layout.py
+    - tokloom/dataset/mixing.py
+    - tokloom/dataset/rows.py
+    - tokloom/dataset/stores.py
+    - tokloom/dataset/vocabulary.py
+    - tokloom/export/being_vl.py
+    - tokloom/export/documents.py
+    - tokloom/export/streams.py
+    - tokloom/export/tables.py
+    - tokloom/export/tensors.py
+    - tokloom/files/columnar.py
+    - tokloom/files/images.py
+    - tokloom/files/places.py
+    - tokloom/files/streams.py
+    - tokloom/packing/mix.py
     - tokloom/pipeline/export.py
-    - tokloom/pipeline/run.py
-    - tokloom/runner
-    - tokloom/store
-    - tokloom/text
-    - tokloom/vision
+    - tokloom/store/arrays.py
+    - tokloom/store/ledger.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/store/tables.py
+    - tokloom/text/template.py
+    - tokloom/text/tokenizer.py
+    - tokloom/vision/codebook.py
+    - tokloom/vision/encoding.py
+    - tokloom/vision/geometry.py
+    - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
     - intermediate/encode
@@ -179,18 +293,49 @@ stages:
     deps:
     - stages/report.py
     - tokloom/__init__.py
-    - tokloom/core
-    - tokloom/dataset
-    - tokloom/files
-    - tokloom/packing
+    - tokloom/core/settings.py
+    - tokloom/core/wording.py
+    - tokloom/dataset/examples.py
+    - tokloom/dataset/layout.py
+    - tokloom/dataset/rows.py
+    - tokloom/dataset/stores.py
+    - tokloom/dataset/vocabulary.py
+    - tokloom/files/columnar.py
+    - tokloom/files/images.py
+    - tokloom/files/places.py
+    - tokloom/files/streams.py
+    - tokloom/packing/fewest.py
+    - tokloom/packing/histogram.py
+    - tokloom/packing/plan.py
+    - tokloom/packing/programme.py
+    - tokloom/packing/strategies.py
     - tokloom/pipeline/report.py
-    - tokloom/pipeline/run.py
-    - tokloom/report
-    - tokloom/runner
-    - tokloom/store
-    - tokloom/text
-    - tokloom/vbpe
-    - tokloom/vision
+    - tokloom/report/account.py
+    - tokloom/report/charts.py
+    - tokloom/report/gallery.py
+    - tokloom/report/metrics.py
+    - tokloom/report/padding.py
+    - tokloom/report/page.css
+    - tokloom/report/page.html
+    - tokloom/report/page.py
+    - tokloom/report/plots.py
+    - tokloom/report/tokens.py
+    - tokloom/store/arrays.py
+    - tokloom/store/ledger.py
+    - tokloom/store/manifest.py
+    - tokloom/store/record.py
+    - tokloom/store/store.py
+    - tokloom/store/tables.py
+    - tokloom/text/template.py
+    - tokloom/text/tokenizer.py
+    - tokloom/vbpe/being_file.py
+    - tokloom/vbpe/kernels.py
+    - tokloom/vbpe/learn.py
+    - tokloom/vbpe/model.py
+    - tokloom/vision/codebook.py
+    - tokloom/vision/encoding.py
+    - tokloom/vision/geometry.py
+    - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
     - intermediate/encode
@@ -203,10 +348,10 @@ stages:
     - text_max_len
     - image_max_len
     - batch_size
+    - save_tensors
     - sample
     - tokenise
     - encode
-    - save_tensors
     - vbpe
     - pack
     - export

@@ -1,63 +1,63 @@
 data: data/demo              # the folder DVC tracks; every input lies under it
 source: captions.jsonl       # a file, folder or glob in it, or auto; or a list of them
 sample_size: 50              # records, or all
-seed: 42                     # decides the sample, the splits and a fitted codebook
+seed: 42                     # decides every random choice
 text_max_len: 128            # text tokens kept for each record, from its start; null keeps all
-image_max_len: 256           # positions for each image, resized to fit; null is the model's own size
-batch_size: 2                # rows in a batch, for a frozen encoder and for the decoder
-save_tensors: true           # also write text_input_ids.npy and img_tokens.npy, dense
+image_max_len: 256           # positions for each image, resized to fit; null is the model's size
+batch_size: 2                # rows in an encoder's or decoder's batch
+save_tensors: true           # also write ids and images as dense .npy files
 
 sample:
   val_share: 0.0             # both 0: the source's own splits, else all train
   test_share: 0.0
   dedup: false               # keep only the first of exact duplicates
   max_rejected: 0.05         # share of bad records above which the run fails
-  own_splits: replace        # with a share set, the source's val and test: replace | keep
+  own_splits: replace        # with a share set, the source's val and test: keep | replace
 
 tokenise:
   tokenizer: HuggingFaceTB/SmolVLM-256M-Instruct # a hub name, NAME@REVISION, or a folder in models/
   prefix: ""                 # put before each caption or document
   eos_token: null            # null is the tokenizer's own
   chat_template: null        # a file in models/; null is the model's own
-  train_on: assistant        # assistant | last | all
-  trust_remote_code: false   # let a tokenizer, or your module:function, run its code
+  train_on: assistant        # all | assistant | last
+  trust_remote_code: false   # run a tokenizer's code, or your module:function
 
 encode:
-  encoder: patches           # patches | pixels | features | codes
+  encoder: patches           # codes | features | patches | pixels
   model: null                # a hub name, NAME@REVISION, or a folder in models/
   device: auto               # auto | cpu | cuda | mps
-  dtype: float32             # float32 | float16 | bfloat16, for a frozen model
+  dtype: float32             # for a frozen model: bfloat16 | float16 | float32
   lazy: false                # store only sizes, and read each image while loading
   codebook: null             # a saved one in models/; null fits one
   codebook_size: 8192
 
 vbpe:
   num_merges: 0
-  method: spatial            # spatial | being
+  method: spatial            # being | spatial
   merges: null               # saved ones in models/; null learns them
 
 pack:
-  strategy: best             # pad | fixed | greedy | binpack | balanced | best | concat
+  strategy: best             # balanced | best | binpack | concat | fixed | greedy | pad
   max_len: 2048              # tokens in a row
   max_images: null           # images in a row
-  overflow: drop             # an example longer than a row: drop | split
+  overflow: drop             # for an example longer than a row: drop | split
   append_eos: true           # after a whole document or caption
   mix: []                    # each source's share of the training tokens
-  image_start: null          # markers round codes; null finds or appends them
+  image_start: null          # markers around codes; null finds or appends them
   image_end: null
   separator: null
   vocab_pad: null            # the first code's id; null follows the tokenizer
   vocab_end: null            # the first merge's id; null follows the codes
 
 export:
-  formats: []                # parquet | arrow | bin | llmc | megatron | being_vl
-  compression: none          # none | gzip | snappy | zstd, for parquet; arrow has zstd
+  formats: []                # arrow | being_vl | bin | llmc | megatron | parquet
+  compression: none          # for parquet (arrow has only zstd): gzip | none | snappy | zstd
   chunk_size: 10000          # rows in a parquet or arrow file
-  mode: sft                  # being_vl: pt (the first exchange) | sft (all)
+  mode: sft                  # being_vl: the first exchange, or all: pt | sft
   name: dataset              # being_vl: the NAME of NAME_base.jsonl
   max_dense_gb: 4.0          # save_tensors refuses larger arrays
 
-runtime:                     # these never change a byte, so no working stage lists them
+runtime:                     # these never change a result
   workers: auto
   max_memory_gb: 4.0
   scheduler: null            # a Dask scheduler's address, or local

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tokloom import UserError
-from tokloom.core.config import build_settings, parse_change, read_config
+from tokloom.core.config import build_settings, parse_change, read_config, read_text
 from tokloom.core.settings import Settings
 
 
@@ -14,14 +14,19 @@ def changed(*changes):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("text_max_len=-1", ["text_max_len", "from 1 up or null", "-1"]),
+        ("text_max_len=-1", ["text_max_len", ">= 1", "-1"]),
         ("txt_max_len=64", ["txt_max_len", "did you mean text_max_len?"]),
         ("max_len=64", ["did you mean pack.max_len?"]),
         ("pack.strategy=bets", ["pack.strategy", "did you mean best?"]),
-        ("sample.val_share=10", ["sample.val_share", "from 0 to 1"]),
+        ("sample.val_share=10", ["sample.val_share", "<= 1.0", "10"]),
         ("sample.val_share=.nan", ["sample.val_share"]),
-        ("sample_size=true", ["sample_size"]),
-        ("batch_size=2.5", ["batch_size", "a whole number"]),
+        ("sample_size=true", ["sample_size", "or all"]),
+        ("source=[{fields: {txt: a}}]", ["source[0].fields.txt", "did you mean text?"]),
+        ("source=[a, {documents: lin}]", ["source[1].documents", "did you mean line?"]),
+        ("pack={1: 2}", ["pack: unknown key"]),
+        ("pack=&a {x: *a}", ["pack.x: unknown key"]),
+        ("pack.strategy=\udcff", ["not valid UTF-8"]),
+        ("batch_size=2.5", ["batch_size", "`int`", "2.5"]),
         ("export.formats=bin", ["export.formats", "a list"]),
         ("export.formats=[parqet]", ["export.formats[0]", "did you mean parquet?"]),
         ("source=[{path: a, imgs: false}]", ["source[0].imgs", "did you mean images?"]),
@@ -31,7 +36,7 @@ def changed(*changes):
         ("seed", ["KEY=VALUE"]),
     ],
 )
-def test_a_wrong_setting_is_refused_with_its_key_and_the_cure(change, words):
+def test_a_wrong_setting_is_refused_with_its_key_and_the_fix(change, words):
     with pytest.raises(UserError) as refusal:
         changed(change)
     assert all(word in str(refusal.value) for word in words), refusal.value
@@ -73,7 +78,7 @@ def test_a_config_file_reads_the_same_however_it_was_saved(tmp_path, text, encod
         ("c.yaml", "[" * 5000, "c.yaml"),
     ],
 )
-def test_a_broken_config_file_is_refused_with_its_place(tmp_path, name, text, words):
+def test_a_broken_config_file_is_refused_with_its_line(tmp_path, name, text, words):
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=words):
         read_config(tmp_path / name)
@@ -83,3 +88,15 @@ def test_a_preset_finds_its_source_in_other_data_and_shrinks_only_for_the_demo()
     own, demo = build_settings("vbpe", [{"data": "mine"}]), build_settings("vbpe")
     assert (own.source, own.encode.codebook_size, own.vbpe.num_merges) == ("auto", 8192, 8192)
     assert (demo.source, demo.encode.codebook_size, demo.vbpe.num_merges) == ("conversations.json", 256, 512)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Requête à traiter – €", "cp1252"), ("Запрос пользователя", "cp1251"), ("画像の説明です", "cp932")],
+)
+def test_a_guessed_encoding_is_named_in_a_warning(tmp_path, caplog, text, encoding):
+    (tmp_path / "a").write_text(text := f'seed: 7\ntokenise:\n  prefix: "{text}: "\n', "utf-8-sig")
+    assert read_text(tmp_path / "a") == text and not caplog.text
+    (tmp_path / "a").write_text(text, encoding)
+    assert read_text(tmp_path / "a") == text
+    assert encoding.removeprefix("cp") in caplog.text.partition("read as")[2]

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import grimp
@@ -7,9 +8,10 @@ import yaml
 
 from tests.runs import ROOT
 from tokloom.core.config import build_settings, read_config
-from tokloom.core.settings import PRESETS, Settings
+from tokloom.core.settings import PRESETS, SHAPING, Settings
 from tokloom.project.ignores import DVCIGNORE, gitignore_lines
 from tokloom.project.templates import params_yaml, project_files
+from tokloom.runner.fingerprints import PLUMBING
 
 STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
 
@@ -45,15 +47,44 @@ def test_written_parameters_read_back_the_same(tmp_path, preset):
 def imports():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT)
-        return grimp.build_graph("tokloom", "stages", cache_dir=None)
+        graph = grimp.build_graph("tokloom", "stages", cache_dir=None)
+    for package, modules in PLUMBING.items():
+        for module in modules:
+            graph.remove_module(f"tokloom.{package}.{module}")
+    graph.remove_module("tokloom")
+    return graph
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_stages_deps_are_the_code_that_it_imports(imports, stage):
-    modules = imports.find_upstream_modules(f"stages.{stage}")
+def test_a_stages_deps_are_the_code_that_it_imports_without_the_plumbing(imports, stage):
+    modules = imports.find_upstream_modules(f"stages.{stage}") | {
+        "tokloom.store.store",
+        "tokloom.core.wording",
+    }
+    modules |= imports.find_upstream_modules("tokloom.store.store")
     files = {Path(*module.split(".")).with_suffix(".py") for module in modules}
     files = {file for file in files if (ROOT / file).is_file()}
-    deps = {Path(dep) for dep in STAGES[stage]["deps"] if dep.startswith("tokloom/")}
-    assert all(any(file.is_relative_to(dep) for dep in deps) for file in files)
-    unused = {dep for dep in deps if not any(file.is_relative_to(dep) for file in files)}
-    assert unused <= {Path("tokloom/__init__.py"), Path("tokloom/demo_texts")}
+    deps = {Path(dep) for dep in STAGES[stage]["deps"] if re.fullmatch(r"tokloom/.*(?<!__init__)\.py", dep)}
+    assert deps - {Path("tokloom/core/settings.py")} == files
+
+
+def test_package_data_is_a_dependency_of_its_stage():
+    data = [path for path in (ROOT / "tokloom").glob("*/*") if path.suffix in (".html", ".css", ".js")]
+    assert data and {path.relative_to(ROOT).as_posix() for path in data} <= set(STAGES["report"]["deps"])
+    assert "tokloom/demo_texts" in STAGES["demo"]["deps"]
+
+
+def test_each_stage_lists_the_parameters_that_it_was_released_with():
+    shaping = "sample_size seed text_max_len image_max_len batch_size sample tokenise encode"
+    released = {
+        "sample": "source sample_size seed sample",
+        "tokenise": "text_max_len tokenise",
+        "encode": "image_max_len batch_size seed encode",
+        "vbpe": "seed vbpe",
+        "pack": "batch_size seed sample.max_rejected pack",
+        "export": f"{shaping} save_tensors export",
+        "report": f"source {shaping} save_tensors vbpe pack export",
+    }
+    assert " ".join(SHAPING) == shaping
+    for stage, keys in released.items():
+        assert sorted(STAGES[stage]["params"]) == sorted(keys.split())

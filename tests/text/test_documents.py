@@ -182,3 +182,11 @@ def test_the_users_function_is_a_tokenizer_and_an_edit_to_it_is_seen(tmp_path):
             99 + shift,
             0,
         ]
+
+
+@pytest.mark.parametrize(
+    ("name", "token"), [(GPT2, "Ġthe"), (SMOLLM2, "<|im_end|>"), (BERT, "##ing"), (T5, "▁the")]
+)
+def test_a_named_eos_has_the_official_id(name, token):
+    tokenizer = resolve(TokeniseSettings(tokenizer=name, eos_token=token)).tokenizer
+    assert tokenizer.eos_id == official(name).convert_tokens_to_ids(token)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tokloom.core.settings import PRESETS, Settings
+from tokloom.files.storage import data_and_source as data_and_source
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -30,37 +31,23 @@ amount = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
 
 
 def add_settings(parser: argparse.ArgumentParser, *, config: bool = True) -> None:
-    parser.add_argument(
-        "--preset", default="captions", choices=list(PRESETS), help="a whole set of parameters"
-    )
+    add = parser.add_argument
+    add("--preset", default="captions", choices=list(PRESETS), help="a whole set of parameters")
     if config:
-        parser.add_argument(
-            "--config", type=Path, metavar="FILE", help="YAML or JSON with the keys of params.yaml"
-        )
-    parser.add_argument(
-        "-S",
-        "--set-param",
-        action="append",
-        default=[],
-        dest="changes",
-        metavar="KEY=VALUE",
-        help="set one parameter",
-    )
+        add("--config", type=Path, metavar="FILE", help="YAML or JSON with the keys of params.yaml")
+    add("-S", "--set-param", action="append", dest="changes", metavar="KEY=VALUE", help="set one parameter")
+    parser.set_defaults(changes=[])
+
+
+def layers_from(arguments: argparse.Namespace, *changes: str) -> list[dict[str, Any]]:
+    """The config file, then -S, then `changes` from other flags."""
+    from tokloom.core.config import parse_change, read_config
+
+    config = [read_config(arguments.config)] if getattr(arguments, "config", None) else []
+    return [*config, *map(parse_change, [*arguments.changes, *changes])]
 
 
 def settings_from(arguments: argparse.Namespace, *changes: str) -> Settings:
-    """The preset, then the config file, then -S, then `changes` from other flags."""
-    from tokloom.core.config import build_settings, parse_change, read_config
+    from tokloom.core.config import build_settings
 
-    config = [read_config(arguments.config)] if getattr(arguments, "config", None) else []
-    return build_settings(arguments.preset, [*config, *map(parse_change, [*arguments.changes, *changes])])
-
-
-def data_and_source(path: Path) -> tuple[Path, str]:
-    """A file or folder as `data` and `source`."""
-    if path.is_dir():
-        return path, "auto"
-    # COCO keeps its photos beside the folder of annotations, not in it.
-    if path.parent.name.lower() == "annotations":
-        return path.parent.parent, f"{path.parent.name}/{path.name}"
-    return path.parent, path.name
+    return build_settings(arguments.preset, layers_from(arguments, *changes))

@@ -11,15 +11,10 @@ from tokloom.files import storage
 
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("clean", help="empty the work cache; results are untouched")
-    parser.add_argument(
-        "folder",
-        nargs="?",
-        metavar="DIR",
-        help="a work cache, or the OUT of `tokloom tokenise` (default: this project's)",
-    )
-    parser.add_argument(
-        "--tokenizers", action="store_true", help="also forget the tokenizers fetched from the hub"
-    )
+    add = parser.add_argument
+    folder = "a work cache, or the OUT of `tokloom tokenise` (default: this project's)"
+    add("folder", nargs="?", metavar="DIR", help=folder)
+    add("--tokenizers", action="store_true", help="also forget the tokenizers fetched from the hub")
     parser.set_defaults(run=run)
 
 

@@ -1,1 +1,1 @@
-"""What everything stands on: settings, config files, errors and the terminal."""
+"""What every other package uses: settings, config files, errors and the terminal."""

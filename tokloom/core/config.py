@@ -1,9 +1,13 @@
-"""Settings from a preset, a file and KEY=VALUE changes, each refused with its key if it is wrong."""
+"""Builds Settings from a preset, a YAML or JSON file and KEY=VALUE changes.
+
+msgspec checks the types and limits; this module adds the key and the nearest valid name to its message.
+"""
 
 import difflib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +16,33 @@ import yaml
 from msgspec import inspect as types
 
 from tokloom.core.dvc_file import used_names
-from tokloom.core.errors import UserError, nearest
+from tokloom.core.errors import UserError
 from tokloom.core.rules import check_together
 from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Settings
+from tokloom.core.terminal import log
+from tokloom.core.wording import nearest
+
+
+def _options(kind: types.Type) -> tuple[types.Type, ...]:
+    return kind.types if isinstance(kind, types.UnionType) else (kind,)
+
+
+def _typed_keys(section: types.Type, prefix: str = "") -> Iterator[tuple[str, types.Type]]:
+    for option in _options(section):
+        for field in option.fields if isinstance(option, types.StructType) else ():
+            yield prefix + field.name, field.type
+            yield from _typed_keys(field.type, f"{prefix}{field.name}.")
+
+
+_TYPES = dict(_typed_keys(types.type_info(Settings)))  # by dotted key
+
+
+def choices(key: str) -> list[str]:
+    """The words that a parameter's type allows, such as the strategies of `pack.strategy`."""
+    kind = _TYPES.get(key, types.AnyType())
+    options = _options(kind.item_type if isinstance(kind, types.VarTupleType) else kind)
+    literals = [option for option in options if isinstance(option, types.LiteralType)]
+    return [str(word) for literal in literals for word in literal.values]
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,7 +62,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
     if twice := [name for name in names if names.count(name) > 1]:
         raise yaml.MarkedYAMLError(problem=f"{twice[0]} is set twice")
@@ -42,15 +70,19 @@ def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
-    """A small file that a person saved: UTF-8, UTF-16 with its mark, or Windows-1252."""
+    """A config or template file: UTF-8, or else in the encoding that chardet guesses."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}; check the path") from error
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    with suppress(UnicodeDecodeError):
+        return raw.decode("utf-8-sig")
+    import chardet
+
+    # Given only a few words, chardet would otherwise take Windows text for a DOS or Mac code page.
+    encoding = chardet.detect(raw, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"] or "utf-8"
+    log.warning(f"{path}: not UTF-8, so it is read as {encoding}; if that is wrong, save it as UTF-8")
+    return raw.decode(encoding, errors="replace")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -61,34 +93,35 @@ def read_config(path: Path) -> dict[str, Any]:
             values = _without_users_keys(values, path.with_name("dvc.yaml"))
         if not values:
             raise UserError("holds none of tokloom's parameters; write some, such as `data: FOLDER`")
-        return dict(_checked(values, types.type_info(Settings), ""))
+        values = dict(_without_empty_sections(values))
+        _convert(values)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    return values
 
 
 def _without_users_keys(values: dict[str, Any], pipeline: Path) -> dict[str, Any]:
     """A key is the user's if a stage reads it, or if it looks like none of tokloom's."""
     known = Settings.__struct_fields__
-    suspects = {
-        name: meant for name in values if name not in known and (meant := _resembles(name, values[name]))
-    }
-    for name in sorted(suspects.keys() - used_names(read_mapping(pipeline)), key=str) if suspects else ():
-        raise UserError(
-            f"{name}: unknown key; did you mean {suspects[name]}? If it is your own, list it in the `params` "
-            "of your stage in dvc.yaml"
-        )
+    for name, value in values.items():
+        meant = name not in known and _resembles(name, value)
+        if meant and name not in used_names(read_mapping(pipeline)):
+            raise UserError(
+                f"{name}: unknown key; did you mean {meant}? If it is your own, list it in the `params` "
+                "of your stage in dvc.yaml"
+            )
     return {name: value for name, value in values.items() if name in known}
 
 
 def _resembles(name: object, value: Any) -> str | None:
     """The key that a top-level one may be meant for: misspelt, or outside its section."""
-    keys, word = _keys(types.type_info(Settings)), str(name).lower().replace("-", "_")
+    word = str(name).lower().replace("-", "_")
     if not isinstance(value, dict):
-        inner = [key for key in keys if "." in key and (word == key or key.endswith(f".{word}"))]
+        inner = [key for key in _TYPES if "." in key and (word == key or key.endswith(f".{word}"))]
         if inner and word not in Settings.__struct_fields__:
             return inner[0]
     for key in difflib.get_close_matches(word, Settings.__struct_fields__, cutoff=0.6):
-        same_keys = isinstance(value, dict) and value and all(f"{key}.{inner}" in keys for inner in value)
+        same_keys = isinstance(value, dict) and value and all(f"{key}.{inner}" in _TYPES for inner in value)
         if same_keys or difflib.SequenceMatcher(a=word, b=key).ratio() >= 0.75:
             return key
     return None
@@ -100,14 +133,14 @@ def read_mapping(path: Path) -> dict[str, Any]:
     try:
         try:
             # JSON is nearly YAML, but for its tabs and surrogate pairs.
-            values = json.loads(text, object_pairs_hook=_each_once)
+            values = json.loads(text, object_pairs_hook=_without_repeats)
         except ValueError:
             values = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         odd = re.search(r"^ *\t|:\xa0", text, re.MULTILINE) and not text.lstrip().startswith("{")
-        cure = "; indent and part with plain spaces, not tabs or no-break spaces" if odd else ""
-        raise UserError(f"{path}{line}: not valid YAML or JSON: {error.problem}{cure}") from error
+        advice = "; indent and separate with plain spaces, not tabs or no-break spaces" if odd else ""
+        raise UserError(f"{path}{line}: not valid YAML or JSON: {error.problem}{advice}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{path}: not a YAML or JSON file; save it as UTF-8 text") from error
     if not isinstance(values, dict | None):
@@ -124,9 +157,9 @@ def parse_change(change: str) -> dict[str, Any]:
         value = yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError):
         value = text
-    kind = _keys(types.type_info(Settings)).get(key.strip())
+    kind = _TYPES.get(key.strip())
     if kind and all(isinstance(option, types.StrType | types.NoneType) for option in _options(kind)):
-        # `Query: ` is not a mapping and `007` is not a number where only text can stand.
+        # `Query: ` is not a mapping and `007` is not a number where only text is valid.
         value = value if text == "null" or (text[:1] in ("'", '"') and isinstance(value, str)) else text
     for name in reversed(key.strip().split(".")):
         value = {name: value}
@@ -140,8 +173,7 @@ def build_settings(preset: str = "captions", layers: Iterable[Mapping[str, Any]]
     given = _merged(*layers)
     # A preset names a file of the demo; in other data the source has to be found.
     by_data = DEMO_PRESETS.get(preset, {}) if given.get("data", DEMO) == DEMO else {"source": "auto"}
-    values = _checked(_merged(PRESETS[preset], by_data, given), types.type_info(Settings), "")
-    settings = msgspec.convert(values, Settings)
+    settings = _convert(_without_empty_sections(_merged(PRESETS[preset], by_data, given)))
     check_together(settings)
     return settings
 
@@ -157,81 +189,44 @@ def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _options(kind: types.Type) -> tuple[types.Type, ...]:
-    return kind.types if isinstance(kind, types.UnionType) else (kind,)
+def _convert(values: dict[str, Any]) -> Settings:
+    try:
+        return msgspec.convert(values, Settings)
+    except msgspec.ValidationError as error:
+        raise UserError(_explain(str(error), values)) from None
+    except UnicodeEncodeError as error:
+        raise UserError(f"{error.object}: not valid UTF-8; type it again") from None
 
 
-def _keys(section: types.Type, prefix: str = "") -> dict[str, types.Type]:
-    """Every dotted key below a section, with its type."""
-    found = {}
-    for option in _options(section):
-        for field in option.fields if isinstance(option, types.StructType) else ():
-            found[prefix + field.name] = field.type
-            found |= _keys(field.type, f"{prefix}{field.name}.")
-    return found
+def _without_empty_sections(value: Any, key: str = "") -> Any:
+    """A section whose keys are all commented out reads as null, which is to mean no change."""
+    if isinstance(value, dict) and (not key or key in _TYPES):
+        return {name: _without_empty_sections(value[name], f"{key}.{name}".lstrip(".")) for name in value}
+    if isinstance(value, list):
+        return [_without_empty_sections(item, key) if isinstance(item, dict) else item for item in value]
+    return {} if value is None and isinstance(_TYPES.get(key), types.StructType) else value
 
 
-def _checked(value: Any, kind: types.Type, key: str) -> Any:
-    """The value if it fits its type. msgspec would refuse the same, but in the words of its own model."""
-    for option in _options(kind):
-        # A section whose keys are all commented out reads as null.
-        if isinstance(option, types.StructType) and (
-            isinstance(value, dict) or (value is None and option is kind)
-        ):
-            fields = {field.name: field.type for field in option.fields}
-            prefix = f"{key}." if key else ""
-            for name in value or {}:
-                if name not in fields:
-                    raise UserError(f"{prefix}{name}: unknown key; {_meant(name, fields)}")
-            return {name: _checked(item, fields[name], prefix + name) for name, item in (value or {}).items()}
-        if isinstance(option, types.VarTupleType) and isinstance(value, list | tuple):
-            return [_checked(item, option.item_type, f"{key}[{at}]") for at, item in enumerate(value)]
-        if _fits(value, option):
-            return value
-    wanted = " or ".join(_wording(option) for option in _options(kind))
-    literals = [option for option in _options(kind) if isinstance(option, types.LiteralType)]
-    hint = nearest(value, (str(word) for literal in literals for word in literal.values))
-    shown = "a mapping" if isinstance(value, dict) else json.dumps(value, default=str, ensure_ascii=False)
-    raise UserError(f"{key}: expected {wanted}, not {shown}" + (f"; {hint}" if hint.endswith("?") else ""))
-
-
-def _meant(name: object, beside: Iterable[str]) -> str:
-    """A key may be misspelt, or stand in the wrong section."""
-    elsewhere = [key for key in _keys(types.type_info(Settings)) if f".{key}".endswith(f".{name}")]
-    return f"did you mean {elsewhere[0]}?" if elsewhere else nearest(name, beside)
-
-
-def _fits(value: Any, kind: types.Type) -> bool:
-    match kind:
-        case types.IntType() | types.FloatType():
-            right = type(value) is int or (type(value) is float and isinstance(kind, types.FloatType))
-            return bool(
-                right and (value > kind.gt if kind.ge is None else value >= kind.ge) and value <= kind.le
-            )
-        case types.StrType():
-            long_enough = isinstance(value, str) and len(value) >= (kind.min_length or 0)
-            return long_enough and bool(re.match(kind.pattern or "", value))
-        case types.LiteralType():
-            return value in kind.values
-        case types.BoolType():
-            return isinstance(value, bool)
-    return value is None and isinstance(kind, types.NoneType)
-
-
-def _wording(kind: types.Type) -> str:
-    match kind:
-        case types.IntType() | types.FloatType():
-            noun = "a whole number" if isinstance(kind, types.IntType) else "a number"
-            top = f" to {kind.le:g}" if kind.le and kind.le < 1e9 else " up"
-            return f"{noun} above {kind.gt}" if kind.ge is None else f"{noun} from {kind.ge}{top}"
-        case types.StrType():
-            return "a name of letters, digits, dots and dashes" if kind.pattern else "text"
-        case types.LiteralType():
-            return " | ".join(map(str, kind.values))
-        case types.BoolType():
-            return "true or false"
-        case types.VarTupleType():
-            return "a list such as [a, b]"
-        case types.StructType():
-            return f"keys from {', '.join(field.name for field in kind.fields)}"
-    return "null"
+def _explain(message: str, values: Any) -> str:
+    """msgspec's message with the key first, then the wrong value and the nearest valid name."""
+    problem, _, location = message.partition(" - at ")
+    path = location.partition("$")[2].strip(".`")  # such as source[0].images
+    key = re.sub(r"\[\d+\]", "", path)
+    if problem.startswith("Object contains unknown field"):
+        name = problem.partition("`")[2][:-1]
+        siblings = [other.rpartition(".")[2] for other in _TYPES if other.rpartition(".")[0] == key]
+        elsewhere = [other for other in _TYPES if f".{other}".endswith(f".{name}")]
+        hint = f"did you mean {elsewhere[0]}?" if elsewhere else nearest(name, siblings)
+        return f"{path}{'.' if path else ''}{name}: unknown key; {hint}"
+    if location.startswith("`key`"):
+        return f"{path or 'the top level'}: unknown key; every key is a name, not a number or a boolean"
+    for name, index in re.findall(r"(\w+)|\[(\d+)\]", path):
+        values = values[name or int(index)]
+    shown = "a mapping" if isinstance(values, dict) else json.dumps(values, default=str, ensure_ascii=False)
+    expected = problem.partition(", got")[0].replace("`array`", "a list such as [a, b]")
+    expected = "a valid choice" if problem.startswith("Invalid enum") else expected.removeprefix("Expected ")
+    words = choices(key)
+    hint = f"; {nearest(values, words)}" if words else ""
+    if len(words) == 1 and not hint.endswith("?"):
+        hint = f"; give a whole number from 1 up, or {words[0]}"
+    return f"{path}: expected {expected}, not {shown}{hint}"

@@ -14,7 +14,7 @@ def listed_keys(stage: Any) -> Iterator[str]:
 
 
 def used_names(document: Mapping[str, Any]) -> set[str]:
-    """The top-level keys that any stage lists, or that stand in a `${...}`."""
+    """The top-level keys that any stage lists, or that appear in a `${...}`."""
     listed = {key.partition(".")[0] for stage in stages_of(document).values() for key in listed_keys(stage)}
     return listed | set(re.findall(r"\$\{\s*([^\s.\[}]+)", str(document)))
 

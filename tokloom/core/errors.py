@@ -1,12 +1,12 @@
 """The failures that end in one message instead of a traceback."""
 
-import difflib
 import importlib
 import json
-from collections.abc import Iterable
 from types import ModuleType
 
 from tokloom import __version__
+from tokloom.core.wording import first_line as first_line
+from tokloom.core.wording import nearest as nearest
 
 
 class TokloomError(Exception):
@@ -16,7 +16,7 @@ class TokloomError(Exception):
 
 
 class UserError(TokloomError, ValueError):
-    """The user's mistake. The message names the file, line or key, and the cure."""
+    """The user's mistake. The message names the file, line or key, and the fix."""
 
     exit_status = 2
 
@@ -31,19 +31,6 @@ class RecordError(Exception):
     A reason reads `kind` or `kind: detail`; summaries group by the kind. It is stored, so it holds no
     absolute path or memory address.
     """
-
-
-def nearest(word: object, choices: Iterable[str]) -> str:
-    """The end of a message about a wrong name: the closest valid one, else all of them."""
-    names = list(choices)
-    close = difflib.get_close_matches(str(word).lower(), names, n=1)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
-
-
-def first_line(error: BaseException) -> str:
-    """The gist of another library's error."""
-    lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Settings that are each valid, but cannot hold at once or would have no effect. Both are refused."""
+"""Refuses settings that are each valid, but conflict with one another or would have no effect."""
 
 from operator import attrgetter
 
@@ -45,37 +45,24 @@ def _check_effects(settings: Settings) -> None:
 def _check_conflicts(settings: Settings) -> None:
     sample, encode, vbpe, pack = settings.sample, settings.encode, settings.vbpe, settings.pack
     codes = encode.encoder == "codes"
-    rules = [
-        (not settings.sources, "source: the list is empty; name a file, a folder or auto"),
-        (
-            sample.val_share + sample.test_share >= 1,
-            "sample.val_share and sample.test_share leave nothing to train on; keep their sum below 1",
-        ),
-        (
-            encode.encoder in ("pixels", "features") and not encode.model,
-            f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches",
-        ),
-        (
-            encode.lazy and encode.encoder in ("features", "codes"),
-            f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false",
-        ),
-        (
-            encode.codebook and (encode.model or not codes),
-            "encode.codebook: it serves only encode.encoder: codes without an encode.model; set it to null",
-        ),
-        (
-            (vbpe.num_merges or vbpe.merges) and not codes,
-            "vbpe: merges are made of codes; set encode.encoder: codes, or vbpe.num_merges: 0",
-        ),
-        (
-            "being_vl" in settings.export.formats and not codes,
-            "export.formats: being_vl holds codes; set encode.encoder: codes",
-        ),
-        (
-            pack.mix and (len(pack.mix) != len(settings.sources) or not sum(pack.mix)),
-            f"pack.mix: give one share for each entry of `source` ({len(settings.sources)}), not all 0",
-        ),
-    ]
-    for broken, message in rules:
-        if broken:
-            raise UserError(message)
+    if not settings.sources:
+        raise UserError("source: the list is empty; name a file, a folder or auto")
+    if sample.val_share + sample.test_share >= 1:
+        raise UserError(
+            "sample.val_share and sample.test_share leave nothing to train on; keep their sum below 1"
+        )
+    if encode.encoder in ("pixels", "features") and not encode.model:
+        raise UserError(f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches")
+    if encode.lazy and encode.encoder in ("features", "codes"):
+        raise UserError(f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false")
+    if encode.codebook and (encode.model or not codes):
+        raise UserError(
+            "encode.codebook: it serves only encode.encoder: codes without an encode.model; set it to null"
+        )
+    if (vbpe.num_merges or vbpe.merges) and not codes:
+        raise UserError("vbpe: merges are made of codes; set encode.encoder: codes, or vbpe.num_merges: 0")
+    if "being_vl" in settings.export.formats and not codes:
+        raise UserError("export.formats: being_vl holds codes; set encode.encoder: codes")
+    if pack.mix and (len(pack.mix) != len(settings.sources) or not sum(pack.mix)):
+        sources = len(settings.sources)
+        raise UserError(f"pack.mix: give one share for each entry of `source` ({sources}), not all 0")

@@ -1,14 +1,23 @@
-"""Every parameter with its type and default, and the presets."""
+"""Every parameter, declared once, and the presets.
 
-from typing import Annotated, Any, Literal
+A field gives a parameter's type, limits and default. Its `About` gives its comment in params.yaml and the
+stages that read it, from which dvc.yaml's `params` follow. Add a field at the end of its struct, and a row
+to docs/parameters.md.
+"""
 
-from msgspec import Meta, Struct, field
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple, get_args
+
+from msgspec import Meta, Struct, structs
 
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Gigabytes = Annotated[float, Meta(gt=0, le=1e9)]
+Weight = Annotated[float, Meta(ge=0, le=1e9)]
+Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1)]
+FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 
 Documents = Literal["auto", "file", "line", "paragraph", "separator"]
 Strategy = Literal["pad", "fixed", "greedy", "binpack", "balanced", "best", "concat"]
@@ -18,17 +27,12 @@ ExportFormat = Literal["parquet", "arrow", "bin", "llmc", "megatron", "being_vl"
 Compression = Literal["none", "gzip", "snappy", "zstd"]
 
 DEMO = "data/demo"
-# The keys that decide the ids and the images, before any packing.
-SHAPING = (
-    "sample_size",
-    "seed",
-    "text_max_len",
-    "image_max_len",
-    "batch_size",
-    "sample",
-    "tokenise",
-    "encode",
-)
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class About(NamedTuple):
+    comment: str = ""
+    stages: str = ""  # separated by spaces; the stages that read a section read all of its keys
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -53,97 +57,125 @@ class SourceSettings(Section, frozen=True):
     name: Name | None = None
     format: Name | None = None
     images: bool | Name = True  # true finds their folder, a string names it, false takes the text alone
-    fields: Fields = field(default_factory=Fields)
+    fields: Fields = Fields()
     documents: Documents = "auto"
     encoding: Name | None = None
 
 
 class SampleSettings(Section, frozen=True):
-    val_share: Share = 0.0
+    val_share: Annotated[Share, About("both 0: the source's own splits, else all train")] = 0.0
     test_share: Share = 0.0
-    dedup: bool = False
-    max_rejected: Share = 0.05
-    own_splits: OwnSplits = "replace"
+    dedup: Annotated[bool, About("keep only the first of exact duplicates")] = False
+    max_rejected: Annotated[Share, About("share of bad records above which the run fails", "pack")] = 0.05
+    own_splits: Annotated[OwnSplits, About("with a share set, the source's val and test")] = "replace"
 
 
 class TokeniseSettings(Section, frozen=True):
-    tokenizer: Name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    prefix: str = ""
-    eos_token: Name | None = None
-    chat_template: Name | None = None
+    tokenizer: Annotated[Name, About("a hub name, NAME@REVISION, or a folder in models/")] = SMOLVLM
+    prefix: Annotated[str, About("put before each caption or document")] = ""
+    eos_token: Annotated[Name | None, About("null is the tokenizer's own")] = None
+    chat_template: Annotated[Name | None, About("a file in models/; null is the model's own")] = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, About("run a tokenizer's code, or your module:function")] = False
 
 
 class EncodeSettings(Section, frozen=True):
     encoder: Literal["patches", "pixels", "features", "codes"] = "patches"
-    model: Name | None = None
+    model: Annotated[Name | None, About("a hub name, NAME@REVISION, or a folder in models/")] = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
-    lazy: bool = False
-    codebook: Name | None = None
+    dtype: Annotated[Literal["float32", "float16", "bfloat16"], About("for a frozen model")] = "float32"
+    lazy: Annotated[bool, About("store only sizes, and read each image while loading")] = False
+    codebook: Annotated[Name | None, About("a saved one in models/; null fits one")] = None
     codebook_size: Annotated[int, Meta(ge=2, le=65536)] = 8192
 
 
 class VbpeSettings(Section, frozen=True):
     num_merges: Natural = 0
     method: Literal["spatial", "being"] = "spatial"
-    merges: Name | None = None
+    merges: Annotated[Name | None, About("saved ones in models/; null learns them")] = None
 
 
 class PackSettings(Section, frozen=True):
     strategy: Strategy = "best"
-    max_len: Positive = 2048
-    max_images: Positive | None = None
-    overflow: Overflow = "drop"
-    append_eos: bool = True
-    mix: tuple[Annotated[float, Meta(ge=0, le=1e9)], ...] = ()
-    image_start: Name | None = None
+    max_len: Annotated[Positive, About("tokens in a row")] = 2048
+    max_images: Annotated[Positive | None, About("images in a row")] = None
+    overflow: Annotated[Overflow, About("for an example longer than a row")] = "drop"
+    append_eos: Annotated[bool, About("after a whole document or caption")] = True
+    mix: Annotated[tuple[Weight, ...], About("each source's share of the training tokens")] = ()
+    image_start: Annotated[Name | None, About("markers around codes; null finds or appends them")] = None
     image_end: Name | None = None
     separator: Name | None = None
-    vocab_pad: Natural | None = None
-    vocab_end: Natural | None = None
+    vocab_pad: Annotated[Natural | None, About("the first code's id; null follows the tokenizer")] = None
+    vocab_end: Annotated[Natural | None, About("the first merge's id; null follows the codes")] = None
 
 
 class ExportSettings(Section, frozen=True):
     formats: tuple[ExportFormat, ...] = ()
-    compression: Compression = "none"
-    chunk_size: Positive = 10_000
-    mode: Literal["pt", "sft"] = "sft"
-    name: Annotated[str, Meta(pattern=r"^\w[\w.-]*$")] = "dataset"
-    max_dense_gb: Gigabytes = 4.0
+    compression: Annotated[Compression, About("for parquet (arrow has only zstd)")] = "none"
+    chunk_size: Annotated[Positive, About("rows in a parquet or arrow file")] = 10_000
+    mode: Annotated[Literal["pt", "sft"], About("being_vl: the first exchange, or all")] = "sft"
+    name: Annotated[FileName, About("being_vl: the NAME of NAME_base.jsonl")] = "dataset"
+    max_dense_gb: Annotated[Gigabytes, About("save_tensors refuses larger arrays")] = 4.0
 
 
 class RuntimeSettings(Section, frozen=True):
     workers: Positive | Literal["auto"] = "auto"
     max_memory_gb: Gigabytes = 4.0
-    scheduler: Name | None = None
-    work_dir: Name | None = None
+    scheduler: Annotated[Name | None, About("a Dask scheduler's address, or local")] = None
+    work_dir: Annotated[Name | None, About("the work cache, a folder or a URL; null is .work")] = None
     work_max_gb: Gigabytes = 50.0
 
 
 class Settings(Section, frozen=True):
-    data: Name = DEMO
-    source: Name | SourceSettings | tuple[Name | SourceSettings, ...] = "captions.jsonl"
-    sample_size: Positive | Literal["all"] = 50
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 42
-    text_max_len: Positive | None = 128
-    image_max_len: Positive | None = 256
-    batch_size: Positive = 2
-    save_tensors: bool = True
-    sample: SampleSettings = field(default_factory=SampleSettings)
-    tokenise: TokeniseSettings = field(default_factory=TokeniseSettings)
-    encode: EncodeSettings = field(default_factory=EncodeSettings)
-    vbpe: VbpeSettings = field(default_factory=VbpeSettings)
-    pack: PackSettings = field(default_factory=PackSettings)
-    export: ExportSettings = field(default_factory=ExportSettings)
-    runtime: RuntimeSettings = field(default_factory=RuntimeSettings)
+    data: Annotated[Name, About("the folder DVC tracks; every input lies under it")] = DEMO
+    source: Annotated[
+        Name | SourceSettings | tuple[Name | SourceSettings, ...],
+        About("a file, folder or glob in it, or auto; or a list of them", "sample"),
+    ] = "captions.jsonl"
+    sample_size: Annotated[Positive | Literal["all"], About("records, or all", "sample")] = 50
+    seed: Annotated[Seed, About("decides every random choice", "sample encode vbpe pack")] = 42
+    text_max_len: Annotated[
+        Positive | None, About("text tokens kept for each record, from its start; null keeps all", "tokenise")
+    ] = 128
+    image_max_len: Annotated[
+        Positive | None,
+        About("positions for each image, resized to fit; null is the model's size", "encode"),
+    ] = 256
+    batch_size: Annotated[Positive, About("rows in an encoder's or decoder's batch", "encode pack")] = 2
+    save_tensors: Annotated[bool, About("also write ids and images as dense .npy files", "export")] = True
+    sample: Annotated[SampleSettings, About(stages="sample")] = SampleSettings()
+    tokenise: Annotated[TokeniseSettings, About(stages="tokenise")] = TokeniseSettings()
+    encode: Annotated[EncodeSettings, About(stages="encode")] = EncodeSettings()
+    vbpe: Annotated[VbpeSettings, About(stages="vbpe")] = VbpeSettings()
+    pack: Annotated[PackSettings, About(stages="pack")] = PackSettings()
+    export: Annotated[ExportSettings, About(stages="export")] = ExportSettings()
+    runtime: Annotated[RuntimeSettings, About("these never change a result")] = RuntimeSettings()
 
     @property
     def sources(self) -> list[SourceSettings]:
         given = self.source if isinstance(self.source, tuple) else (self.source,)
         return [SourceSettings(path=item) if isinstance(item, str) else item for item in given]
 
+
+def _declared(section: type[Section], prefix: str = "") -> Iterator[tuple[str, About]]:
+    for field in structs.fields(section):
+        abouts = [note for note in get_args(field.type) if isinstance(note, About)]
+        yield prefix + field.name, abouts[0] if abouts else About()
+        if isinstance(field.default, Section):
+            yield from _declared(type(field.default), f"{field.name}.")
+
+
+ABOUT = dict(_declared(Settings))  # by dotted key, in the order of params.yaml
+
+
+def read_by(*stages: str) -> list[str]:
+    """The keys that any of these stages reads. A section stands for all of its keys."""
+    keys = [key for key, about in ABOUT.items() if set(stages) & set(about.stages.split())]
+    return [key for key in keys if key.rpartition(".")[0] not in keys]
+
+
+# The keys that decide a source's ids and images, before any packing.
+SHAPING = tuple(key for key in read_by("sample", "tokenise", "encode") if key != "source")
 
 _WHOLE = {"sample_size": "all", "text_max_len": None, "save_tensors": False}
 
@@ -161,7 +193,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         **_WHOLE,
         "source": "conversations.json",
         "image_max_len": None,
-        "encode": {"encoder": "pixels", "model": "HuggingFaceTB/SmolVLM-256M-Instruct", "lazy": True},
+        "encode": {"encoder": "pixels", "model": SMOLVLM, "lazy": True},
         "pack": {"max_len": 8192},
     },
     "vbpe": {

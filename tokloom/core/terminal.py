@@ -3,31 +3,20 @@
 import errno
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokloom.core.errors import TokloomError
+from tokloom.core.wording import plural as plural
+from tokloom.core.wording import printable as printable
 
 log = logging.getLogger("tokloom")
-
-# Control characters but tab and line feed, direction overrides, and the surrogates of undecodable names.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """The text with everything that a terminal would obey spelt out instead."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def say(text: str) -> None:
     """Print a result, which may hold a user's text."""
     print(printable(text), flush=True)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 class _Stderr(logging.Handler):
@@ -58,13 +47,13 @@ def program() -> Iterator[None]:
     except MemoryError:
         _fail("out of memory; lower runtime.workers or runtime.max_memory_gb", 1)
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
+        path = f"{error.filename}: " if error.filename else ""
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        cure = "; free some space (`tokloom clean` empties the work cache) and run it again" if full else ""
+        advice = "; free some space (`tokloom clean` empties the work cache) and run it again" if full else ""
         mistake = isinstance(
             error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
         )
-        _fail(f"{place}{error.strerror or error}{cure}", 2 if mistake else 1)
+        _fail(f"{path}{error.strerror or error}{advice}", 2 if mistake else 1)
     finally:
         log.removeHandler(handler)
 

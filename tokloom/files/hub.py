@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tokloom.core.errors import first_line
+from tokloom.core.wording import first_line
 
 
 class HubError(Exception):
@@ -26,11 +26,11 @@ def model_file(model: str, name: str, revision: str | None = None, *, fresh: boo
         return path if os.path.lexists(path := Path(model, name)) else None
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    found = None
+    cached = None
     try:
-        found = try_to_load_from_cache(model, name, revision=revision)
-        if fresh or not found:
-            found = hf_hub_download(model, name, revision=revision)
+        cached = try_to_load_from_cache(model, name, revision=revision)
+        if fresh or not cached:
+            cached = hf_hub_download(model, name, revision=revision)
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
@@ -38,8 +38,8 @@ def model_file(model: str, name: str, revision: str | None = None, *, fresh: boo
     except Exception as error:  # the hub's client and its HTTP library each have kinds of their own
         # A mirror's 404 lacks the header by which the client knows a missing file.
         cause = error.__cause__ or error
-        if any(getattr(getattr(one, "response", None), "status_code", 0) == 404 for one in (error, cause)):
+        if any(getattr(getattr(link, "response", None), "status_code", 0) == 404 for link in (error, cause)):
             return None
-        if not found:
+        if not cached:
             raise HubError(first_line(cause)) from error
-    return Path(found) if isinstance(found, str) else None
+    return Path(cached) if isinstance(cached, str) else None

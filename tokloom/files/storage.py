@@ -1,4 +1,4 @@
-"""Files on this machine or, where a path is a URL, in storage that fsspec reaches."""
+"""Reads, writes and locks files on this machine or, where a path is a URL, in storage that fsspec reaches."""
 
 import fcntl
 import hashlib
@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from tokloom.core.errors import TokloomError, UserError, first_line, missing_extra
+from tokloom.core.errors import TokloomError, UserError, missing_extra
+from tokloom.core.wording import first_line
 
 Location = str | Path
 
@@ -32,8 +33,18 @@ def absolute(path: Location) -> str:
     return str(path).rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
+def data_and_source(path: Path) -> tuple[Path, str]:
+    """A file or folder as `data` and `source`."""
+    if path.is_dir():
+        return path, "auto"
+    # COCO keeps its photos beside the folder of annotations, not in it.
+    if path.parent.name.lower() == "annotations":
+        return path.parent.parent, f"{path.parent.name}/{path.name}"
+    return path.parent, path.name
+
+
 def user_cache() -> Path:
-    """Where small things that outlive a project lie: resolved tokenizers, and the demo."""
+    """The folder for small things that outlive a project: resolved tokenizers, and the demo."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("TOKLOOM_CACHE") or root / "tokloom")
 
@@ -134,7 +145,7 @@ def write_bytes(path: Location, data: bytes) -> None:
 
 
 def move(source: Path, target: Location) -> None:
-    """Move a local file into place, replacing what is there."""
+    """Move a local file to its final path, replacing what is there."""
     if is_url(target):
         with _remote(target, writing=True) as (system, inner):
             system.put_file(str(source), inner)
@@ -233,17 +244,23 @@ def locked(folder: Location, *, shared: bool = False, wait: float = 0.0) -> Iter
     _held.add(handle)
     try:
         deadline = time.monotonic() + wait
-        while not (got := _try_lock(handle, shared)) and time.monotonic() < deadline:
+        while not (acquired := _try_lock(handle, shared)) and time.monotonic() < deadline:
             time.sleep(0.05)
-        yield got
+        yield acquired
     finally:
         _held.discard(handle)
         os.close(handle)
 
 
 def _try_lock(handle: int, shared: bool) -> bool:
+    """The folder itself is locked, so that no lock file is left in a result."""
+    from filelock import lock_descriptor
+
     try:
-        fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        if not shared:
+            return lock_descriptor(handle, blocking=False)
+        # filelock's only shared locks need files of their own, and would not exclude the lock above.
+        fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     return True
@@ -251,7 +268,7 @@ def _try_lock(handle: int, shared: bool) -> bool:
 
 @contextmanager
 def sole_writer(folder: Location) -> Iterator[None]:
-    with locked(folder) as got:
-        if not got:
+    with locked(folder) as acquired:
+        if not acquired:
             raise UserError(f"{folder}: another tokloom run is writing here; wait for it, or write elsewhere")
         yield

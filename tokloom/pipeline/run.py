@@ -30,9 +30,8 @@ class Run:
     def open(cls, settings: Settings, out: Path, data: Path | None = None) -> Iterator["Run"]:
         """`data` stands in for the settings' data folder."""
         with Runner(settings.runtime) as runner:
-            yield cls(
-                settings, Path(storage.absolute(data or settings.data)), Path(os.path.abspath(out)), runner
-            )
+            data = Path(storage.absolute(data or settings.data))
+            yield cls(settings, data, Path(os.path.abspath(out)), runner)
 
     @classmethod
     @contextmanager

@@ -17,6 +17,7 @@ from tokloom.store.ledger import origin_at
 from tokloom.store.record import Kind
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
+from tokloom.text.document_shard import tokenise_document_shard
 from tokloom.text.engines import Disagreement
 from tokloom.text.resolve import resolve
 from tokloom.text.shard import Options, tokenise_shard
@@ -50,7 +51,8 @@ def tokenise(run: Run) -> str:
         with run.writer("tokenise") as writer:
             for name, content in saved_files(loadable).items():
                 writer.write_file(f"tokenizer/{name}", content)
-            for result in run.runner.map(tokenise_shard, tasks, libraries=LIBRARIES):
+            function = tokenise_shard if kinds[Kind.CONVERSATION] else tokenise_document_shard
+            for result in run.runner.map(function, tasks, libraries=LIBRARIES):
                 writer.copy_shard(result.shard, result.folder)
             writer.meta = {
                 "tokenizer": loadable.tokenizer,

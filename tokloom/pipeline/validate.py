@@ -4,6 +4,7 @@ DVC deletes a stage's outputs before it runs the stage. So whatever can be known
 data fails here. It also stamps each stage's local models, so that DVC reruns a stage when they change.
 """
 
+from operator import attrgetter
 from pathlib import Path
 
 from tokloom.core.config import read_mapping
@@ -21,6 +22,13 @@ from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import Encoding
 
 MODELS, PARAMS, PIPELINE = Path("models"), Path("params.yaml"), Path("dvc.yaml")
+# The keys that may name a local file, by the stage that reads them.
+FILE_KEYS = {
+    "sample": (),
+    "tokenise": ("tokenise.tokenizer", "tokenise.chat_template"),
+    "encode": ("encode.model", "encode.codebook"),
+    "vbpe": ("vbpe.merges",),
+}
 ALWAYS_PATHS = ("tokenise.chat_template", "encode.codebook", "vbpe.merges")
 
 
@@ -34,8 +42,8 @@ def validate(run: Run) -> str:
         log.warning("runtime.work_dir lies in `data`, so DVC will see new data after each run; move it out")
     _check_listed_keys()
     stamps = {}
-    for stage, names in _named_files(run.settings).items():
-        paths = {key: _local(key, name) for key, name in names.items() if name}
+    for stage, keys in FILE_KEYS.items():
+        paths = {key: _local(key, name) for key in keys if (name := attrgetter(key)(run.settings))}
         stamps[stage] = {key: storage.tree_digest(path) for key, path in paths.items() if path}
     _check_models(run)
     for stage, stamp in stamps.items():
@@ -79,19 +87,6 @@ def _would_replace_images(run: Run, encoding: Encoding) -> bool:
     except TokloomError:
         return False
     return earlier is not None and (earlier["model"], earlier["dtype"]) != (encoding.model, encoding.dtype)
-
-
-def _named_files(settings: Settings) -> dict[str, dict[str, str | None]]:
-    tokenise, encode = settings.tokenise, settings.encode
-    return {
-        "sample": {},
-        "tokenise": {
-            "tokenise.tokenizer": tokenise.tokenizer,
-            "tokenise.chat_template": tokenise.chat_template,
-        },
-        "encode": {"encode.model": encode.model, "encode.codebook": encode.codebook},
-        "vbpe": {"vbpe.merges": settings.vbpe.merges},
-    }
 
 
 def _local(key: str, name: str) -> Path | None:

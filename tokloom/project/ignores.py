@@ -39,18 +39,18 @@ def _ensure_lines(path: Path, wanted: Sequence[str], outdated: Sequence[str]) ->
     old = path.read_bytes() if path.exists() else b""
     lines = old.splitlines(keepends=True)
     present = {line.rstrip(b"\r\n") for line in lines}
-    own = [line.encode() for line in wanted]
-    if present.issuperset(own):
+    ours = [line.encode() for line in wanted]
+    if present.issuperset(ours):
         return False
-    if own[-1] in present:
+    if ours[-1] in present:
         # tokloom has written here before. The order of its lines matters, so they are written again together.
-        stale = {*own[1:], *(line.encode() for line in outdated)}
-        at = next(at for at, line in enumerate(lines) if line.rstrip(b"\r\n") in stale | {own[-1]})
+        stale = {*ours[1:], *(line.encode() for line in outdated)}
+        at = next(at for at, line in enumerate(lines) if line.rstrip(b"\r\n") in stale | {ours[-1]})
         above, below = lines[:at], [line for line in lines[at:] if line.rstrip(b"\r\n") not in stale]
     else:
         above, below = lines, []
     kept = {line.rstrip(b"\r\n") for line in [*above, *below]}
-    added = [line + b"\n" for at, line in enumerate(own) if at or line not in kept]
+    added = [line + b"\n" for at, line in enumerate(ours) if at or line not in kept]
     gap = [b"\n"] if above and not above[-1].endswith(b"\n") else []
     path.write_bytes(b"".join([*above, *gap, *added, *below]))
     return True

@@ -1,20 +1,24 @@
-"""The files of a DVC project: a user's, through `tokloom init`, and this one's, through `make templates`."""
+"""The files of a DVC project: a user's, through `tokloom init`, and this one's, through `make templates`.
+
+params.yaml and each stage's `params` follow from the declarations in core/settings.py.
+"""
 
 import json
 import re
-from pathlib import Path
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import msgspec
 import yaml
 
-from tokloom.core.settings import DEMO, SHAPING, Settings
-from tokloom.runner.fingerprints import PIN, ROOT, imported_files
+from tokloom.core.config import choices
+from tokloom.core.settings import ABOUT, DEMO, SHAPING, Settings, read_by
+from tokloom.runner.fingerprints import PIN, ROOT, SHARD_WRITERS, code_files
 
 
 class Stage(NamedTuple):
     purpose: str
-    params: tuple[str, ...]
     deps: tuple[str, ...]  # under intermediate/, like the outs
     outs: tuple[str, ...]
 
@@ -22,42 +26,15 @@ class Stage(NamedTuple):
 _STAMPED = ("sample", "tokenise", "encode", "vbpe")
 _STORES = (*_STAMPED, "pack")
 STAGES = {
-    "demo": Stage("Build the demo's data", (), (), ()),
-    "validate": Stage("Refuse bad settings before any result is deleted", (), (), ("validate",)),
-    "sample": Stage(
-        "Read, check, sample and split the records",
-        ("source", "sample_size", "seed", "sample"),
-        (),
-        ("sample",),
-    ),
-    "tokenise": Stage(
-        "Tokenise the sampled records", ("text_max_len", "tokenise"), ("sample/records",), ("tokenise",)
-    ),
-    "encode": Stage(
-        "Encode each distinct image",
-        ("image_max_len", "batch_size", "seed", "encode"),
-        ("sample/images",),
-        ("encode",),
-    ),
-    "vbpe": Stage("Learn and apply visual merges", ("seed", "vbpe"), ("sample/images", "encode"), ("vbpe",)),
-    "pack": Stage(
-        "Plan which examples share a row",
-        ("batch_size", "seed", "sample.max_rejected", "pack"),
-        _STAMPED,
-        ("pack",),
-    ),
-    "export": Stage(
-        "Write dense tensors and other tools' layouts",
-        (*SHAPING, "save_tensors", "export"),
-        _STORES,
-        ("export",),
-    ),
-    "report": Stage(
-        "Write the metrics, the plots and the page",
-        ("source", *SHAPING, "save_tensors", "vbpe", "pack", "export"),
-        _STORES,
-        ("report.html", "plots/padding"),
-    ),
+    "demo": Stage("Build the demo's data", (), ()),
+    "validate": Stage("Refuse bad settings before any result is deleted", (), ("validate",)),
+    "sample": Stage("Read, check, sample and split the records", (), ("sample",)),
+    "tokenise": Stage("Tokenise the sampled records", ("sample/records",), ("tokenise",)),
+    "encode": Stage("Encode each distinct image", ("sample/images",), ("encode",)),
+    "vbpe": Stage("Learn and apply visual merges", ("sample/images", "encode"), ("vbpe",)),
+    "pack": Stage("Plan which examples share a row", _STAMPED, ("pack",)),
+    "export": Stage("Write dense tensors and other tools' layouts", _STORES, ("export",)),
+    "report": Stage("Write the metrics, the plots and the page", _STORES, ("report.html", "plots/padding")),
 }
 # Small enough for Git, where `dvc plots diff` and `dvc metrics diff` find them without a cache.
 PLOTS = {
@@ -65,78 +42,39 @@ PLOTS = {
     "fill": {"x": "percent_full", "y": "rows", "title": "How full the rows are"},
     "merges": {"x": "merges", "y": "tokens_per_image", "title": "Visual BPE compression"},
 }
+COMMENT_COLUMN = 29
 
-COMMENTS = {
-    "data": "the folder DVC tracks; every input lies under it",
-    "source": "a file, folder or glob in it, or auto; or a list of them",
-    "sample_size": "records, or all",
-    "seed": "decides the sample, the splits and a fitted codebook",
-    "text_max_len": "text tokens kept for each record, from its start; null keeps all",
-    "image_max_len": "positions for each image, resized to fit; null is the model's own size",
-    "batch_size": "rows in a batch, for a frozen encoder and for the decoder",
-    "save_tensors": "also write text_input_ids.npy and img_tokens.npy, dense",
-    "sample.val_share": "both 0: the source's own splits, else all train",
-    "sample.dedup": "keep only the first of exact duplicates",
-    "sample.max_rejected": "share of bad records above which the run fails",
-    "sample.own_splits": "with a share set, the source's val and test: replace | keep",
-    "tokenise.tokenizer": "a hub name, NAME@REVISION, or a folder in models/",
-    "tokenise.prefix": "put before each caption or document",
-    "tokenise.eos_token": "null is the tokenizer's own",
-    "tokenise.chat_template": "a file in models/; null is the model's own",
-    "tokenise.train_on": "assistant | last | all",
-    "tokenise.trust_remote_code": "let a tokenizer, or your module:function, run its code",
-    "encode.encoder": "patches | pixels | features | codes",
-    "encode.model": "a hub name, NAME@REVISION, or a folder in models/",
-    "encode.device": "auto | cpu | cuda | mps",
-    "encode.dtype": "float32 | float16 | bfloat16, for a frozen model",
-    "encode.lazy": "store only sizes, and read each image while loading",
-    "encode.codebook": "a saved one in models/; null fits one",
-    "vbpe.method": "spatial | being",
-    "vbpe.merges": "saved ones in models/; null learns them",
-    "pack.strategy": "pad | fixed | greedy | binpack | balanced | best | concat",
-    "pack.max_len": "tokens in a row",
-    "pack.max_images": "images in a row",
-    "pack.overflow": "an example longer than a row: drop | split",
-    "pack.append_eos": "after a whole document or caption",
-    "pack.mix": "each source's share of the training tokens",
-    "pack.image_start": "markers round codes; null finds or appends them",
-    "pack.vocab_pad": "the first code's id; null follows the tokenizer",
-    "pack.vocab_end": "the first merge's id; null follows the codes",
-    "export.formats": "parquet | arrow | bin | llmc | megatron | being_vl",
-    "export.compression": "none | gzip | snappy | zstd, for parquet; arrow has zstd",
-    "export.chunk_size": "rows in a parquet or arrow file",
-    "export.mode": "being_vl: pt (the first exchange) | sft (all)",
-    "export.name": "being_vl: the NAME of NAME_base.jsonl",
-    "export.max_dense_gb": "save_tensors refuses larger arrays",
-    "runtime": "these never change a byte, so no working stage lists them",
-    "runtime.scheduler": "a Dask scheduler's address, or local",
-    "runtime.work_dir": "the work cache, a folder or a URL; null is .work",
-}
+
+def comment(key: str) -> str:
+    """A parameter's comment in params.yaml: its description, then its choices unless it is a number."""
+    words = choices(key)
+    return ": ".join(filter(None, [ABOUT[key].comment, " | ".join(words) if len(words) > 1 else ""]))
+
+
+def parameter_values(settings: Settings) -> dict[str, Any]:
+    """Plain values by dotted key, without the sections themselves."""
+    plain = msgspec.json.decode(msgspec.json.encode(settings))
+    sections = {key.rpartition(".")[0] for key in ABOUT}
+    return {key: reduce(getitem, key.split("."), plain) for key in ABOUT if key not in sections}
 
 
 def params_yaml(settings: Settings) -> str:
     """Every key, since `dvc exp run -S` can set only those that are there."""
-
-    def line(key: str, text: str) -> str:
-        return f"{text:<28} # {COMMENTS[key]}" if key in COMMENTS else text
-
-    lines = []
-    for name, value in msgspec.json.decode(msgspec.json.encode(settings)).items():
-        if isinstance(value, dict) and name != "source":
-            lines += ["", line(name, f"{name}:")]
-            lines += [line(f"{name}.{key}", f"  {key}: {_scalar(item)}") for key, item in value.items()]
+    values, lines = parameter_values(settings), []
+    for key in ABOUT:
+        section, _, name = key.rpartition(".")
+        line = f"  {name}:" if section else f"{name}:"
+        if key in values:
+            line += f" {_scalar(values[key])}"
         else:
-            lines.append(line(name, f"{name}: {_scalar(value)}"))
+            lines.append("")
+        lines.append(f"{line:<{COMMENT_COLUMN - 1}} # {comment(key)}" if comment(key) else line)
     return "\n".join(lines) + "\n"
 
 
 def _scalar(value: Any) -> str:
-    bare = (
-        isinstance(value, str)
-        and re.fullmatch(r"[A-Za-z/][\w./-]*", value)
-        and yaml.safe_load(value) == value
-    )
-    return str(value) if bare else json.dumps(value, ensure_ascii=False)
+    is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z/][\w./-]*", value)
+    return str(value) if is_word and yaml.safe_load(value) == value else json.dumps(value, ensure_ascii=False)
 
 
 def stage_script(name: str) -> str:
@@ -154,11 +92,21 @@ def stage_script(name: str) -> str:
 
 
 def _code_deps(name: str) -> list[str]:
-    """The packages that a stage imports; of the pipeline's own, which all stages share, only the files."""
-    modules = {f"tokloom/pipeline/{module}.py" for module in (name, *(() if name == "demo" else ("run",)))}
-    imported = {path.relative_to(ROOT) for module in modules for path in imported_files(ROOT / module)}
-    deps = {str(path if path.parts[1] == "pipeline" else Path(*path.parts[:2])) for path in imported}
-    return sorted(deps | {"tokloom/__init__.py", *(["tokloom/demo_texts"] if name == "demo" else [])})
+    """The files that can change a stage's outputs: those of a fingerprint, the defaults, and package data."""
+    package = ROOT / "tokloom"
+    files = set(code_files(package / f"pipeline/{name}.py", *SHARD_WRITERS))
+    files |= {data for file in files for data in file.parent.glob(f"{file.stem}.*")}  # page.py has page.html
+    files.add(package / ("demo_texts" if name == "demo" else "core/settings.py"))
+    if name == "report":
+        files.add(package / "__init__.py")  # the page shows the version
+    return sorted(file.relative_to(ROOT).as_posix() for file in files)
+
+
+def _params(name: str) -> list[str]:
+    """Besides their own keys, export records how the tensors were made, and report shows every key."""
+    if name == "report":
+        return read_by(*STAGES)
+    return [*(SHAPING if name == "export" else ()), *read_by(name)]
 
 
 def dvc_yaml(*, pinned: bool, demo: bool) -> str:
@@ -170,7 +118,7 @@ def dvc_yaml(*, pinned: bool, demo: bool) -> str:
         stages[name] = {
             "cmd": f"python -m stages.{name}",
             "deps": deps + [f"intermediate/{dep}" for dep in (*stamp, *stage.deps)],
-            "params": list(stage.params),
+            "params": _params(name),
             "outs": [f"intermediate/{out}" for out in stage.outs],
         }
     stages["demo"]["outs"].append(DEMO)

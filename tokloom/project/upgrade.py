@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import yaml
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
@@ -19,15 +18,14 @@ from ruamel.yaml.util import load_yaml_guess_indent
 
 from tokloom.core.config import build_settings, read_config, read_text
 from tokloom.core.dvc_file import is_tokloom_stage
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
+from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.project.ignores import write_ignores
-from tokloom.project.templates import COMMENTS, project_files
+from tokloom.project.templates import COMMENT_COLUMN, comment, parameter_values, project_files
 from tokloom.runner.fingerprints import PIN, installed_pin
-
-COMMENT_COLUMN = 29
 
 
 def upgrade(folder: Path) -> list[str]:
@@ -37,10 +35,10 @@ def upgrade(folder: Path) -> list[str]:
             f"{folder / PIN}: not found, so this is no tokloom project; name the project's folder"
         )
     settings = build_settings(layers=[read_config(folder / "params.yaml")])
-    templates, lines = project_files(settings, pinned=True), []
+    templates = project_files(settings, pinned=True)
     pipeline = yaml.safe_load(templates["dvc.yaml"])
     contents = {name: text for name, text in templates.items() if not (folder / name).exists()}
-    lines += [f"wrote {name}" for name in contents]
+    lines = [f"wrote {name}" for name in contents]
     edits: dict[str, Callable[[Any], Iterator[str]]] = {
         "params.yaml": lambda document: _add_parameters(document, settings),
         "dvc.yaml": lambda document: _add_stages(document, pipeline),
@@ -105,30 +103,27 @@ def _is_block(value: Any) -> bool:
 
 def _add_parameters(document: CommentedMap, settings: Settings) -> Iterator[str]:
     """Each missing key gets the value that it had while it was missing, so no result changes."""
-    for name, value in msgspec.json.decode(msgspec.json.encode(settings)).items():
-        if not isinstance(value, dict) or name == "source":
-            if name not in document:
-                yield _append(document, name, value, name)
-            continue
-        if document.get(name) is None:
-            document[name] = CommentedMap()
-        for key, item in value.items():
-            if key not in document[name]:
-                yield _append(document[name], key, item, f"{name}.{key}")
+    for key, value in parameter_values(settings).items():
+        section, _, name = key.rpartition(".")
+        if section and document.get(section) is None:
+            document[section] = CommentedMap()
+        mapping = document[section] if section else document
+        if name not in mapping:
+            _append(mapping, name, value, comment(key))
+            yield key
 
 
-def _append(section: CommentedMap, name: str, value: Any, key: str) -> str:
+def _append(section: CommentedMap, name: str, value: Any, remark: str) -> None:
     """Add a key directly below a section's last. ruamel.yaml keeps the lines after that in its comment."""
     below = ""
     last = section.ca.items.get(next(reversed(section), None), [None] * 3)[2]
     if last is not None:
-        own, _, below = last.value.partition("\n")
-        last.value = f"{own}\n"
+        same_line, _, below = last.value.partition("\n")
+        last.value = f"{same_line}\n"
     section[name] = value
-    if not section.fa.flow_style() and (key in COMMENTS or below):
-        section.yaml_add_eol_comment(COMMENTS.get(key, "added by tokloom"), name, COMMENT_COLUMN)
+    if not section.fa.flow_style() and (remark or below):
+        section.yaml_add_eol_comment(remark or "added by tokloom", name, COMMENT_COLUMN)
         section.ca.items[name][2].value += f"\n{below}"
-    return key
 
 
 def _add_stages(document: CommentedMap, pipeline: Mapping[str, Any]) -> Iterator[str]:

@@ -1,4 +1,9 @@
-"""Arrow tables to and from plain values. `pa.array` and `to_numpy` would import pandas, which is slow."""
+"""Arrow tables to and from plain values, through their buffers.
+
+pyarrow's own conversions (`pa.array`, `pa.table`, `pa.scalar`, `to_numpy`) import pandas wherever it is
+installed. With pyarrow 27 that measured 0.3 to 0.5 s of CPU and 50 MB in every stage and worker. DLPack
+avoids the import, but takes no nulls, strings or lists.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, pairwise
@@ -38,10 +43,8 @@ def utf8(column: pa.ChunkedArray) -> Iterator[memoryview]:
     """The bytes of each value of a large_string column, neither decoded nor copied."""
     for chunk in filter(len, column.chunks):
         _, offsets, data = chunk.buffers()
-        edges, text = (
-            np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset),
-            memoryview(data or b""),
-        )
+        edges = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
+        text = memoryview(data or b"")
         yield from (text[start:stop] for start, stop in pairwise(edges.tolist()))
 
 

@@ -1,4 +1,4 @@
-"""Conversations to ids, with a loss mask and a slot where each image goes.
+"""Tokenises conversations, with a loss mask and a slot where each image goes.
 
 The whole conversation is rendered and tokenised at once, as the model's own code does. The answers are
 found by rendering it again with marks around them, and reach the tokens through character offsets.
@@ -24,11 +24,12 @@ OPEN, CLOSE, BREAK = "\ufdec", "\ufded", "\ufdee"
 RESERVED = re.compile(f"[{OPEN}{CLOSE}{BREAK}{OWN_IMAGE}]")
 
 Span = tuple[int, int]
+Tools = list[Any] | None
 
 
 class Chat(NamedTuple):
     ids: Array  # int64 (n,), without the images
-    mask: Array  # bool (n,): true where the model is to learn
+    mask: Array  # bool (n,): true for supervised tokens
     slots: Array  # int64 (images,): the index in `ids` before which each image goes
     cut: int = 0  # tokens lost to the length limit
 
@@ -64,9 +65,10 @@ class ChatTokenizer:
             while low < high:
                 middle = (low + high) // 2
                 chat = self._encode(Conversation(turns[: ends[middle]], conversation.tools), train_on)
-                low, high, fits = (
-                    (middle + 1, high, chat) if len(chat.ids) <= max_len else (low, middle, fits)
-                )
+                if len(chat.ids) <= max_len:
+                    low, fits = middle + 1, chat
+                else:
+                    high = middle
             chat = fits or Chat(chat.ids[:max_len], chat.mask[:max_len], chat.slots[chat.slots < max_len])
         if not chat.mask[1:].any():
             why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no answer"
@@ -89,25 +91,20 @@ class ChatTokenizer:
             spans = self._marked(text, turns, messages, tools, answers)
             for start, stop in spans or [self._by_difference(text, messages, tools, at) for at in answers]:
                 mask |= (stops > start) & (starts < stop)
-        head = self.tokenizer.head
-        if self.tokenizer.template_takes_head and tuple(ids[: len(head)]) != head:
-            ids, mask = np.insert(ids, 0, head), np.insert(mask, 0, [False] * len(head))
+        bos = self.tokenizer.head
+        if self.tokenizer.template_takes_head and tuple(ids[: len(bos)]) != bos:
+            ids, mask = np.insert(ids, 0, bos), np.insert(mask, 0, [False] * len(bos))
         is_slot = ids == self._slot
         images = sum(turn.parts.count(None) for turn in turns)
         if is_slot.sum() != images:
             raise RecordError(f"the chat template lost an image: it placed {is_slot.sum()} of {images}")
         return Chat(ids[~is_slot], mask[~is_slot], np.flatnonzero(is_slot) - np.arange(images))
 
-    def _render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
+    def _render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
         return self.template.render(messages, tools, prompt).replace(self.template.image, OWN_IMAGE)
 
     def _marked(
-        self,
-        text: str,
-        turns: tuple[Turn, ...],
-        messages: list[Message],
-        tools: list[Any] | None,
-        answers: list[int],
+        self, text: str, turns: tuple[Turn, ...], messages: list[Message], tools: Tools, answers: list[int]
     ) -> list[Span] | None:
         """Each answer with its end token, or None if marks change what the template does."""
         if any(turns[at].calls for at in answers):
@@ -118,20 +115,20 @@ class ChatTokenizer:
                 marked[at] = self.template.message(_mark(turns[at], trimmed))
             pieces = re.split(f"[{OPEN}{CLOSE}]", self._render(marked, tools))
             if len(pieces) == 2 * len(answers) + 1 and "".join(pieces) == text:
-                edges = np.cumsum([len(piece) for piece in pieces[:-1]]).reshape(-1, 2).tolist()
-                return [(start, self._past_end_token(text, stop)) for start, stop in edges]
+                boundaries = np.cumsum([len(piece) for piece in pieces[:-1]]).reshape(-1, 2).tolist()
+                return [(start, self._past_end_token(text, stop)) for start, stop in boundaries]
         return None
 
     def _past_end_token(self, text: str, stop: int) -> int:
-        found = self._end_token.match(text, stop)
-        return found.end() if found else stop
+        match = self._end_token.match(text, stop)
+        return match.end() if match else stop
 
-    def _by_difference(self, text: str, messages: list[Message], tools: list[Any] | None, at: int) -> Span:
+    def _by_difference(self, text: str, messages: list[Message], tools: Tools, at: int) -> Span:
         """An answer as what the text has more than one without it.
 
         Slower than marks, but it covers tool calls and templates that rewrite answers, as by dropping
         earlier reasoning. Where another answer would change the text around it too, the conversation up to
-        that turn shows the edge.
+        that turn shows the boundary.
         """
 
         def rendered(part: list[Message], prompt: bool = False) -> str:
@@ -140,11 +137,11 @@ class ChatTokenizer:
             return OPEN  # which no text starts or ends with
 
         stand_in = self.template.message(Turn("assistant", (CLOSE,)))
-        before, found, after = rendered([*messages[:at], stand_in, *messages[at + 1 :]]).partition(CLOSE)
+        before, mark, after = rendered([*messages[:at], stand_in, *messages[at + 1 :]]).partition(CLOSE)
         after = after[self._past_end_token(after, 0) :]
-        if not (found and text.startswith(before)):
+        if not (mark and text.startswith(before)):
             before = rendered(messages[:at], prompt=True)
-        if found and text.endswith(after):
+        if mark and text.endswith(after):
             through = text[: len(text) - len(after)]
         else:
             through = rendered(messages[: at + 1]).rstrip()
@@ -198,8 +195,8 @@ class ChatTokenizer:
 
 
 def _unreserved(conversation: Conversation) -> Conversation:
-    if found := RESERVED.search(msgspec.json.encode(conversation).decode()):
-        raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(found[0]):X}")
+    if match := RESERVED.search(msgspec.json.encode(conversation).decode()):
+        raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(match[0]):X}")
     return conversation
 
 
@@ -209,9 +206,8 @@ def _is_blank(turn: Turn) -> bool:
 
 def _as_function(tool: Any) -> Any:
     """A tool's definition in the form that templates take."""
-    return (
-        tool if not isinstance(tool, dict) or "function" in tool else {"type": "function", "function": tool}
-    )
+    is_bare = isinstance(tool, dict) and "function" not in tool
+    return {"type": "function", "function": tool} if is_bare else tool
 
 
 def _mark(turn: Turn, trimmed: bool) -> Turn:

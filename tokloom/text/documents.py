@@ -1,4 +1,4 @@
-"""Documents and captions to ids, as `tokenizer(text, truncation=True, max_length=...)` gives them."""
+"""Tokenises documents and captions, as `tokenizer(text, truncation=True, max_length=...)` does."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def tokenise_texts(
     fast: bool = True,
     batch_size: int = BATCH_SIZE,
 ) -> Tokenised:
-    """Each text's start, between the tokens that the tokenizer itself adds, in at most `max_len` ids."""
+    """Each text's start, between the BOS and EOS that the tokenizer itself adds, in at most `max_len` ids."""
     tokenizer = loadable.tokenizer
     ids, notes = encode(loadable, texts, fast, batch_size)
     ids = Ragged(ids.values.astype(id_dtype(tokenizer.vocab_size)), ids.offsets)

@@ -1,27 +1,40 @@
-"""Texts to ids, with no token added and every special token's string read as text."""
+"""Runs a tokenizer on texts, adding no token and reading every special token's string as text.
+
+The reference is what `AutoTokenizer` runs. fastokens is about 20 times as fast, and is used only after it
+has matched the reference on AWKWARD, once in each process. Each call then ends with a spot check.
+"""
 
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokloom.core.errors import TokloomError, UserError, first_line
+from tokloom.core.errors import TokloomError, UserError
+from tokloom.core.wording import first_line
 from tokloom.store.arrays import Ragged, offsets_of
 from tokloom.text.long_texts import LONG, encode_long
-from tokloom.text.official import auto_tokenizer
-from tokloom.text.resolve import import_function
 from tokloom.text.tiktokens import encoding_of
-from tokloom.text.tokenizer import Backend, Loadable, read_definition, text_reference
+from tokloom.text.tokenizer import (
+    Backend,
+    Loadable,
+    auto_tokenizer,
+    from_definition,
+    hide_special_pieces,
+    import_function,
+    read_definition,
+)
 
 Engine = Callable[[Sequence[str]], Ragged]
 
-SPOT_CHARACTERS = 1024
+SPOT_CHARACTERS = 256  # the reference takes as long for these as fastokens does for 50 KB
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
 
-# Where two implementations of one tokenizer are most likely to part.
+# Where two implementations of one tokenizer are most likely to differ.
 AWKWARD = (
     "",
     " ",
@@ -45,47 +58,51 @@ class Disagreement(TokloomError):
 
 def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int) -> tuple[Ragged, list[str]]:
     """uint32 ids for each text, and notes for the log. Raises Disagreement if the spot check fails."""
-    backend, place, sha256 = loadable.tokenizer.backend, loadable.place, loadable.tokenizer.sha256
-    reference = _reference(backend, place, sha256)
-    quick, refusal = _fast(place, sha256) if fast and backend == "tokenizers" else (None, None)
+    backend, path, sha256 = loadable.tokenizer.backend, loadable.place, loadable.tokenizer.sha256
+    reference = _reference(backend, path, sha256)
+    quick, refusal = _fast(path, sha256) if fast and backend == "tokenizers" else (None, None)
     notes = [refusal] if refusal else []
-    batches, in_stretches = [], backend != "function"  # nothing is known of what the user's function does
-    for batch in _batches(texts, batch_size):
+    if quick and texts:
         try:
-            batches.append(_run(quick or reference, batch, in_stretches))
+            ids = _run(quick, _batches(texts, batch_size, LONG))
         except BaseException as error:  # a panic in Rust is no Exception
-            if quick is None or isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
+            if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
                 raise
-            notes.append(
-                f"the fast tokenizer failed on some text ({first_line(error)}); the reference redid it"
-            )
-            batches.append(_run(reference, batch, in_stretches))
-    ids = Ragged.join(batches, np.uint32)
-    if quick and texts and not notes:
-        _spot_check(quick, reference, texts, ids)
-    return ids, notes
+            notes = [f"the fast tokenizer failed on some text ({first_line(error)}); the reference redid it"]
+        else:
+            _spot_check(quick, reference, texts, ids)
+            return ids, notes
+    if backend == "function":  # nothing is known of what it does, so it gets each text whole
+        return reference(texts), notes
+    return _run(reference, _batches(texts, batch_size, BATCH_CHARACTERS)), notes
 
 
-def _run(engine: Engine, batch: Sequence[str], in_stretches: bool) -> Ragged:
-    """A long text ends its batch, so only the last can be one."""
-    if len(batch[-1]) <= LONG or not in_stretches:
-        return engine(batch)
-    ids = encode_long(lambda text: engine([text]).values, batch[-1])
-    last = Ragged(ids, offsets_of([len(ids)]))
-    return Ragged.join([engine(batch[:-1]), last], np.uint32) if batch[:-1] else last
+def _run(engine: Engine, batches: Iterator[Sequence[str]]) -> Ragged:
+    parts = []
+    for batch in batches:
+        # A long text ends its batch, so only the last can be one.
+        if len(batch[-1]) <= LONG:
+            parts.append(engine(batch))
+            continue
+        if batch[:-1]:
+            parts.append(engine(batch[:-1]))
+        ids = encode_long(lambda text: engine([text]).values, batch[-1])
+        parts.append(Ragged(ids, offsets_of([len(ids)])))
+    return Ragged.join(parts, np.uint32)
 
 
-def _batches(texts: Sequence[str], size: int) -> Iterator[Sequence[str]]:
-    start = characters = 0
-    for stop, text in enumerate(texts, 1):
-        characters += len(text)
-        if stop in (start + size, len(texts)) or characters >= BATCH_CHARACTERS:
-            yield texts[start:stop]
-            start, characters = stop, 0
+def _batches(texts: Sequence[str], size: int, characters: int) -> Iterator[Sequence[str]]:
+    """A batch ends with its `size`th text, or with the one that brings it to `characters`."""
+    offsets = list(accumulate(map(len, texts), initial=0))
+    start = 0
+    while start < len(texts):
+        stop = min(start + size, bisect_left(offsets, offsets[start] + characters))
+        yield texts[start:stop]
+        start = stop
 
 
 def _spot_check(quick: Engine, reference: Engine, texts: Sequence[str], ids: Ragged) -> None:
-    """Redo a stretch of the text with the reference, at a place that the shard's content picks."""
+    """Redo a stretch of the text with the reference, at a position that the shard's content picks."""
     pick = xxh3_64_intdigest(ids.offsets.tobytes())
     budget = SPOT_CHARACTERS
     for step in range(min(len(texts), 32)):
@@ -96,16 +113,20 @@ def _spot_check(quick: Engine, reference: Engine, texts: Sequence[str], ids: Rag
             text = text[start : start + budget]
             got = quick([text]).values
         if not np.array_equal(got, reference([text]).values):
-            raise Disagreement(f"the fast tokenizer disagreed with the reference on {text[:60]!r}")
+            raise Disagreement(_disagreed(text))
         if (budget := budget - len(text)) <= 0:
             return
+
+
+def _disagreed(text: str) -> str:
+    return f"the fast tokenizer disagreed with the reference on {text[:60]!r}"
 
 
 @cache
 def _fast(folder: str, sha256: str) -> tuple[Engine | None, str | None]:
     """fastokens if it agrees with the reference on the awkward strings, else why it is not used."""
     reference = _reference("tokenizers", folder, sha256)
-    added = [token.content for token in text_reference(folder, sha256).get_added_tokens_decoder().values()]
+    added = [token.content for token in _text_tokenizer(folder, sha256).get_added_tokens_decoder().values()]
     probes = [*AWKWARD, *(f"a{token} {token}\n{token}b" for token in added[:: len(added) // 256 + 1])]
     try:
         quick = _fastokens(read_definition(folder))
@@ -116,10 +137,7 @@ def _fast(folder: str, sha256: str) -> tuple[Engine | None, str | None]:
         return None, f"the fast tokenizer cannot run this one ({first_line(error)[:90]}); using the reference"
     for index, probe in enumerate(probes):
         if not np.array_equal(got.entry(index), wanted.entry(index)):
-            return (
-                None,
-                f"the fast tokenizer disagreed with the reference on {probe[:60]!r}; using the reference",
-            )
+            return None, f"{_disagreed(probe)}; using the reference"
     return quick, None
 
 
@@ -138,16 +156,24 @@ def _fastokens(definition: str) -> Engine:
 
 
 @cache
-def _reference(backend: Backend, place: str, sha256: str) -> Engine:
+def _text_tokenizer(folder: str, sha256: str) -> Any:
+    """The reference, set to read every special token's string as text. `sha256` only keys the cache."""
+    tokenizer = from_definition(hide_special_pieces(read_definition(folder)))
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+@cache
+def _reference(backend: Backend, path: str, sha256: str) -> Engine:
     if backend == "tokenizers":
-        batch = text_reference(place, sha256).encode_batch_fast
-        return lambda texts: Ragged.of([one.ids for one in batch(texts, add_special_tokens=False)], np.uint32)
+        batch = _text_tokenizer(path, sha256).encode_batch_fast
+        return lambda texts: Ragged.of([row.ids for row in batch(texts, add_special_tokens=False)], np.uint32)
     if backend == "function":
-        return _checked(import_function(place), place)
+        return _checked(import_function(path), path)
     if backend == "tiktoken":
-        ordinary = encoding_of(read_definition(place)).encode_ordinary
+        ordinary = encoding_of(read_definition(path)).encode_ordinary
         return lambda texts: Ragged.of([ordinary(text) for text in texts], np.uint32)
-    official = auto_tokenizer(place, trust=True)  # `resolve` has refused it unless it was trusted
+    official = auto_tokenizer(path, trust=True)  # `resolve` has refused it unless it was trusted
     options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
     return lambda texts: Ragged.of([official.encode(text, **options) for text in texts], np.uint32)
 
@@ -155,17 +181,14 @@ def _reference(backend: Backend, place: str, sha256: str) -> Engine:
 def _checked(function: Callable[[str], Sequence[int]], name: str) -> Engine:
     limit = getattr(function, "vocab_size", 2**31 - 1)
 
-    def one(text: str) -> Any:
+    def run(text: str) -> Any:
         try:
             ids = np.asarray(function(text))
         except Exception as error:
             raise UserError(f"{name} failed on {text[:60]!r}: {error!r}") from error
-        if ids.ndim != 1 or (
-            ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= limit)
-        ):
-            raise UserError(
-                f"{name} must return a list of ids from 0 to {limit - 1}; not so for {text[:60]!r}"
-            )
+        in_range = not ids.size or (ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < limit)
+        if ids.ndim != 1 or not in_range:
+            raise UserError(f"{name} must return a list of ids from 0 to {limit - 1}, also for {text[:60]!r}")
         return ids
 
-    return lambda texts: Ragged.of([one(text) for text in texts], np.uint32)
+    return lambda texts: Ragged.of([run(text) for text in texts], np.uint32)

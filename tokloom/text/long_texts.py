@@ -1,4 +1,4 @@
-"""A very long text in stretches, with the ids that it has as a whole.
+"""Tokenises a very long text in stretches, giving the ids that it has as a whole.
 
 The reference tokenizer needs over a hundred bytes of memory for each character of a text. A stretch ends
 before a space, and only where the tokenizer shows that no token crosses it. The next is tokenised with the

@@ -1,4 +1,7 @@
-"""What transformers makes of a tokenizer's name. Run as a script, it answers one such question."""
+"""Asks transformers what a tokenizer's name means: its definition, special tokens and chat template.
+
+Run as a script, it answers one such question as JSON, so that the caller need not import transformers.
+"""
 
 import hashlib
 import inspect
@@ -10,11 +13,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokloom.core.config import read_text
-from tokloom.core.errors import TokloomError, UserError, first_line
+from tokloom.core.errors import TokloomError, UserError
+from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.files.hub import HubError, is_offline, model_file
-from tokloom.text.tokenizer import Tokenizer
+from tokloom.text.tiktokens import with_pattern
+from tokloom.text.tokenizer import Tokenizer, split_revision
+from tokloom.text.tokenizer import auto_tokenizer as auto_tokenizer
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
 USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -25,6 +30,11 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_te
 TOKENIZER_FILES = (
     *("config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
     *("special_tokens_map.json", "added_tokens.json"),
+)
+FOLDER_ADVICE = "it should hold a tokenizer.json or what save_pretrained writes"
+HUB_ADVICE = (
+    "check the name, the network and, for a gated model, `hf auth login`; "
+    "to work from the hub's cache, set HF_HUB_OFFLINE=1"
 )
 
 
@@ -43,11 +53,14 @@ class Described(NamedTuple):
     unknown: tuple[str, ...] = ()  # files that may hold the chat template, but cannot be asked for offline
 
 
-def describe(name: str, trust: bool, keys: Keys) -> Described:
-    """Asks a child process, which spares this one the memory of transformers and the time of torch."""
+def describe(name: str, trust: bool, keys: Keys, pattern: str | None = None) -> Described:
+    """Asks a child process, which spares this one the memory of transformers and the time of torch.
+
+    `pattern` is one of tiktoken's, for the definition to split text with.
+    """
     if trust or "transformers" in sys.modules:
-        return _describe(name, trust, keys)
-    child = subprocess.run([sys.executable, "-m", __name__, name, *keys], capture_output=True)
+        return _describe(name, trust, keys, pattern)
+    child = subprocess.run([sys.executable, "-m", __name__, name, pattern or "", *keys], capture_output=True)
     if child.returncode:
         raise TokloomError(f"loading {name} failed: {child.stderr.decode(errors='replace')[-500:]}")
     answer = msgspec.json.decode(child.stdout.splitlines()[-1], type=Described | str)
@@ -56,52 +69,26 @@ def describe(name: str, trust: bool, keys: Keys) -> Described:
     return answer
 
 
-def _answer(name: str, keys: Keys) -> None:
+def _answer(name: str, pattern: str, *keys: str) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        answer: Described | str = _describe(name, False, keys)
+        answer: Described | str = _describe(name, False, Keys(*keys), pattern)
     except UserError as error:
         answer = str(error)
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))
 
 
-def auto_tokenizer(name: str, trust: bool) -> Any:
-    """The official tokenizer of a hub name, NAME@REVISION, a folder or a tokenizer.json."""
-    import transformers
-
-    if Path(name).is_file():
-        return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
-    repository, revision = _located(name)
-    return transformers.AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=trust)
-
-
-def _located(name: str) -> tuple[str, str | None]:
-    repository, _, revision = (name, "", "") if storage.is_local(name) else name.partition("@")
-    return repository, revision or None
-
-
-def _describe(name: str, trust: bool, keys: Keys) -> Described:
+def _describe(name: str, trust: bool, keys: Keys, pattern: str | None) -> Described:
     try:
         paths, unknown = _fetch(name)
         official = auto_tokenizer(name, trust)
         template, of_processor = _chat_template(paths, official)
-    except (
-        Exception
-    ) as error:  # the hub, transformers and the tokenizer's parser each have kinds of their own
+    except Exception as error:  # the hub, transformers and the parser each have kinds of their own
         if "trust_remote_code" in str(error):
             message = f"{name} runs code of its own; read that code, then allow it with {keys.trust}"
-        else:
-            cure = (
-                "check the name, the network and, for a gated model, `hf auth login`; "
-                "to work from the hub's cache, set HF_HUB_OFFLINE=1"
-            )
-            cure = (
-                "it should hold a tokenizer.json or what save_pretrained writes"
-                if storage.is_local(name)
-                else cure
-            )
-            message = f"cannot load {name} ({first_line(error)}); {cure}"
-        raise UserError(f"{keys.tokenizer}: {message}") from error
+            raise UserError(f"{keys.tokenizer}: {message}") from error
+        advice = FOLDER_ADVICE if storage.is_local(name) else HUB_ADVICE
+        raise UserError(f"{keys.tokenizer}: cannot load {name} ({first_line(error)}); {advice}") from error
 
     vocab = official.get_vocab()
     if len(vocab) <= len(official.all_special_tokens):
@@ -122,6 +109,7 @@ def _describe(name: str, trust: bool, keys: Keys) -> Described:
         official.backend_tokenizer.no_truncation()
         official.backend_tokenizer.no_padding()
         definition = official.backend_tokenizer.to_str()
+        definition = with_pattern(definition, pattern) if pattern else definition
         identity = definition.encode()
     tokenizer = Tokenizer(
         backend="tokenizers" if definition else "python",
@@ -139,7 +127,7 @@ def _describe(name: str, trust: bool, keys: Keys) -> Described:
 
 def _fetch(name: str) -> tuple[dict[str, Path], tuple[str, ...]]:
     """The model's files that exist, and those of the template that the hub's cache knows nothing of."""
-    repository, revision = _located(name)
+    repository, revision = split_revision(name)
     paths, unknown = {}, []
     for file in () if Path(name).is_file() else (*TOKENIZER_FILES, *PROCESSOR_FILES):
         try:
@@ -156,10 +144,10 @@ def _chat_template(paths: dict[str, Path], official: Any) -> tuple[str | None, b
     """The template, and whether it is a processor's."""
     processor: dict[str, Any] = {}
     for file in filter(paths.__contains__, PROCESSOR_FILES):
-        processor |= json.loads(read_text(paths[file]))
+        processor |= json.loads(paths[file].read_bytes())
     template = processor.get("chat_template") or official.chat_template
     return template.get("default") if isinstance(template, dict) else template, bool(processor)
 
 
 if __name__ == "__main__":
-    _answer(sys.argv[1], Keys(*sys.argv[2:]))
+    _answer(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""A tokenising function for `datasets.map`."""
+"""`tokloom.processor`: a tokenising function for `datasets.map`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,22 +32,23 @@ class Processor:
         if self.text_field not in example:
             raise UserError(f"no field {self.text_field!r} among {list(example)}; name it with text_field")
         given = example[self.text_field]
-        texts: list[Any] = (
-            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        )
-        if odd := [text for text in texts if not isinstance(text, str)]:
-            raise UserError(f"{self.text_field} holds {odd[0]!r} where text should be; filter such rows out")
+        is_batch = isinstance(given, Iterable) and not isinstance(given, str)
+        texts: list[Any] = list(given) if is_batch else [given]
+        if others := [text for text in texts if not isinstance(text, str)]:
+            raise UserError(
+                f"{self.text_field} holds {others[0]!r} where text should be; filter such rows out"
+            )
         ids = self._encode(texts)
-        if isinstance(given, str):
+        if not is_batch:
             return {"ids": ids[0], "len": len(ids[0])}
-        return {"ids": ids, "len": [len(one) for one in ids]}
+        return {"ids": ids, "len": [len(row) for row in ids]}
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         if not isinstance(self.tokenizer, str):
             return [[int(token) for token in self.tokenizer(text)] for text in texts]
         loadable = _resolved(self.tokenizer, self.trust_remote_code)
         try:
-            # The spot check redoes a lone text whole, so for one the fast path would only add work.
+            # For a lone text, the spot check would cost about what the fast path saves.
             fast = len(texts) > 1 and self.tokenizer not in _distrusted
             ids = tokenise_texts(loadable, texts, fast=fast).ids
         except Disagreement as error:

@@ -1,4 +1,8 @@
-"""A conversation as the text that the model's chat template makes of it."""
+"""Renders a conversation with the model's chat template, as transformers does.
+
+A template is first tried on probes, which show whether it takes typed parts, images, tool definitions,
+calls and results. What it would ignore is then moved into the text of the turns.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -11,7 +15,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tokloom.core.errors import RecordError, UserError, first_line
+from tokloom.core.errors import RecordError, UserError
+from tokloom.core.wording import first_line
 from tokloom.store.record import Conversation, ToolCall, Turn
 
 Message = dict[str, Any]
@@ -61,9 +66,9 @@ class Template:
     jinja: Callable[..., str]
     typed: bool  # takes content as a list of parts
     image: str  # what it writes for an image
-    definitions: bool
-    calls: bool
-    tool_role: bool
+    definitions: bool  # writes the tools' definitions
+    calls: bool  # writes tool calls
+    tool_role: bool  # writes tools' results
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
         try:
@@ -89,8 +94,7 @@ class Template:
     def message(self, turn: Turn) -> Message:
         message: Message = {"role": turn.role}
         if self.typed:
-            own = {"type": "text", "text": OWN_IMAGE}
-            image = own if self.image == OWN_IMAGE else {"type": "image"}
+            image = {"type": "text", "text": OWN_IMAGE} if self.image == OWN_IMAGE else {"type": "image"}
             parts = turn.parts or ("",)
             message["content"] = [image if part is None else {"type": "text", "text": part} for part in parts]
         else:
@@ -121,8 +125,8 @@ def compile_template(source: str | None, special_tokens: Mapping[str, str]) -> T
     try:
         jinja = environment.from_string(source or PLAIN_TEMPLATE).render
     except TemplateSyntaxError as error:
-        where = f"line {error.lineno} of the chat template"
-        raise UserError(f"tokenise.chat_template: {where}: {error.message}; name a sound one") from error
+        problem = f"line {error.lineno} of the chat template: {error.message}"
+        raise UserError(f"tokenise.chat_template: {problem}; fix it, or name another file") from error
 
     def tried(template: Template, *turns: Turn, tools: list[Any] | None = None) -> str:
         try:
@@ -137,22 +141,12 @@ def compile_template(source: str | None, special_tokens: Mapping[str, str]) -> T
     image = next((mark for mark in IMAGE_MARKUP if mark in pictured and mark not in as_parts), OWN_IMAGE)
     # Given a list, a text-only template raises or prints the list.
     takes_parts = "A-probe" in as_parts and "'type'" not in as_parts
-    probe = (
-        parts
-        if takes_parts and (image != OWN_IMAGE or "A-probe" not in tried(strings, ask, answer))
-        else strings
-    )
+    typed = takes_parts and (image != OWN_IMAGE or "A-probe" not in tried(strings, ask, answer))
+    probe = parts if typed else strings
 
     call = Turn("assistant", (), (ToolCall("call_probe", {"x": 1}),))
     schema = {"name": "tool_probe", "description": "", "parameters": {"type": "object", "properties": {}}}
     calls = "call_probe" in tried(probe, ask, call)
     result = tried(probe, ask, call if calls else answer, Turn("tool", ("R-probe",)), answer)
-    return Template(
-        jinja,
-        typed=probe.typed,
-        image=image if probe.typed else OWN_IMAGE,
-        definitions="tool_probe"
-        in tried(probe, ask, answer, tools=[{"type": "function", "function": schema}]),
-        calls=calls,
-        tool_role="R-probe" in result,
-    )
+    definitions = "tool_probe" in tried(probe, ask, answer, tools=[{"type": "function", "function": schema}])
+    return Template(jinja, typed, image if typed else OWN_IMAGE, definitions, calls, "R-probe" in result)

@@ -1,8 +1,17 @@
-"""A tokenizer as tokloom uses it: a short description, and the definition in a folder beside it."""
+"""A tokenizer as tokloom passes it around, and how a worker loads it.
 
+`Tokenizer` is a short description, which manifests store. The definition, a tokenizer.json of some
+megabytes, stays in a folder and is read only by the process that tokenises.
+"""
+
+import importlib
 import json
-from functools import cache
-from typing import Any, Literal, NamedTuple
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
 
 from msgspec import Struct
 
@@ -17,17 +26,17 @@ Backend = Literal["tokenizers", "tiktoken", "python", "function"]
 
 
 class Tokenizer(Struct, frozen=True):
-    """All that decides the ids, but for the definition, for which `sha256` stands."""
+    """All that decides the ids. `sha256` is the digest of the definition."""
 
     backend: Backend
     sha256: str
     vocab_size: int
     special_tokens: dict[str, str]  # by role: bos_token, eos_token, pad_token, unk_token, sep_token
     special_ids: dict[str, int]
-    head: tuple[int, ...] = ()  # what the tokenizer itself puts before a text, such as its BOS
-    tail: tuple[int, ...] = ()
+    head: tuple[int, ...] = ()  # BOS: the ids that the tokenizer itself puts before a text
+    tail: tuple[int, ...] = ()  # EOS: those that it puts after a text
     chat_template: str | None = None
-    template_takes_head: bool = True  # a processor adds `head` to a conversation, and a tokenizer does not
+    template_takes_head: bool = True  # a processor adds BOS to a conversation, and a tokenizer does not
 
     @property
     def eos_id(self) -> int | None:
@@ -39,7 +48,7 @@ class Tokenizer(Struct, frozen=True):
 
     @property
     def adds_own_eos(self) -> bool:
-        """T5, XLM-R and BERT end every text themselves, and a document is to have one end token, not two."""
+        """T5, XLM-R and BERT end every text themselves, and a document is to have one EOS, not two."""
         return self.tail[-1:] == (self.eos_id,)
 
     def need_eos(self, key: str, without: str) -> int:
@@ -49,7 +58,7 @@ class Tokenizer(Struct, frozen=True):
 
 
 class Loadable(NamedTuple):
-    """A tokenizer with the place that a worker loads it from: a folder, or the name of its code."""
+    """A tokenizer with what a worker loads it from: a folder's path, or the name of its code."""
 
     tokenizer: Tokenizer
     place: str
@@ -85,12 +94,28 @@ def hide_special_pieces(definition: str) -> str:
     return json.dumps(parsed)
 
 
-@cache
-def text_reference(folder: str, sha256: str) -> Any:
-    """The reference, set to read every special token's string as text. `sha256` only keys the cache."""
-    reference = from_definition(hide_special_pieces(read_definition(folder)))
-    reference.encode_special_tokens = True
-    return reference
+def split_revision(name: str) -> tuple[str, str | None]:
+    repository, _, revision = (name, "", "") if storage.is_local(name) else name.partition("@")
+    return repository, revision or None
+
+
+def auto_tokenizer(name: str, trust: bool) -> Any:
+    """The official tokenizer of a hub name, NAME@REVISION, a folder or a tokenizer.json."""
+    import transformers
+
+    if Path(name).is_file():
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+    repository, revision = split_revision(name)
+    return transformers.AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=trust)
+
+
+def import_function(name: str) -> Callable[[str], Sequence[int]]:
+    """The user's `module:function`, also from the working directory."""
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    function = reduce(getattr, attribute.split("."), importlib.import_module(module))
+    return cast(Callable[[str], Sequence[int]], function)
 
 
 def saved_files(loadable: Loadable) -> dict[str, bytes]:
