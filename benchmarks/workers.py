@@ -1,7 +1,6 @@
 """How much of the work the workers do: speed beside gigatoken, and the main process's CPU time and memory."""
 
 import json
-import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -32,16 +31,31 @@ def usage_of(words: list[object]) -> dict[str, float]:
 
 
 def speed(corpus: Path) -> None:
-    script, definition = ROOT / "benchmarks/peers/corpus_gigatoken.py", hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    script, definition = (
+        ROOT / "benchmarks/peers/corpus_gigatoken.py",
+        hf_hub_download("openai-community/gpt2", "tokenizer.json"),
+    )
     flags = "--output-format", "bin", "--num-workers", 2
     ours, digest = median_run(lambda out: [TOKLOOM, "tokenise", corpus, out, *flags], REPEATS, "train.bin")
     rows = [["`tokloom tokenise`", f"{ours.seconds:.1f}", f"{ours.megabytes:,.0f}", "", ""]]
     for way in ("files", "processes", "batches"):
-        peer, same = median_run(lambda out, way=way: [PEERS, script, way, corpus, out, definition], REPEATS, "train.bin")
+        peer, same = median_run(
+            lambda out, way=way: [PEERS, script, way, corpus, out, definition], REPEATS, "train.bin"
+        )
         assert same == digest, "the tools wrote different ids"
         ratio = peer.seconds / ours.seconds
-        rows.append([f"gigatoken, `{way}`", f"{peer.seconds:.1f}", f"{peer.megabytes:,.0f}", f"{ratio:.2f}x", verdict("1x", ratio >= 1)])
-    print_table("Ten times the corpus to train.bin", ["Tool", "Seconds", "Peak MB", "tokloom's speed", "Target"], rows)
+        rows.append(
+            [
+                f"gigatoken, `{way}`",
+                f"{peer.seconds:.1f}",
+                f"{peer.megabytes:,.0f}",
+                f"{ratio:.2f}x",
+                verdict("1x", ratio >= 1),
+            ]
+        )
+    print_table(
+        "Ten times the corpus to train.bin", ["Tool", "Seconds", "Peak MB", "tokloom's speed", "Target"], rows
+    )
 
 
 def shares(corpus: Path) -> None:
@@ -59,14 +73,25 @@ def growth(folder: Path) -> None:
     peaks: dict[str, list[float]] = {}
     for count in RECORDS:
         for start in range(len(list(folder.iterdir())) * 100_000, count, 100_000):
-            lines = (f'{{"text": "This is record {number}, a short one."}}\n' for number in range(start, start + 100_000))
+            lines = (
+                f'{{"text": "This is record {number}, a short one."}}\n'
+                for number in range(start, start + 100_000)
+            )
             (folder / f"{start:08d}.jsonl").write_text("".join(lines))
         for name, words in list(commands(folder).items())[:2]:
             peaks.setdefault(name, []).append(usage_of(words)["bytes"])
     rows = []
     for name, (small, large) in peaks.items():
         each = (large - small) / (RECORDS[1] - RECORDS[0])
-        rows.append([name, f"{small / 1e6:,.0f}", f"{large / 1e6:,.0f}", f"{each:.1f}", verdict(str(BYTES_A_RECORD), each <= BYTES_A_RECORD)])
+        rows.append(
+            [
+                name,
+                f"{small / 1e6:,.0f}",
+                f"{large / 1e6:,.0f}",
+                f"{each:.1f}",
+                verdict(str(BYTES_A_RECORD), each <= BYTES_A_RECORD),
+            ]
+        )
     header = ["Command", "Peak MB, one million", "Peak MB, ten million", "Bytes a record", "Target"]
     print_table("The main process's memory on short records", header, rows)
 

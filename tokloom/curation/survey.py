@@ -19,7 +19,8 @@ from tokloom.curation.hashes import text_hashes
 from tokloom.files.storage import revision
 from tokloom.runner.runner import Output, Result, Runner
 from tokloom.sources.mapping import map_pieces
-from tokloom.sources.source import Piece, Source, pieces, read
+from tokloom.sources.piece import Piece, read
+from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
 from tokloom.store.record import CONTENT, Kind
 from tokloom.store.tables import numbers, table
@@ -107,10 +108,6 @@ def _records_shard(records: pa.Table, hashes: Array) -> Output:
 def column(values: object, kind: pa.DataType | None = None) -> pa.Array:
     """An Arrow array, by default of int64. `pa.array` would import pandas."""
     return table(pa.schema([("", kind or pa.int64())]), {"": values})[0].chunk(0)
-
-
-def source_pieces(runner: Runner, source: Source, max_files: int | None = None) -> Iterator[Piece]:
-    return pieces(source, runner.spread if runner.remote else None, max_files)
 
 
 @contextmanager

@@ -29,8 +29,8 @@ NAMES = ("sample/records", "sample/images", "tokenise", "encode", "vbpe")
 @dataclass
 class Stores:
     folder: Location
-    records: Store[None]
-    images: Store[None]
+    records: Store[Any]
+    images: Store[Any]
     tokens: Store[TokeniseMeta]  # its shards are those of `records`
     encoded: Store[EncodeMeta]
     merged: Store[VbpeMeta]

@@ -1,5 +1,7 @@
 """A look at a source before any run, through the pipeline's own first two stages."""
 
+from typing import Any
+
 import msgspec
 import numpy as np
 
@@ -22,7 +24,7 @@ def check(run: Run) -> str:
     """`run` should allow any share of bad records and cut no text."""
     sample(run)
     tokenise(run)
-    meta, tokens = run.store("sample", SampleMeta).meta, run.store("tokenise", TokeniseMeta)
+    meta, tokens = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "tokenise", TokeniseMeta)
     records, counts, images, lines = Store(run.out / "sample/records"), meta.records, meta.images, []
     for source in meta.sources:
         lines += [source.name, *(f"  {key}: {detected}" for key, detected in source.found.items())]
@@ -60,7 +62,7 @@ def check(run: Run) -> str:
     return "\n".join(lines)
 
 
-def _shown(records: Store[None], entry: int) -> list[str]:
+def _shown(records: Store[Any], entry: int) -> list[str]:
     shard, at = records.locate(entry)
     (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
     kind, texts = Kind(record["kind"]), [record["text"]]

@@ -11,7 +11,8 @@ from tokloom.pipeline.tokenise import fast_or_reference
 from tokloom.runner.runner import Runner
 from tokloom.runner.tasks import Output
 from tokloom.shortcuts.corpus import Corpus
-from tokloom.sources.source import Piece, groups, read_texts, scan
+from tokloom.sources.piece import Piece, read_texts, scan
+from tokloom.sources.source import groups
 from tokloom.store.arrays import Array, offsets_of, scramble
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.tokenizer import Loadable

@@ -65,7 +65,7 @@ def verify(folder: str) -> Verdict:
     return verdict
 
 
-def _open_stores(folder: str, names: list[str], verdict: Verdict) -> dict[str, Store[None]]:
+def _open_stores(folder: str, names: list[str], verdict: Verdict) -> dict[str, Store[Any]]:
     """By their folder in the result; the top is ""."""
     stores = {}
     for name in names:
@@ -101,7 +101,7 @@ def _check_files(files: list[tuple[str, File]]) -> list[str]:
     return faults
 
 
-def _rounds(folder: str, stores: dict[str, Store[None]], workers: Workers) -> Iterator[Faults]:
+def _rounds(folder: str, stores: dict[str, Store[Any]], workers: Workers) -> Iterator[Faults]:
     if "pack" in stores:
         yield _check_inputs(stores)
         dataset = Dataset.open(folder)

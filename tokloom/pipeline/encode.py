@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +54,7 @@ def encode(run: Run) -> str:
     return f"encode: {_summary(encoder.encoding, run.store('encode'))}; {run.runner.take_tally()}"
 
 
-def _reader_memory(run: Run, images: Store) -> int:
+def _reader_memory(run: Run, images: Store[Any]) -> int:
     """For the largest Parquet or Arrow file that holds some of the images."""
     paths = (path for table in image_tables(images) for path in table["place"].to_pylist())
     containers = {path.partition("//")[0] for path in paths if "//" in path}
@@ -76,7 +77,7 @@ def _tasks(data: str, images: pa.Table, encoder: Encoder) -> Iterator[Task]:
             start, filled = stop, 0
 
 
-def _fitted_codebook(run: Run, encoding: Encoding, images: Store) -> str:
+def _fitted_codebook(run: Run, encoding: Encoding, images: Store[Any]) -> str:
     """The path, in the work cache, of a codebook fitted on the training split."""
     seed = run.settings.seed
     # They are read in the listed order, the only quick one in a compressed archive.
@@ -94,7 +95,7 @@ def _fitted_codebook(run: Run, encoding: Encoding, images: Store) -> str:
     return f"{result.folder}/{CODEBOOK}"
 
 
-def _summary(encoding: Encoding, store: Store) -> str:
+def _summary(encoding: Encoding, store: Store[Any]) -> str:
     tokens, grids = store.column("tokens"), store.column("grid")
     parts, valid = [f"{plural(len(store), 'image')} to {encoding.encoder}"], tokens > 0
     if valid.any():

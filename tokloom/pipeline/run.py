@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tokloom.core.config import build_settings, read_config, read_text
 from tokloom.core.errors import UserError
@@ -15,7 +16,7 @@ from tokloom.files import storage
 from tokloom.runner.fingerprints import PIN, installed_pin
 from tokloom.runner.runner import Runner
 from tokloom.runner.workers import copy_files
-from tokloom.store.store import Meta, Store, StoreWriter
+from tokloom.store.store import Store, StoreWriter
 
 FIRST_PIN = "0.1.0"  # as the first release wrote it, with no digest
 
@@ -46,9 +47,9 @@ class Run:
             with storage.sole_writer(out), cls.open(settings, out) as run:
                 yield run
 
-    def store(self, name: str, meta: type[Meta] = dict) -> Store[Meta]:
-        """An earlier stage's store, with the struct of its metadata."""
-        return Store(self.out / name, meta)
+    def store(self, name: str) -> Store[Any]:
+        """An earlier stage's store."""
+        return Store(self.out / name)
 
     def writer(self, name: str) -> AbstractContextManager[StoreWriter]:
         return StoreWriter.replace(self.out / name, name, partial(copy_files, self.runner))

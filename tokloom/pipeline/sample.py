@@ -67,7 +67,10 @@ def _open_sources(run: Run) -> list[Source]:
         fix = "give its folder as `data` and its name as `source`" if run.data.exists() else "check the path"
         raise UserError(f"data: {run.settings.data} is not a folder; {fix}")
     limit = run.settings.runtime.max_memory_gb
-    sources = [open_source(settings, str(run.data), max_memory_gb=limit) for settings in run.settings.sources]
+    sources = [
+        open_source(settings, str(run.data), max_memory_gb=limit, runner=run.runner)
+        for settings in run.settings.sources
+    ]
     name, count = Counter(source.name for source in sources).most_common(1)[0]
     if count > 1:
         raise UserError(f"source: {count} entries are called {name}; give each a `name` of its own")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -74,10 +74,10 @@ def tokenise(run: Run) -> str:
 
     with Workers.open(run.runner, run.out, [records]) as workers:
         fast_or_reference(run.runner, partial(build, workers.inputs))
-    return _summary(run, run.store("tokenise", TokeniseMeta))
+    return _summary(run, Store(run.out / "tokenise", TokeniseMeta))
 
 
-def _needs(records: Store[None], shard: int) -> tuple[int, str]:
+def _needs(records: Store[Any], shard: int) -> tuple[int, str]:
     """A shard's memory and, if it holds a very long record, where that is."""
     size, kinds = records.shards[shard].files["records.arrow"].size, records.shards[shard].summary["kinds"]
     if size <= (LARGE_TEXT // 4 if kinds[Kind.CONVERSATION] else LARGE_TEXT):

@@ -17,9 +17,11 @@ from tokloom.pipeline.run import Run
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
 from tokloom.store.manifest import to_json
+from tokloom.store.store import Store
 from tokloom.text.template import compile_template
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import Encoding
+from tokloom.vision.meta import EncodeMeta
 
 MODELS, PARAMS, PIPELINE = Path("models"), Path("params.yaml"), Path("dvc.yaml")
 # The keys that may name a local file, by the stage that reads them.
@@ -83,10 +85,10 @@ def _check_models(run: Run) -> None:
 def _would_replace_images(run: Run, encoding: Encoding) -> bool:
     """Weights are slow to load, so they are tried only if they are new and there is a result to lose."""
     try:
-        earlier = run.store("encode").meta["encoding"]
+        earlier = Store(run.out / "encode", EncodeMeta).meta.encoding
     except TokloomError:
         return False
-    return earlier is not None and (earlier["model"], earlier["dtype"]) != (encoding.model, encoding.dtype)
+    return earlier is not None and (earlier.model, earlier.dtype) != (encoding.model, encoding.dtype)
 
 
 def _local(key: str, name: str) -> Path | None:

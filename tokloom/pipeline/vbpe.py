@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ NUMBA_BYTES = 200 * 2**20
 
 def vbpe(run: Run) -> str:
     """Write the merges, and each image's tokens in the shards of `encode`. Returns a summary."""
-    settings, encoded = run.settings.vbpe, run.store("encode", EncodeMeta)
+    settings, encoded = run.settings.vbpe, Store(run.out / "encode", EncodeMeta)
     encoding, inputs = encoded.meta.encoding, {"encode": encoded.digest}
     with run.writer("vbpe") as writer:
         if not encoding or not (settings.num_merges or settings.merges):
@@ -73,7 +74,7 @@ def saved_merges(settings: VbpeSettings, codebook_size: int) -> VisualBPE:
     return VisualBPE(model.method, codebook_size, model.merges)
 
 
-def _trained(run: Run, encoded: Store, images: Store, codebook_size: int) -> VisualBPE:
+def _trained(run: Run, encoded: Store[Any], images: Store[Any], codebook_size: int) -> VisualBPE:
     order = training_order(images, run.settings.seed)
     order = order[encoded.column("tokens")[order] > 0]
     if not len(order):
@@ -95,7 +96,7 @@ def _trained(run: Run, encoded: Store, images: Store, codebook_size: int) -> Vis
     return VisualBPE.load(f"{result.folder}/{MERGES}")
 
 
-def _tasks(encoded: Store, images: Store, merges: bytes) -> Iterator[Task]:
+def _tasks(encoded: Store[Any], images: Store[Any], merges: bytes) -> Iterator[Task]:
     """A task carries its codes, since a cluster's workers cannot see the output folder."""
     digest = hashlib.sha256(merges).hexdigest()
     for number, shard in enumerate(encoded.shards):

@@ -17,7 +17,8 @@ from tokloom.core.errors import UserError, first_line
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
 from tokloom.curation.meta import SampleMeta
-from tokloom.export.tensors import write_rows
+from tokloom.dataset.meta import PackMeta
+from tokloom.export.meta import FormatMeta
 from tokloom.files import storage
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
@@ -27,6 +28,7 @@ from tokloom.sources.outputs import is_loose_output
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import to_json
 from tokloom.store.publish import publish
+from tokloom.store.store import Store
 from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
 from tokloom.vbpe.shards import merge_grids, training_sample
 from tokloom.vision import codebook
@@ -52,8 +54,10 @@ def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterat
         listing, fitted = (output.with_name(f"{output.stem}_{ending}") for ending in ("files.txt", CODEBOOK))
         encoded, entries = run.store("encode"), _list_files(run, built / listing.name)
         shape = (len(entries), *encoded.column("grid")[entries[0], 1:].tolist())
-        rows = ({output.stem: encoded.entry(entry, "values")} for entry in entries)
-        write_rows(built, {output.stem: (shape, np.dtype(np.uint16))}, rows)
+        codes = np.lib.format.open_memmap(built / output.name, "w+", np.uint16, shape)
+        for grid, entry in zip(codes, entries, strict=True):
+            grid.flat = encoded.entry(entry, "values")
+        codes.flush()
         if fits := not (run.settings.encode.model or run.settings.encode.codebook):
             storage.copy(f"{encoded.folder}/{CODEBOOK}", built / fitted.name)
 
@@ -75,7 +79,7 @@ def _list_files(run: Run, listing: Path) -> Array:
     """Write the name of each file that has codes, and return their image entries. Copies share an entry."""
     records, images = run.store("sample/records"), run.store("sample/images")
     hashes = np.concatenate([np.array(table["hash"].to_pylist(), "S64") for table in image_tables(images)])
-    order, reasons, kept = np.argsort(hashes), run.store("encode").reasons(), []
+    order, reasons, kept = np.argsort(hashes), run.store("encode").failures(), []
     with open(listing, "wb") as file:
         for shard in range(len(records.shards)):
             wanted = np.array(records.read(shard, "records.arrow")["images"].to_pylist(), "S64").ravel()
@@ -180,9 +184,10 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
             yield stage(run)
         pack(run)
         export(run)
-        written, vocabulary = run.store("export/being_vl"), run.store("pack").meta["vocabulary"]
-        yield "ids: codes from {vocab_pad}, merges from {vocab_end}, {size:,} in all".format_map(vocabulary)
-        counts = (f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta["records"].items())
+        written = Store(run.out / "export/being_vl", FormatMeta)
+        ids = Store(run.out / "pack", PackMeta).meta.vocabulary
+        yield f"ids: codes from {ids.vocab_pad}, merges from {ids.vocab_end}, {ids.size:,} in all"
+        counts = (f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta.records.items())
         yield f"records: {', '.join(counts)}"
         for name in written.manifest.files:
             storage.move(Path(written.folder, name), built / name)
@@ -206,7 +211,7 @@ def _check_models(settings: Settings) -> None:
 def _sample(run: Run, built: Path, rejected: Path) -> str:
     """The stage, with its list of bad records put among the files that will be published."""
     summary = sample(run, hold_out=False)
-    if run.store("sample", SampleMeta).meta.records.rejected:
+    if Store(run.out / "sample", SampleMeta).meta.records.rejected:
         storage.copy(run.out / REJECTED, built / rejected.name)
     return summary.replace(REJECTED, str(rejected))
 

@@ -1,6 +1,7 @@
 """Reads `sample/images`, and draws the images from which a codebook or merges are learned."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +12,11 @@ from tokloom.store.record import TRAIN
 from tokloom.store.store import Store
 
 
-def image_tables(images: Store) -> Iterator[pa.Table]:
+def image_tables(images: Store[Any]) -> Iterator[pa.Table]:
     return (images.read(shard, "images.arrow") for shard in range(len(images.shards)))
 
 
-def training_order(images: Store, seed: int) -> Array:
+def training_order(images: Store[Any], seed: int) -> Array:
     """int64: the training split's entries in `sample/images`, by a seeded hash of each image's content.
 
     So new images displace few of the first, and the listed order does not matter. Takes 26 bytes an image.
