@@ -126,7 +126,7 @@ class Store(Generic[Meta]):
     def __init__(self: "Store[Any]", folder: Location) -> None: ...
     @overload
     def __init__(self, folder: Location, meta: type[Meta]) -> None: ...
-    def __init__(self, folder: Location, meta: Any = None) -> None:
+    def __init__(self, folder: Location, meta: Any = dict) -> None:
         """`meta` is the struct of its metadata. Without one, the metadata stays as the manifest's JSON."""
         self.folder = folder
         self._revision = storage.revision(f"{folder}/{MANIFEST}")
@@ -135,7 +135,7 @@ class Store(Generic[Meta]):
         with suppress(OSError):
             self._opened_at = max(self._opened_at, os.stat(f"{folder}/{MANIFEST}").st_ctime_ns)
         try:
-            self.meta: Meta = msgspec.convert(self.manifest.meta, meta or dict)
+            self.meta: Meta = msgspec.convert(self.manifest.meta, meta)
         except msgspec.ValidationError as error:
             raise _damaged(f"{folder}/{MANIFEST}", str(error)) from error
         self.shards = self.manifest.shards
