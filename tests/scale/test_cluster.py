@@ -15,6 +15,15 @@ from tests.scale.support import finish, kill, paused, started, the_error, until
 distributed = pytest.importorskip("distributed")
 
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+BLIND = """
+import sys
+
+def refuse(event, arguments):
+    if event.partition(".")[0] in ("open", "os", "shutil") and {hidden!r} in str(arguments):
+        raise PermissionError(13, "not on this machine", str(arguments))
+
+sys.addaudithook(refuse)
+"""
 
 
 def dask(*words, **options):
@@ -79,6 +88,18 @@ def test_two_workers_give_the_bytes_of_one_process_also_when_one_is_killed(
                     process.kill()
                     finish(run)
             assert tree(whole / "out") == tree(harmed / "out") == job.expected
+
+
+def test_workers_need_only_the_data_and_the_work_cache(tmp_path, cluster, captions, corpus):
+    (hook := tmp_path / "site/sitecustomize.py").parent.mkdir()
+    hook.write_text(BLIND.format(hidden=str(tmp_path / "hidden")))
+    with cluster.workers(1, PYTHONPATH=os.pathsep.join([str(hook.parent), str(ROOT)])):
+        with pytest.raises(PermissionError):
+            cluster.client.submit(open, tmp_path / "hidden/file").result()
+        for job, cache in ((captions, "-Sruntime.work_dir"), (corpus, "--checkpoint-dir")):
+            (folder := tmp_path / "hidden" / job.words[0]).mkdir(parents=True)
+            cli(*job.words, f"{cache}={tmp_path / 'work'}", "--scheduler", cluster.address, cwd=folder)
+            assert tree(folder / "out") == job.expected
 
 
 def test_a_worker_with_another_library_version_is_refused(tmp_path, cluster, captions, corpus):

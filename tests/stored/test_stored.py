@@ -42,6 +42,14 @@ def test_its_examples_and_batches_hold_the_texts(stored, preset):
     assert sum(batch["input_ids"].numel() for batch in batches) == sum(len(one.input_ids) for one in examples)
 
 
+def test_the_out_of_tokenise_loads_like_any_other(stored):
+    examples = tokloom.load(stored / "tokenised")
+    assert [one.input_ids.tolist() for one in examples] == [[*text.encode(), EOS] for text in TEXTS]
+    assert [one.origin.line for one in examples] == [1, 2, 3]
+    batches = list(tokloom.loader(stored / "tokenised", batch_size=1, trim=True))
+    assert sum(batch["input_ids"].numel() for batch in batches) == sum(len(one.input_ids) for one in examples)
+
+
 def test_its_pixels_are_the_photos(stored):
     (image,) = tokloom.load(stored / "captions")[1].images
     assert np.array_equal(image.picture(), np.asarray(Image.open(stored / "data/1.png")))

@@ -69,7 +69,7 @@ def build_vocabulary(
     first_code = free if settings.vocab_pad is None else settings.vocab_pad
     first_merge = first_code + codes if settings.vocab_end is None else settings.vocab_end
     start = max(free, first_code)
-    cure = f"use pack.vocab_pad: {start} and pack.vocab_end: {start + codes}, or leave both null"
+    fix = f"use pack.vocab_pad: {start} and pack.vocab_end: {start + codes}, or leave both null"
     for key, what, first in (("vocab_pad", "codes", first_code), ("vocab_end", "merges", first_merge)):
         if first < free:
             token = reference.id_to_token(first) or next(
@@ -77,12 +77,12 @@ def build_vocabulary(
             )
             raise UserError(
                 f"pack.{key}: {what} from {first} would overlap the text and its special tokens, "
-                f"which run to {free - 1} ({first} is {token!r}); {cure}"
+                f"which run to {free - 1} ({first} is {token!r}); {fix}"
             )
     if first_code - merges < first_merge < first_code + codes:
         raise UserError(
             f"pack.vocab_end: merges from {first_merge} would overlap the codes, {first_code} to "
-            f"{first_code + codes - 1}; {cure}"
+            f"{first_code + codes - 1}; {fix}"
         )
     size = max(tokenizer.vocab_size, first_code + codes, first_merge + merges)
     return Vocabulary(
