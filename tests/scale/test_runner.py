@@ -18,7 +18,8 @@ from tokloom.core.settings import RuntimeSettings
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
-from tokloom.runner.runner import Output, Runner, Task
+from tokloom.runner.runner import Runner
+from tokloom.runner.tasks import Output, Task
 
 
 def alone_in(folder, number):

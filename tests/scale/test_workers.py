@@ -46,7 +46,16 @@ def test_the_stages_write_the_same_bytes(tmp_path, monkeypatch, data, tokenizer,
 @pytest.mark.parametrize("form", FORMATS)
 def test_the_one_pass_writes_the_same_bytes(tmp_path, monkeypatch, data, tokenizer, form):
     def tokenise(out, count):
-        flags = ["--tokenizer", tokenizer, "--output-format", form, "--val-share", 0.2, "--num-workers", count]
+        flags = [
+            "--tokenizer",
+            tokenizer,
+            "--output-format",
+            form,
+            "--val-share",
+            0.2,
+            "--num-workers",
+            count,
+        ]
         main(list(map(str, ["tokenise", data / "corpus.jsonl", tmp_path / out, *flags])))
         return tree(tmp_path / out)
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tokloom.curation.survey import ROWS, Survey
-from tokloom.runner.runner import Output, Result, Task
+from tokloom.runner.runner import Result
+from tokloom.runner.tasks import Output, Task
 from tokloom.store.arrays import Array
 from tokloom.store.tables import numbers
 

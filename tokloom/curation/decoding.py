@@ -8,7 +8,7 @@ from tokloom.core.errors import RecordError
 from tokloom.files.images import check_image
 from tokloom.files.places import read_place, stamp
 from tokloom.runner.boundaries import SHARD_IMAGES, shard_weight, spans
-from tokloom.runner.runner import Output
+from tokloom.runner.tasks import Output
 from tokloom.store.tables import table
 
 # A bad image has only its path and an error. `key` decides the split, and starts as the hash's first 64 bits.

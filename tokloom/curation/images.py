@@ -12,7 +12,7 @@ from tokloom.curation.decoding import CHECKS, check_images, stamp_batches
 from tokloom.curation.meta import ImageCounts
 from tokloom.curation.survey import ROWS, Fate, Survey, column
 from tokloom.runner.boundaries import SHARD_IMAGES, spans
-from tokloom.runner.runner import Task
+from tokloom.runner.tasks import Task
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
 from tokloom.store.record import IMAGES
 from tokloom.store.store import StoreWriter, serialise

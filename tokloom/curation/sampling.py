@@ -5,7 +5,8 @@ import numpy as np
 from tokloom.curation.buckets import map_buckets, occurrences
 from tokloom.curation.images import Images
 from tokloom.curation.survey import Fate, Survey
-from tokloom.runner.runner import Output, Result
+from tokloom.runner.runner import Result
+from tokloom.runner.tasks import Output
 from tokloom.store.arrays import Array, scramble
 
 

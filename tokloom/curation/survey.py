@@ -17,7 +17,8 @@ from xxhash import xxh3_64_intdigest
 from tokloom.core.errors import UserError
 from tokloom.curation.hashes import text_hashes
 from tokloom.files.storage import revision
-from tokloom.runner.runner import Output, Result, Runner
+from tokloom.runner.runner import Result, Runner
+from tokloom.runner.tasks import Output
 from tokloom.sources.mapping import map_pieces
 from tokloom.sources.piece import Piece, read
 from tokloom.sources.source import Source

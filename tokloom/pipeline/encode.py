@@ -12,7 +12,7 @@ from tokloom.core.terminal import plural
 from tokloom.files.columnar import reader_memory
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
-from tokloom.runner.runner import Task
+from tokloom.runner.tasks import Task
 from tokloom.store.arrays import Array
 from tokloom.store.store import Store
 from tokloom.vision import codebook

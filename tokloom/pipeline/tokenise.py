@@ -14,7 +14,8 @@ from tokloom.dataset.meta import TokeniseMeta
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.memory import LARGE_TEXT, text_memory
-from tokloom.runner.runner import Runner, Task
+from tokloom.runner.runner import Runner
+from tokloom.runner.tasks import Task
 from tokloom.runner.workers import Workers
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import origin_at

@@ -11,7 +11,7 @@ from tokloom.core.settings import VbpeSettings, usual_values
 from tokloom.core.terminal import plural
 from tokloom.files import storage
 from tokloom.pipeline.run import Run
-from tokloom.runner.runner import Task
+from tokloom.runner.tasks import Task
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import Shard
 from tokloom.store.record import SPLITS

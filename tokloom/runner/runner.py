@@ -24,8 +24,7 @@ from tokloom.runner.cache import RECEIPT, Cache, default_folder
 from tokloom.runner.executors import Needs, ProcessPool, cores, dask_client
 from tokloom.runner.fingerprints import fingerprint
 from tokloom.runner.memory import PROCESS_BYTES, SHARD_BYTES, check_fits
-from tokloom.runner.tasks import Output as Output
-from tokloom.runner.tasks import Task as Task
+from tokloom.runner.tasks import Output, Task
 from tokloom.store.manifest import Shard
 from tokloom.store.store import read_file
 

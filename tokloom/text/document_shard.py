@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.runner.runner import Output
+from tokloom.runner.tasks import Output
 from tokloom.store.arrays import Ragged
 from tokloom.store.store import read_file
 from tokloom.text.documents import Tokenised, tokenise_texts

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from tokloom.core.errors import RecordError
-from tokloom.runner.runner import Output
+from tokloom.runner.tasks import Output
 from tokloom.store.arrays import Ragged, id_dtype
 from tokloom.store.record import Conversation, Kind
 from tokloom.store.store import read_file

@@ -11,7 +11,7 @@ import pyarrow as pa
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files.images import open_image
 from tokloom.files.places import read_place
-from tokloom.runner.runner import Output
+from tokloom.runner.tasks import Output
 from tokloom.store.arrays import Array, Ragged
 from tokloom.vision import codebook
 from tokloom.vision.checkpoint import Checkpoint
