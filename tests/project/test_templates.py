@@ -51,17 +51,16 @@ def imports():
     for package, modules in PLUMBING.items():
         for module in modules:
             graph.remove_module(f"tokloom.{package}.{module}")
-    graph.remove_module("tokloom")
+    for module in graph.find_modules_directly_imported_by("tokloom"):
+        graph.remove_import(importer="tokloom", imported=module)
     return graph
 
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_stages_deps_are_the_code_that_it_imports_without_the_plumbing(imports, stage):
-    modules = imports.find_upstream_modules(f"stages.{stage}") | {
-        "tokloom.store.store",
-        "tokloom.core.wording",
-    }
-    modules |= imports.find_upstream_modules("tokloom.store.store")
+    modules = {"tokloom.store.store", "tokloom.core.wording"}
+    for start in (f"stages.{stage}", "tokloom.store.store"):
+        modules |= imports.find_upstream_modules(start)
     files = {Path(*module.split(".")).with_suffix(".py") for module in modules}
     files = {file for file in files if (ROOT / file).is_file()}
     deps = {Path(dep) for dep in STAGES[stage]["deps"] if re.fullmatch(r"tokloom/.*(?<!__init__)\.py", dep)}

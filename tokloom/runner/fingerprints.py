@@ -2,17 +2,21 @@
 
 A module's code is its own file and every file of tokloom that it imports, at any depth and also inside
 functions, except for PLUMBING. Files are hashed by their syntax trees, so comments, docstrings and
-formatting do not count. That costs about 20 ms for each 1,000 lines, once in a process.
+formatting do not count. Parsing costs about 50 ms for each 1,000 lines, so its result is kept in the
+user's cache, by the digest of the file's bytes.
 """
 
 import ast
 import hashlib
+import json
+import sys
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 from tokloom import __version__
-from tokloom.files.storage import tree_digest
+from tokloom.files import storage
 
 ROOT = Path(__file__).resolve().parents[2]
 PIN = "tokloom.version"  # in a user's project, where it stands for the code in each stage's deps
@@ -37,20 +41,33 @@ def code_files(*modules: Path) -> list[Path]:
         path = waiting.pop()
         if path not in files:
             files.add(path)
-            imports, _ = _parse(path)
+            imports = filter(None, map(_defining_file, _syntax(path)[0]))
             waiting += [file for file in imports if file.stem not in PLUMBING.get(file.parent.name, ())]
     return sorted(files)
 
 
 def code_digest(*modules: Path) -> str:
-    digests = sorted(_parse(path)[1] for path in code_files(*modules))
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+    digests = sorted(_syntax(path)[1] for path in code_files(*modules))
+    return hashlib.sha256("".join(digests).encode()).hexdigest()[:16]
 
 
 @cache
-def _parse(path: Path) -> tuple[list[Path], bytes]:
-    """The files of tokloom that a file imports, and the digest of its syntax tree without docstrings."""
-    tree = ast.parse(path.read_bytes())
+def _syntax(path: Path) -> tuple[list[str], str]:
+    source = path.read_bytes()
+    key = hashlib.sha256(source + sys.version.encode() + Path(__file__).read_bytes()).hexdigest()[:32]
+    saved = storage.user_cache() / "syntax" / f"{key}.json"
+    try:
+        names, digest = json.loads(saved.read_bytes())
+    except (OSError, ValueError):
+        names, digest = _parse(source)
+        with suppress(OSError):
+            storage.write_bytes(saved, json.dumps([names, digest]).encode())
+    return names, digest
+
+
+def _parse(source: bytes) -> tuple[list[str], str]:
+    """The dotted names that a module imports, and the digest of its syntax tree without docstrings."""
+    tree = ast.parse(source)
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -59,9 +76,10 @@ def _parse(path: Path) -> tuple[list[Path], bytes]:
             names += [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
             del node.body[0]
-    return list(filter(None, map(_defining_file, names))), hashlib.sha256(ast.dump(tree).encode()).digest()
+    return names, hashlib.sha256(ast.dump(tree).encode()).hexdigest()
 
 
+@cache
 def _defining_file(name: str) -> Path | None:
     """The file of a dotted module or attribute. None outside tokloom's packages, as for `__version__`."""
     parts = name.split(".")
@@ -95,4 +113,4 @@ def fingerprint(module_file: str, libraries: tuple[str, ...]) -> dict[str, str]:
 @cache
 def installed_pin() -> str:
     """The version with a digest of the package's files: two installs from Git can share a version."""
-    return f"{__version__}+{tree_digest(ROOT / 'tokloom')[:12]}"
+    return f"{__version__}+{storage.tree_digest(ROOT / 'tokloom')[:12]}"
