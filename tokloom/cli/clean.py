@@ -30,9 +30,11 @@ def run(arguments: argparse.Namespace) -> None:
     if freed is None:
         raise UserError(f"{folder}: a run is using it; wait until that has ended")
     if arguments.tokenizers:
+        from tokloom.runner.fingerprints import forget_digests
         from tokloom.text.resolve import forget_tokenizers
 
         forget_tokenizers()
+        forget_digests()
     say(f"removed {freed / 1e6:,.1f} MB from {folder}")
 
 

@@ -55,7 +55,7 @@ def code_digest(*modules: Path) -> str:
 def _syntax(path: Path) -> tuple[list[str], str]:
     source = path.read_bytes()
     key = hashlib.sha256(source + sys.version.encode() + Path(__file__).read_bytes()).hexdigest()[:32]
-    saved = storage.user_cache() / "syntax" / f"{key}.json"
+    saved = storage.user_cache() / "syntax" / f"{key}.digest"
     try:
         names, digest = json.loads(saved.read_bytes())
     except (OSError, ValueError):
@@ -63,6 +63,11 @@ def _syntax(path: Path) -> tuple[list[str], str]:
         with suppress(OSError):
             storage.write_bytes(saved, json.dumps([names, digest]).encode())
     return names, digest
+
+
+def forget_digests() -> None:
+    for saved in storage.user_cache().glob(f"syntax/{'[0-9a-f]' * 32}.digest"):
+        storage.remove(saved)
 
 
 def _parse(source: bytes) -> tuple[list[str], str]:
