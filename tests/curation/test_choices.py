@@ -12,9 +12,8 @@ from scipy.sparse.csgraph import connected_components
 
 from tests.pipeline.test_sample import Sampled, chat
 from tests.runs import write_jsonl, write_photo
-from tokloom.curation import buckets, writing
+from tokloom.curation import buckets, survey, writing
 from tokloom.curation.hashes import hash_texts, text_hashes
-from tokloom.sources import parts
 
 
 @pytest.fixture
@@ -51,9 +50,9 @@ def test_the_number_of_buckets_does_not_change_a_sample(tmp_path, texts, monkeyp
     assert [record["text"] for record in many.records] == [texts[line - 1] for line in many.lines]
 
 
-def test_a_second_run_parses_no_record_again(tmp_path, texts, monkeypatch):
+def test_a_second_run_reads_no_piece_again(tmp_path, texts, monkeypatch):
     first = Sampled(tmp_path, source="a.jsonl.gz", sample_size=300)
-    monkeypatch.setattr(parts, "rows", None)
+    monkeypatch.setattr(survey, "read", None)
     assert Sampled(tmp_path, source="a.jsonl.gz", sample_size=300).records == first.records
 
 

@@ -10,7 +10,7 @@ from tokloom.runner.runner import Output, Result
 
 def drop_duplicates(survey: Survey, images: Images) -> None:
     """Only the images of records whose text repeats are opened."""
-    buckets = map_buckets(survey, ["hash", "more_hash", "fate"], find_repeats)
+    buckets = map_buckets(survey, ["hash", "hash_rest", "fate"], find_repeats)
     repeats = (bucket.read("repeats.npy") for bucket in buckets)
     if not images.pieces:
         for records, firsts in repeats:

@@ -78,7 +78,7 @@ def survey_piece(piece: Piece, whole: bool) -> Output:
     identities = [xxh3_64_intdigest(name.encode()) if name else text for name, text in names]
     fates = [Fate.KEPT if error is None else Fate.REJECTED for error in rows["error"].to_pylist()]
     described = rows.select(["file", "line", "split", "images", "error"])
-    for name, values in {"hash": hashes[:, 0], "more_hash": hashes[:, 1], "identity": identities}.items():
+    for name, values in {"hash": hashes[:, 0], "hash_rest": hashes[:, 1], "identity": identities}.items():
         described = described.append_column(name, column(values, pa.uint64()))
     files = {ROWS: described.append_column("fate", column(fates, pa.uint8()))}
     summary = {"errors": any(fates), "images": any(len(chunk.values) for chunk in rows["images"].chunks)}

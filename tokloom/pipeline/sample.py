@@ -13,13 +13,14 @@ from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta
 from tokloom.curation.sampling import take_sample
 from tokloom.curation.survey import Fate, Survey, survey_sources, unchanged
 from tokloom.curation.writing import list_rejected, write_records
+from tokloom.files.storage import sha256
 from tokloom.files.streams import forget_cursors
 from tokloom.pipeline.run import Run
 from tokloom.sources.source import Source, open_source
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import Ledger
+from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import SPLITS
-from tokloom.store.store import Store
 
 AFRESH = "sample.val_share with sample.own_splits: replace would split the source afresh"
 
@@ -55,7 +56,7 @@ def sample(run: Run, *, hold_out: bool = True) -> str:
         with writer.inner("images") as image_store:
             image_counts = images.write_images(splits, image_store)
         accounts = [_account(source, survey, splits) for source in sources]
-        inputs = {inner.kind: Store(inner.folder).digest for inner in (record_store, image_store)}
+        inputs = {store.kind: sha256(store.folder / MANIFEST) for store in (record_store, image_store)}
         writer.meta = SampleMeta(
             *_counts(survey.fates, splits), accounts, rejected.reasons, image_counts, inputs
         )
