@@ -17,7 +17,8 @@ from tokloom.runner.runner import Runner
 from tokloom.runner.tasks import Output
 from tokloom.sources.mapping import map_pieces
 from tokloom.sources.origins import Numbering
-from tokloom.sources.source import open_source, pieces, read, read_texts
+from tokloom.sources.piece import read, read_texts
+from tokloom.sources.source import open_source, pieces
 from tokloom.store.tables import numbers
 
 

@@ -11,7 +11,8 @@ import pytest
 from tests.sources.saving import jsonl, parquet, records, rows_of, save, source_at, texts, written, zstd
 from tokloom.core.errors import UserError
 from tokloom.files import storage
-from tokloom.sources.source import pieces, read
+from tokloom.sources.piece import cut_group, read, scan
+from tokloom.sources.source import groups, pieces
 
 
 @cache
@@ -22,6 +23,10 @@ def documents():
 
 def as_rows(texts):
     return [{"id": len(text), "text": text} for text in texts]
+
+
+def scanned(source, max_files=None):
+    return [piece for group in groups(source, max_files) for piece in scan(group)]
 
 
 LARGE = {
@@ -51,14 +56,12 @@ def test_an_insertion_changes_only_neighbouring_pieces(tmp_path, name):
 @pytest.mark.parametrize("name", LARGE)
 def test_pieces_for_a_cluster_hold_no_text_and_notice_a_change(tmp_path, name):
     source = source_at(save(tmp_path, {name: LARGE[name](documents())}))
-    sent = pickle.dumps(list(pieces(source, spread=map)))
+    sent = pickle.dumps(scanned(source))
     assert len(sent) < 10_000
     remote = pickle.loads(sent)
     expected = [(piece.digest, read(piece)) for piece in pieces(source)]
     assert [(piece.digest, read(piece)) for piece in remote[::-1]] == expected[::-1]
-    stale = list(
-        pieces(source_at(save(tmp_path / "other", {name: LARGE[name](documents()[:9])})), spread=map)
-    )
+    stale = scanned(source_at(save(tmp_path / "other", {name: LARGE[name](documents()[:9])})))
     save(tmp_path / "other", {name: LARGE[name](documents()[9:18])})
     with pytest.raises(UserError, match="changed during the run"):
         read(stale[0])
@@ -68,8 +71,8 @@ def test_small_files_share_pieces_up_to_a_limit(tmp_path):
     source = source_at(
         save(tmp_path, {f"{index:03}.txt": f"\n{index}" for index in range(300)}), documents="line"
     )
-    cut = list(pieces(source, max_files=40))
-    assert [piece.digest for piece in pieces(source, map, 40)] == [piece.digest for piece in cut]
+    cut = [piece for group in groups(source, 40) for piece in cut_group(group)]
+    assert [piece.digest for piece in scanned(source, 40)] == [piece.digest for piece in cut]
     assert max(len(read(piece)) for piece in cut) == 40
     assert [(row["text"], row["line"]) for row in rows_of(cut)] == [(str(index), 2) for index in range(300)]
 

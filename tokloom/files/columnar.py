@@ -74,18 +74,15 @@ def _batches_at(path: str, columns: Sequence[str], row: int) -> Iterator[tuple[i
         yield from batches(file, columns, range(row, sys.maxsize))
 
 
-def row_groups(file: BinaryIO) -> list[tuple[int, int]]:
-    """The rows and the bytes on disk of each row group, if the file is Parquet and not compressed."""
+def row_groups(file: BinaryIO) -> list[Any]:
+    """The metadata of each row group, if the file is Parquet and not compressed."""
     import pyarrow.parquet as pq
 
     if not peek(file).startswith(b"PAR1"):
         return []
     with undamaged(ValueError):
         metadata = pq.read_metadata(file)
-    return [
-        (group.num_rows, sum(group.column(at).total_compressed_size for at in range(group.num_columns)))
-        for group in map(metadata.row_group, range(metadata.num_row_groups))
-    ]
+    return list(map(metadata.row_group, range(metadata.num_row_groups)))
 
 
 def _parquet(file: BinaryIO, columns: list[str], rows: range) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -138,21 +135,13 @@ def reader_memory(path: str) -> int:
         return 0
     # A damaged file gets its message when it is read.
     with suppress(OSError, ValueError, IndexError, pa.ArrowException), storage.open_file(path) as file:
-        if peek(file).startswith(b"PAR1"):
-            return int(PAGE_COPIES * _largest_pages(file))
+        if groups := row_groups(file):
+            largest = max(groups, key=lambda group: group.total_byte_size)
+            pages = sum(_page_size(file, largest.column(at)) for at in range(largest.num_columns))
+            return int(PAGE_COPIES * pages)
         if not storage.is_url(path):
             return 2 * _largest_batch(path)
     return 0
-
-
-def _largest_pages(file: BinaryIO) -> int:
-    import pyarrow.parquet as pq
-
-    metadata = pq.read_metadata(file)
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    if (group := max(groups, key=lambda group: group.total_byte_size, default=None)) is None:
-        return 0
-    return sum(_page_size(file, group.column(at)) for at in range(group.num_columns))
 
 
 def _page_size(file: BinaryIO, chunk: Any) -> int:
@@ -173,7 +162,5 @@ def _largest_batch(path: str) -> int:
     """The messages are mapped, so their bodies are not read."""
     with pa.memory_map(path) as file:
         file.seek(8 if file.read(6) == b"ARROW1" else 0)
-        return max(
-            (message.body.size for message in pa.ipc.MessageReader.open_stream(file) if message.body),
-            default=0,
-        )
+        messages = pa.ipc.MessageReader.open_stream(file)
+        return max((message.body.size for message in messages if message.body), default=0)

@@ -3,6 +3,7 @@
 A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for a data: URI.
 """
 
+import base64
 import binascii
 import os
 import posixpath
@@ -170,7 +171,7 @@ def _member(payload: bytes) -> str:
 
 
 def _from_base64(payload: bytes) -> bytes:
-    return binascii.a2b_base64(payload.replace(b"-", b"+").replace(b"_", b"/") + b"==")
+    return base64.urlsafe_b64decode(payload + b"==")
 
 
 class _Cells:

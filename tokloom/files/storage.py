@@ -202,11 +202,8 @@ def files_below(url: Location) -> dict[str, dict[str, Any]]:
 
 
 def sha256(path: Location) -> str:
-    digest = hashlib.sha256()
     with open_file(path) as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
 
 
 def tree_digest(path: Path) -> str:

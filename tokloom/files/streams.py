@@ -35,14 +35,7 @@ _CODECS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.BZ2File,
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
 }
-_DAMAGE: tuple[Any, ...] = (
-    OSError,
-    EOFError,
-    isal_zlib.error,
-    lzma.LZMAError,
-    tarfile.TarError,
-    pa.ArrowException,
-)
+_DAMAGE = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, tarfile.TarError, pa.ArrowException)
 
 
 class Unreadable(UserError):
@@ -51,7 +44,7 @@ class Unreadable(UserError):
 
 @contextmanager
 def undamaged(*kinds: type[Exception]) -> Iterator[None]:
-    caught = (*_DAMAGE, *kinds)
+    caught: tuple[Any, ...] = (*_DAMAGE, *kinds)
     try:
         yield
     except Unreadable:
@@ -166,15 +159,13 @@ def forget_cursors() -> None:
     vars(_local).clear()
 
 
-def recent(key: Hashable, make: Callable[[], T], *, anew: bool = False) -> T:
+def recent(key: Hashable, make: Callable[[], T]) -> T:
     """One of the last few cursors that this thread made. A forked process shares none with its parent.
 
     One whose `is_large` is true replaces all others.
     """
     kept: dict[Hashable, Any] = vars(_local).setdefault(f"kept{os.getpid()}", {})
-    cursor = kept.pop(key, None)
-    if cursor is None or anew:
-        cursor = make()
+    cursor = kept.pop(key) if key in kept else make()
     if getattr(cursor, "is_large", False):
         kept.clear()
     kept[key] = cursor

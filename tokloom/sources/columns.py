@@ -45,11 +45,12 @@ def sections(file: BinaryIO, entry: FileEntry) -> list[FileEntry]:
     least = max(SHARD_BYTES // 4, 4096 << len(groups).bit_length())
     entries: list[FileEntry] = []
     start = stop = offset = size = 0
-    for rows, stored in groups:
+    for group in groups:
         if size >= least:
             entries.append(entry._replace(size=size, rows=range(start, stop)))
             start, offset, size = stop, offset + size, 0
-        stop, size = stop + rows, size + stored
+        stop += group.num_rows
+        size += sum(group.column(at).total_compressed_size for at in range(group.num_columns))
     return [*entries, entry._replace(size=entry.size - offset, rows=range(start, entry.rows.stop))]
 
 
@@ -87,9 +88,8 @@ def to_chunk(first: int, batch: pa.RecordBatch, layout: FileLayout) -> Chunk:
     if is_text and not layout.expects and roles(names, layout.fields, layout.text_only).document:
         column = batch.column(0)
         cells = column.view(pa.binary() if column.type == pa.string() else pa.large_binary()).to_pylist()
-        return Chunk(
-            [_NULL if cell is None else _HUGE if len(cell) > MAX_RECORD else cell for cell in cells], batch
-        )
+        keys = [_NULL if cell is None else _HUGE if len(cell) > MAX_RECORD else cell for cell in cells]
+        return Chunk(keys, batch)
     return _as_dicts(first, batch, layout)
 
 
@@ -105,9 +105,8 @@ def documents(chunks: list[Chunk]) -> pa.ChunkedArray | None:
         except pa.ArrowInvalid:
             return None
         _, offsets, text = column.buffers()
-        edges = np.frombuffer(
-            offsets, np.int32 if column.type == pa.string() else np.int64, len(column) + column.offset + 1
-        )
+        dtype = np.int32 if column.type == pa.string() else np.int64
+        edges = np.frombuffer(offsets, dtype, len(column) + column.offset + 1)
         wide = pa.py_buffer(edges[column.offset :].astype(np.int64))
         columns.append(pa.LargeStringArray.from_buffers(len(column), wide, text))
     return pa.chunked_array(columns, pa.large_string())

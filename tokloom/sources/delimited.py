@@ -112,17 +112,13 @@ def rows(content: bytes, layout: FileLayout) -> LineRows:
         if isinstance(cells, RecordError):
             yield number, cells
         elif len(cells) < width or "".join(cells[width:]).strip():
-            yield (
-                number,
-                RecordError(f"malformed row: {plural(len(cells), 'column')} where the table has {width}"),
-            )
+            counted = plural(len(cells), "column")
+            yield number, RecordError(f"malformed row: {counted} where the table has {width}")
         elif cells[0].lstrip("\ufeff") == header[0] and cells[1:width] == header[1:width]:
             yield number, RecordError("malformed row: the header again")
         else:
-            yield (
-                number,
-                dict(zip(columns[:width], map(_value, cells) if layout.expects else cells, strict=False)),
-            )
+            values = map(_value, cells) if layout.expects else cells
+            yield number, dict(zip(columns[:width], values, strict=False))
 
 
 def _value(cell: str) -> Any:
@@ -145,11 +141,8 @@ class Guess(NamedTuple):
 def guess(head: bytes, layout: FileLayout, usual: str) -> Guess | None:
     """The likeliest way to read a file's start as a table. `usual` is the delimiter that wins a tie."""
     tried = (_guess(head, replace(layout, format="csv", delimiter=mark)) for mark in (usual, *DELIMITERS))
-    return max(
-        filter(None, tried),
-        key=lambda option: (option.names, option.has_images, option.regular),
-        default=None,
-    )
+    options = filter(None, tried)
+    return max(options, key=lambda option: (option.names, option.has_images, option.regular), default=None)
 
 
 def _guess(head: bytes, layout: FileLayout) -> Guess | None:

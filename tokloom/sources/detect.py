@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from tokloom.files.streams import Unreadable
 from tokloom.sources import columns, delimited, jsons, parts, plain
 from tokloom.sources.containers import SIDECARS, members_encoding
 from tokloom.sources.conversations import conversation
-from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, Roles, plain_name, roles
+from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, plain_name, roles, two_readings
 from tokloom.sources.formats import COLUMNAR
 from tokloom.sources.layout import MAX_RECORD, MEMBER, FileEntry, FileLayout, is_image, stem_and_suffix
 from tokloom.sources.records import NoText, convert, image_path, images_of, is_conversation
@@ -104,9 +104,7 @@ def _binary(head: bytes, entry: FileEntry) -> FileLayout | None:
             f"change {entry.layout.option('format')}" if entry.layout.format else "download or copy it again"
         )
         raise Unreadable(f"not {name}{f', but {actual}' if actual else ''}; {fix}")
-    if name not in _MAGIC.values():
-        return None
-    return replace(entry.layout, format=name, numbered=False)
+    return replace(entry.layout, format=name, numbered=False) if name in _MAGIC.values() else None
 
 
 def _head(blocks: Iterator[bytes]) -> tuple[bytes, bool]:
@@ -183,11 +181,9 @@ def _json(head: bytes, whole: bool, layout: FileLayout, suffix: str) -> FileLayo
         raise Unreadable(f"not JSON: it starts with {body[:20].decode(errors='replace')!r}")
     if forced != "object" and jsons.has_several(body[: 2 * streams.BLOCK]):
         return replace(layout, format="json")
-    if not claimed and not whole:
-        return None
-    return replace(
-        layout, format="object" if claimed else "json", skip=0 if claimed else layout.skip, numbered=False
-    )
+    if claimed:
+        return replace(layout, format="object", skip=0, numbered=False)
+    return replace(layout, format="json", numbered=False) if whole else None
 
 
 def _documents(entry: FileEntry, layout: FileLayout, blocks: Iterable[bytes]) -> Probe:
@@ -221,14 +217,9 @@ def _with_fields(data: str, entry: FileEntry) -> Probe:
     if not rows:
         return Probe(entry, Kind.DOCUMENT, tuple(notes.items()))
     keys = tuple(dict.fromkeys(key for row in rows for key in row))
-    try:
-        _check_given(keys, layout)
-        layout = layout if layout.text_only else _with_images(rows, keys, layout)
-        _check_readable(rows, entry.file, layout)
-    except Ambiguous as error:
-        raise UserError(f"{entry.file}: {error}") from None
-    except NoText as error:
-        raise NotData(f"{entry.file}: {error}") from None
+    _check_given(keys, entry.file, layout)
+    layout = layout if layout.text_only else _with_images(rows, keys, entry.file, layout)
+    _check_readable(rows, entry.file, layout)
     used = roles(keys, layout.fields, layout.text_only)
     talks = bool(used.conversation or used.prompt)
     if layout.format in COLUMNAR and not talks:
@@ -243,45 +234,39 @@ def _with_fields(data: str, entry: FileEntry) -> Probe:
     paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
     pictured = sum(map(bool, images)) * 2 > len(rows)
     kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
-    entry, sections = entry._replace(layout=layout), []
-    if layout.format == "parquet":
-        with parts.opened(data, entry) as file:
-            sections = columns.sections(file, entry)
-    return Probe(entry, kind, tuple(notes.items()), tuple(paths)[:50], pictured, sections or ())
+    probe = Probe(entry._replace(layout=layout), kind, tuple(notes.items()), tuple(paths)[:50], pictured)
+    if layout.format != "parquet":
+        return probe
+    with parts.opened(data, entry) as file:
+        return probe._replace(sections=columns.sections(file, probe.entry))
 
 
-def _check_given(keys: tuple[str, ...], layout: FileLayout) -> None:
+def _check_given(keys: tuple[str, ...], file: str, layout: FileLayout) -> None:
     names = set(map(plain_name, keys))
     for role in ("text", "image", "conversation", "prompt", "answer", "split"):
         if (name := getattr(layout.fields, role)) and plain_name(name) not in names:
-            raise NoText(
-                f'{layout.option(f"fields.{role}")} is "{name}", no field here; {nearest(name, keys)}'
-            )
+            option = layout.option(f"fields.{role}")
+            raise NotData(f'{file}: {option} is "{name}", no field here; {nearest(name, keys)}')
 
 
-def _with_images(rows: list[dict[str, Any]], keys: tuple[str, ...], layout: FileLayout) -> FileLayout:
+def _with_images(
+    rows: list[dict[str, Any]], keys: tuple[str, ...], file: str, layout: FileLayout
+) -> FileLayout:
     """Settles, by their values, the fields that their names leave open."""
     used, fields = roles(keys, layout.fields, False), layout.fields
 
-    def mostly(key: str, test: Any) -> bool:
+    def mostly(key: str, test: Callable[[Any], bool]) -> bool:
         values = (row.get(key) for row in rows)
-        return sum(
-            bool(test(value[0] if value and isinstance(value, list) else value)) for value in values
-        ) * 2 > len(rows)
+        firsts = (value[0] if value and isinstance(value, list) else value for value in values)
+        return sum(map(test, firsts)) * 2 > len(rows)
 
     if not used.image:
         pictures = [key for key in keys if key not in used.text and mostly(key, _is_picture)]
         usual = [key for name in MAYBE_IMAGE for key in pictures if plain_name(key) == name]
-        ids = [
-            key
-            for key in keys
-            if plain_name(key) in ("imageid", "imageurl") and "caption" in map(plain_name, keys)
-        ]
+        has_caption = "caption" in map(plain_name, keys)
+        ids = [key for key in keys if has_caption and plain_name(key) in ("imageid", "imageurl")]
         if len(pictures) > 1 and not usual:
-            both = " and ".join(f'"{key}"' for key in pictures)
-            raise Ambiguous(
-                f"two readings: {both} could each be the image; set {layout.option('fields.image')}"
-            )
+            raise UserError(f"{file}: {two_readings(pictures, 'image', layout)}")
         fields = replace(fields, image=next(iter(usual + pictures + ids), None))
         used = roles(keys, fields, False)
     if used.conversation or used.prompt or not used.image:
@@ -305,32 +290,29 @@ def _is_picture(value: Any) -> bool:
 def _is_wording(value: Any) -> bool:
     """Whether a value could be a caption, rather than a number, an id or an address."""
     if isinstance(value, dict):
-        return MEMBER not in value and any(
-            isinstance(item, str) and _is_wording(item) for item in value.values()
-        )
+        texts = (item for item in value.values() if isinstance(item, str))
+        return MEMBER not in value and any(map(_is_wording, texts))
     return isinstance(value, str) and not re.fullmatch(r"[\W\d]*|[!-~]*[\d/_][!-~]*", value[:200])
 
 
 def _check_readable(rows: list[dict[str, Any]], file: str, layout: FileLayout) -> None:
     """A fault that most rows share lies in the settings, and is said once."""
-    faults: list[RecordError] = []
+    faults: dict[type, list[Exception]] = defaultdict(list)
     for row in rows:
         try:
             list(convert(row, file, layout))
-        except (Ambiguous, NoText) as error:
-            faults.append(error)
-        except (RecordError, UnicodeError, RecursionError):
-            pass
-    kinds = Counter(map(type, faults))
-    if kinds[Ambiguous] * 2 > len(rows):
-        raise next(fault for fault in faults if isinstance(fault, Ambiguous))
-    if kinds[NoText] == len(rows):
+        except (RecordError, UnicodeError, RecursionError) as error:
+            faults[type(error)].append(error)
+    if len(faults[Ambiguous]) * 2 > len(rows):
+        raise UserError(f"{file}: {faults[Ambiguous][0]}")
+    if len(faults[NoText]) == len(rows):
         alone = ", or source.fields.image to take the images alone" if layout.expects else ""
-        raise NoText(f"{faults[0]}; set {layout.option('fields.text')} to the text's field{alone}")
+        fix = f"set {layout.option('fields.text')} to the text's field{alone}"
+        raise NotData(f"{file}: {faults[NoText][0]}; {fix}")
 
 
 def _images(row: dict[str, Any], layout: FileLayout) -> list[Any]:
-    used: Roles = roles(tuple(row), layout.fields, layout.text_only)
+    used = roles(tuple(row), layout.fields, layout.text_only)
     listed = []
     with suppress(RecordError, RecursionError):
         listed = images_of(row, used, layout)

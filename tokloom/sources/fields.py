@@ -70,6 +70,11 @@ class Ambiguous(RecordError):
     pass
 
 
+def two_readings(keys: Iterable[str], role: str, layout: FileLayout) -> str:
+    both = " and ".join(f'"{key}"' for key in keys)
+    return f"two readings: {both} could each be the {role}; set {layout.option(f'fields.{role}')}"
+
+
 def plain_name(key: str) -> str:
     return re.sub(r"[\W_]", "", key.casefold())
 
@@ -94,9 +99,8 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     if given.keys() & {"text", "prompt", "answer"} and "conversation" not in given:
         keys_of["conversation"] = ()
     asked = given.keys() & {"prompt", "answer"}
-    if not (keys_of["prompt"] and keys_of["answer"]) or (
-        given.keys() & {"text", "conversation"} and not asked
-    ):
+    overruled = given.keys() & {"text", "conversation"} and not asked
+    if overruled or not (keys_of["prompt"] and keys_of["answer"]):
         keys_of["prompt"] = keys_of["answer"] = ()
     if keys_of["image"] and not keys_of["text"] and not keys_of["answer"] and "text" not in given:
         keys_of["text"] = named({"prompt"})
@@ -117,8 +121,5 @@ def pick(row: dict[str, Any], keys: tuple[str, ...], role: str, layout: FileLayo
         return row[keys[0]] if keys else None
     filled = [key for key in keys if row[key] not in (None, "", [])]
     if any(row[key] not in (row[filled[0]], [row[filled[0]]]) for key in filled):
-        both = " and ".join(f'"{key.strip()}"' for key in filled)
-        raise Ambiguous(
-            f"two readings: {both} could each be the {role}; set {layout.option(f'fields.{role}')}"
-        )
+        raise Ambiguous(two_readings(map(str.strip, filled), role, layout))
     return row[(filled or keys)[0]]

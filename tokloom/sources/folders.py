@@ -25,6 +25,7 @@ Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`
 
 _PROSE = (".md", ".rst", ".text", ".raw", ".tokens", "")
 _ONLY_DATA = (".jsonl", ".ndjson", ".parquet", ".arrow", ".tar")  # unlike .json or .csv, never notes
+_KINDS = {Kind.DOCUMENT: "documents", Kind.CAPTION: "images and captions", Kind.CONVERSATION: "conversations"}
 FIGURES = 20  # fewer images than this beside other data are taken for its illustrations
 
 
@@ -42,17 +43,17 @@ def choose(
         others = [file for file in others if not is_about(file) and file not in lists]
     if layout.format == "images":
         others, beside = [], {}
-    probes, refusals = _probe_all(
-        data, given, [FileEntry(file, sizes[file], layout) for file in others], spread
-    )
+    results = _probe_all(data, given, [FileEntry(file, sizes[file], layout) for file in others], spread)
+    probes = [result for result in results if isinstance(result, Probe)]
+    refusals = {file: why for file, why in zip(others, results, strict=True) if isinstance(why, NotData)}
     if given == "folder" and not layout.format:
         probes = _without_notes(probes, 0 if layout.text_only else len(pictures))
     use_pictures = bool(pictures) and not layout.text_only and layout.format in ("", "images")
     illustrate = probes and not beside and len(pictures) < FIGURES
     named = any(probe.paths for probe in probes)
     if use_pictures and not illustrate and not named:
-        for refusal in refusals.values() if not probes else ():
-            if not isinstance(refusal, _Foreign):
+        for file, refusal in refusals.items():
+            if not probes and _is_meant(given, file):
                 raise UserError(f"{refusal}; or, to take the images alone, set source.format to images")
         probes += _pictures(data, pictures, beside, sizes, layout)
     if not probes:
@@ -75,17 +76,10 @@ def only_one(probes: list[Probe]) -> str:
         layout = probe.entry.layout
         loose = layout.format == "images" or (layout.format == "txt" and layout.documents != "separator")
         groups[probe.kind, layout.format == "txt", "" if loose else family(probe.entry.file)].append(probe)
-    names = [_name([probe.entry.file for probe in group]) for group in groups.values()]
+    names = [(_name([probe.entry.file for probe in group]), group[0].kind) for group in groups.values()]
     if len(names) == 1:
-        return names[0]
-    kinds = {
-        Kind.DOCUMENT: "documents",
-        Kind.CAPTION: "images and captions",
-        Kind.CONVERSATION: "conversations",
-    }
-    lines = [
-        f"\n  {name} ({kinds[group[0].kind]})" for name, group in zip(names, groups.values(), strict=True)
-    ]
+        return names[0][0]
+    lines = [f"\n  {name} ({_KINDS[kind]})" for name, kind in names]
     more = f"\n  and {len(lines) - 20:,} more" if len(lines) > 20 else ""
     raise UserError(
         f"source is auto, and the data folder holds {len(names)} sources:{''.join(lines[:20])}{more}\n"
@@ -98,38 +92,27 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(listed[:5]) + (f" and {len(listed) - 5:,} more" if len(listed) > 5 else "")
 
 
-class _Foreign(NotData):
-    """A file that nothing suggests was meant as data."""
+def _is_meant(given: Given, file: str) -> bool:
+    """Whether anything suggests that a file was meant as data."""
+    return given != "folder" or stem_and_suffix(file)[1] in DATA_SUFFIXES
 
 
-def _probe_all(
-    data: str, given: Given, entries: list[FileEntry], spread: Spread
-) -> tuple[list[Probe], dict[str, NotData]]:
+def _probe_all(data: str, given: Given, entries: list[FileEntry], spread: Spread) -> list[Probe | NotData]:
     size = min(max(len(entries) // 64, 32), 1024)
     batches = [entries[start : start + size] for start in range(0, len(entries), size)]
-    results = itertools.chain.from_iterable(spread(partial(_probe_batch, data, given), batches))
-    probes, refusals = [], {}
-    for entry, result in zip(entries, results, strict=True):
-        if isinstance(result, NotData):
-            refusals[entry.file] = result
-        else:
-            probes.append(result)
-    return probes, refusals
+    return list(itertools.chain.from_iterable(spread(partial(_probe_batch, data, given), batches)))
 
 
 def _probe_batch(data: str, given: Given, entries: list[FileEntry]) -> list[Probe | NotData]:
     shared = cache(lambda value: value)  # equal layouts and notes become one object, here and once sent
 
     def attempt(entry: FileEntry) -> Probe | NotData:
-        meant = given != "folder" or stem_and_suffix(entry.file)[1] in DATA_SUFFIXES
         try:
             result = probe_file(data, entry)
-        except NotData as error:
-            return error if meant else _Foreign(error)
         except UserError as error:
-            if meant:
+            if _is_meant(given, entry.file) and not isinstance(error, NotData):
                 raise
-            return _Foreign(error)
+            return NotData(error)
         entry = result.entry._replace(layout=shared(result.entry.layout))
         return result._replace(entry=entry, notes=shared(result.notes))
 
@@ -165,10 +148,8 @@ def _pictures(
 ) -> list[Probe]:
     if not beside and not layout.images:
         raise UserError("source.images is false, but the source has only images")
-
-    texts = (
-        storage.read_bytes(f"{data}/{name}") for name in _caption_files(beside) if sizes.get(name, 0) < HEAD
-    )
+    small = (name for name in _caption_files(beside) if sizes.get(name, 0) < HEAD)
+    texts = (storage.read_bytes(f"{data}/{name}") for name in small)
     layout = replace(layout, encoding=layout.encoding or members_encoding(texts))
     layout = replace(layout, format="images", expects="captions" if beside else "images", numbered=False)
 

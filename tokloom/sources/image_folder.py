@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -29,47 +30,43 @@ class ImageFolders:
         """The file's layout, with where its images are."""
         file, layout = probe.entry.file, probe.entry.layout
         home = posixpath.dirname(file)
+        given = self._given(home, self.given) if self.given else []
         if not probe.paths:
             usual = [name for name in self._children(home) if posixpath.basename(name).lower() == "images"]
-            named = next(self._given(home)) if self.given else usual[0] if usual else home
-            return replace(layout, folder=named if probe.entry.layout.format != "webdataset" else home)
-        searched = [list(self._given(home))] if self.given else self._around(home)
-        best: tuple[int, list[FileLayout]] = (0, [])
-        for folders in searched:
+            likeliest = next(iter(given + usual), home)
+            return replace(layout, folder=home if layout.format == "webdataset" else likeliest)
+        most, best = 0, []
+        for folders in [given] if given else self._around(home):
             for prefix, suffix in _spellings(probe.paths):
                 tried = [replace(layout, folder=folder, prefix=prefix, suffix=suffix) for folder in folders]
                 hits = [self._hits(probe.paths, option) for option in tried]
-                if max(hits, default=0) > best[0]:
-                    best = (
-                        max(hits),
-                        [option for option, count in zip(tried, hits, strict=True) if count == max(hits)],
-                    )
-            if best[0] * 2 > len(probe.paths):
+                if max(hits, default=0) > most:
+                    most = max(hits)
+                    best = [option for option, count in zip(tried, hits, strict=True) if count == most]
+            if most * 2 > len(probe.paths):
                 break
-        if best[0]:
-            return best[1][0] if self.given else self._one_of(best[1], file)
+        if best:
+            return best[0] if given else self._one_of(best, file)
         if not probe.pictured:
-            return replace(layout, folder=next(self._given(home)) if self.given else home)
+            return replace(layout, folder=given[0] if given else home)
         where = f"in {self.given}" if self.given else "beside or below it"
         raise UserError(
             f"{file}: its images, such as {probe.paths[0][:200]}, are not {where} in the data folder; "
             "set source.images to their folder, or to false for the text alone"
         )
 
-    def _given(self, home: str) -> Iterator[str]:
-        assert self.given
-        name = os.path.relpath(self.given, self.data) if os.path.isabs(self.given) else self.given
+    def _given(self, home: str, given: str) -> list[str]:
+        """The folders that the user's setting can mean: seen from the data folder, and from the file's."""
+        name = os.path.relpath(given, self.data) if os.path.isabs(given) else given
         folders = []
         for start in ("", home):
-            try:
+            with suppress(RecordError):
                 folder = places.join(start, name)
-            except RecordError:
-                continue
-            if os.path.isdir(places.locate(self.data, folder) or ""):
-                folders.append("" if folder == "." else folder)
+                if os.path.isdir(places.locate(self.data, folder) or ""):
+                    folders.append("" if folder == "." else folder)
         if not folders:
-            raise UserError(f"source.images: {self.given} is not a folder in the data folder")
-        return iter(folders)
+            raise UserError(f"source.images: {given} is not a folder in the data folder")
+        return folders
 
     def _around(self, home: str) -> Iterator[list[str]]:
         """Groups of folders, nearest first: the file's own, those below it, then the same for each parent."""
@@ -86,14 +83,10 @@ class ImageFolders:
 
     def _children(self, folder: str) -> list[str]:
         if folder not in self._below:
-            try:
-                with os.scandir(f"{self.data}/{folder}") as entries:
-                    names = sorted(
-                        entry.name for entry in entries if entry.is_dir() and not is_hidden(entry.name)
-                    )
-            except OSError:
-                names = []
-            children = (posixpath.join(folder, name) for name in names)
+            names = []
+            with suppress(OSError), os.scandir(f"{self.data}/{folder}") as entries:
+                names = [entry.name for entry in entries if entry.is_dir() and not is_hidden(entry.name)]
+            children = (posixpath.join(folder, name) for name in sorted(names))
             self._below[folder] = [child for child in children if not is_entry(f"{self.data}/{child}")]
         return self._below[folder]
 
@@ -102,11 +95,9 @@ class ImageFolders:
         for tried, path in enumerate(paths):
             if tried == 20 and not hits:
                 break
-            try:
+            with suppress(RecordError):
                 joined = places.join(layout.folder, path.removeprefix(layout.prefix) + layout.suffix)
-            except RecordError:
-                continue
-            hits += os.path.isfile(places.locate(self.data, joined) or "")
+                hits += os.path.isfile(places.locate(self.data, joined) or "")
         return hits
 
     def _one_of(self, options: list[FileLayout], file: str) -> FileLayout:

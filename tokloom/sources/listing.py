@@ -20,20 +20,14 @@ Given = Literal["file", "folder", "glob"]
 
 def listing(data: str, path: str) -> tuple[Given, Sizes]:
     path = _relative(data, path)
+    shown = data if path == "." else f"{data}/{path}"
     given, sizes, everything = _remote(data, path) if storage.is_url(data) else (*_local(data, path), None)
-    if given != "file" and (written := written_by_tokloom(data, sizes, everything)):
-        sizes = {name: size for name, size in sizes.items() if name not in written}
-        if not sizes:
-            raise UserError(f"{_shown(data, path)}: holds only what tokloom wrote; name your data instead")
-    if given == "glob" and not sizes:
-        raise UserError(f"{_shown(data, path)}: {_absent(data, path)}")
     if not sizes:
-        raise UserError(f"{_shown(data, path)}: the folder is empty")
-    return given, dict(sorted(sizes.items()))
-
-
-def _shown(data: str, path: str) -> str:
-    return data if path == "." else f"{data}/{path}"
+        raise UserError(f"{shown}: {_absent(data, path) if given == 'glob' else 'the folder is empty'}")
+    written = set() if given == "file" else written_by_tokloom(data, sizes, everything)
+    if written.issuperset(sizes):
+        raise UserError(f"{shown}: holds only what tokloom wrote; name your data instead")
+    return given, {name: sizes[name] for name in sorted(sizes) if name not in written}
 
 
 def _relative(data: str, path: str) -> str:
@@ -56,9 +50,8 @@ def _absent(data: str, path: str) -> str:
     if glob.has_magic(path):
         return "no file matches"
     folder, name = posixpath.split(f"{data}/{path}")
-    others = (
-        sorted(other for other in os.listdir(folder) if not is_hidden(other)) if os.path.isdir(folder) else []
-    )
+    beside = os.listdir(folder) if os.path.isdir(folder) else []
+    others = sorted(other for other in beside if not is_hidden(other))
     hint = nearest(name, others) if others else ""
     return "no such file or folder" + (f"; {hint}" if 0 < len(hint) < 300 else "")
 
@@ -67,14 +60,13 @@ def _local(data: str, path: str) -> tuple[Given, Sizes]:
     if located := places.locate(data, path):
         path = os.path.relpath(located, data)
         if os.path.isdir(located):
-            return "folder", dict(_walk(data, path, ()))
+            return "folder", dict(_walk(data, path))
         if not os.path.isfile(located):
             raise UserError(f"{located}: not a regular file; save the data to a file first")
         return "file", {path: os.path.getsize(located)}
     matches = glob.glob(path, root_dir=data, recursive=True) if glob.has_magic(path) else []
-    return "glob", dict(
-        item for name in matches if not _hidden_in(name, path) for item in _walk(data, name, ())
-    )
+    visible = (name for name in matches if not _hidden_in(name, path))
+    return "glob", dict(item for name in visible for item in _walk(data, name))
 
 
 def _hidden_in(name: str, path: str) -> bool:
@@ -82,7 +74,7 @@ def _hidden_in(name: str, path: str) -> bool:
     return is_hidden("/".join(set(name.split("/")) - set(path.split("/"))))
 
 
-def _walk(data: str, path: str, above: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, int]]:
+def _walk(data: str, path: str, above: tuple[tuple[int, int], ...] = ()) -> Iterator[tuple[str, int]]:
     """Follows links, but not into a folder that it is already in."""
     try:
         status = os.stat(f"{data}/{path}")

@@ -96,9 +96,8 @@ def _cut_text(file: BinaryIO, entry: FileEntry, position: int, base: int, budget
             now = entry.size if last else max(told, min(file.tell(), entry.size))
             # Several times as fast as `bytes.count`.
             lines = int(np.count_nonzero(np.frombuffer(content, np.uint8) == 10)) if content else 1
-            yield Part(
-                entry, offset, len(content), lines, line, now - told, xxh3_128_hexdigest(content), content
-            )
+            digest = xxh3_128_hexdigest(content)
+            yield Part(entry, offset, len(content), lines, line, now - told, digest, content)
             line, told = line + lines, now
     except _Stuck as error:
         where = f":{line + error.args[1]}" if layout.numbered else ""
@@ -170,13 +169,14 @@ def loaded(data: str, part: Part) -> Part:
     """The part with its content, which is fetched again if it was left out."""
     if part.content is not None or not part.length:
         return part
-    fetch = _fetch_columns if part.entry.layout.format in COLUMNAR else _fetch_text
+    is_columnar = part.entry.layout.format in COLUMNAR
     # A remembered cursor may hold an earlier run's file, so a mismatch is tried once more.
-    for anew in (False, True):
+    for _ in range(2):
         with opened(data, part.entry) as file:
-            content, digest = fetch(data, part, file, anew)
+            content, digest = _fetch_columns(data, part) if is_columnar else _fetch_text(data, part, file)
         if digest == part.digest:
             return part._replace(content=content)
+        streams.forget_cursors()
     raise _changed(part.entry)
 
 
@@ -212,16 +212,15 @@ def _layout_digest(layout: FileLayout) -> bytes:
     return xxh3_128(repr(reading).encode(errors="backslashreplace")).digest()
 
 
-def _fetch_columns(data: str, part: Part, file: BinaryIO, anew: bool) -> tuple[list[columns.Chunk], str]:
+def _fetch_columns(data: str, part: Part) -> tuple[list[columns.Chunk], str]:
     entry, layout = part.entry, part.entry.layout
-    reader = streams.recent((data, entry), lambda: Reader(_path(data, entry), layout.columns), anew=anew)
-    chunks = [
-        columns.to_chunk(*batch, layout) for batch in reader.rows(part.offset, part.offset + part.lines)
-    ]
+    reader = streams.recent((data, entry), lambda: Reader(_path(data, entry), layout.columns))
+    batches = reader.rows(part.offset, part.offset + part.lines)
+    chunks = [columns.to_chunk(first, batch, layout) for first, batch in batches]
     return chunks, columns.digest(chunks)
 
 
-def _fetch_text(data: str, part: Part, file: BinaryIO, anew: bool) -> tuple[bytes, str]:
+def _fetch_text(data: str, part: Part, file: BinaryIO) -> tuple[bytes, str]:
     entry, layout = part.entry, part.entry.layout
     blocks = FORMATS[layout.format].content
 
@@ -231,7 +230,7 @@ def _fetch_text(data: str, part: Part, file: BinaryIO, anew: bool) -> tuple[byte
 
     as_stored = blocks is plain.content and layout.encoding == UTF8 and not layout.returns
     direct = as_stored and not streams.is_compressed(file)
-    stream = file if direct else streams.recent((data, entry), lambda: Cursor(start), anew=anew)
+    stream = file if direct else streams.recent((data, entry), lambda: Cursor(start))
     stream.seek(part.offset)
     content = stream.read(part.length)
     return content, xxh3_128_hexdigest(content)

@@ -70,9 +70,8 @@ def convert(row: Any, file: str, layout: FileLayout) -> Iterator[Record]:
     images = tuple([path for path, _ in located]) if layout.images else ()
     name = "/".join([name for _, name in located])
     if talk:
-        encode = msgspec.json.encode
-        original = encode(_without_bytes(row))
-        yield Record(Kind.CONVERSATION, encode(talk), images, original, name, split)
+        original = msgspec.json.encode(_without_bytes(row))
+        yield Record(Kind.CONVERSATION, msgspec.json.encode(talk), images, original, name, split)
         return
     blank = Record(Kind.CAPTION if images else Kind.DOCUMENT, "", images, None, name, split)
     if layout.expects and layout.images and not images:
@@ -80,9 +79,8 @@ def convert(row: Any, file: str, layout: FileLayout) -> Iterator[Record]:
     if not used.text and layout.expects == "images" and images:
         yield blank
     elif not used.text:
-        raise NoText(
-            f"no text field: the row has {', '.join(key[:40] for key in list(row)[:12]) or 'no fields'}"
-        )
+        fields = ", ".join(key[:40] for key in list(row)[:12])
+        raise NoText(f"no text field: the row has {fields or 'no fields'}")
     elif used.numbered:
         texts = [row[key] for key in used.text if row[key]] or [None]
         yield from (_text_record(text, blank) for text in texts)
@@ -127,11 +125,9 @@ def image_path(image: Any) -> str | None:
     if isinstance(image, bool) or not isinstance(image, str | int):
         return None
     path = str(image).strip()
-    return (
-        None
-        if _URL.match(path) or places.DATA_URI.match(path)
-        else path.removeprefix("file://").replace("\\", "/")
-    )
+    if _URL.match(path) or places.DATA_URI.match(path):
+        return None
+    return path.removeprefix("file://").replace("\\", "/")
 
 
 def _locate(image: Any, file: str, layout: FileLayout) -> tuple[str, str]:
@@ -193,9 +189,7 @@ def _split(row: dict[str, Any], used: Roles, layout: FileLayout) -> int:
 
 def _without_bytes(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):
-        return (
-            places.uri_member(value) if value.startswith("data:") and places.DATA_URI.match(value) else value
-        )
+        return places.uri_member(value) if places.DATA_URI.match(value) else value
     if not isinstance(value, dict | list):
         return value
     if depth >= MAX_NESTING:

@@ -27,10 +27,8 @@ from tokloom.sources.formats import ALIASES, COLUMNAR, FORMATS
 from tokloom.sources.image_folder import ImageFolders
 from tokloom.sources.layout import FileEntry, FileLayout
 from tokloom.sources.listing import listing
-from tokloom.sources.piece import Group, cut_group, scan
-from tokloom.sources.piece import Piece as Piece
+from tokloom.sources.piece import Group, Piece, cut_group
 from tokloom.sources.piece import read as read
-from tokloom.sources.piece import read_texts as read_texts
 from tokloom.store.record import Kind
 
 SMALL = SHARD_BYTES // 4  # a smaller file shares its piece with its neighbours
@@ -75,9 +73,8 @@ def open_source(
         fix = "write it again with smaller row groups or batches, such as row_group_size=100"
         check_fits(readers[file], max_memory_gb, f"{file}: reading it", fix)
     reader = max(readers.values(), default=0)
-    probes, skipped = choose(
-        data, given, sizes, layout, partial(runner.spread, memory=reader) if runner else map
-    )
+    spread: Spread = partial(runner.spread, memory=reader) if runner else map
+    probes, skipped = choose(data, given, sizes, layout, spread)
     name = only_one(probes) if auto else settings.path
     if settings.documents != "auto" and all(probe.entry.layout.format != "txt" for probe in probes):
         log.warning(f"{layout.option('documents')} has no effect: {name} holds no plain text file")
@@ -90,9 +87,8 @@ def open_source(
         for key, note in probe.notes:
             notes[key][note] = None
         sections = probe.sections or [probe.entry]
-        if layout.images and (
-            probe.paths or probe.kind == Kind.CONVERSATION or probe.entry.layout.fields.image
-        ):
+        may_have_images = probe.paths or probe.kind == Kind.CONVERSATION or probe.entry.layout.fields.image
+        if layout.images and may_have_images:
             settled = folders.settle(probe)
             sections = [entry._replace(layout=settled) for entry in sections]
             if probe.paths:
@@ -155,10 +151,6 @@ def groups(source: Source, max_files: int | None = None) -> Iterator[Group]:
         yield Group(source.data, tuple(small), position)
 
 
-def pieces(source: Source, spread: Spread | None = None, max_files: int | None = None) -> Iterator[Piece]:
-    """The source in order, in pieces of about SHARD_BYTES whose boundaries follow the content.
-
-    With `spread` the files are scanned on its workers, and a piece holds no content: `read` fetches it.
-    """
-    grouped = groups(source, max_files)
-    return itertools.chain.from_iterable(spread(scan, grouped) if spread else map(cut_group, grouped))
+def pieces(source: Source) -> Iterator[Piece]:
+    """The source in order, in pieces of about SHARD_BYTES whose boundaries follow the content."""
+    return itertools.chain.from_iterable(map(cut_group, groups(source)))
