@@ -31,7 +31,7 @@ from tokloom.text.tokenizer import (
 
 Engine = Callable[[Sequence[str]], Ragged]
 
-SPOT_CHARACTERS = 256  # the reference takes as long for these as fastokens does for 50 KB
+SPOT_CHARACTERS = 1024
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
 
 # Where two implementations of one tokenizer are most likely to differ.
