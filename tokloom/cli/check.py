@@ -13,13 +13,10 @@ from tokloom.core.terminal import say
 
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("check", help="look at a source before any run")
-    parser.add_argument("source", metavar="SOURCE", help="a file, folder or glob")
-    parser.add_argument(
-        "--data", type=Path, metavar="DIR", help="the folder above SOURCE that also holds its images"
-    )
-    parser.add_argument(
-        "--sample-size", default="10000", help="records to open and tokenise (10,000), or all"
-    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a file, folder or glob")
+    add("--data", type=Path, metavar="DIR", help="the folder above SOURCE that also holds its images")
+    add("--sample-size", default="10000", help="records to open and tokenise (10,000), or all")
     add_settings(parser, config=False)
     parser.set_defaults(run=run)
 
@@ -46,10 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         fixed = {"data": str(data), "source.path": source, "runtime.work_dir": f"{scratch}/work"}
-        settings = settings_from(
-            arguments,
-            *(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in fixed.items()),
-            *(f"sample_size={arguments.sample_size}", "text_max_len=null", "sample.max_rejected=1"),
-        )
-        with Run.open(settings, Path(scratch, "out")) as opened:
+        changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in fixed.items()]
+        changes += [f"sample_size={arguments.sample_size}", "text_max_len=null", "sample.max_rejected=1"]
+        with Run.open(settings_from(arguments, *changes), Path(scratch, "out")) as opened:
             say(check(opened))

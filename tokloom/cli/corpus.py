@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from tokloom.cli.arguments import Commands, amount, natural, positive, share
 from tokloom.core.errors import TokloomError, UserError
-from tokloom.core.settings import (
-    Compression,
-    Documents,
-    OwnSplits,
-)
+from tokloom.core.settings import Compression, Documents, OwnSplits
 from tokloom.core.terminal import log, plural, say
 from tokloom.files import storage
 
@@ -30,25 +26,12 @@ def add_commands(commands: Commands) -> None:
     add("out", metavar="OUT", help="a folder, or a URL such as s3://bucket/folder")
     add("--val-share", type=share, default=0.0, help="share of documents for val")
     add("--test-share", type=share, default=0.0, help="share of documents for test")
-    add(
-        "--own-splits",
-        default="keep",
-        choices=get_args(OwnSplits),
-        help="with a share: keep the source's val and test (default), or replace them",
-    )
+    meaning = "with a share: keep the source's val and test (default), or replace them"
+    add("--own-splits", default="keep", choices=get_args(OwnSplits), help=meaning)
     add("--max-rejected", type=share, default=0.05, help="share of bad records above which it fails (0.05)")
-    add(
-        "--output-format",
-        choices=("arrow", "parquet", "bin", "llmc", "megatron"),
-        help="default: arrow, or parquet with gzip or snappy",
-    )
-    add(
-        "--compression",
-        type=str.lower,
-        default="none",
-        choices=get_args(Compression),
-        help="for parquet; arrow has zstd",
-    )
+    formats, codecs = ("arrow", "parquet", "bin", "llmc", "megatron"), get_args(Compression)
+    add("--output-format", choices=formats, help="default: arrow, or parquet with gzip or snappy")
+    add("--compression", type=str.lower, default="none", choices=codecs, help="for parquet; arrow has zstd")
     add("--max-seq-length", type=positive, help="tokens in a row of arrow or parquet (2048)")
     add("--chunk-size", type=positive, help="documents in an arrow or parquet file (10,000)")
     add("--mode", default="hybrid", choices=list(MODES), help="all cores, one process, or the least memory")
@@ -82,12 +65,8 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
     add("--text-field", metavar="NAME", help="default: found")
     add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: found)")
-    add(
-        "--documents",
-        default="auto",
-        choices=get_args(Documents),
-        help="what separates the documents of a .txt",
-    )
+    separators = get_args(Documents)
+    add("--documents", default="auto", choices=separators, help="what separates the documents of a .txt")
     add("--encoding", help="of text that is not UTF-8, such as cp1250 (default: detected)")
     add("--no-append-eos", action="store_true", help="append no EOS to a document")
     add("--eos-token", metavar="TOKEN", help="default: the tokenizer's")
@@ -125,10 +104,8 @@ def _output_format(arguments: argparse.Namespace) -> str:
         chosen = "parquet"
         log.info(f"writing Parquet, since Arrow has no {arguments.compression} (--output-format)")
     check_compression("--compression", arguments.compression, chosen)
-    for flag, value in (
-        ("--max-seq-length", arguments.max_seq_length),
-        ("--chunk-size", arguments.chunk_size),
-    ):
+    table_flags = {"--max-seq-length": arguments.max_seq_length, "--chunk-size": arguments.chunk_size}
+    for flag, value in table_flags.items():
         if value and chosen not in COMPRESSIONS:
             log.warning(f"{flag} is for arrow and parquet; {chosen} holds whole documents end to end")
     return chosen
@@ -145,42 +122,36 @@ def tokenise(arguments: argparse.Namespace) -> None:
     output_format = _output_format(arguments)
     if arguments.val_share + arguments.test_share >= 1:
         raise UserError("--val-share and --test-share leave nothing to train on; keep their sum below 1")
-    location = storage.absolute(arguments.input)
-    if f"{storage.absolute(arguments.out)}/".startswith(f"{location}/"):
-        raise UserError(
-            f"{arguments.out} lies in {arguments.input}, so it would be read too; choose another OUT"
-        )
+    out, location = arguments.out, storage.absolute(arguments.input)
+    if f"{storage.absolute(out)}/".startswith(f"{location}/"):
+        raise UserError(f"{out} lies in {arguments.input}, so it would be read too; choose another OUT")
     workers, batch_size = MODES[arguments.mode]
     if arguments.mode == "batch" and (arguments.num_workers or 1) > 1:
         log.info("--mode batch is one process, so --num-workers does nothing")
     elif arguments.num_workers:
         workers = arguments.num_workers
-    sample = {
-        name: getattr(arguments, name) for name in ("val_share", "test_share", "max_rejected", "own_splits")
-    }
+    sample_keys = ("val_share", "test_share", "max_rejected", "own_splits")
+    sample = {name: getattr(arguments, name) for name in sample_keys}
     export = {"formats": [output_format], "compression": arguments.compression}
     if arguments.chunk_size and output_format in ("arrow", "parquet"):
         export["chunk_size"] = arguments.chunk_size
     pack = {"max_len": arguments.max_seq_length} if arguments.max_seq_length else {}
     runtime = {"workers": workers or "auto", "scheduler": arguments.scheduler}
     corpus = _open_corpus(arguments, sample=sample, pack=pack, export=export, runtime=runtime)
-    corpus = replace(
-        corpus, batch_size=arguments.batch_size or batch_size, files_per_shard=arguments.checkpoint_interval
-    )
+    batch_size = arguments.batch_size or batch_size
+    corpus = replace(corpus, batch_size=batch_size, files_per_shard=arguments.checkpoint_interval)
     checkpoints = Checkpoints(arguments.checkpoint_dir, not arguments.no_checkpoint, arguments.resume)
     status = Status(location, corpus.settings.sources[0], corpus.source.size)
     with progress(sys.stderr.isatty() and not arguments.no_rich_ui, arguments.report_interval) as show:
-        meta, tally = tokenise_corpus(corpus, arguments.out, checkpoints, status, show)
+        meta, tally = tokenise_corpus(corpus, out, checkpoints, status, show)
 
-    lines = [f"wrote {arguments.out} as {meta.format}: {totals(status)}; {tally}", *meta.split_lines()]
+    lines = [f"wrote {out} as {meta.format}: {totals(status)}; {tally}", *meta.split_lines()]
     for split in ("val", "test"):
         if sample[f"{split}_share"] and split not in meta.splits:
             lines.append(f"  {split}: no document fell into it; raise --{split}-share")
     if meta.rejected:
-        count = meta.records["rejected"]
-        lines.append(
-            f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{listing(meta.rejected)}"
-        )
+        count, reasons = meta.records["rejected"], listing(meta.rejected)
+        lines.append(f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{reasons}")
     say("\n".join(lines))
 
 
@@ -189,24 +160,17 @@ def count(arguments: argparse.Namespace) -> None:
     from tokloom.runner.runner import Runner
 
     with tempfile.TemporaryDirectory() as work:
-        corpus = _open_corpus(
-            arguments, runtime={"workers": arguments.num_workers or "auto", "work_dir": work}
-        )
+        runtime = {"workers": arguments.num_workers or "auto", "work_dir": work}
+        corpus, draws = _open_corpus(arguments, runtime=runtime), arguments.sample_size
         with Runner(corpus.settings.runtime) as runner:
-            counted = (
-                count_all(corpus, runner)
-                if arguments.exact
-                else estimate(corpus, runner, arguments.sample_size)
-            )
+            counted = count_all(corpus, runner) if arguments.exact else estimate(corpus, runner, draws)
     eos = "" if corpus.eos is None else ", with an EOS after each"
     if counted.margin is None:
         print(f"{plural(counted.tokens, 'token')} in {plural(counted.documents, 'document')}{eos} (exact)")
     else:
         margin = f"± {counted.margin:,} ({counted.margin / max(counted.tokens, 1):.1%}, at 95% confidence)"
-        print(
-            f"about {counted.tokens:,} tokens {margin} in about {counted.documents:,} documents{eos}; "
-            f"from {arguments.sample_size:,} draws"
-        )
+        documents = f"about {counted.documents:,} documents{eos}"
+        print(f"about {counted.tokens:,} tokens {margin} in {documents}; from {draws:,} draws")
     if counted.rejected:
         print(f"not counted: {plural(counted.rejected, 'bad record')}; `tokloom check` shows why")
 
@@ -229,6 +193,5 @@ def monitor(arguments: argparse.Namespace) -> None:
         print(f"finished: {totals(status)}")
         return
     print(f"dead: at {status.share:.0%}, after {totals(status)}")
-    raise TokloomError(
-        f"the run stopped ({status.error or 'killed'}); the same command carries on from there"
-    )
+    cause = status.error or "killed"
+    raise TokloomError(f"the run stopped ({cause}); the same command carries on from there")

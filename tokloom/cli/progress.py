@@ -48,14 +48,10 @@ def progress(live: bool, interval: int) -> Iterator[Callable[[Status], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    columns = (
-        BarColumn(bar_width=None),
-        TextColumn("{task.percentage:3.0f}%  {task.description}", markup=False),
-    )
+    text = TextColumn("{task.percentage:3.0f}%  {task.description}", markup=False)
+    columns, console = (BarColumn(bar_width=None), text), Console(stderr=True)
     # Without a thread of its own for redrawing, which would make it unsafe to fork the workers.
-    with Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, transient=True, expand=True
-    ) as bar:
+    with Progress(*columns, console=console, auto_refresh=False, transient=True, expand=True) as bar:
         task = bar.add_task("starting", total=1.0)
 
         def redraw(status: Status) -> None:

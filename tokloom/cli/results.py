@@ -35,11 +35,8 @@ def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("verify", help="check a result's hashes, offsets, ids, budgets and counts")
     add = parser.add_argument
     add("folder", metavar="DIR", help=RESULT)
-    add(
-        "--against-source",
-        action="store_true",
-        help="redo a sample with the official tokenizer and processor",
-    )
+    meaning = "redo a sample with the official tokenizer and processor"
+    add("--against-source", action="store_true", help=meaning)
     add("--sample-size", type=positive, default=50, help="records to redo (50)")
     add("--seed", type=natural, default=42, help="decides which")
     add("--data", metavar="PATH", help="the data folder, or the IN of `tokloom tokenise`, if it has moved")
@@ -67,13 +64,10 @@ def _view(folder: str, arguments: argparse.Namespace) -> "View":
     from tokloom.inspection import show
 
     position, split, limit = arguments.token, arguments.split, arguments.limit
-    for index, whole, token in (
-        (arguments.example, show.example, show.example_token),
-        (arguments.row, show.row, show.row_token),
-    ):
-        if index is not None:
-            dataset = load(folder, split)
-            return whole(dataset, index, limit) if position is None else token(dataset, index, position)
+    if arguments.example is not None:
+        return show.example(load(folder, split), arguments.example, position, limit)
+    if arguments.row is not None:
+        return show.row(load(folder, split), arguments.row, position, limit)
     if position is None:
         return show.summary(folder)
     return show.file_token(folder, arguments.bin or f"{split or 'train'}.bin", position)

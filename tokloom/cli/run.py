@@ -31,16 +31,12 @@ FLAGS = {
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("run", help="run all stages, without Git or DVC")
     add_settings(parser)
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="default: intermediate/tokens_YYYYMMDD-HHMMSS"
-    )
+    add = parser.add_argument
+    add("--out", type=Path, metavar="DIR", help="default: intermediate/tokens_YYYYMMDD-HHMMSS")
     for flag, (key, meaning) in FLAGS.items():
-        parser.add_argument(flag, dest=key, metavar=flag.split("-")[-1].upper(), help=meaning)
-    parser.add_argument(
-        "--save-tensors",
-        action=argparse.BooleanOptionalAction,
-        help="also write dense arrays; with --no-save-tensors and no --out, only print",
-    )
+        add(flag, dest=key, metavar=flag.split("-")[-1].upper(), help=meaning)
+    meaning = "also write dense arrays; with --no-save-tensors and no --out, only print"
+    add("--save-tensors", action=argparse.BooleanOptionalAction, help=meaning)
     parser.set_defaults(run=run)
 
 
@@ -53,16 +49,14 @@ def run(arguments: argparse.Namespace) -> None:
         if given["source.path"]:
             raise UserError("--data names a file, which is then the source; give its folder, or no --source")
         given["data"], given["source.path"] = data_and_source(Path(given["data"]))
-    settings = settings_from(
-        arguments, *(f"{key}={value}" for key, value in given.items() if value is not None)
-    )
+    changes = (f"{key}={value}" for key, value in given.items() if value is not None)
+    settings = settings_from(arguments, *changes)
     only_print = arguments.save_tensors is False and arguments.out is None
     with ExitStack() as stack:
         if only_print:
             out = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out")
-            work = settings.runtime.work_dir or (
-                ".work" if Path(".work").is_dir() else str(out.with_name("work"))
-            )
+            default_work = ".work" if Path(".work").is_dir() else str(out.with_name("work"))
+            work = settings.runtime.work_dir or default_work
             settings = replace(settings, runtime=replace(settings.runtime, work_dir=work))
         else:
             out = arguments.out or _new_folder()

@@ -1,7 +1,7 @@
 """Rows to the keyword arguments of a transformers model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal, get_args
 
@@ -41,36 +41,26 @@ class Collator:
     encoding: Encoding | None
     width: int | None  # None pads each batch to its longest row
     packed: bool  # whether a row can hold several examples
-    padding_side: Side = "right"
-    isolation: Isolation = "positions"
-    mrope: bool = False
-    mask_dtype: Any = None
+    padding_side: Side
+    isolation: Isolation
+    mrope: bool
+    mask_dtype: Any
 
     @classmethod
     def of(
-        cls,
-        dataset: Dataset,
-        trim: bool,
-        side: Side,
-        isolation: Isolation,
-        mrope: bool | None,
-        mask_dtype: Any,
+        cls, dataset: Dataset, trim: bool, side: Side, isolation: Isolation, mrope: bool | None, dtype: Any
     ) -> "Collator":
         for name, given, kind in (("isolation", isolation, Isolation), ("padding_side", side, Side)):
             if given not in get_args(kind):
                 raise UserError(f"{name}: there is no {given!r}; {nearest(given, get_args(kind))}")
-        strategy, vocabulary, encoding = (
-            dataset.settings.strategy,
-            dataset.vocabulary,
-            dataset.stores.encoding,
-        )
+        strategy, encoding = dataset.settings.strategy, dataset.stores.encoding
         if mrope is None:
             template = dataset.stores.tokenizer.chat_template or ""
             mrope = encoding.layout == "qwen" if encoding else "<|image_pad|>" in template
         width = None if trim or strategy == "pad" else dataset.settings.max_len
         packed = strategy not in ("pad", "fixed")
-        pad_id, image_token = vocabulary.pad_id, vocabulary.image_token
-        return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, mask_dtype)
+        pad_id, image_token = dataset.vocabulary.pad_id, dataset.vocabulary.image_token
+        return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, dtype)
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
@@ -91,7 +81,7 @@ class Collator:
             lengths = np.array([shift, *real_lengths, padding - shift])
             stretch[at] = np.repeat(np.arange(len(lengths)), lengths)
             positions[at] = ranges(np.zeros_like(lengths), lengths)
-            images.append([(image, shift + image.start) for image in row.images])
+            images.append([image.moved(shift) for image in row.images])
 
         arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if self.encoding:
@@ -108,12 +98,7 @@ class Collator:
             batch["attention_mask"] = self._mask(stretch)
         if self.isolation == "flash":
             edges, most = torch.from_numpy(offsets_of(rows[0].lengths)).int(), max(rows[0].lengths)
-            batch |= {
-                "cu_seq_lens_q": edges,
-                "cu_seq_lens_k": edges,
-                "max_length_q": most,
-                "max_length_k": most,
-            }
+            batch.update(cu_seq_lens_q=edges, cu_seq_lens_k=edges, max_length_q=most, max_length_k=most)
         return batch
 
     def check_mask(self, rows: int, width: int) -> None:
@@ -139,20 +124,18 @@ class Collator:
                 mask[at, 0, start:stop, start:stop].triu_(1)
         return mask
 
-    def _rope_positions(
-        self, positions: Array, stretch: Array, images: list[list[tuple[Image, int]]]
-    ) -> Array:
+    def _rope_positions(self, positions: Array, stretch: Array, images: list[list[Image]]) -> Array:
         """(4, B, L) for Qwen-VL: the text positions, then time, height and width."""
         rope = np.stack([positions] * 4)
         if not (self.encoding and isinstance(self.encoding.geometry, Patches)):
             return rope
         for at, row in enumerate(images):
-            for image, start in row:
+            for image in row:
                 height, width = image.grid[1:] // self.encoding.geometry.merge
-                first, after = start + 1, start + 1 + height * width
+                first, after = image.start + 1, image.start + 1 + height * width
                 rope[1:, at, first:after] = rope[1, at, first] + np.indices((1, height, width)).reshape(3, -1)
                 # The text goes on from the image's longer side, not from its area.
-                rest = after + np.flatnonzero(stretch[at, after:] == stretch[at, start])
+                rest = after + np.flatnonzero(stretch[at, after:] == stretch[at, image.start])
                 rope[1:, at, rest] -= height * width - max(height, width)
         return rope
 
@@ -160,15 +143,9 @@ class Collator:
 def _joined(rows: Sequence[Row]) -> Row:
     """FlashAttention takes a batch as one row without padding."""
     starts = offsets_of([len(row.input_ids) for row in rows]).tolist()
-    images = [
-        replace(image, start=image.start + start, stop=image.stop + start)
-        for row, start in zip(rows, starts, strict=False)
-        for image in row.images
-    ]
-    ids, labels = (
-        np.concatenate([row.input_ids for row in rows]),
-        np.concatenate([row.labels for row in rows]),
-    )
+    images = [image.moved(start) for row, start in zip(rows, starts, strict=False) for image in row.images]
+    ids = np.concatenate([row.input_ids for row in rows])
+    labels = np.concatenate([row.labels for row in rows])
     return Row(ids, labels, images, [piece for row in rows for piece in row.pieces], rows[0].split)
 
 

@@ -6,7 +6,7 @@ An example is built when it is asked for, from slices of memory-mapped arrays.
 import hashlib
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -42,19 +42,18 @@ class Image:
         assert self.stores.encoding
         return self.stores.encoding
 
-    def _listed(self, name: str) -> str:
-        shard, at = self.stores.images.locate(self.entry)
-        return str(self.stores.images.read(shard, "images.arrow")[name][at].as_py())
+    def moved(self, shift: int) -> "Image":
+        return replace(self, start=self.start + shift, stop=self.stop + shift)
 
     @property
     def hash(self) -> str:
         """The SHA-256 of its file."""
-        return self._listed("hash")
+        return str(self.stores.image_field(self.entry, "hash"))
 
     @property
     def place(self) -> str:
         """Where it lies in the data folder."""
-        return self._listed("place")
+        return str(self.stores.image_field(self.entry, "place"))
 
     @property
     def grid(self) -> Array:
@@ -228,10 +227,8 @@ class Dataset(Sequence[Example]):
             if self.vocabulary.codes and stores.tokens.meta.train_on == "all":
                 labels = input_ids.copy()  # unlike placeholders, codes can be predicted
         labels[:1] = IGNORE
-        split = SPLITS[self.splits[record]]
-        return Example(
-            input_ids, labels, images, stores.origin(record), split, kind, text, cut, record, layout
-        )
+        origin, split = stores.origin(record), SPLITS[self.splits[record]]
+        return Example(input_ids, labels, images, origin, split, kind, text, cut, record, layout)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         """The ids as text, with codes as `<code:N>` and merges as `<merge:N>`. Labels of -100 are skipped."""

@@ -30,6 +30,11 @@ class Sizes(NamedTuple):
     images: Ragged  # each image's entry in the image store; not those that truncation cut off
     failures: dict[int, str]  # the records that a stage could not process, by their entry in the store
 
+    def files(self) -> dict[str, Array]:
+        """The arrays under their names in the pack store."""
+        arrays = {"lengths.npy": self.lengths, "splits.npy": self.splits, "spans.npy": self.spans.values}
+        return arrays | self.images.files("images")
+
 
 class ExampleLayout:
     def __init__(self, stores: Stores, vocabulary: Vocabulary, append_eos: bool, fresh: Any = None) -> None:
@@ -50,16 +55,13 @@ class ExampleLayout:
         key = self.stores.tokenizer.sha256, encoding and encoding.layout, *self.vocabulary.appended
         if (reference := _latest.get(key)) is None:
             _latest.clear()
-            reference = _latest[key] = self._with_markers(self._fresh or self.stores.new_reference())
-        return reference
-
-    def _with_markers(self, reference: Any) -> Any:
-        reference.add_special_tokens(list(self.vocabulary.appended))
-        if self.stores.encoding:
+            reference = self._fresh or self.stores.new_reference()
+            reference.add_special_tokens(list(self.vocabulary.appended))
             # A marker that is in the vocabulary as a mere word would not be matched whole.
             added = {token.content for token in reference.get_added_tokens_decoder().values()}
-            markers = MARKERS.get(self.stores.encoding.layout, ())
+            markers = MARKERS.get(encoding.layout, ()) if encoding else ()
             reference.add_special_tokens([token for token in markers if token not in added])
+            _latest[key] = reference
         return reference
 
     def _ids(self, text: str) -> Array:
@@ -86,14 +88,9 @@ class ExampleLayout:
         """int64: the ids that take the place of an image's slot, markers included."""
         stores, vocabulary = self.stores, self.vocabulary
         if vocabulary.codes:
-            tokens = (
-                stores.merged.entry(entry, "tokens")
-                if stores.merges
-                else stores.encoded.entry(entry, "values")
-            )
-            return np.array(
-                [vocabulary.image_start, *self.visual_ids(tokens), vocabulary.image_end], np.int64
-            )
+            store, name = (stores.merged, "tokens") if stores.merges else (stores.encoded, "values")
+            ids = self.visual_ids(store.entry(entry, name))
+            return np.array([vocabulary.image_start, *ids, vocabulary.image_end], np.int64)
         shard, at = stores.encoded.locate(entry)
         grid, count = (stores.encoded.read(shard, name)[at] for name in ("grid.npy", "tokens.npy"))
         return self._placeholder((*grid.tolist(), int(count)))
@@ -101,9 +98,8 @@ class ExampleLayout:
     def _placeholder(self, shape: tuple[int, ...]) -> Array:
         if shape not in self._placeholders:
             assert self.stores.encoding
-            self._placeholders[shape] = self._ids(
-                placeholder(self.stores.encoding, np.array(shape[:3]), shape[3])
-            )
+            text = placeholder(self.stores.encoding, np.array(shape[:3]), shape[3])
+            self._placeholders[shape] = self._ids(text)
         return self._placeholders[shape]
 
     @cached_property
@@ -115,9 +111,8 @@ class ExampleLayout:
             counts = np.concatenate([merged.ragged(at, "tokens").lengths for at in range(len(merged.shards))])
         if self.vocabulary.codes or not len(counts):
             return counts + 2  # the start and end markers
-        shapes, which = np.unique(
-            np.column_stack([encoded.column("grid"), counts]), axis=0, return_inverse=True
-        )
+        all_shapes = np.column_stack([encoded.column("grid"), counts])
+        shapes, which = np.unique(all_shapes, axis=0, return_inverse=True)
         lengths = [len(self._placeholder(tuple(shape))) if shape[3] else 0 for shape in shapes.tolist()]
         blocks: Array = np.array(lengths, np.int64)[which.reshape(-1)]
         return blocks

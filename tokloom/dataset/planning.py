@@ -3,8 +3,8 @@
 Sizes are worked out shard by shard. The plan needs all lengths at once, so one worker makes it.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,58 +12,48 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import PackSettings, Settings
 from tokloom.dataset.layout import ExampleLayout, Sizes
 from tokloom.dataset.meta import MixShare, PackMeta, SplitRows
-from tokloom.dataset.rows import row_lengths
-from tokloom.dataset.stores import Stores
+from tokloom.dataset.rows import plan_rows, row_lengths
+from tokloom.dataset.stores import Stores, shard_groups
 from tokloom.packing.mix import mix
-from tokloom.packing.plan import Plan, plan, widths
+from tokloom.packing.plan import Plan, widths
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import Ledger
 from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.store import StoreWriter, read_file, write_files
 
-
-class _Measured(NamedTuple):
-    """A group of shards, whose sizes a worker has left in a folder."""
-
-    folder: str
-    failures: dict[int, str]
+# The folder in which a worker has left the sizes of a group of shards, and that group's failures.
+Measured = tuple[str, dict[int, str]]
 
 
 def write_plan(
     workers: Workers, layout: Shared[ExampleLayout], settings: Settings, writer: StoreWriter
 ) -> PackMeta:
-    groups = ((shards, workers.new_folder()) for shards in layout.get().stores.shard_groups())
+    groups = ((shards, workers.new_folder()) for shards in shard_groups(layout.get().stores.records))
     measured = list(workers.map(partial(_measure, layout), groups))
     (meta,) = workers.write(writer, partial(_plan_splits, layout, settings), [measured])
     return meta
 
 
-def _measure(layout: Shared[ExampleLayout], task: tuple[range, str]) -> _Measured:
+def _measure(layout: Shared[ExampleLayout], task: tuple[range, str]) -> Measured:
     shards, folder = task
     sizes = layout.get().sizes(shards)
-    arrays = {
-        "lengths": sizes.lengths,
-        "splits": sizes.splits,
-        "counts": sizes.images.lengths.astype(np.int32),
-    }
-    arrays |= {"images": sizes.images.values, "spans": sizes.spans.values}
-    write_files(folder, {f"{name}.npy": array for name, array in arrays.items()})
-    return _Measured(folder, sizes.failures)
+    write_files(folder, sizes.files())
+    return folder, sizes.failures
 
 
-def _joined(measured: list[_Measured]) -> Sizes:
-    def column(name: str) -> Array:
-        return np.concatenate([read_file(f"{part.folder}/{name}.npy").copy() for part in measured])
+def _joined(measured: list[Measured]) -> Sizes:
+    def column(name: str, convert: Callable[[Array], Array] = np.copy) -> Array:
+        return np.concatenate([convert(read_file(f"{folder}/{name}.npy")) for folder, _ in measured])
 
-    offsets = offsets_of(column("counts"))
-    failures = {record: reason for part in measured for record, reason in part.failures.items()}
+    offsets = offsets_of(column("images_offsets", np.diff))
+    failures = {record: reason for _, failed in measured for record, reason in failed.items()}
     spans, images = Ragged(column("spans"), offsets), Ragged(column("images"), offsets)
     return Sizes(column("lengths"), column("splits"), spans, images, failures)
 
 
 def _plan_splits(
-    shared: Shared[ExampleLayout], settings: Settings, writer: StoreWriter, measured: list[_Measured]
+    shared: Shared[ExampleLayout], settings: Settings, writer: StoreWriter, measured: list[Measured]
 ) -> PackMeta:
     layout, sizes, pack = shared.get(), _joined(measured), settings.pack
     stores = layout.stores
@@ -91,18 +81,10 @@ def _plan_splits(
     writer.adopt_file("dropped.jsonl")
     fits = usable.copy()
     fits[list(dropped)] = False
-    arrays = {"lengths": sizes.lengths, "splits": sizes.splits, "usable": usable, "fits": fits}
-    arrays |= {
-        "images": sizes.images.values,
-        "images_offsets": sizes.images.offsets,
-        "spans": sizes.spans.values,
-    }
-    for name, array in arrays.items():
-        writer.write_file(f"{name}.npy", array)
-    tokens, positions = (
-        sum(one.tokens for one in splits.values()),
-        sum(one.positions for one in splits.values()),
-    )
+    for name, array in (sizes.files() | {"usable.npy": usable, "fits.npy": fits}).items():
+        writer.write_file(name, array)
+    tokens = sum(split.tokens for split in splits.values())
+    positions = sum(split.positions for split in splits.values())
     return PackMeta(
         settings=pack,
         batch_size=settings.batch_size,
@@ -134,15 +116,8 @@ def _check_failures(stores: Stores, failures: dict[int, str], limit: float) -> N
 
 def _plan(settings: PackSettings, sizes: Sizes, members: Array) -> Plan:
     """The plan of these records, in terms of all records."""
-    no_images = Ragged(sizes.spans.values, np.broadcast_to(np.int64(0), len(members) + 1))
-    pieces, offsets, dropped = plan(
-        sizes.lengths[members],
-        sizes.spans.take(members) if len(sizes.spans.values) else no_images,
-        strategy=settings.strategy,
-        max_len=settings.max_len,
-        max_images=settings.max_images,
-        overflow=settings.overflow,
-    )
+    spans = sizes.spans.take(members) if len(sizes.spans.values) else None
+    pieces, offsets, dropped = plan_rows(settings, sizes.lengths[members], spans)
     pieces[:, 0] = members[pieces[:, 0]]
     return Plan(pieces, offsets, {int(members[at]): reason for at, reason in dropped.items()})
 
@@ -157,7 +132,6 @@ def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> 
     for number, source in enumerate(stores.sample.meta.sources):
         used = uses[sources == number]
         share = round(float((used * lengths[sources == number]).sum() / total), 6)
-        shares.append(
-            MixShare(source.name, share, int(np.maximum(used - 1, 0).sum()), int((used == 0).sum()))
-        )
+        repeated, left_out = int(np.maximum(used - 1, 0).sum()), int((used == 0).sum())
+        shares.append(MixShare(source.name, share, repeated, left_out))
     return members[picks], shares

@@ -2,13 +2,15 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, overload
 
 import numpy as np
 
+from tokloom.core.settings import PackSettings
 from tokloom.dataset.examples import IGNORE, Dataset, Image
-from tokloom.store.arrays import Array, Ragged
+from tokloom.packing.plan import Plan, plan
+from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS, Origin
 
 
@@ -47,9 +49,8 @@ class Rows(Sequence[Row]):
         return len(self._entries)
 
     def longest(self) -> int:
-        return max(
-            int(row_lengths(self.dataset.pack.ragged(at, "pieces")).max(initial=0)) for at in self._shards
-        )
+        plans = (self.dataset.pack.ragged(shard, "pieces") for shard in self._shards)
+        return max(int(row_lengths(pieces).max(initial=0)) for pieces in plans)
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -67,8 +68,7 @@ class Rows(Sequence[Row]):
             ids.append(piece_ids)
             labels.append(piece_labels)
             piece_labels[:1] = IGNORE
-            shift = filled - start
-            images += [replace(one, start=one.start + shift, stop=one.stop + shift) for one in piece_images]
+            images += [image.moved(filled - start) for image in piece_images]
             pieces.append(Piece(record, start, stop, self.dataset.stores.origin(record)))
             filled += stop - start
         split = SPLITS[self.dataset.pack.locate(entry)[0]]
@@ -84,5 +84,11 @@ class Rows(Sequence[Row]):
 
 def row_lengths(pieces: Ragged) -> Array:
     """int64 (rows,), from a plan's pieces (P, 3) and their offsets."""
-    before = np.concatenate([[0], np.cumsum(pieces.values[:, 2] - pieces.values[:, 1])])
-    return np.diff(before[pieces.offsets])
+    return np.diff(offsets_of(pieces.values[:, 2] - pieces.values[:, 1])[pieces.offsets])
+
+
+def plan_rows(settings: PackSettings, lengths: Array, spans: Ragged | None = None) -> Plan:
+    """`packing.plan` by these settings. `spans` is None where no example has an image."""
+    spans = spans or Ragged(np.empty((0, 2), np.int64), np.broadcast_to(np.int64(0), len(lengths) + 1))
+    options = {name: getattr(settings, name) for name in ("strategy", "max_len", "max_images", "overflow")}
+    return plan(lengths, spans, **options)

@@ -23,7 +23,13 @@ from tokloom.vbpe.meta import VbpeMeta
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.meta import EncodeMeta
 
-NAMES = ("sample/records", "sample/images", "tokenise", "encode", "vbpe")
+SHARDS_IN_A_TASK = 16
+
+
+def shard_groups(store: Store[Any]) -> list[range]:
+    """A store's shards in groups that are worth a task each."""
+    shards = range(len(store.shards))
+    return [shards[start : start + SHARDS_IN_A_TASK] for start in shards[::SHARDS_IN_A_TASK]]
 
 
 @dataclass
@@ -53,9 +59,8 @@ class Stores:
         return stores
 
     def by_name(self) -> dict[str, Store[Any]]:
-        return dict(
-            zip(NAMES, (self.records, self.images, self.tokens, self.encoded, self.merged), strict=True)
-        )
+        sampled = {"sample/records": self.records, "sample/images": self.images}
+        return sampled | {"tokenise": self.tokens, "encode": self.encoded, "vbpe": self.merged}
 
     def check_inputs(self, store: Store[Any]) -> None:
         """A run that stopped halfway leaves later stores that were made from other, earlier ones."""
@@ -97,6 +102,11 @@ class Stores:
         shard, at = self.records.locate(record)
         return self.records.read(shard, "records.arrow")[name][at].as_py()
 
+    def image_field(self, entry: int, name: str) -> Any:
+        """A distinct image's `hash`, `place`, `width` or `height`."""
+        shard, at = self.images.locate(entry)
+        return self.images.read(shard, "images.arrow")[name][at].as_py()
+
     def origin(self, record: int) -> Origin:
         shard, at = self.records.locate(record)
         return origin_at(self.records.read(shard, "origins.arrow"), at)
@@ -110,11 +120,6 @@ class Stores:
         ends = np.cumsum([source.records.kept for source in self.sample.meta.sources])
         return np.searchsorted(ends, records, side="right")
 
-    def shard_groups(self, size: int = 16) -> list[range]:
-        """The record shards in groups that are worth a task each."""
-        count = len(self.records.shards)
-        return [range(start, min(start + size, count)) for start in range(0, count, size)]
-
     def image_entries(self, shard: int) -> Ragged:
         """For each record of a shard, its images' entries in the image store."""
         if not len(self.images):
@@ -122,9 +127,8 @@ class Stores:
         listed = self.records.read(shard, "records.arrow")["images"].to_pylist()
         hashes, order = self._image_hashes
         wanted = np.array([name for names in listed for name in names], hashes.dtype)
-        return Ragged(
-            order[np.searchsorted(hashes, wanted, sorter=order)], offsets_of(list(map(len, listed)))
-        )
+        entries = order[np.searchsorted(hashes, wanted, sorter=order)]
+        return Ragged(entries, offsets_of(list(map(len, listed))))
 
     @cached_property
     def _image_hashes(self) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import PackSettings
@@ -50,10 +51,9 @@ def build_vocabulary(
     appended: dict[str, int] = {}
 
     def id_of(token: str) -> int:
-        known = reference.token_to_id(token)
-        return (
-            appended.setdefault(token, tokenizer.vocab_size + len(appended)) if known is None else int(known)
-        )
+        if (known := reference.token_to_id(token)) is not None:
+            return int(known)
+        return appended.setdefault(token, tokenizer.vocab_size + len(appended))
 
     if encoding.layout != "codes":
         ids = [id_of(token) for token in MARKERS[encoding.layout]]
@@ -72,9 +72,8 @@ def build_vocabulary(
     cure = f"use pack.vocab_pad: {start} and pack.vocab_end: {start + codes}, or leave both null"
     for key, what, first in (("vocab_pad", "codes", first_code), ("vocab_end", "merges", first_merge)):
         if first < free:
-            token = reference.id_to_token(first) or next(
-                (name for name in appended if appended[name] == first), ""
-            )
+            names = {number: name for name, number in appended.items()}
+            token = reference.id_to_token(first) or names.get(first, "")
             raise UserError(
                 f"pack.{key}: {what} from {first} would overlap the text and its special tokens, "
                 f"which run to {free - 1} ({first} is {token!r}); {cure}"
@@ -85,13 +84,5 @@ def build_vocabulary(
             f"{first_code + codes - 1}; {cure}"
         )
     size = max(tokenizer.vocab_size, first_code + codes, first_merge + merges)
-    return Vocabulary(
-        size,
-        *text,
-        appended,
-        **markers,
-        vocab_pad=first_code,
-        vocab_end=first_merge,
-        codes=codes,
-        merges=merges,
-    )
+    vocabulary = Vocabulary(size, *text, appended, codes=codes, merges=merges)
+    return replace(vocabulary, vocab_pad=first_code, vocab_end=first_merge, **markers)

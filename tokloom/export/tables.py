@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from tokloom.core.errors import DamagedError, first_line
 from tokloom.core.settings import Compression, Settings
@@ -40,26 +41,27 @@ PACKED = pa.schema(
 )
 BATCH_TOKENS, ROW_TOKENS = 2**20, 16  # in a record batch, and what a row's other columns count as
 
+# A file's name, and a function that gives its rows.
+FileTask = tuple[str, Callable[[], Iterator[pa.Table]]]
+
 
 @dataclass(frozen=True)
 class TableFormat:
     name: str
     new_writer: Callable[[str, pa.Schema, str | None], Any]  # from a path, a schema and a compression
-    read_batches: Callable[
-        [BinaryIO, list[str] | None], Iterator[pa.RecordBatch]
-    ]  # with some columns, or all
+    read_batches: Callable[[BinaryIO, list[str] | None], Iterator[pa.RecordBatch]]  # some columns, or all
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         dataset, settings = job.dataset.get(), job.settings.export
-        counts = {name: split for name, split in dataset.pack.meta.splits.items() if split.rows}
-        tasks = []
-        for split in counts:
-            first, rows = dataset.pack.starts[SPLITS.index(split)], counts[split].rows
-            for number, start in enumerate(range(0, rows, settings.chunk_size)):
-                span = range(first + start, first + min(start + settings.chunk_size, rows))
-                tasks.append((f"{split}-{number:05d}.{self.name}", partial(_packed_rows, job.dataset, span)))
+        splits, tasks = {}, list[FileTask]()
+        for shard, split in enumerate(SPLITS):
+            entries, size = range(*dataset.pack.starts[shard : shard + 2]), settings.chunk_size
+            for number, start in enumerate(range(0, len(entries), size)):
+                rows = partial(_packed_rows, job.dataset, entries[start : start + size])
+                tasks.append((f"{split}-{number:05d}.{self.name}", rows))
+            if entries:
+                splits[split] = SplitCounts(rows=len(entries), tokens=dataset.pack.meta.splits[split].tokens)
         job.workers.write(writer, partial(self._write_file, PACKED, settings.compression), tasks)
-        splits = {name: SplitCounts(rows=split.rows, tokens=split.tokens) for name, split in counts.items()}
         return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)
 
     def write_documents(
@@ -74,38 +76,25 @@ class TableFormat:
         max_len, compression = settings.pack.max_len, settings.export.compression
         documents, tokens = Counter[str](), Counter[str]()
 
-        def tasks() -> Iterator[tuple[str, Callable[[], Iterator[pa.Table]]]]:
+        def tasks() -> Iterator[FileTask]:
             for split, number, chunk in _chunks(parts, settings.export.chunk_size):
                 documents[split] += sum(len(part.origins or ()) for part in chunk)
                 yield f"{split}-{number:05d}.{self.name}", partial(_document_rows, chunk, max_len)
 
         for name, count in workers.write(writer, partial(self._write_file, DOCUMENTS, compression), tasks()):
             tokens[name.partition("-")[0]] += count
-        splits = {
-            name: SplitCounts(documents=documents[name], tokens=tokens[name])
-            for name in SPLITS
-            if documents[name]
-        }
-        return FormatMeta(
-            format=self.name,
-            vocab_size=vocab_size,
-            splits=splits,
-            max_seq_length=max_len,
-            compression=compression,
-        )
+        filled = [name for name in SPLITS if documents[name]]
+        splits = {name: SplitCounts(documents=documents[name], tokens=tokens[name]) for name in filled}
+        meta = FormatMeta(format=self.name, vocab_size=vocab_size, splits=splits)
+        return replace(meta, max_seq_length=max_len, compression=compression)
 
     def _write_file(
-        self,
-        schema: pa.Schema,
-        compression: Compression,
-        writer: StoreWriter,
-        task: tuple[str, Callable[[], Iterator[pa.Table]]],
+        self, schema: pa.Schema, compression: Compression, writer: StoreWriter, task: FileTask
     ) -> tuple[str, int]:
         """Returns the file's name and its tokens."""
         (name, tables), tokens = task, 0
-        with self.new_writer(
-            str(writer.folder / name), schema, None if compression == "none" else compression
-        ) as file:
+        codec = None if compression == "none" else compression
+        with self.new_writer(str(writer.folder / name), schema, codec) as file:
             batcher = Batcher(file.write_table, BATCH_TOKENS)
             for rows in tables():
                 lengths = lists(rows["input_ids"].chunk(0)).lengths
@@ -126,9 +115,8 @@ class TableFormat:
         return files
 
     def _ids(self, store: Store[Any], name: str) -> Array:
-        return np.concatenate(
-            [lists(batch["input_ids"]).values for batch in self._batches(store, name, ["input_ids"])]
-        )
+        batches = self._batches(store, name, ["input_ids"])
+        return np.concatenate([lists(batch["input_ids"]).values for batch in batches])
 
     def _batches(self, store: Store[Any], name: str, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
         try:
@@ -138,28 +126,23 @@ class TableFormat:
             raise DamagedError(f"{store.folder}/{name}: cannot be read ({first_line(error)})") from error
 
     def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
+        path = f"{store.folder}/{MANIFEST}"
         for split, stated in store.meta.splits.items():
-            total = Counter[str]()
-            for faults, counts in workers.map(
-                partial(self._check_file, store), split_files(store.manifest.files, split, self.name)
-            ):
+            names, total = split_files(store.manifest.files, split, self.name), Counter[str]()
+            for faults, counts in workers.map(partial(self._check_file, store), names):
                 total += counts
                 yield from faults
             for what in ("documents", "rows", "tokens"):
                 if (count := getattr(stated, what)) is not None:
-                    yield from check_count(
-                        f"{store.folder}/{MANIFEST}", f"{what} in {split}", total[what], count
-                    )
+                    yield from check_count(path, f"{what} in {split}", total[what], count)
 
     def _check_file(self, store: Store[FormatMeta], name: str) -> tuple[list[str], Counter[str]]:
         path, faults, counts = f"{store.folder}/{name}", list[str](), Counter[str]()
         for batch in self._batches(store, name, None):
-            ids = lists(batch["input_ids"])
+            ids, limit = lists(batch["input_ids"]), store.meta.max_seq_length
             counts.update(rows=len(batch), tokens=len(ids.values))
             faults += check_ids(path, ids.values, store.meta.vocab_size)
-            faults += check_budget(
-                path, ids.lengths, "tokens in a row", "--max-seq-length", store.meta.max_seq_length
-            )
+            faults += check_budget(path, ids.lengths, "tokens in a row", "--max-seq-length", limit)
             if "part" in batch.schema.names:
                 counts.update(documents=int(np.count_nonzero(numbers(batch["part"]) == 0)))
                 lengths = [numbers(batch["length"])]
@@ -179,12 +162,10 @@ def _chunks(parts: Iterable[Documents], size: int) -> Iterator[tuple[str, int, l
     for split, folder, rows, origins in parts:
         assert rows is not None and origins is not None
         while len(rows):
-            room = size - counts[split] % size
-            waiting[split].append(
-                Documents(split, folder, rows[:room], take(origins, np.arange(len(rows[:room]))))
-            )
-            counts[split] += len(rows[:room])
-            rows, origins = rows[room:], origins.slice(min(room, len(origins)))
+            count = min(size - counts[split] % size, len(rows))
+            waiting[split].append(Documents(split, folder, rows[:count], take(origins, np.arange(count))))
+            counts[split] += count
+            rows, origins = rows[count:], origins.slice(count)
             if counts[split] % size == 0:
                 yield split, counts[split] // size - 1, waiting[split]
                 waiting[split] = []
@@ -230,8 +211,6 @@ def _packed_table(rows: list[Row]) -> pa.Table:
 
 
 def _id_lists(rows: Ragged) -> pa.Array:
-    values = pa.Array.from_buffers(
-        pa.int32(), len(rows.values), [None, pa.py_buffer(rows.values.astype(np.int32))]
-    )
-    offsets = pa.py_buffer(rows.offsets.astype(np.int32))
+    ids, offsets = (pa.py_buffer(array.astype(np.int32)) for array in rows)
+    values = pa.Array.from_buffers(pa.int32(), len(rows.values), [None, ids])
     return pa.Array.from_buffers(IDS, len(rows.offsets) - 1, [None, offsets], children=[values])

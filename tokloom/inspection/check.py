@@ -42,23 +42,18 @@ def check(run: Run) -> str:
         origin = origin_at(records.read(shard, "origins.arrow"), at)
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
     if images.in_two_splits:
-        problems.append(
-            f"{plural(images.in_two_splits, 'image')} in two splits, like {images.in_two_splits_first[0]}"
-        )
+        first_image = images.in_two_splits_first[0]
+        problems.append(f"{plural(images.in_two_splits, 'image')} in two splits, like {first_image}")
     lines += ["", "Problems", *(f"  {problem}" for problem in problems or ["none"])]
 
     lengths = np.concatenate([tokens.ragged(at, "ids").lengths for at in range(len(tokens.shards))])
     lengths = np.delete(lengths, list(failed))
     if len(lengths):
-        spread = {
-            name: int(np.percentile(lengths, at, method="inverted_cdf")) for name, at in PERCENTILES.items()
-        }
-        lines += [
-            "",
-            f"Text tokens in a record, by {run.settings.tokenise.tokenizer}",
-            "  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()),
-            f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole",
-        ]
+        marks = np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")
+        spread = dict(zip(PERCENTILES, map(int, marks), strict=True))
+        lines += ["", f"Text tokens in a record, by {run.settings.tokenise.tokenizer}"]
+        lines.append("  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
+        lines.append(f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole")
     return "\n".join(lines)
 
 
@@ -76,7 +71,5 @@ def _shown(records: Store[Any], entry: int) -> list[str]:
         ]
     origin = origin_at(records.read(shard, "origins.arrow"), at)
     cut = (text[:WIDTH].replace("\n", "\\n") + ("..." if len(text) > WIDTH else "") for text in texts if text)
-    return [
-        f"  {origin}: {kind.name.lower()}, {plural(len(record['images']), 'image')}",
-        *(f"    {text}" for text in cut),
-    ]
+    heading = f"  {origin}: {kind.name.lower()}, {plural(len(record['images']), 'image')}"
+    return [heading, *(f"    {text}" for text in cut)]

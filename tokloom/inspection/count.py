@@ -45,9 +45,8 @@ def estimate(corpus: Corpus, runner: Runner, draws: int) -> Count:
     pieces = [piece for scanned in runner.spread(scan, groups(corpus.source, None)) for piece in scanned]
     edges = offsets_of([piece.size for piece in pieces])
     # One draw in each of `draws` equal stretches, so that no file or language is missed by chance.
-    positions = (
-        (np.arange(draws) + scramble(np.arange(draws), corpus.settings.seed) / 2.0**64) * edges[-1] / draws
-    )
+    jitter = scramble(np.arange(draws), corpus.settings.seed) / 2.0**64
+    positions = (np.arange(draws) + jitter) * edges[-1] / draws
     firsts = np.searchsorted(positions, edges)
 
     def attempt(fast: bool) -> list[Array]:
@@ -63,9 +62,8 @@ def estimate(corpus: Corpus, runner: Runner, draws: int) -> Count:
     if len(totals) < 2 or totals[:, 0].mean() <= draws:
         return count_all(corpus, runner)
     documents, tokens, rejected = (round(value) for value in totals.mean(axis=0))
-    return Count(
-        documents, tokens, rejected, math.ceil(1.96 * totals[:, 1].std(ddof=1) / math.sqrt(len(totals)))
-    )
+    margin = math.ceil(1.96 * totals[:, 1].std(ddof=1) / math.sqrt(len(totals)))
+    return Count(documents, tokens, rejected, margin)
 
 
 def _texts(piece: Piece) -> tuple[list[str], int]:

@@ -20,7 +20,7 @@ from tokloom.export.formats import STREAM_FORMATS
 from tokloom.export.meta import CorpusMeta, FormatMeta
 from tokloom.report.account import fates, metrics, warnings
 from tokloom.report.statistics import statistics
-from tokloom.report.tokens import image_tokens, reference_of, token_name, visible, words
+from tokloom.report.tokens import image_tokens, token_name, visible, words
 from tokloom.runner.workers import Workers
 from tokloom.store.arrays import offsets_of
 from tokloom.store.ledger import Reason, origin_at
@@ -61,7 +61,7 @@ def summary(folder: str) -> View:
     lines = [f"records: {counted(figures['records'])}"]
     lines += [f"  {source['source']}: {counted(source)}" for source in sources[:LISTED]]
     lines += [f"  and {plural(len(sources) - LISTED, 'more source')}"] if sources[LISTED:] else []
-    lines += [line for fate, kinds in reasons.items() for line in reason_lines(fate, kinds)]
+    lines += _reason_lines(reasons)
     lines.append(f"text: {counted(figures['text'])}, by {facts['tokenizer']}")
     if stores.encoding:
         lines.append(f"images: {len(stores.images):,} distinct, as {stores.encoding.encoder}")
@@ -71,9 +71,8 @@ def summary(folder: str) -> View:
         f"{dataset.settings.strategy}, {packed.padding:.1%} padding"
     )
     for name, split in packed.splits.items():
-        lines += (
-            [f"  {name}: {plural(split.rows, 'row')}, {plural(split.tokens, 'token')}"] if split.rows else []
-        )
+        if split.rows:
+            lines.append(f"  {name}: {plural(split.rows, 'row')}, {plural(split.tokens, 'token')}")
     for mixed in packed.mix[:LISTED]:
         changes = counted(asdict(mixed)) or "each example once"
         lines.append(f"  pack.mix gives {mixed.source} {mixed.share:.1%}: {changes}")
@@ -82,11 +81,9 @@ def summary(folder: str) -> View:
 
 
 def _corpus_summary(meta: CorpusMeta) -> View:
-    facts = {
-        key: getattr(meta, key)
-        for key in ("format", "records", "rejected", "vocab_size", "appended_eos", "splits")
-    }
-    lines = [f"records: {counted(meta.records)}", *reason_lines("rejected", meta.rejected)]
+    keys = ("format", "records", "rejected", "vocab_size", "appended_eos", "splits")
+    facts = {key: getattr(meta, key) for key in keys}
+    lines = [f"records: {counted(meta.records)}", *_reason_lines({"rejected": meta.rejected})]
     lines.append(f"text: {meta.format}, by {meta.name} with {plural(meta.vocab_size, 'id')}")
     return View({"kind": "corpus", **facts, "tokenizer": meta.name}, [*lines, *meta.split_lines()])
 
@@ -96,12 +93,17 @@ def counted(counts: dict[str, Any]) -> str:
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in whole)
 
 
-def reason_lines(fate: str, reasons: list[Reason]) -> list[str]:
-    return [f"  {fate} {reason.count:,} like {reason.first}" for reason in reasons[:5]]
+def _reason_lines(reasons: dict[str, list[Reason]]) -> list[str]:
+    return [f"  {fate} {kind.count:,} like {kind.first}" for fate in reasons for kind in reasons[fate][:5]]
 
 
-def example(dataset: Dataset, index: int, limit: int) -> View:
-    item = _example(dataset, index)
+def example(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
+    """All of it, or the token at `position`."""
+    item = dataset[checked("--example", index, len(dataset), "example")]
+    if position is not None:
+        checked("--token", position, len(item.input_ids), "token")
+        piece = Piece(item.record, 0, len(item.input_ids), item.origin)
+        return _traced(dataset, item, {"example": index}, position, piece, position)
     facts = {"example": index, "origin": item.origin._asdict(), "offset": 0, "kind": item.kind.name.lower()}
     cut = f"; text_max_len cut off {item.cut:,} more" if item.cut else ""
     lines = [f"example {index}: {_heading(item)}{cut}", f"{item.origin}, a {facts['kind']}"]
@@ -109,8 +111,14 @@ def example(dataset: Dataset, index: int, limit: int) -> View:
     return View(facts | {"cut": item.cut} | _contents(item), [*lines, *table])
 
 
-def row(dataset: Dataset, index: int, limit: int) -> View:
-    item = _row(dataset, index)
+def row(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
+    """All of it, or the token at `position`."""
+    if dataset.pack.manifest.kind == "corpus" and dataset.settings.strategy == "concat":
+        raise UserError("--row: .bin files have no rows; use --example, or --token alone")
+    rows = Rows(dataset)
+    item = rows[checked("--row", index, len(rows), "row")]
+    if position is not None:
+        return _row_token(dataset, item, index, position)
     free = dataset.settings.max_len - len(item.input_ids)
     lines: list[str | Text] = [f"row {index}: {_heading(item)}; room for {free:,} more"]
     pieces, start = [], 0
@@ -119,17 +127,14 @@ def row(dataset: Dataset, index: int, limit: int) -> View:
         length = int(dataset.pack_array("lengths")[piece.record])
         part = f", its tokens {piece.start}:{piece.stop} of {length:,}" if stop - start < length else ""
         lines += [f"{piece.origin}, example {number}{part}", *_table(dataset, item, start, stop, limit)]
-        pieces.append(
-            {"start": start, "stop": stop, "example": number, "offset": piece.start}
-            | {"origin": piece.origin._asdict()}
-        )
+        span = {"start": start, "stop": stop}
+        pieces.append(span | {"example": number, "offset": piece.start, "origin": piece.origin._asdict()})
         start = stop
     first = {key: pieces[0][key] for key in ("origin", "offset")}
     return View({"row": index, "pieces": pieces, **first} | _contents(item), lines)
 
 
-def row_token(dataset: Dataset, index: int, position: int) -> View:
-    item = _row(dataset, index)
+def _row_token(dataset: Dataset, item: Row, index: int, position: int) -> View:
     if len(item.input_ids) <= position < dataset.settings.max_len:
         said = f"token {position} of row {index}: padding, after {plural(len(item.input_ids), 'token')}"
         return View({"row": index, "token": position, "padding": True}, [said])
@@ -138,13 +143,6 @@ def row_token(dataset: Dataset, index: int, position: int) -> View:
     at = int(np.searchsorted(stops, position, side="right"))
     piece = item.pieces[at]
     return _traced(dataset, item, {"row": index}, position, piece, piece.stop - int(stops[at]) + position)
-
-
-def example_token(dataset: Dataset, index: int, position: int) -> View:
-    item = _example(dataset, index)
-    checked("--token", position, len(item.input_ids), "token")
-    piece = Piece(item.record, 0, len(item.input_ids), item.origin)
-    return _traced(dataset, item, {"example": index}, position, piece, position)
 
 
 def file_token(folder: str, name: str, position: int) -> View:
@@ -189,17 +187,6 @@ def traced(place: str, position: int, token: int, name: str, origin: Origin, off
     return View(facts, lines)
 
 
-def _example(dataset: Dataset, index: int) -> Example:
-    return dataset[checked("--example", index, len(dataset), "example")]
-
-
-def _row(dataset: Dataset, index: int) -> Row:
-    if dataset.pack.manifest.kind == "corpus" and dataset.settings.strategy == "concat":
-        raise UserError("--row: .bin files have no rows; use --example, or --token alone")
-    rows = Rows(dataset)
-    return rows[checked("--row", index, len(rows), "row")]
-
-
 def _number(dataset: Dataset, record: int) -> int:
     return int(np.searchsorted(dataset.records, record))
 
@@ -223,11 +210,8 @@ def _contents(item: Example | Row) -> dict[str, Any]:
 def _table(dataset: Dataset, item: Example | Row, start: int, stop: int, limit: int) -> list[Text]:
     """A line for each image and each run of tokens in one role, so that it reads without colour too."""
     ids, images = item.input_ids, [image for image in item.images if start <= image.start < stop]
-    notes = {
-        image.start: f"{visible(image.place[:200])}: {image_tokens(dataset, ids[image.start : image.stop])}"
-        for image in images
-    }
-    shown, lines = words(reference_of(dataset), ids[:stop], item.labels, images, limit, start), []
+    notes = {one.start: f"{visible(one.place[:200])}: {image_tokens(dataset, ids, one)}" for one in images}
+    shown, lines = words(dataset, ids[:stop], item.labels, images, limit, start), []
     for (role, _), group in groupby(shown, lambda word: (word.role, word.role == "image" and word.start)):
         run, label = list(group), "…" if role == "gap" else role
         line = Text.assemble((f"{run[0].start:>7}:{run[-1].stop:<7}", "dim"), (f"{label:<11}", STYLES[role]))

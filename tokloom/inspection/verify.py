@@ -55,9 +55,8 @@ def verify(folder: str) -> Verdict:
     verdict.files, verdict.bytes = len(files) + len(stores), sum(file.size for _, file in files)
 
     with Workers.for_reading(folder, verdict.bytes) as workers:
-        verdict.faults += (
-            fault for faults in workers.map(_check_files, _in_batches(files)) for fault in faults
-        )
+        for damaged in workers.map(_check_files, _in_batches(files)):
+            verdict.faults += damaged
         for faults in () if verdict.faults else _rounds(folder, stores, workers):
             verdict.faults += faults
             if verdict.faults:
@@ -129,8 +128,7 @@ def _check_inputs(stores: dict[str, Store[Any]]) -> Faults:
 
 def _check_records(store: Store[CorpusMeta]) -> Faults:
     path, records = f"{store.folder}/{MANIFEST}", store.meta.records
-    yield from check_count(
-        path, "records accounted for", records["kept"] + records["rejected"], records["read"]
-    )
+    accounted = records["kept"] + records["rejected"]
+    yield from check_count(path, "records accounted for", accounted, records["read"])
     if records["rejected"]:
         yield from check_lines(store, "rejected.jsonl", records["rejected"])

@@ -76,9 +76,8 @@ class _Official:
             load = {"function": import_function, "tiktoken": _tiktoken_reference}.get(used.backend)
             self.tokenizer: Any = load(name) if load else auto_tokenizer(name, trust)
         except Exception as error:  # the hub, transformers and an import each have kinds of their own
-            fix = (
-                f"allow its code with {TRUST}" if "trust_remote_code" in str(error) else "is it still there?"
-            )
+            needs_trust = "trust_remote_code" in str(error)
+            fix = f"allow its code with {TRUST}" if needs_trust else "is it still there?"
             raise UserError(f"cannot load the tokenizer {name} ({first_line(error)}); {fix}") from error
         added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
         self.special = {token.content for token in added if token.special} | {*used.special_tokens.values()}
@@ -99,12 +98,10 @@ class _Official:
         template = compile_template(source, self.used.special_tokens)
         conversation = template.adapt(conversation)
         messages = [template.message(turn) for turn in conversation.turns]
-        tools = [
-            tool
-            if not isinstance(tool, dict) or "function" in tool
-            else {"type": "function", "function": tool}
-            for tool in conversation.tools
-        ]
+        tools = list(conversation.tools)
+        for at, tool in enumerate(tools):
+            if isinstance(tool, dict) and "function" not in tool:
+                tools[at] = {"type": "function", "function": tool}
         self.tokenizer.add_tokens([OWN_IMAGE], special_tokens=True)
         slot, head = self.tokenizer.convert_tokens_to_ids(OWN_IMAGE), list(self.used.head)
         for end in range(len(messages), 0, -1):
@@ -131,9 +128,8 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
             return
         if any(part.entry.file in names for part in piece.parts):
             rows = read(piece)
-            for row, key in enumerate(
-                zip(rows["file"].to_pylist(), numbering.indices(rows).tolist(), strict=True)
-            ):
+            keys = zip(rows["file"].to_pylist(), numbering.indices(rows).tolist(), strict=True)
+            for row, key in enumerate(keys):
                 if key in wanted:
                     yield wanted.pop(key), rows.slice(row, 1).to_pylist()[0]
     yield from ((origin, None) for origin in wanted.values())
@@ -191,20 +187,15 @@ def _corpus_source(out: str, data: str | None) -> Source:
 
 
 def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
+    folder, names = stores.folder, [source.name for source in stores.sample.meta.sources]
     try:
         data = storage.absolute(stores.data)
     except UserError:
-        raise UserError(
-            f"{stores.folder}: its data is not at {settings.data}; give that folder as --data"
-        ) from None
-    names = [source.name for source in stores.sample.meta.sources]
+        raise UserError(f"{folder}: its data is not at {settings.data}; give that folder as --data") from None
     if len(names) != len(settings.sources):
-        raise UserError(
-            f"{stores.folder}: made with another `source` than the settings name now; run it again"
-        )
-    return [
-        open_source(replace(one, name=name), data) for name, one in zip(names, settings.sources, strict=True)
-    ]
+        raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
+    named = zip(names, settings.sources, strict=True)
+    return [open_source(replace(source, name=name), data) for name, source in named]
 
 
 def _contents(data: str, places: list[str]) -> list[bytes] | None:

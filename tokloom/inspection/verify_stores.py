@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
+from tokloom.dataset.stores import shard_groups
 from tokloom.files import storage
 from tokloom.report.account import metrics
 from tokloom.report.statistics import statistics
@@ -20,16 +21,10 @@ from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.store import Store
 from tokloom.vision.geometry import grid_of, shape_of, tokens_of
 
-SHARDS_IN_A_TASK = 16
-
 
 def check_stores(dataset: Dataset, workers: Workers) -> Faults:
     yield from _check_counts(dataset)
-    tasks = [
-        (number, range(len(store.shards))[start : start + SHARDS_IN_A_TASK])
-        for number, store in enumerate(dataset.all_stores())
-        for start in range(0, len(store.shards), SHARDS_IN_A_TASK)
-    ]
+    tasks = [(at, shards) for at, store in enumerate(dataset.all_stores()) for shards in shard_groups(store)]
     for faults in workers.map(partial(_check_shards, workers.share(dataset, Dataset.open)), tasks):
         yield from faults
 
@@ -37,9 +32,8 @@ def check_stores(dataset: Dataset, workers: Workers) -> Faults:
 def _check_counts(dataset: Dataset) -> Faults:
     stores, sampled = dataset.stores, dataset.stores.sample
     path, counts = f"{sampled.folder}/{MANIFEST}", asdict(sampled.meta.records)
-    yield from check_count(
-        path, "records accounted for", sum(counts.values()) - counts["read"], counts["read"]
-    )
+    accounted = sum(counts.values()) - counts["read"]
+    yield from check_count(path, "records accounted for", accounted, counts["read"])
     for fate, count in counts.items():
         by_source = sum(getattr(source.records, fate) for source in sampled.meta.sources)
         yield from check_count(path, f"records {fate} over all sources", by_source, count)
@@ -54,12 +48,11 @@ def _check_counts(dataset: Dataset) -> Faults:
 
 
 def _check_shards(shared: Shared[Dataset], task: tuple[int, range]) -> list[str]:
-    dataset, faults = shared.get(), list[str]()
-    store = dataset.all_stores()[task[0]]
-    check = {"tokenise": _check_tokens, "encode": _check_images, "vbpe": _check_merged}.get(
-        store.manifest.kind
-    )
-    for shard in task[1]:
+    dataset, (number, shards), faults = shared.get(), task, list[str]()
+    store = dataset.all_stores()[number]
+    checks = {"tokenise": _check_tokens, "encode": _check_images, "vbpe": _check_merged}
+    check = checks.get(store.manifest.kind)
+    for shard in shards:
         shapes = list(_check_shapes(store, shard))
         faults += check(dataset, shard) if check and not shapes else shapes
     return faults
@@ -93,13 +86,12 @@ def _check_tokens(dataset: Dataset, shard: int) -> Faults:
 
 def _check_images(dataset: Dataset, shard: int) -> Faults:
     """An image's size and the budget decide its grid, and the grid how much is stored."""
-    images, encoded, encoding = dataset.stores.images, dataset.stores.encoded, dataset.stores.encoding
+    encoded, encoding = dataset.stores.encoded, dataset.stores.encoding
     assert encoding
     failed, grids = encoded.failures(range(shard, shard + 1)), []
     # A shard of large pixels was cut up, so the two stores' shards need not be the same.
     for entry in range(encoded.starts[shard], encoded.starts[shard + 1]):
-        listed, row = images.locate(entry)
-        size = (images.read(listed, "images.arrow")[side][row].as_py() for side in ("width", "height"))
+        size = (dataset.stores.image_field(entry, side) for side in ("width", "height"))
         grids.append((0, 0, 0) if entry in failed else grid_of(encoding, *size))
     counts = [tokens_of(encoding, grid) if grid[0] else 0 for grid in grids]
     for name, wanted in (("grid.npy", grids), ("tokens.npy", counts)):
@@ -124,15 +116,13 @@ def _check_merged(dataset: Dataset, shard: int) -> Faults:
 def check_plan(dataset: Dataset, workers: Workers) -> Faults:
     """The rows hold every token of every example that fits exactly once, but for what pack.mix changes."""
     shared, pack = workers.share(dataset, Dataset.open), dataset.pack
-    if faults := list(
-        filter(None, workers.map(partial(_check_sizes, shared), dataset.stores.shard_groups()))
-    ):
+    checked = workers.map(partial(_check_sizes, shared), shard_groups(dataset.stores.records))
+    if faults := list(filter(None, checked)):
         yield from faults
         return
     dropped, path = sum(reason.count for reason in pack.meta.dropped), f"{pack.folder}/{MANIFEST}"
-    yield from check_count(
-        path, "records without a row", int(np.count_nonzero(~pack.array("fits.npy"))), dropped
-    )
+    unplaced = int(np.count_nonzero(~pack.array("fits.npy")))
+    yield from check_count(path, "records without a row", unplaced, dropped)
     yield from check_lines(pack, "dropped.jsonl", dropped)
     for faults in workers.map(partial(_check_split, shared), range(len(SPLITS))):
         yield from faults
@@ -140,10 +130,10 @@ def check_plan(dataset: Dataset, workers: Workers) -> Faults:
         total = sum(getattr(split, key) for split in pack.meta.splits.values())
         yield from check_count(path, key, total, getattr(pack.meta, key))
     path = f"{dataset.stores.folder}/metrics.json"
-    if storage.exists(path) and storage.read_bytes(path) != to_json(
-        metrics(dataset, statistics(dataset, workers))
-    ):
-        yield f"{path}: not the figures of the stores beside it"
+    if storage.exists(path):
+        figures = metrics(dataset, statistics(dataset, workers))
+        if storage.read_bytes(path) != to_json(figures):
+            yield f"{path}: not the figures of the stores beside it"
 
 
 def _check_sizes(shared: Shared[Dataset], shards: range) -> str | None:
@@ -167,11 +157,8 @@ def _check_sizes(shared: Shared[Dataset], shards: range) -> str | None:
 
 def _check_split(shared: Shared[Dataset], split: int) -> list[str]:
     dataset, name = shared.get(), SPLITS[split]
-    rows, stated, path = (
-        dataset.pack.ragged(split, "pieces"),
-        dataset.pack.meta.splits[name],
-        f"{dataset.pack.folder}/{MANIFEST}",
-    )
+    rows, stated = dataset.pack.ragged(split, "pieces"), dataset.pack.meta.splits[name]
+    path = f"{dataset.pack.folder}/{MANIFEST}"
     return [
         *_check_rows(dataset, split, rows),
         *check_count(path, f"rows in {name}", len(rows.lengths), stated.rows),
@@ -181,10 +168,8 @@ def _check_split(shared: Shared[Dataset], split: int) -> list[str]:
 
 def _check_rows(dataset: Dataset, split: int, rows: Ragged) -> Faults:
     path, lengths = dataset.pack.path(split, "pieces.npy"), dataset.pack_array("lengths")
-    members, mixed = (
-        dataset.pack_array("fits") & (dataset.splits == split),
-        dataset.pack.meta.mix and split == TRAIN,
-    )
+    members = dataset.pack_array("fits") & (dataset.splits == split)
+    mixed = dataset.pack.meta.mix and split == TRAIN
     (records, starts, stops), settings = rows.values.T, dataset.settings
     if not np.isin(records, np.flatnonzero(members)).all():
         yield f"{path}: a row holds a record that is dropped, or not of this split"

@@ -55,20 +55,18 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
         if count and count >= limit * of:
             advice.append(Advice(f"{count:,} of {of:,} ({count / of:.0%}) {what}.", key, fix))
 
-    if totals["truncated"] >= TRUNCATED * records.kept or totals["cut"] >= TRUNCATED * (
-        tokens + totals["cut"]
-    ):
-        what = f"text tokens were cut off, in {plural(totals['truncated'], 'record')}"
-        warn(totals["cut"], tokens + totals["cut"], 0, what, "text_max_len", "raise it, or set null")
+    cut, truncated = totals["cut"], totals["truncated"]
+    if truncated >= TRUNCATED * records.kept or cut >= TRUNCATED * (tokens + cut):
+        what = f"text tokens were cut off, in {plural(truncated, 'record')}"
+        warn(cut, tokens + cut, 0, what, "text_max_len", "raise it, or set null")
     unknown = sum(shard.summary.get("unknown", 0) for shard in dataset.stores.tokens.shards)
     fix = "choose one whose vocabulary covers this text"
     warn(unknown, tokens, UNKNOWN, "text tokens are the unknown token", "tokenise.tokenizer", fix)
     what, fix = "examples have nothing supervised", "give those records text, or set it to true"
     warn(totals["unsupervised"], counted.placed.total(), UNSUPERVISED, what, "pack.append_eos", fix)
     for dropped in packed.dropped[:5]:
-        warn(
-            dropped.count, records.kept, LOST, f"records were dropped: {dropped.reason}", *_drop_fix(dropped)
-        )
+        what = f"records were dropped: {dropped.reason}"
+        warn(dropped.count, records.kept, LOST, what, *_drop_fix(dropped))
     what, fix = "records were rejected", "check its format and fields against sample/rejected.jsonl"
     warn(records.rejected, records.read, LOST, what, "source", fix)
     fix = "set it, with sample.own_splits: replace, to split afresh by image"
@@ -76,10 +74,9 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
 
     # With a few rows the last one's padding dominates, and no parameter would help.
     if packed.padding >= PADDING and packed.rows >= 10:
-        packs = dataset.settings.strategy in ("best", "concat")
-        key, fix = (
-            ("pack.max_len", "raise it, or pack.max_images") if packs else ("pack.strategy", "try best")
-        )
+        key, fix = "pack.strategy", "try best"
+        if dataset.settings.strategy in ("best", "concat"):
+            key, fix = "pack.max_len", "raise it, or pack.max_images"
         advice.append(Advice(f"{packed.padding:.0%} of all positions are padding.", key, fix))
     return advice
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -27,10 +28,10 @@ class Bar(NamedTuple):
 
 class Chart(NamedTuple):
     ticks: list[tuple[float, str]]
-    bars: tuple[Bar, ...] = ()
+    bars: Sequence[Bar] = ()
     limit: tuple[float, str] | None = None
     line: str = ""  # the points of a polyline in a square of side 100
-    levels: tuple[tuple[float, str], ...] = ()
+    levels: Sequence[tuple[float, str]] = ()
 
 
 def length_chart(counted: Counter[int], key: str, limit: int | None) -> Chart:
@@ -51,17 +52,11 @@ def length_chart(counted: Counter[int], key: str, limit: int | None) -> Chart:
     counts = np.bincount(bins, list(counted.values()), len(edges) - 1).astype(np.int64)
     widths = np.diff([position(edge) for edge in edges])
     heights = counts / widths / (counts / widths).max()
-    bars = tuple(
-        Bar(
-            position(start),
-            width,
-            max(height, 0.015),
-            f"{count:,} of {start:,} to {stop - 1:,} tokens",
-            limit is not None and start > limit,
-        )
-        for (start, stop), count, width, height in zip(pairwise(edges), counts, widths, heights, strict=True)
-        if count
-    )
+    bars = []
+    for (start, stop), count, width, height in zip(pairwise(edges), counts, widths, heights, strict=True):
+        if count:
+            title, over = f"{count:,} of {start:,} to {stop - 1:,} tokens", bool(limit and start > limit)
+            bars.append(Bar(position(start), width, max(height, 0.015), title, over))
     powers = range(low, high + 1, math.ceil((high - low) / TICKS))
     ticks = [(position(2**power), _short(2**power)) for power in powers]
     return Chart(ticks, bars, (position(limit + 1), f"{key} {limit:,}") if limit else None)
@@ -81,18 +76,16 @@ def fill_chart(plot: Plot) -> Chart:
         for at, (percent, rows) in enumerate(plot.points)
         if rows
     )
-    return Chart(
-        [((percent / FILL_STEP + 0.5) * width, f"{percent}%") for percent in range(0, 101, 25)], bars
-    )
+    ticks = [((percent / FILL_STEP + 0.5) * width, f"{percent}%") for percent in range(0, 101, 25)]
+    return Chart(ticks, bars)
 
 
 def merge_chart(plot: Plot) -> Chart:
     (_, top), (last, _) = plot.points[0], plot.points[-1]
     line = " ".join(f"{100 * at / last:.2f},{100 - 100 * tokens / top:.2f}" for at, tokens in plot.points)
     ticks = [(at / last, f"{at:,}") for at in sorted({last * part // 4 for part in range(5)})]
-    return Chart(
-        ticks, line=line, levels=tuple((share, f"{top * share:,.0f}") for share in (0.25, 0.5, 0.75, 1))
-    )
+    levels = [(share, f"{top * share:,.0f}") for share in (0.25, 0.5, 0.75, 1)]
+    return Chart(ticks, line=line, levels=levels)
 
 
 def cell_paths(cells: Array) -> dict[str, str]:

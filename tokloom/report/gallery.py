@@ -10,7 +10,7 @@ from PIL.Image import Resampling, fromarray
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.report.statistics import Statistics, draw
-from tokloom.report.tokens import Word, gap, image_tokens, reference_of, words
+from tokloom.report.tokens import Word, gap, image_tokens, words
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS, Origin
 from tokloom.vbpe.model import VisualBPE
@@ -71,21 +71,17 @@ def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) 
         ids, labels, images = example.input_ids, example.labels, example.images
         supervised = int(np.count_nonzero(labels != IGNORE))
     shown, shift = [], 0
-    for word in words(reference_of(dataset), ids, labels, images, WORDS):
+    for word in words(dataset, ids, labels, images, WORDS):
         own = ids[word.start : word.stop].tolist() if word.role in ("supervised", "context") else []
         if word.role == "gap":
             shift = length - len(ids)
             shown.append((gap(word.start, word.stop + shift), own))
         else:
             shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), own))
-    pictures = [
-        _picture(image, image_tokens(dataset, ids[image.start : image.stop]), merges)
-        for image in images[:PICTURES]
-    ]
-    split, cut = SPLITS[dataset.splits[record]], int(stores.tokens.read(shard, "cut.npy")[at])
-    return Exhibit(
-        number, why, stores.origin(record), split, length, supervised, cut, len(images), shown, pictures
-    )
+    pictures = [_picture(image, image_tokens(dataset, ids, image), merges) for image in images[:PICTURES]]
+    origin, split = stores.origin(record), SPLITS[dataset.splits[record]]
+    cut = int(stores.tokens.read(shard, "cut.npy")[at])
+    return Exhibit(number, why, origin, split, length, supervised, cut, len(images), shown, pictures)
 
 
 def _ends(dataset: Dataset, record: int, length: int) -> tuple[Array, Array, int]:
@@ -93,9 +89,8 @@ def _ends(dataset: Dataset, record: int, length: int) -> tuple[Array, Array, int
     ends = dataset.stretch(record, 0, END_TOKENS), dataset.stretch(record, length - END_TOKENS, length)
     ids, labels = map(np.concatenate, zip(*ends, strict=True))
     labels[0] = IGNORE
-    stretches = (
-        dataset.stretch(record, at, min(at + END_TOKENS, length)) for at in range(1, length, END_TOKENS)
-    )
+    starts = range(1, length, END_TOKENS)
+    stretches = (dataset.stretch(record, start, min(start + END_TOKENS, length)) for start in starts)
     return ids, labels, sum(int(np.count_nonzero(own != IGNORE)) for _, own in stretches)
 
 

@@ -7,13 +7,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image, ImageDraw, ImageFont
 
 from tokloom.core.settings import Strategy
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
-from tokloom.dataset.rows import row_lengths
-from tokloom.packing.plan import plan, widths
+from tokloom.dataset.rows import plan_rows, row_lengths
+from tokloom.packing.plan import widths
 from tokloom.report.statistics import Statistics
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS
@@ -53,10 +54,6 @@ class Packing(NamedTuple):
     padding: float
     cells: Array  # uint8 (at most DRAWN_ROWS, COLUMNS) of Cell
 
-    @property
-    def meaning(self) -> str:
-        return MEANINGS[self.strategy]
-
 
 class Comparison(NamedTuple):
     split: str
@@ -79,15 +76,8 @@ def compare(dataset: Dataset, counted: Statistics) -> Comparison:
 
 
 def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:
-    settings = dataset.settings
-    pieces, offsets, _ = plan(
-        lengths,
-        spans,
-        strategy=strategy,
-        max_len=settings.max_len,
-        max_images=settings.max_images,
-        overflow=settings.overflow,
-    )
+    settings = replace(dataset.settings, strategy=strategy)
+    pieces, offsets, _ = plan_rows(settings, lengths, spans)
     rows = Ragged(pieces, offsets)
     filled = row_lengths(rows)
     padded = widths(filled, strategy, dataset.pack.meta.batch_size, settings.max_len)

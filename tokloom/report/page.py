@@ -16,7 +16,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
 from tokloom.report.account import LOSSES, fates, metrics, warnings
 from tokloom.report.gallery import exhibits
-from tokloom.report.padding import COLUMNS, Comparison, compare, pictures
+from tokloom.report.padding import COLUMNS, MEANINGS, Comparison, compare, pictures
 from tokloom.report.plots import Plot, plots
 from tokloom.report.statistics import Statistics, percentiles
 from tokloom.report.tokens import visible
@@ -68,14 +68,9 @@ def _page(
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals |= {"LISTED": LISTED, "COLUMNS": COLUMNS, "cell_paths": charts.cell_paths}
-    environment.filters |= {
-        "n": "{:,}".format,
-        "share": "{:.1%}".format,
-        "css": "{:.2%}".format,
-        "plural": plural,
-        "users": _users_text,
-    }
+    environment.globals.update(LISTED=LISTED, COLUMNS=COLUMNS, MEANINGS=MEANINGS)
+    environment.filters.update(n="{:,}".format, share="{:.1%}".format, css="{:.2%}".format)
+    environment.filters.update(plural=plural, users=_users_text, cell_paths=charts.cell_paths)
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     return environment.from_string(template).render(context, style=style).encode()

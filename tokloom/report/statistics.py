@@ -8,6 +8,7 @@ import numpy as np
 
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
+from tokloom.dataset.stores import shard_groups
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import SPLITS, Kind
@@ -31,9 +32,8 @@ class Statistics:
         for name in ("totals", "text_lengths", "lengths", "fills", "placed"):
             getattr(self, name).update(getattr(other, name))
         for split, records in other.drawn.items():
-            self.drawn[split] = draw(
-                np.concatenate([self.drawn.get(split, records[:0]), records]), seed, DRAWN
-            )
+            earlier = self.drawn.get(split, records[:0])
+            self.drawn[split] = draw(np.concatenate([earlier, records]), seed, DRAWN)
         self.longest, self.most_cut = max(self.longest, other.longest), max(self.most_cut, other.most_cut)
 
 
@@ -50,7 +50,7 @@ def percentiles(counts: Counter[int], shares: list[float]) -> list[int]:
 
 def statistics(dataset: Dataset, workers: Workers) -> Statistics:
     shared, total = workers.share(dataset, Dataset.open), Statistics()
-    for part in workers.map(partial(_of_shards, shared), dataset.stores.shard_groups()):
+    for part in workers.map(partial(_of_shards, shared), shard_groups(dataset.stores.records)):
         total.add(part, dataset.pack.meta.seed)
     total.fills = workers.call(_fills, shared)
     return total
@@ -63,9 +63,8 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
     text = np.concatenate([tokens.ragged(shard, "ids").lengths for shard in shards])
     cut = np.concatenate([tokens.read(shard, "cut.npy") for shard in shards])
     kinds = np.concatenate([stores.kinds(shard) for shard in shards])
-    usable, fits, lengths, splits = (
-        dataset.pack_array(name)[span] for name in ("usable", "fits", "lengths", "splits")
-    )
+    usable, fits = dataset.pack_array("usable")[span], dataset.pack_array("fits")[span]
+    lengths, splits = dataset.pack_array("lengths")[span], dataset.splits[span]
     # A caption with no text and no EOS, or a text of one token. A conversation without a label is dropped.
     no_images = np.diff(dataset.image_entries.offsets[span.start : span.stop + 1]) == 0
     first_label = np.maximum(len(stores.tokenizer.head), no_images)
@@ -86,9 +85,8 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
 
 def _fills(shared: Shared[Dataset]) -> Counter[int]:
     dataset = shared.get()
-    lengths = np.concatenate(
-        [row_lengths(dataset.pack.ragged(split, "pieces")) for split in range(len(SPLITS))]
-    )
+    plans = (dataset.pack.ragged(split, "pieces") for split in range(len(SPLITS)))
+    lengths = np.concatenate([row_lengths(pieces) for pieces in plans])
     return _counted(lengths * 100 // dataset.settings.max_len // FILL_STEP)
 
 

@@ -1,6 +1,7 @@
 """Tokens as a person reads them, for the page and for the terminal."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,28 +26,24 @@ class Word(NamedTuple):
     text: str  # holds nothing that a terminal or a browser would obey
 
 
-def reference_of(dataset: Dataset) -> Any:
+def _reference(dataset: Dataset) -> Any:
     """The `tokenizers.Tokenizer`, or None for a tokenizer that only its own code can run."""
     return None if dataset.stores.tokenizer.backend in ("python", "function") else dataset.layout.reference
 
 
 def words(
-    reference: Any, ids: Array, labels: Array, images: Sequence[Image], limit: int, start: int = 0
+    dataset: Dataset, ids: Array, labels: Array, images: Sequence[Image], limit: int, start: int = 0
 ) -> list[Word]:
     """At most about `limit` words, from both ends of `ids[start:]`. An image counts as one."""
     opens = np.arange(len(ids)) >= start
     for image in images:
         opens[image.start + 1 : image.stop] = False
     starts, tail = np.flatnonzero(opens), max(limit // 5, 1)
-    by_start = {image.start: image for image in images}
+    between = partial(_words, _reference(dataset), ids, labels, {image.start: image for image in images})
     if len(starts) <= limit:
-        return list(_words(reference, ids, labels, by_start, start, len(ids)))
+        return list(between(start, len(ids)))
     left, right = int(starts[limit - tail]), int(starts[-tail])
-    return [
-        *_words(reference, ids, labels, by_start, start, left),
-        gap(left, right),
-        *_words(reference, ids, labels, by_start, right, len(ids)),
-    ]
+    return [*between(start, left), gap(left, right), *between(right, len(ids))]
 
 
 def gap(start: int, stop: int) -> Word:
@@ -89,12 +86,13 @@ def visible(text: str) -> str:
 
 
 def token_name(dataset: Dataset, token: int) -> str:
-    reference = reference_of(dataset)
+    reference = _reference(dataset)
     return dataset.visual_name(token) or visible((reference and reference.id_to_token(token)) or f"<{token}>")
 
 
-def image_tokens(dataset: Dataset, ids: Array) -> str:
+def image_tokens(dataset: Dataset, input_ids: Array, image: Image) -> str:
     """The start and the end of an image's block of ids, with repeats counted."""
+    ids = input_ids[image.start : image.stop]
     starts = np.flatnonzero(np.diff(ids, prepend=-1))
     runs = list(zip(ids[starts].tolist(), np.diff(starts, append=len(ids)).tolist(), strict=True))
     shown = runs if len(runs) <= CODES_SHOWN + 1 else [*runs[:CODES_SHOWN], None, runs[-1]]

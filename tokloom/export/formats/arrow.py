@@ -9,9 +9,8 @@ from tokloom.export.tables import TableFormat
 
 
 def new_writer(path: str, schema: pa.Schema, compression: str | None) -> Any:
-    return pa.ipc.new_stream(
-        path, schema, options=pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
-    )
+    options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
+    return pa.ipc.new_stream(path, schema, options=options)
 
 
 def read_batches(file: BinaryIO, columns: list[str] | None) -> Iterator[pa.RecordBatch]:

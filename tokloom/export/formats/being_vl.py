@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from tokloom.dataset.examples import Dataset
+from tokloom.dataset.stores import shard_groups
 from tokloom.export.job import HashedFile, Job, in_batches, join_parts, mixed_records
 from tokloom.export.meta import FormatMeta
 from tokloom.runner.workers import Shared, Workers
@@ -24,6 +25,7 @@ from tokloom.text.tokenizer import DEFINITION, from_definition, hide_special_pie
 
 # Being-VL ends every answer with this, although in Llama 3's vocabulary it is mere text.
 ANSWER_END = "</s>"
+ROLES = ("user", "assistant")
 OWN_KEYS = ("token_0", "token_1", "token_image", "token_image_new")
 
 
@@ -31,9 +33,8 @@ class BeingVL:
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         dataset, settings = job.dataset.get(), job.settings.export
         limit, counts, usable = 2 if settings.mode == "pt" else None, Counter(written=0), []
-        for records, skipped in job.workers.map(
-            partial(_writable, job.dataset, limit), dataset.stores.shard_groups()
-        ):
+        groups = shard_groups(dataset.stores.records)
+        for records, skipped in job.workers.map(partial(_writable, job.dataset, limit), groups):
             usable.append(records)
             counts.update(skipped)
         records = mixed_records(dataset, np.concatenate(usable))
@@ -42,17 +43,13 @@ class BeingVL:
             members = records[dataset.splits[records] == number]
             tasks = [(batch, job.workers.new_folder()) for batch in in_batches(dataset, members, 2000)]
             folders = list(job.workers.map(partial(_write_lines, job.dataset, limit), tasks))
-            for form in (
-                ("base", "vbpe")[: 1 + bool(dataset.stores.merges)] if tasks or number == TRAIN else ()
-            ):
+            for form in _forms(dataset) if tasks or number == TRAIN else ():
                 name = f"{settings.name}{'' if number == TRAIN else f'_{split}'}_{form}.jsonl"
                 files.append((name, [f"{folder}/{form}" for folder in folders]))
                 lines[name] = len(members)
         job.workers.write(writer, _join, files)
-        size = dataset.vocabulary.size
-        return FormatMeta(
-            format="being_vl", vocab_size=size, mode=settings.mode, records=dict(counts), lines=lines
-        )
+        size, mode = dataset.vocabulary.size, settings.mode
+        return FormatMeta(format="being_vl", vocab_size=size, mode=mode, records=dict(counts), lines=lines)
 
     def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
         written = store.meta.records["written"]
@@ -82,12 +79,16 @@ def _writable(shared: Shared[Dataset], limit: int | None, shards: range) -> tupl
     return np.array(usable, np.int64), skipped
 
 
+def _forms(dataset: Dataset) -> dict[str, tuple[str, Store[Any], str]]:
+    """For each file of a split: the key of the image's ids, and the store and array that hold them."""
+    stores = dataset.stores
+    merged = {"vbpe": ("token_image_new", stores.merged, "tokens")} if stores.merges else {}
+    return {"base": ("token_image", stores.encoded, "values"), **merged}
+
+
 def _write_lines(shared: Shared[Dataset], limit: int | None, task: tuple[Array, str]) -> str:
     dataset, (records, folder) = shared.get(), task
-    stores, text = dataset.stores, _text_encoder(dataset)
-    forms: dict[str, tuple[str, Store[Any], str]] = {"base": ("token_image", stores.encoded, "values")}
-    if stores.merges:
-        forms["vbpe"] = ("token_image_new", stores.merged, "tokens")
+    forms, text = _forms(dataset), _text_encoder(dataset)
     lines: dict[str, list[bytes]] = {form: [] for form in forms}
     for record in records.tolist():
         (image,) = dataset.image_entries.entry(record).tolist()
@@ -111,16 +112,12 @@ def _read(dataset: Dataset, record: int, image: int, limit: int | None) -> tuple
     stores = dataset.stores
     kind, text, original = (stores.field(record, name) for name in ("kind", "text", "original"))
     if kind != Kind.CONVERSATION:
-        shard, at = stores.images.locate(image)
-        place = stores.images.read(shard, "images.arrow")["place"][at].as_py()
+        place = stores.image_field(image, "place")
         llava = [{"from": "human", "value": "<image>"}, {"from": "gpt", "value": text}]
         return {"image": place, "conversations": llava}, ["", text] if text else []
-    turns = [turn for turn in msgspec.json.decode(text, type=Conversation).turns if turn.role != "system"][
-        :limit
-    ]
-    plain = all(
-        turn.role == ("user", "assistant")[at % 2] and not turn.calls for at, turn in enumerate(turns)
-    )
+    conversation = msgspec.json.decode(text, type=Conversation)
+    turns = [turn for turn in conversation.turns if turn.role != "system"][:limit]
+    plain = all(turn.role == ROLES[at % 2] and not turn.calls for at, turn in enumerate(turns))
     texts = ["".join(part or "" for part in turn.parts) for turn in turns]
     return msgspec.json.decode(original), texts if plain and len(texts) > 1 else []
 
@@ -147,11 +144,9 @@ class _Text:
         self._reference = from_definition(hide_special_pieces(stores.tokens.text(f"tokenizer/{DEFINITION}")))
         self._reference.encode_special_tokens = True
         self._reference.add_tokens([AddedToken(word, normalized=False) for word in self._stand_ins.values()])
-        self._real: dict[int, Any] = {
-            self._reference.token_to_id(self._stand_ins[role]): markers[role] for role in markers
-        }
+        self._real = {self._reference.token_to_id(self._stand_ins[role]): markers[role] for role in markers}
 
-    def after(self, turns: list[str]) -> list[int]:
+    def after(self, turns: list[str]) -> list[Any]:
         words = [self._stand_ins["image_end"], turns[0].strip()]
         end = self._stand_ins.get("answer_end", ANSWER_END)
         for at, turn in enumerate(turns[1:]):

@@ -98,11 +98,10 @@ def export(job: Job, shapes: Shapes, writer: StoreWriter) -> TensorsMeta:
 
 
 def check(store: Store[TensorsMeta], examples: int) -> Faults:
+    rows = store.meta.rows or examples
     for name, file in store.manifest.files.items():
         if file.shape:
-            yield from check_count(
-                f"{store.folder}/{name}", "rows", file.shape[0], store.meta.rows or examples
-            )
+            yield from check_count(f"{store.folder}/{name}", "rows", file.shape[0], rows)
     name = "text_input_ids.npy"
     yield from check_ids(f"{store.folder}/{name}", store.array(name), store.meta.vocabulary.size)
 
@@ -145,10 +144,8 @@ def _write_part(shared: Shared[Dataset], shapes: Shapes, task: tuple[Batch, str]
     arrays["text_input_ids"][:], arrays["splits"][:] = dataset.vocabulary.pad_id, dataset.splits[records]
     for row, example in enumerate(map(dataset.example, records.tolist())):
         length = len(example.text_ids)
-        arrays["text_input_ids"][row, :length], arrays["text_attention_mask"][row, :length] = (
-            example.text_ids,
-            1,
-        )
+        arrays["text_input_ids"][row, :length] = example.text_ids
+        arrays["text_attention_mask"][row, :length] = 1
         for image in example.images[:1]:
             positions = image.array()
             arrays["img_tokens"][row, : len(positions)] = positions
@@ -167,11 +164,8 @@ def _join(shapes: Shapes, folders: list[str], writer: StoreWriter, name: str) ->
 
 def _readable(example: Example) -> dict[str, Any]:
     ids, layout = example.text_ids[:256].tolist(), example.layout
-    shown = {
-        "origin": example.origin._asdict(),
-        "images": [image.place[:200] for image in example.images],
-        "ids": ids,
-    }
+    places = [image.place[:200] for image in example.images]
+    shown = {"origin": example.origin._asdict(), "images": places, "ids": ids}
     if layout.stores.tokenizer.backend in ("python", "function"):
         return shown
     reference = layout.reference
