@@ -18,10 +18,17 @@ stages:
     - tokloom/core/dvc_file.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/dataset/meta.py
+    - tokloom/dataset/vocabulary.py
+    - tokloom/files/columnar.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
+    - tokloom/files/places.py
+    - tokloom/files/streams.py
     - tokloom/pipeline/tokenise.py
     - tokloom/pipeline/validate.py
     - tokloom/pipeline/vbpe.py
+    - tokloom/runner/workers.py
     - tokloom/store/arrays.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
@@ -42,14 +49,24 @@ stages:
     - tokloom/vbpe/being_file.py
     - tokloom/vbpe/kernels.py
     - tokloom/vbpe/learn.py
+    - tokloom/vbpe/meta.py
     - tokloom/vbpe/model.py
+    - tokloom/vbpe/shards.py
     - tokloom/vision/checkpoint.py
     - tokloom/vision/codebook.py
-    - tokloom/vision/describe.py
     - tokloom/vision/encoders.py
     - tokloom/vision/encoding.py
-    - tokloom/vision/geometry.py
-    - tokloom/vision/reading.py
+    - tokloom/vision/families/chameleon.py
+    - tokloom/vision/families/family.py
+    - tokloom/vision/families/llava.py
+    - tokloom/vision/families/plain.py
+    - tokloom/vision/families/qwen.py
+    - tokloom/vision/families/smolvlm.py
+    - tokloom/vision/families/table.py
+    - tokloom/vision/meta.py
+    - tokloom/vision/pixels.py
+    - tokloom/vision/sampling.py
+    - tokloom/vision/shards.py
     - tokloom/vision/towers.py
     - models
     params:
@@ -62,14 +79,24 @@ stages:
     - stages/sample.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
-    - tokloom/curation/choice.py
+    - tokloom/curation/buckets.py
+    - tokloom/curation/decoding.py
+    - tokloom/curation/duplicates.py
+    - tokloom/curation/hashes.py
+    - tokloom/curation/images.py
+    - tokloom/curation/meta.py
+    - tokloom/curation/sampling.py
+    - tokloom/curation/splits.py
     - tokloom/curation/survey.py
+    - tokloom/curation/writing.py
     - tokloom/files/columnar.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
     - tokloom/pipeline/sample.py
     - tokloom/runner/boundaries.py
+    - tokloom/sources/columns.py
     - tokloom/sources/containers.py
     - tokloom/sources/conversations.py
     - tokloom/sources/delimited.py
@@ -81,9 +108,11 @@ stages:
     - tokloom/sources/jsons.py
     - tokloom/sources/layout.py
     - tokloom/sources/listing.py
+    - tokloom/sources/mapping.py
     - tokloom/sources/origins.py
     - tokloom/sources/outputs.py
     - tokloom/sources/parts.py
+    - tokloom/sources/piece.py
     - tokloom/sources/plain.py
     - tokloom/sources/records.py
     - tokloom/sources/source.py
@@ -109,7 +138,11 @@ stages:
     - stages/tokenise.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/dataset/meta.py
+    - tokloom/dataset/vocabulary.py
+    - tokloom/files/images.py
     - tokloom/pipeline/tokenise.py
+    - tokloom/runner/workers.py
     - tokloom/store/arrays.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
@@ -127,6 +160,15 @@ stages:
     - tokloom/text/template.py
     - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
+    - tokloom/vision/encoding.py
+    - tokloom/vision/families/chameleon.py
+    - tokloom/vision/families/family.py
+    - tokloom/vision/families/llava.py
+    - tokloom/vision/families/plain.py
+    - tokloom/vision/families/qwen.py
+    - tokloom/vision/families/smolvlm.py
+    - tokloom/vision/families/table.py
+    - tokloom/vision/pixels.py
     - intermediate/validate/tokenise.json
     - intermediate/sample/records
     params:
@@ -141,6 +183,7 @@ stages:
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/files/columnar.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
@@ -149,13 +192,24 @@ stages:
     - tokloom/store/manifest.py
     - tokloom/store/record.py
     - tokloom/store/store.py
+    - tokloom/store/tables.py
     - tokloom/vision/checkpoint.py
     - tokloom/vision/codebook.py
-    - tokloom/vision/describe.py
     - tokloom/vision/encoders.py
     - tokloom/vision/encoding.py
+    - tokloom/vision/families/chameleon.py
+    - tokloom/vision/families/family.py
+    - tokloom/vision/families/llava.py
+    - tokloom/vision/families/plain.py
+    - tokloom/vision/families/qwen.py
+    - tokloom/vision/families/smolvlm.py
+    - tokloom/vision/families/table.py
     - tokloom/vision/geometry.py
+    - tokloom/vision/meta.py
+    - tokloom/vision/pixels.py
     - tokloom/vision/reading.py
+    - tokloom/vision/sampling.py
+    - tokloom/vision/shards.py
     - tokloom/vision/towers.py
     - intermediate/validate/encode.json
     - intermediate/sample/images
@@ -172,15 +226,30 @@ stages:
     - stages/vbpe.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/files/images.py
     - tokloom/pipeline/vbpe.py
     - tokloom/store/arrays.py
     - tokloom/store/manifest.py
     - tokloom/store/record.py
     - tokloom/store/store.py
+    - tokloom/store/tables.py
     - tokloom/vbpe/being_file.py
     - tokloom/vbpe/kernels.py
     - tokloom/vbpe/learn.py
+    - tokloom/vbpe/meta.py
     - tokloom/vbpe/model.py
+    - tokloom/vbpe/shards.py
+    - tokloom/vision/encoding.py
+    - tokloom/vision/families/chameleon.py
+    - tokloom/vision/families/family.py
+    - tokloom/vision/families/llava.py
+    - tokloom/vision/families/plain.py
+    - tokloom/vision/families/qwen.py
+    - tokloom/vision/families/smolvlm.py
+    - tokloom/vision/families/table.py
+    - tokloom/vision/meta.py
+    - tokloom/vision/pixels.py
+    - tokloom/vision/sampling.py
     - intermediate/validate/vbpe.json
     - intermediate/sample/images
     - intermediate/encode
@@ -195,23 +264,26 @@ stages:
     - stages/pack.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/curation/meta.py
     - tokloom/dataset/examples.py
     - tokloom/dataset/layout.py
-    - tokloom/dataset/mixing.py
+    - tokloom/dataset/meta.py
+    - tokloom/dataset/planning.py
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
-    - tokloom/packing/fewest.py
+    - tokloom/packing/best.py
     - tokloom/packing/histogram.py
     - tokloom/packing/mix.py
     - tokloom/packing/plan.py
-    - tokloom/packing/programme.py
     - tokloom/packing/strategies.py
     - tokloom/pipeline/pack.py
+    - tokloom/runner/workers.py
     - tokloom/store/arrays.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
@@ -220,9 +292,18 @@ stages:
     - tokloom/store/tables.py
     - tokloom/text/template.py
     - tokloom/text/tokenizer.py
-    - tokloom/vision/codebook.py
+    - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
+    - tokloom/vision/families/chameleon.py
+    - tokloom/vision/families/family.py
+    - tokloom/vision/families/llava.py
+    - tokloom/vision/families/plain.py
+    - tokloom/vision/families/qwen.py
+    - tokloom/vision/families/smolvlm.py
+    - tokloom/vision/families/table.py
     - tokloom/vision/geometry.py
+    - tokloom/vision/meta.py
+    - tokloom/vision/pixels.py
     - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
@@ -241,24 +322,40 @@ stages:
     - stages/export.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/curation/meta.py
     - tokloom/dataset/examples.py
     - tokloom/dataset/layout.py
-    - tokloom/dataset/mixing.py
+    - tokloom/dataset/meta.py
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
     - tokloom/dataset/vocabulary.py
-    - tokloom/export/being_vl.py
     - tokloom/export/documents.py
+    - tokloom/export/formats/__init__.py
+    - tokloom/export/formats/arrow.py
+    - tokloom/export/formats/being_vl.py
+    - tokloom/export/formats/llmc.py
+    - tokloom/export/formats/megatron.py
+    - tokloom/export/formats/nanogpt.py
+    - tokloom/export/formats/parquet.py
+    - tokloom/export/formats/tensors.py
+    - tokloom/export/job.py
+    - tokloom/export/meta.py
     - tokloom/export/streams.py
     - tokloom/export/tables.py
-    - tokloom/export/tensors.py
     - tokloom/files/columnar.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
+    - tokloom/packing/best.py
+    - tokloom/packing/histogram.py
     - tokloom/packing/mix.py
+    - tokloom/packing/plan.py
+    - tokloom/packing/strategies.py
     - tokloom/pipeline/export.py
+    - tokloom/runner/workers.py
     - tokloom/store/arrays.py
+    - tokloom/store/checks.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
     - tokloom/store/record.py
@@ -266,9 +363,18 @@ stages:
     - tokloom/store/tables.py
     - tokloom/text/template.py
     - tokloom/text/tokenizer.py
-    - tokloom/vision/codebook.py
+    - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
+    - tokloom/vision/families/chameleon.py
+    - tokloom/vision/families/family.py
+    - tokloom/vision/families/llava.py
+    - tokloom/vision/families/plain.py
+    - tokloom/vision/families/qwen.py
+    - tokloom/vision/families/smolvlm.py
+    - tokloom/vision/families/table.py
     - tokloom/vision/geometry.py
+    - tokloom/vision/meta.py
+    - tokloom/vision/pixels.py
     - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
@@ -295,31 +401,34 @@ stages:
     - tokloom/__init__.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/curation/meta.py
     - tokloom/dataset/examples.py
     - tokloom/dataset/layout.py
+    - tokloom/dataset/meta.py
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
-    - tokloom/packing/fewest.py
+    - tokloom/packing/best.py
     - tokloom/packing/histogram.py
     - tokloom/packing/plan.py
-    - tokloom/packing/programme.py
     - tokloom/packing/strategies.py
     - tokloom/pipeline/report.py
     - tokloom/report/account.py
     - tokloom/report/charts.py
     - tokloom/report/gallery.py
-    - tokloom/report/metrics.py
     - tokloom/report/padding.py
     - tokloom/report/page.css
     - tokloom/report/page.html
     - tokloom/report/page.py
     - tokloom/report/plots.py
+    - tokloom/report/statistics.py
     - tokloom/report/tokens.py
+    - tokloom/runner/workers.py
     - tokloom/store/arrays.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
@@ -331,10 +440,19 @@ stages:
     - tokloom/vbpe/being_file.py
     - tokloom/vbpe/kernels.py
     - tokloom/vbpe/learn.py
+    - tokloom/vbpe/meta.py
     - tokloom/vbpe/model.py
-    - tokloom/vision/codebook.py
     - tokloom/vision/encoding.py
+    - tokloom/vision/families/chameleon.py
+    - tokloom/vision/families/family.py
+    - tokloom/vision/families/llava.py
+    - tokloom/vision/families/plain.py
+    - tokloom/vision/families/qwen.py
+    - tokloom/vision/families/smolvlm.py
+    - tokloom/vision/families/table.py
     - tokloom/vision/geometry.py
+    - tokloom/vision/meta.py
+    - tokloom/vision/pixels.py
     - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise

@@ -54,8 +54,8 @@ class Job(NamedTuple):
 
 
 def after_shards(count):
-    """`tokloom tokenise` reads four files of each finished shard, when it splits by share."""
-    return "read", 4 * count
+    """`tokloom tokenise` reads three files of each finished shard to describe it."""
+    return "read", 3 * count
 
 
 def documents(seed, count, words=40):

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tests.runs import SMOLVLM, settings_for, tree, write_jsonl
 from tests.scale.support import documents
 from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.settings import RuntimeSettings
+from tokloom.core.terminal import log
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
@@ -84,3 +86,20 @@ def test_a_shard_of_large_pixels_stays_small(tmp_path):
         encode(run)
     sizes = [path.stat().st_size for path in tmp_path.glob("out/encode/*.values.npy")]
     assert sum(sizes) > 4 * 17 * 512 * 512 * 3 and max(sizes) < 48 * 2**20
+
+
+def die_once(marker, number):
+    if number == 3 and not os.path.exists(marker):
+        Path(marker).touch()
+        die(number)
+    time.sleep(0.01)
+    return number
+
+
+def test_two_maps_that_share_the_pool_replace_it_once(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(log, "warning", warnings.append)
+    with runner_in(tmp_path) as runner:
+        first = runner.spread(partial(die_once, tmp_path / "died"), range(60))
+        assert list(runner.spread(partial(die_once, tmp_path / "died"), first)) == list(range(60))
+    assert warnings == ["a worker died; its shards are being redone"]

@@ -1,7 +1,11 @@
 """Packing, exporting, reporting and verifying give the same on workers as in the main process."""
 
+import gzip
+import json
+
 import pytest
 
+import tokloom
 from tests.runs import build, settings_for, tree, write_jsonl, write_photo
 from tests.scale.support import documents
 from tokloom.cli.main import main
@@ -62,6 +66,19 @@ def test_the_one_pass_writes_the_same_bytes(tmp_path, monkeypatch, data, tokeniz
     alone, sent = tokenise("alone", 1), use_workers(monkeypatch)
     assert tokenise("spread", 2) == alone and sent
     main(["verify", str(tmp_path / "spread")])
+
+
+def test_small_files_that_unpack_into_several_shards_keep_their_numbering(tmp_path, tokenizer):
+    (folder := tmp_path / "data").mkdir()
+    counts = {f"{at:02d}.jsonl.gz": 150 + 70 * at for at in range(8)}
+    for name, count in counts.items():
+        lines = (json.dumps({"text": f"{name} {at} " + "a" * 4000}) + "\n" for at in range(count))
+        (folder / name).write_bytes(gzip.compress("".join(lines).encode()))
+    build(tmp_path / "staged", "corpus", data=folder, tokenise__tokenizer=tokenizer)
+    main(["tokenise", str(folder), str(tmp_path / "once"), "--tokenizer", str(tokenizer)])
+    expected = [(name, at, at + 1) for name, count in counts.items() for at in range(count)]
+    for result in ("staged", "once"):
+        assert [one.origin[1:] for one in tokloom.load(tmp_path / result)] == expected
 
 
 def test_the_worker_count_recovers_after_a_stage_that_needed_more_memory(tmp_path):

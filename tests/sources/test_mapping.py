@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,7 +17,7 @@ from tokloom.files import storage
 from tokloom.runner.runner import Runner
 from tokloom.runner.tasks import Output
 from tokloom.sources.mapping import map_pieces
-from tokloom.sources.origins import Numbering
+from tokloom.sources.origins import Numbering, ending_of
 from tokloom.sources.piece import read, read_texts
 from tokloom.sources.source import open_source, pieces
 from tokloom.store.tables import numbers
@@ -132,9 +133,9 @@ def test_origins_count_each_files_records_and_lines(tmp_path):
         numbering, origins, start = Numbering("name"), [], 0
         for piece in pieces(source):
             rows = read(piece)
-            keep = [at % step == 0 for at in range(start, start + len(rows))]
+            keep = np.flatnonzero(np.arange(start, start + len(rows)) % step == 0)
             made = numbering.origins(rows, piece.first_line, numbers(rows["kind"]), keep)
             made.validate(full=True)
             origins += [(row["file"], row["index"], row["line"]) for row in made.to_pylist()]
-            start += len(rows)
+            start, numbering = start + len(rows), numbering.after(ending_of(rows))
         assert origins == expected[::step]

@@ -4,7 +4,6 @@ The main process keeps one byte for each record, its fate. Records are numbered 
 """
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -20,6 +19,7 @@ from tokloom.files.storage import revision
 from tokloom.runner.runner import Result, Runner
 from tokloom.runner.tasks import Output
 from tokloom.sources.mapping import map_pieces
+from tokloom.sources.origins import Numbering, ending_of
 from tokloom.sources.piece import Piece, read
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
@@ -45,7 +45,7 @@ class Surveyed(NamedTuple):
     piece: Piece
     result: Result
     span: slice  # its records' numbers
-    first_index: int  # of its first record in that record's file
+    numbering: Numbering
 
 
 class Survey(NamedTuple):
@@ -58,15 +58,15 @@ def survey_sources(runner: Runner, sources: list[Source], whole: bool) -> Survey
     """`whole` says that all records are wanted. Only those that cannot be read are rejected so far."""
     surveyed, fates = [], bytearray()
     for source in sources:
-        counted = Counter[str]()  # only a piece of one file is ever continued
+        before, numbering = len(fates), Numbering(source.name)
         for piece, result in map_pieces(runner, source, survey_piece, whole, (whole,)):
-            file, count = piece.parts[0].entry.file, result.shard.entries
+            count = result.shard.entries
             span = slice(len(fates), len(fates) + count)
-            surveyed.append(Surveyed(source.name, piece, result, span, counted[file]))
-            counted[file] += count
+            surveyed.append(Surveyed(source.name, piece, result, span, numbering))
+            numbering = numbering.after(result.shard.summary["ending"])
             has_errors = result.shard.summary["errors"]
             fates += numbers(result.read(ROWS)["fate"]).tobytes() if has_errors else bytes(count)
-        if not counted.total():
+        if len(fates) == before:
             raise UserError(f"source: {source.name} holds no records; name a file that has some")
     return Survey(runner, surveyed, np.frombuffer(fates, np.uint8))
 
@@ -83,7 +83,11 @@ def survey_piece(piece: Piece, whole: bool) -> Output:
     for name, values in {"hash": hashes[:, 0], "hash_rest": hashes[:, 1], "identity": identities}.items():
         described = described.append_column(name, column(values, pa.uint64()))
     files = {ROWS: described.append_column("fate", column(fates, pa.uint8()))}
-    summary = {"errors": any(fates), "images": any(len(chunk.values) for chunk in rows["images"].chunks)}
+    summary: dict[str, object] = {
+        "errors": any(fates),
+        "images": any(len(chunk.values) for chunk in rows["images"].chunks),
+    }
+    summary["ending"] = ending_of(rows)
     if not whole or summary["images"]:
         return Output(len(rows), files, summary)
     shard = _records_shard(rows.select(CONTENT.names), hashes)

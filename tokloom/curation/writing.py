@@ -19,7 +19,6 @@ from tokloom.curation.splits import assign_splits, leak_warning, leaks, own_spli
 from tokloom.curation.survey import RECORDS, ROWS, Fate, Survey, Surveyed, column, select_records
 from tokloom.runner.cache import Cache
 from tokloom.runner.memory import text_memory
-from tokloom.sources.origins import Numbering
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import Ledger, origin_at
 from tokloom.store.manifest import Shard
@@ -46,9 +45,8 @@ class Selection(NamedTuple):
         return [[next(values) for _ in range(length)] for length in lengths.tolist()]
 
     def origins(self, rows: pa.Table, splits: Array) -> pa.Table:
-        source, piece, _, _, first_index = self.surveyed
-        origins = Numbering(source).origins(rows, piece.first_line, splits, self.chosen)
-        return origins.set_column(2, "index", column(numbers(origins["index"]) + first_index))
+        chosen = np.flatnonzero(self.chosen)
+        return self.surveyed.numbering.origins(rows, self.surveyed.piece.first_line, splits, chosen)
 
 
 def _map_runs(survey: Survey, images: Images, fate: Fate, function: Callable[[Selection], T]) -> Iterator[T]:

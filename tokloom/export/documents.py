@@ -11,9 +11,15 @@ from tokloom.dataset.examples import Dataset
 from tokloom.export.job import Batch, Job, records_of
 from tokloom.runner.workers import Shared
 from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
-from tokloom.store.record import SPLITS, Kind, Origin
+from tokloom.store.record import ORIGINS, SPLITS, Kind, Origin
 from tokloom.store.store import read_file, write_files
-from tokloom.store.tables import numbers, take
+from tokloom.store.tables import numbers, table, take
+
+INDEX = pa.schema([*list(ORIGINS)[:4], ("tokens", pa.int64())])
+
+
+def index_of(origins: pa.Table, lengths: Array) -> pa.Table:
+    return table(INDEX, {name: origins[name] for name in Origin._fields} | {"tokens": lengths})
 
 
 class Documents(NamedTuple):
@@ -22,12 +28,14 @@ class Documents(NamedTuple):
     split: str
     folder: str  # holds the ragged array `ids`
     rows: Array | None = None  # their entries in it, ascending; None for all
-    origins: pa.Table | None = None  # None if those lie in the folder too
+    origins: pa.Table | None = None  # as in INDEX; None if they lie in the folder too
 
-    def load(self) -> tuple[Ragged, pa.Table]:
+    def load_origins(self) -> pa.Table:
+        return read_file(f"{self.folder}/origins.arrow") if self.origins is None else self.origins
+
+    def load_ids(self) -> Ragged:
         ids = Ragged(read_file(f"{self.folder}/ids.npy"), read_file(f"{self.folder}/ids_offsets.npy"))
-        origins = read_file(f"{self.folder}/origins.arrow") if self.origins is None else self.origins
-        return ids if self.rows is None else _selected(ids, self.rows), origins.select(Origin._fields)
+        return ids if self.rows is None else _selected(ids, self.rows)
 
 
 class StoredDocuments(NamedTuple):
@@ -51,7 +59,7 @@ def _gather(shared: Shared[Dataset], task: tuple[Batch, str]) -> list[Documents]
     for number in np.unique(dataset.splits[records]).tolist():
         ids, origins = _gathered(dataset, records[dataset.splits[records] == number])
         parts.append(Documents(SPLITS[number], f"{task[1]}/{number}"))
-        write_files(parts[-1].folder, ids.files("ids") | {"origins.arrow": origins})
+        write_files(parts[-1].folder, ids.files("ids") | {"origins.arrow": index_of(origins, ids.lengths)})
     return parts
 
 

@@ -3,28 +3,35 @@
 SPLIT.origins is an Arrow stream with a row for each document, which leads from any position to its record.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from tokloom.core.errors import DamagedError
 from tokloom.core.settings import Settings
-from tokloom.export.documents import Batcher, Documents, StoredDocuments, exported_documents, split_files
+from tokloom.export.documents import (
+    INDEX,
+    Batcher,
+    Documents,
+    StoredDocuments,
+    exported_documents,
+    split_files,
+)
 from tokloom.export.job import HashedFile, Job
 from tokloom.export.meta import FormatMeta, SplitCounts
 from tokloom.runner.workers import Workers
-from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
+from tokloom.store.arrays import Array, id_dtype, offsets_of
 from tokloom.store.checks import Faults, check_count, check_ids
 from tokloom.store.manifest import MANIFEST
-from tokloom.store.record import ORIGINS
-from tokloom.store.store import Store, StoreWriter
-from tokloom.store.tables import numbers, table
+from tokloom.store.store import Store, StoreWriter, file_entry
+from tokloom.store.tables import numbers
 
-INDEX = pa.schema([*list(ORIGINS)[:4], ("tokens", pa.int64())])
 INDEX_ROWS = 4096  # in a record batch
 CHECKED_TOKENS = 2**24  # in a task
 
@@ -43,7 +50,7 @@ class StreamFormat:
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         size, parts = job.dataset.get().vocabulary.size, exported_documents(job)
-        (meta,) = job.workers.write(writer, partial(self._write, size), [parts])
+        (meta,) = job.workers.write(writer, partial(self._write, map, size), [parts])
         return meta
 
     def write_documents(
@@ -54,18 +61,30 @@ class StreamFormat:
         workers: Workers,
         writer: StoreWriter,
     ) -> FormatMeta:
-        """In this process, so that it goes on while the workers tokenise. It is one copy and one hash."""
-        return self._write(vocab_size, writer, parts)
+        """`parts` are copied into their places while later ones are still being made."""
+        return self._write(workers.map_nearby, vocab_size, writer, parts)
 
-    def _write(self, vocab_size: int, writer: StoreWriter, parts: Iterable[Documents]) -> FormatMeta:
+    def _write(
+        self,
+        spread: Callable[..., Iterator[Any]],
+        vocab_size: int,
+        writer: StoreWriter,
+        parts: Iterable[Documents],
+    ) -> FormatMeta:
         narrow = id_dtype(vocab_size)
         dtype = narrow if narrow == np.uint16 else np.dtype(self.wide_dtype)
         splits: dict[str, _SplitWriter] = {}
-        for part in parts:
-            if part.split not in splits:
-                splits[part.split] = _SplitWriter(self, dtype, writer, part.split)
-            splits[part.split].add(*part.load())
+
+        def copies() -> Iterator[_Copy]:
+            for part in parts:
+                if part.split not in splits:
+                    splits[part.split] = _SplitWriter(self, dtype, writer, part.split)
+                yield from splits[part.split].place(part)
+
+        deque(spread(_Copy.make, copies()), maxlen=0)
         counts = {name: split.close() for name, split in splits.items()}
+        paths = [path for split in splits.values() for path in split.tokens]
+        writer.files |= zip((path.name for path in paths), spread(file_entry, paths), strict=True)
         return FormatMeta(format=self.name, vocab_size=vocab_size, splits=counts, dtype=dtype.name)
 
     def read(self, store: Store[Any], split: str) -> list[StoredDocuments]:
@@ -145,45 +164,55 @@ def _check_stretch(tokens: Tokens, stretch: tuple[str, range]) -> list[str]:
     return list(check_ids(f"{tokens.store.folder}/{name}", ids, tokens.store.meta.vocab_size))
 
 
+class _Copy(NamedTuple):
+    """A stretch of some documents' ids, and its place in a .bin file."""
+
+    part: Documents
+    stretch: slice
+    dtype: np.dtype[Any]
+    path: Path
+    position: int  # in bytes
+
+    def make(self) -> None:
+        with open(self.path, "r+b") as file:
+            file.seek(self.position)
+            file.write(self.part.load_ids().values[self.stretch].astype(self.dtype, copy=False).data)
+
+
 class _SplitWriter:
+    """Writes a split's origins and headers, and says where its ids belong."""
+
     def __init__(self, form: StreamFormat, dtype: np.dtype[Any], writer: StoreWriter, split: str) -> None:
         self._form, self._dtype, self._writer, self._split = form, dtype, writer, split
         self._origins = pa.ipc.new_stream(str(writer.folder / f"{split}.origins"), INDEX)
-        self._batcher = Batcher(self._origins.write_table, INDEX_ROWS)
-        self._documents = self._tokens = self._files = 0
-        self._open(f"{split}.bin")
+        self._batcher, self._documents = Batcher(self._origins.write_table, INDEX_ROWS), 0
+        self.tokens: dict[Path, int] = {}  # of each .bin file
+        self._start_file(f"{split}.bin")
 
-    def _open(self, name: str) -> None:
-        self._name, self._in_file, self._files = name, 0, self._files + 1
-        self._file = HashedFile(self._writer, name)
-        self._file.write(self._form.header(self._dtype, 0))
+    def _start_file(self, name: str) -> None:
+        self._path = self._writer.folder / name
+        self._path.touch()
+        self.tokens[self._path] = 0
 
-    def add(self, documents: Ragged, origins: pa.Table) -> None:
-        values, lengths = documents.values.astype(self._dtype, copy=False), documents.lengths
-        self._documents, self._tokens = self._documents + len(lengths), self._tokens + len(values)
-        while len(values) > (room := self._form.max_tokens - self._in_file):
-            self._append(values[:room])
-            self._finish_file()
-            self._open(f"{self._split}_{self._files:06d}.bin")
-            values = values[room:]
-        self._append(values)
-        columns = {name: origins[name] for name in origins.column_names}
-        self._batcher.add(table(INDEX, columns | {"tokens": lengths}), np.ones(len(lengths), np.int64))
-
-    def _append(self, values: Array) -> None:
-        self._file.write(values.data.cast("B") if len(values) else b"")
-        self._in_file += len(values)
-
-    def _finish_file(self) -> None:
-        self._file.close()
-        if header := self._form.header(self._dtype, self._in_file):
-            # The count is known only now, so this file is hashed a second time.
-            with open(self._writer.folder / self._name, "r+b") as file:
-                file.write(header)
-            self._writer.adopt_file(self._name)
+    def place(self, part: Documents) -> Iterator[_Copy]:
+        origins, header = part.load_origins(), len(self._form.header(self._dtype, 0))
+        self._batcher.add(origins, np.ones(len(origins), np.int64))
+        self._documents += len(origins)
+        start, total, part = 0, int(numbers(origins["tokens"]).sum()), part._replace(origins=None)
+        while start < total:
+            if self.tokens[self._path] == self._form.max_tokens:
+                self._start_file(f"{self._split}_{len(self.tokens):06d}.bin")
+            filled = self.tokens[self._path]
+            stop = min(total, start + self._form.max_tokens - filled)
+            yield _Copy(
+                part, slice(start, stop), self._dtype, self._path, header + filled * self._dtype.itemsize
+            )
+            self.tokens[self._path], start = filled + stop - start, stop
 
     def close(self) -> SplitCounts:
-        self._finish_file()
+        for path, tokens in self.tokens.items():
+            with open(path, "r+b") as file:
+                file.write(self._form.header(self._dtype, tokens))
         self._batcher.flush()
         self._origins.close()
         self._writer.adopt_file(name := f"{self._split}.origins")
@@ -194,4 +223,4 @@ class _SplitWriter:
             for block in self._form.index(self._dtype, lengths):
                 index.write(block)
             index.close()
-        return SplitCounts(documents=self._documents, tokens=self._tokens)
+        return SplitCounts(documents=self._documents, tokens=sum(self.tokens.values()))

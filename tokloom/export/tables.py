@@ -180,7 +180,7 @@ def part_offsets(lengths: Array, max_len: int) -> tuple[Array, Array]:
 
 def _document_rows(chunk: list[Documents], max_len: int) -> Iterator[pa.Table]:
     for documents in chunk:
-        ids, origins = documents.load()
+        ids, origins = documents.load_ids(), documents.load_origins()
         owners, parts = part_offsets(ids.lengths, max_len)
         rows = Ragged(ids.values, np.append(ids.offsets[owners] + parts * max_len, len(ids.values)))
         repeated = take(origins, owners)

@@ -22,7 +22,7 @@ from tokloom.files.images import open_image
 from tokloom.files.places import read_place
 from tokloom.shortcuts.corpus import open_corpus
 from tokloom.shortcuts.status import read_status
-from tokloom.sources.origins import Numbering
+from tokloom.sources.origins import Numbering, ending_of
 from tokloom.sources.source import Source, open_source, pieces, read
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Conversation, Kind, Origin
@@ -129,6 +129,7 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
         if any(part.entry.file in names for part in piece.parts):
             rows = read(piece)
             keys = zip(rows["file"].to_pylist(), numbering.indices(rows).tolist(), strict=True)
+            numbering = numbering.after(ending_of(rows))
             for row, key in enumerate(keys):
                 if key in wanted:
                     yield wanted.pop(key), rows.slice(row, 1).to_pylist()[0]

@@ -15,6 +15,7 @@ from tokloom.runner.fingerprints import version
 from tokloom.runner.tasks import Task
 from tokloom.store.arrays import Array
 from tokloom.store.store import Store
+from tokloom.store.tables import numbers
 from tokloom.vision import codebook
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import CODEBOOK, Encoding
@@ -65,7 +66,7 @@ def _tasks(data: str, images: pa.Table, encoder: Encoder) -> Iterator[Task]:
     """A shard is built in memory, so one of large pixels is cut up. Codes stay aligned with the images."""
     encoding, start, filled = encoder.encoding, 0, 0
     divisible = not encoding.lazy and encoding.encoder != "codes"
-    decoded = images["width"].to_numpy().astype(np.int64) * images["height"].to_numpy()
+    decoded = numbers(images["width"]).astype(np.int64) * numbers(images["height"])
     for stop, grid in enumerate(grids_of(encoding, images), 1):
         filled += math.prod(shape_of(encoding, grid))
         if (divisible and filled >= SHARD_PIXELS) or stop == len(images):

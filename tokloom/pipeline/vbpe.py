@@ -16,6 +16,7 @@ from tokloom.store.arrays import Array
 from tokloom.store.manifest import Shard
 from tokloom.store.record import SPLITS
 from tokloom.store.store import Store
+from tokloom.store.tables import numbers
 from tokloom.vbpe.meta import VbpeMeta
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vbpe.shards import COUNTS, MERGES, apply_merges, learn_merges, training_sample
@@ -102,7 +103,7 @@ def _tasks(encoded: Store[Any], images: Store[Any], merges: bytes) -> Iterator[T
     for number, shard in enumerate(encoded.shards):
         key = [shard.files[name].sha256 for name in ("values.npy", "values_offsets.npy", "grid.npy")]
         codes, shapes = encoded.ragged(number, "values"), encoded.read(number, "grid.npy")[:, 1:]
-        splits = images.read(number, "images.arrow")["split"].to_numpy()
+        splits = numbers(images.read(number, "images.arrow")["split"])
         yield Task((digest, key, splits.tobytes()), (merges, codes, shapes, splits), NUMBA_BYTES)
 
 

@@ -249,7 +249,7 @@ class Runner:
                     yield self._here(work, task)
                     continue
                 guarded = partial(needs.run, work)
-                flying.append(_Flight(guarded, task.memory, self._submit(guarded)))
+                flying.append(_Flight(guarded, task.memory, self._submit(guarded), self._pool))
             while flying:
                 yield self._land(flying)
         except Exception:
@@ -302,11 +302,14 @@ class Runner:
                     self._check_workers()
                 result = flying[0].future.result()
             except BrokenExecutor:
-                log.warning("a worker died; its shards are being redone")
-                self._stop_workers()
+                if flying[0].pool is self._pool:  # else another map that shares the pool has replaced it
+                    log.warning("a worker died; its shards are being redone")
+                    self._stop_workers()
                 for flight in flying:
-                    if not flight.future.done() or flight.future.exception():
-                        flight.future = self._submit(flight.work)
+                    if flight.pool is not self._pool and (
+                        not flight.future.done() or flight.future.exception()
+                    ):
+                        flight.future, flight.pool = self._submit(flight.work), self._pool
             except Exception as error:
                 if not self.remote or isinstance(error, TokloomError) or getattr(error, "errno", None):
                     raise
@@ -336,3 +339,4 @@ class _Flight(Generic[T]):
     work: Callable[[], T]
     memory: int
     future: Future[T]
+    pool: Executor | None

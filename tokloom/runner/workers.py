@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +25,7 @@ from tokloom.store.store import Store, StoreWriter, copy_here
 T = TypeVar("T")
 
 SMALL_BYTES = 32 * 2**20  # for stores below this, starting a worker takes longer than the work
+BATCH_CALLS = 32
 TASK_MEMORY = 128 * 2**20
 
 _opened: dict[str, Any] = {}  # in a worker: the latest shared object
@@ -92,6 +94,17 @@ class Workers:
             return map(function, items)
         return self.runner.spread(function, items, memory=TASK_MEMORY, in_worker=True)
 
+    def map_nearby(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        """`map` for quick calls on the runner's results and this machine's files, which go in batches.
+
+        They stay in this process on a cluster, and while the runner removes each result after its use.
+        """
+        if not self.parallel or self.runner.remote or not self.runner.keep:
+            return map(function, items)
+        waiting = iter(items)
+        batches = iter(lambda: list(islice(waiting, BATCH_CALLS)), [])
+        return chain.from_iterable(self.map(partial(_each, function), batches))
+
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """One call, for a step that needs all records at once."""
         (result,) = self.map(partial(_apply, function), [args])
@@ -123,6 +136,10 @@ def copy_files(runner: Runner, copies: list[tuple[str, Path, int]]) -> None:
         return
     step = max(1, len(copies) * SMALL_BYTES // size)
     list(runner.spread(copy_here, (copies[start : start + step] for start in range(0, len(copies), step))))
+
+
+def _each(function: Callable[[Any], T], items: list[Any]) -> list[T]:
+    return list(map(function, items))
 
 
 def _apply(function: Callable[..., T], args: tuple[Any, ...]) -> T:

@@ -10,6 +10,8 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -18,13 +20,13 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings, SourceSettings
 from tokloom.core.terminal import log
 from tokloom.curation.splits import assign_splits, leak_warning, leaks, own_splits
-from tokloom.export.documents import Documents
+from tokloom.export.documents import Documents, index_of
 from tokloom.export.formats import DOCUMENT_FORMATS
 from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
 from tokloom.pipeline.tokenise import LIBRARIES, within_reach
 from tokloom.runner.fingerprints import version
-from tokloom.runner.runner import Runner
+from tokloom.runner.runner import Result, Runner
 from tokloom.runner.tasks import Output
 from tokloom.runner.workers import Workers
 from tokloom.shortcuts.corpus_shard import tokenise_piece
@@ -32,9 +34,8 @@ from tokloom.sources.mapping import Mapped, map_pieces
 from tokloom.sources.origins import Numbering
 from tokloom.sources.source import Source, open_source
 from tokloom.store.ledger import Ledger, origin_at
-from tokloom.store.record import SPLITS
+from tokloom.store.record import SPLITS, Origin
 from tokloom.store.store import StoreWriter
-from tokloom.store.tables import take
 from tokloom.text.documents import BATCH_SIZE
 from tokloom.text.resolve import FLAGS, resolve
 from tokloom.text.tokenizer import Loadable, saved_files
@@ -100,34 +101,54 @@ def open_corpus(location: str, settings: SourceSettings) -> Source:
     return open_source(replace(settings, path=path), data, text_only=True)
 
 
+class _Described(NamedTuple):
+    """A shard's records, by what becomes of them."""
+
+    parts: list[Documents]
+    rejected: list[tuple[Origin, str]]
+    moved: int  # from the source's own val or test into train
+
+
+def _describe(settings: Settings, shard: tuple[Result, int, Numbering]) -> _Described:
+    result, first_line, numbering = shard
+    rows, errors = result.read("rows.arrow"), dict(result.shard.summary["errors"])
+    lengths, own = np.diff(result.read("ids_offsets.npy")), own_splits(rows)
+    splits, valid = assign_splits(own, result.read("keys.npy"), settings), np.ones(len(rows), bool)
+    valid[list(errors)] = False
+    origins, parts = partial(numbering.origins, rows, first_line, splits), []
+    for number in np.unique(splits[valid]).tolist():
+        members = np.flatnonzero(valid & (splits == number))
+        parts.append(
+            Documents(SPLITS[number], result.folder, members, index_of(origins(members), lengths[members]))
+        )
+    bad = origins(np.flatnonzero(~valid)) if errors else None
+    rejected = [(origin_at(bad, at), reason) for at, reason in enumerate(errors.values())]
+    return _Described(parts, rejected, leaks(own[valid], splits[valid]))
+
+
 def write_corpus(
     corpus: Corpus, runner: Runner, writer: StoreWriter, fast: bool, advance: Callable[[Mapped], None]
 ) -> None:
     """Fill a store with the corpus in its export format. `advance` is told of each finished shard."""
     settings, tokenizer = corpus.settings, corpus.loadable.tokenizer
-    sample, numbering, listing = (
-        settings.sample,
-        Numbering(corpus.source.name),
-        writer.folder / "rejected.jsonl",
-    )
-    shards, count, moved = corpus.map(runner, tokenise_piece, fast), 0, 0
+    sample, listing = settings.sample, writer.folder / "rejected.jsonl"
+    count = moved = 0
+
+    def shards() -> Iterator[tuple[Result, int, Numbering]]:
+        nonlocal count
+        numbering = Numbering(corpus.source.name)
+        for piece, result in corpus.map(runner, tokenise_piece, fast):
+            yield result, piece.first_line, numbering
+            count, numbering = count + result.shard.entries, numbering.after(result.shard.summary["ending"])
+            advance(Mapped(piece, result))
 
     def documents() -> Iterator[Documents]:
-        nonlocal count, moved
-        for piece, result in shards:
-            rows = result.read("rows.arrow")
-            own = own_splits(rows)
-            splits = assign_splits(own, result.read("keys.npy"), settings)
-            origins, valid = numbering.origins(rows, piece.first_line, splits), np.ones(len(rows), bool)
-            for row, reason in result.shard.summary["errors"]:
-                valid[row] = False
-                rejected.add(origin_at(origins, row), reason)
-            count, moved = count + len(rows), moved + leaks(own[valid], splits[valid])
-            for number in np.unique(splits[valid]).tolist():
-                members = np.flatnonzero(valid & (splits == number))
-                chosen = origins if len(members) == len(rows) else take(origins, members)
-                yield Documents(SPLITS[number], result.folder, members, chosen)
-            advance(Mapped(piece, result))
+        nonlocal moved
+        for described in workers.map_nearby(partial(_describe, settings), shards()):
+            moved += described.moved
+            for origin, reason in described.rejected:
+                rejected.add(origin, reason)
+            yield from described.parts
 
     with open(listing, "wb") as file, Workers.open(runner, writer.folder, [], corpus.source.size) as workers:
         rejected, form = Ledger(file), DOCUMENT_FORMATS[settings.export.formats[0]]

@@ -4,6 +4,7 @@ import numpy as np
 
 from tokloom.curation.hashes import hash_texts
 from tokloom.runner.tasks import Output
+from tokloom.sources.origins import ending_of
 from tokloom.sources.piece import Piece, read_texts
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.tokenizer import Loadable
@@ -19,4 +20,5 @@ def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool
     errors = [(row, reason) for row, reason in enumerate(reasons) if reason is not None]
     tokens = len(ids.values) - sum(len(ids.entry(row)) for row, _ in errors)
     files = {"rows.arrow": rows.select(["file", "line", "split"]), "keys.npy": hash_texts(texts)}
-    return Output(len(texts), ids.files("ids") | files, {"errors": errors, "tokens": tokens}, tuple(notes))
+    summary = {"errors": errors, "tokens": tokens, "ending": ending_of(rows)}
+    return Output(len(texts), ids.files("ids") | files, summary, tuple(notes))

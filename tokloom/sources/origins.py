@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,27 +11,35 @@ from tokloom.store.arrays import Array
 from tokloom.store.record import ORIGINS
 from tokloom.store.tables import numbers, table
 
+Ending = tuple[str, int] | None
 
-class Numbering:
-    """Counts each file's records as the pieces of one source pass in order."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._file, self._count = "", 0  # the latest file, and its records so far
+class Numbering(NamedTuple):
+    """Where a piece of a source starts: the file of the record before it, and that file's records so far."""
+
+    source: str
+    file: str = ""
+    records: int = 0
+
+    def after(self, ending: Ending) -> "Numbering":
+        """The next piece's, from the `ending_of` this one's rows."""
+        if ending is None:
+            return self
+        file, records = ending
+        return Numbering(self.source, file, records + (self.records if file == self.file else 0))
 
     def indices(self, rows: pa.Table) -> Array:
         """int64 (N,): each row's index in its file."""
         return self._indices(*_runs(rows["file"]))
 
-    def origins(self, rows: pa.Table, first_line: int, splits: Array, keep: Array | None = None) -> pa.Table:
-        """The origins of a piece's rows, or of those at which `keep` is true."""
-        chosen = np.arange(len(rows)) if keep is None else np.flatnonzero(keep)
+    def origins(self, rows: pa.Table, first_line: int, splits: Array, chosen: Array) -> pa.Table:
+        """The origins of these rows of a piece, which are ascending."""
         files, edges = _runs(rows["file"])
         lines = numbers(rows["line"])[chosen]
         numbered = pa.py_buffer(np.packbits(lines >= 0, bitorder="little")) if (lines < 0).any() else None
         lines = np.where(lines >= 0, lines + first_line, 0)
         columns = {
-            "source": repeated([self._source], [len(chosen)]),
+            "source": repeated([self.source], [len(chosen)]),
             "file": repeated(files, np.diff(np.searchsorted(chosen, edges)).tolist()),
             "index": self._indices(files, edges)[chosen],
             "line": pa.Array.from_buffers(pa.int64(), len(chosen), [numbered, pa.py_buffer(lines)]),
@@ -40,10 +49,15 @@ class Numbering:
 
     def _indices(self, files: list[str], edges: list[int]) -> Array:
         indices = np.arange(edges[-1]) - np.repeat(np.array(edges[:-1], np.int64), np.diff(edges))
-        if files:
-            indices[: edges[1]] += self._count if files[0] == self._file else 0
-            self._file, self._count = files[-1], int(indices[-1]) + 1
+        if files and files[0] == self.file:
+            indices[: edges[1]] += self.records
         return indices
+
+
+def ending_of(rows: pa.Table) -> Ending:
+    """A piece's last file and its records in the piece, for a shard's summary."""
+    files, edges = _runs(rows["file"])
+    return (files[-1], edges[-1] - edges[-2]) if files else None
 
 
 def _runs(column: pa.ChunkedArray) -> tuple[list[str], list[int]]:

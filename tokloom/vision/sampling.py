@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from tokloom.store.arrays import Array
 from tokloom.store.record import TRAIN
 from tokloom.store.store import Store
+from tokloom.store.tables import numbers
 
 
 def image_tables(images: Store[Any]) -> Iterator[pa.Table]:
@@ -23,6 +24,6 @@ def training_order(images: Store[Any], seed: int) -> Array:
     """
     hashes = (digest for table in image_tables(images) for digest in table["hash"].to_pylist())
     ranks = np.fromiter((xxh3_64_intdigest(digest.encode(), seed) for digest in hashes), np.uint64)
-    training: Array = np.concatenate([table["split"].to_numpy() == TRAIN for table in image_tables(images)])
+    training: Array = np.concatenate([numbers(table["split"]) == TRAIN for table in image_tables(images)])
     order: Array = np.argsort(ranks, kind="stable")
     return order[training[order]]
