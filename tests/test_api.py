@@ -13,7 +13,7 @@ import tokloom
 example = tokloom.load("result")[0]
 line: int | None = example.origin.line
 reveal_type(example)
-reveal_type(example.images[0].grid)
+reveal_type(example.images[0].hash)
 example.lables
 tokloom.loader("result", isolation="none of these")
 """
@@ -29,7 +29,7 @@ def test_mypy_checks_a_users_script(tmp_path):
     flags = "--follow-imports=silent", "--no-site-packages", "--ignore-missing-imports"
     said = command("mypy", *flags, "script.py", cwd=tmp_path, env={"MYPYPATH": str(ROOT)}, status=1).stdout
     assert re.search(r'py:6: note: Revealed type is "[\w.]+\.Example"', said)
-    assert re.search(r'py:7: note: Revealed type is "tuple\[(builtins\.)?int, ', said)
+    assert re.search(r'py:7: note: Revealed type is "(builtins\.)?str"', said)
     assert re.findall(r"script.py:(\d+): error", said) == ["8", "9"]
     assert (ROOT / "tokloom/py.typed").exists()
 

@@ -87,8 +87,8 @@ def test_an_image_that_changed_since_sampling_stops_the_run(stage, edit):
 
 def test_an_image_that_cannot_be_decoded_is_stored_empty_with_its_reason(stage):
     _, store, _ = stage([*FILES[:2], FILES[2][:500], FILES[3]])
-    assert list(store.reasons()) == [2]
-    assert store.reasons()[2].startswith("truncated image")
+    assert list(store.failures()) == [2]
+    assert store.failures()[2].startswith("truncated image")
     assert [len(store.entry(number, "values")) for number in (2, 3)] == [0, 84 * 196 * 3]
     assert store.column("tokens")[2] == 0
 

@@ -72,13 +72,13 @@ class Image:
         """Its file, from the data folder."""
         from tokloom.files.places import read_place
 
-        cure = "give the folder that it was made from as data=, or run the pipeline again"
+        fix = "give the folder that it was made from as data=, or run the pipeline again"
         try:
             content = read_place(str(self.stores.data), self.place)
         except RecordError as error:
-            raise UserError(f"{self.stores.data}: {error}; {cure}") from error
+            raise UserError(f"{self.stores.data}: {error}; {fix}") from error
         if hashlib.sha256(content).hexdigest() != self.hash:
-            raise UserError(f"{self.stores.data / self.place}: not the image that was sampled; {cure}")
+            raise UserError(f"{self.stores.data / self.place}: not the image that was sampled; {fix}")
         return content
 
     def array(self) -> Array:
