@@ -74,7 +74,7 @@ def main() -> None:
         write_ten_copies(Path(folder))
         large = [median_run(command(Path(folder)), 1)[0] for command in (one_pass, staged)]
     rows = [
-        [name, f"{small.megabytes:,.0f}", f"{big.megabytes:,.0f}", f"{big.seconds:.1f}", verdict(target, met)]
+        [name, f"{small.megabytes:,.0f}", f"{big.megabytes:,.0f}", verdict(target, met)]
         for name, small, big in zip(
             ("`tokloom tokenise`", "`tokloom run`"), (ours, stages), large, strict=True
         )
@@ -82,9 +82,7 @@ def main() -> None:
             ("under 1 GB, at most 10% more", big.megabytes < min(1000, 1.1 * small.megabytes))
         ]
     ]
-    print_table(
-        "Ten times the corpus", ["Tool", "Peak MB, once", "Peak MB, ten times", "Seconds", "Target"], rows
-    )
+    print_table("Ten times the corpus", ["Tool", "Peak MB, once", "Peak MB, ten times", "Target"], rows)
 
 
 def write_ten_copies(folder: Path) -> None:
