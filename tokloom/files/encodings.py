@@ -32,8 +32,8 @@ def is_binary(head: bytes) -> bool:
 
 
 def _is_mostly_utf8(head: bytes) -> bool:
-    """A few damaged rows must not change how all the others are read."""
-    if _is_utf8(head):
+    """A few damaged rows must not change how all the others are read, nor a last line that is cut short."""
+    if _is_utf8(head if len(head) < STRAY_BYTES else head[: head.rfind(b"\n") + 1] or head):
         return True
     runs = re.findall(rb"[\x80-\xff]+", head)
     valid = sum(map(_is_utf8, runs))

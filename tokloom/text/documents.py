@@ -29,7 +29,7 @@ def tokenise_texts(
     """Each text's start, between the BOS and EOS that the tokenizer itself adds, in at most `max_len` ids."""
     tokenizer = loadable.tokenizer
     ids, notes = encode(loadable, texts, fast, batch_size)
-    ids = Ragged(ids.values.astype(id_dtype(tokenizer.vocab_size)), ids.offsets)
+    ids = Ragged(ids.values.astype(id_dtype(tokenizer.vocab_size), copy=False), ids.offsets)
     cut = np.zeros(len(texts), np.int64)
     if max_len is not None:
         kept = np.minimum(ids.lengths, max_len - len(tokenizer.head) - len(tokenizer.tail))
