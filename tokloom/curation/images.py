@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from tokloom.curation.decoding import CHECKS, check_images, stamp_batches
 from tokloom.curation.meta import ImageCounts
-from tokloom.curation.survey import ROWS, Fate, Survey, column
+from tokloom.curation.survey import ROWS, Fate, Survey
 from tokloom.runner.boundaries import SHARD_IMAGES, spans
 from tokloom.runner.tasks import Task
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
 from tokloom.store.record import IMAGES
 from tokloom.store.store import StoreWriter, serialise
-from tokloom.store.tables import numbers, table
+from tokloom.store.tables import column, numbers, table
 
 STAMPS_AT_ONCE = 2**15
 

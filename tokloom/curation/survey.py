@@ -24,7 +24,7 @@ from tokloom.sources.piece import Piece, read
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
 from tokloom.store.record import CONTENT, Kind
-from tokloom.store.tables import numbers, table
+from tokloom.store.tables import column, numbers
 
 RECORDS, ROWS = "records.arrow", "rows.arrow"
 
@@ -108,11 +108,6 @@ def _records_shard(records: pa.Table, hashes: Array) -> Output:
     text = hashlib.sha256(hashes.tobytes()).hexdigest()
     kinds = np.bincount(numbers(records["kind"]), minlength=len(Kind)).tolist()
     return Output(len(records), {RECORDS: records}, {"text": text, "kinds": kinds})
-
-
-def column(values: object, kind: pa.DataType | None = None) -> pa.Array:
-    """An Arrow array, by default of int64. `pa.array` would import pandas."""
-    return table(pa.schema([("", kind or pa.int64())]), {"": values})[0].chunk(0)
 
 
 @contextmanager

@@ -16,14 +16,15 @@ from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
 from tokloom.curation.images import Images
 from tokloom.curation.splits import assign_splits, leak_warning, leaks, own_splits
-from tokloom.curation.survey import RECORDS, ROWS, Fate, Survey, Surveyed, column, select_records
+from tokloom.curation.survey import RECORDS, ROWS, Fate, Survey, Surveyed, select_records
 from tokloom.runner.cache import Cache
 from tokloom.runner.memory import text_memory
+from tokloom.runner.workers import map_batch
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import Ledger, origin_at
 from tokloom.store.manifest import Shard
 from tokloom.store.store import StoreWriter, serialise
-from tokloom.store.tables import numbers
+from tokloom.store.tables import column, numbers
 
 T = TypeVar("T")
 
@@ -67,12 +68,8 @@ def _map_runs(survey: Survey, images: Images, fate: Fate, function: Callable[[Se
                 run, size = [], 0
 
     memory = max(text_memory(surveyed.piece.size) for surveyed in survey.pieces)
-    for results in survey.runner.spread(partial(_map_run, function), runs(), memory=memory, in_worker=True):
+    for results in survey.runner.spread(partial(map_batch, function), runs(), memory=memory, in_worker=True):
         yield from results
-
-
-def _map_run(function: Callable[[Selection], T], run: list[Selection]) -> list[T]:
-    return list(map(function, run))
 
 
 def list_rejected(survey: Survey, images: Images, ledger: Ledger) -> None:

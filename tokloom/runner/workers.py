@@ -103,7 +103,7 @@ class Workers:
             return map(function, items)
         waiting = iter(items)
         batches = iter(lambda: list(islice(waiting, BATCH_CALLS)), [])
-        return chain.from_iterable(self.map(partial(_each, function), batches))
+        return chain.from_iterable(self.map(partial(map_batch, function), batches))
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """One call, for a step that needs all records at once."""
@@ -138,7 +138,7 @@ def copy_files(runner: Runner, copies: list[tuple[str, Path, int]]) -> None:
     list(runner.spread(copy_here, (copies[start : start + step] for start in range(0, len(copies), step))))
 
 
-def _each(function: Callable[[Any], T], items: list[Any]) -> list[T]:
+def map_batch(function: Callable[[Any], T], items: list[Any]) -> list[T]:
     return list(map(function, items))
 
 

@@ -14,34 +14,36 @@ import pyarrow as pa
 
 from tokloom.store.arrays import Array, offsets_of
 
+INT64 = pa.int64()
+
 
 def table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:
     """A table from a list, an array or an Arrow column for each field.
 
     Fields are numbers, strings (given as `str` or as UTF-8 bytes) or lists of those. None is null.
     """
-    return pa.Table.from_arrays([_column(columns[field.name], field.type) for field in schema], schema=schema)
+    return pa.Table.from_arrays([column(columns[field.name], field.type) for field in schema], schema=schema)
 
 
-def numbers(column: pa.Array | pa.ChunkedArray, null: int = -1) -> Array:
+def numbers(values: pa.Array | pa.ChunkedArray, null: int = -1) -> Array:
     """(N,) in the column's own dtype, and not to be written to. Nulls become `null`."""
-    dtype = _dtype(column.type)
+    dtype = _dtype(values.type)
     parts = []
-    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
+    for chunk in values.chunks if isinstance(values, pa.ChunkedArray) else [values]:
         if len(chunk):
             valid, data = chunk.buffers()
             span = slice(chunk.offset, chunk.offset + len(chunk))
-            values = np.frombuffer(data, dtype, span.stop)[span]
+            part = np.frombuffer(data, dtype, span.stop)[span]
             if chunk.null_count:
                 present = np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[span]
-                values = np.where(present, values, dtype.type(null))
-            parts.append(values)
+                part = np.where(present, part, dtype.type(null))
+            parts.append(part)
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
 
 
-def utf8(column: pa.ChunkedArray) -> Iterator[memoryview]:
+def utf8(texts: pa.ChunkedArray) -> Iterator[memoryview]:
     """The bytes of each value of a large_string column, neither decoded nor copied."""
-    for chunk in filter(len, column.chunks):
+    for chunk in filter(len, texts.chunks):
         _, offsets, data = chunk.buffers()
         edges = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
         text = memoryview(data or b"")
@@ -53,7 +55,8 @@ def _dtype(kind: pa.DataType) -> np.dtype[Any]:
     return np.dtype(f"{letter}{kind.bit_width // 8}")
 
 
-def _column(values: Any, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+def column(values: Any, kind: pa.DataType = INT64) -> pa.Array | pa.ChunkedArray:
+    """One column of such a table."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     nested = pa.types.is_list(kind) or pa.types.is_large_list(kind)
@@ -67,7 +70,7 @@ def _column(values: Any, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
         buffers = [np.ascontiguousarray(values, _dtype(kind))]
     elif nested:
         buffers = [_offsets(values, kind)]
-        children = [_column(list(chain.from_iterable(values)), kind.value_type)]
+        children = [column(list(chain.from_iterable(values)), kind.value_type)]
     else:
         # A file name that is not UTF-8 holds surrogates, which Arrow cannot.
         values = [
@@ -88,4 +91,4 @@ def _offsets(values: Sequence[Any], kind: pa.DataType) -> Array:
 
 def take(rows: pa.Table, indices: Array) -> pa.Table:
     """The rows at these indices, in their order."""
-    return rows.take(_column(np.asarray(indices, np.int64), pa.int64()))
+    return rows.take(column(np.asarray(indices, np.int64)))
