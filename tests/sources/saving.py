@@ -10,7 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokloom.core.settings import Fields, SourceSettings
+from tokloom.sources.account import FieldAccount
 from tokloom.sources.source import open_source, pieces, read
+from tokloom.sources.unused import FieldLog
 
 
 def source_at(folder, path="auto", *, text_only=False, fields=None, **settings):
@@ -32,6 +34,16 @@ def records(folder, path="auto", **settings):
 
 def texts(folder, path="auto", **settings):
     return [row["error"] or row["text"] for row in records(folder, path, **settings)]
+
+
+def accounted(folder, path="auto", **settings):
+    """A source's records, and its unused fields by name."""
+    source, rows = source_at(folder, path, **settings), []
+    account = FieldAccount(source.given)
+    for piece in pieces(source):
+        rows += read(piece, log := FieldLog()).to_pylist()
+        account.add(log.summary(), piece.first_line)
+    return rows, {field.name: field for field in account.unused(source.name)}
 
 
 def save(folder, files):

@@ -117,7 +117,7 @@ def test_without_images_the_markers_go_and_the_name_stays(tmp_path):
     ("row", "reason"),
     [
         (llava("<image>Q"), "markers and images disagree: 1 marker, 0 images"),
-        (llava("Q", image=["a.jpg", "b.jpg"]), "markers and images disagree: 0 markers, 2 images"),
+        (llava("<image>Q", image=["a.jpg", "b.jpg"]), "markers and images disagree: 1 marker, 2 images"),
         (llava("<image_2><image_1>", image=["a.jpg", "b.jpg"]), "markers and images disagree"),
         (llava("Q", video="a.mp4"), "unsupported content: video"),
         (openai({"type": "input_audio"}), "unsupported content: input_audio"),

@@ -123,9 +123,9 @@ def test_a_folders_side_files_are_skipped_and_named(tmp_path, files, taken, skip
         ({"a.jsonl": CAPTION}, {}, r"a\.jpg.*source\.images.*false"),
         ({"a.jsonl": CAPTION}, {"images": "nowhere"}, "nowhere is not a folder"),
         (
-            {"a.jsonl": jsonl([{"prompt": "x", "chosen": "y"}])},
+            {"a.jsonl": jsonl([{"prompt": "x", "reply": "y"}])},
             {},
-            r"has prompt, chosen.*source\.fields\.text",
+            r"has prompt, reply.*source\.fields\.answer to reply",
         ),
         ({"a.jsonl": jsonl([{"words": "x"}])}, {"text_only": True}, "--text-field"),
         ({"a.jsonl": DOCUMENT}, {"fields": {"text": "txet"}}, "did you mean text"),

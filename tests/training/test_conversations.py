@@ -192,3 +192,64 @@ def test_a_template_that_raises_drops_the_record_and_a_broken_one_is_refused(tmp
     assert reasons(tmp_path) == {1: "the chat template refused it: too rude"}
     with pytest.raises(UserError, match=r"tokenise\.chat_template: line 1"):
         under(tmp_path, "{% for %}", [chat("Q", "A")])
+
+
+def flagged(*flags):
+    """TALK with these keys on its answers."""
+    messages = [dict(turn) for turn in TALK["messages"]]
+    for turn, flag in zip(messages[1::2], flags, strict=False):
+        turn.update(flag)
+    return {"messages": messages}
+
+
+def test_turn_flags_and_prompts_decide_the_labels_and_leave_the_ids(tmp_path, smollm2_words):
+    offs = [{"weight": 0}, {"loss": False}, {"train": False}, {"weight": "0.0"}, {"masked": True}]
+    rows = [flagged(off, {"weight": 1}) for off in offs]
+    rows.append({"prompt": TALK["messages"][:3], "completion": TALK["messages"][3:]})
+    ids = smollm2_words.apply_chat_template(TALK["messages"], return_dict=False)
+    examples = built(tmp_path, [*rows, flagged(*offs)], sample__max_rejected=1)
+    assert len(examples) == len(rows)
+    for example in examples:
+        assert example.input_ids.tolist() == ids
+        assert learnt(example, smollm2_words) == ["Second answer." + END, "Third answer." + END]
+    assert reasons(tmp_path) == {len(rows): "nothing to learn: no answer is marked as supervised"}
+
+
+@pytest.mark.parametrize("train_on", ["last", "all"])
+def test_a_flag_holds_under_every_train_on(tmp_path, smollm2_words, train_on):
+    (example,) = built(tmp_path, [flagged({}, {}, {"weight": 0})], tokenise__train_on=train_on)
+    whole = smollm2_words.apply_chat_template(TALK["messages"], tokenize=False).removeprefix("<|im_start|>")
+    expected = {"last": ["Second answer." + END], "all": whole.split("Third answer." + END)}
+    assert learnt(example, smollm2_words) == expected[train_on]
+
+
+def test_a_users_turn_is_supervised_where_its_flag_says_so(tmp_path, smollm2_words):
+    row = chat("Tell me.", "No.")
+    row["messages"][0]["train"] = True
+    assert learnt(built(tmp_path, [row])[0], smollm2_words) == ["Tell me." + END, "No." + END]
+
+
+@pytest.mark.parametrize(
+    ("body", "answer"),
+    [
+        ("{{ m.content }}", "<think>\nHm.\n</think>\n\nA"),
+        ("{{ '[' + m.reasoning_content + ']' if m.reasoning_content }}{{ m.content }}", "[Hm.]A"),
+        ("{{ '(' + m.thinking + ')' if m.thinking }}{{ m.content }}", "(Hm.)A"),
+    ],
+)
+def test_reasoning_is_supervised_in_the_templates_own_form(tmp_path, smollm2_words, body, answer):
+    row = chat("Q", "A")
+    row["messages"][1]["reasoning_content"] = "Hm."
+    assert learnt(under(tmp_path, template(body), [row])[0], smollm2_words) == [answer + END]
+
+
+def test_a_template_gets_the_ids_of_calls_and_results(tmp_path, smollm2_words):
+    messages = json.loads(json.dumps(CALLING))
+    messages[1]["tool_calls"][0]["id"] = messages[2]["tool_call_id"] = "call_7"
+    source = template(
+        "{{ m.tool_call_id }}{{ m.content }}{% for c in m.tool_calls %}{{ c.id }} {{ c.function.name }}{% endfor %}"
+    )
+    (example,) = under(tmp_path, source, [{"messages": messages}])
+    assert example.input_ids.tolist() == smollm2_words.apply_chat_template(
+        messages, chat_template=source, return_dict=False
+    )

@@ -2,11 +2,10 @@
 
 import argparse
 import glob
-import json
 import tempfile
 from pathlib import Path
 
-from tokloom.cli.arguments import Commands, add_settings, data_and_source, settings_from
+from tokloom.cli.arguments import Commands, add_settings, data_and_source, layers_from
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import say
 
@@ -22,6 +21,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tokloom.core.config import build_settings
     from tokloom.inspection.check import check
     from tokloom.pipeline.run import Run
     from tokloom.shortcuts.corpus import split_location
@@ -42,8 +42,12 @@ def run(arguments: argparse.Namespace) -> None:
         source = str(path.relative_to(data))
 
     with tempfile.TemporaryDirectory() as scratch:
-        fixed = {"data": str(data), "source.path": source, "runtime.work_dir": f"{scratch}/work"}
-        changes = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in fixed.items()]
-        changes += [f"sample_size={arguments.sample_size}", "text_max_len=null", "sample.max_rejected=1"]
-        with Run.open(settings_from(arguments, *changes), Path(scratch, "out")) as opened:
+        # The user's -S comes after SOURCE, so that it can choose among a folder's sources.
+        layers = [
+            {"data": str(data), "source": source},
+            *layers_from(arguments, f"sample_size={arguments.sample_size}"),
+        ]
+        layers.append({"text_max_len": None, "sample": {"max_rejected": 1}})
+        layers.append({"runtime": {"work_dir": f"{scratch}/work"}})
+        with Run.open(build_settings(arguments.preset, layers), Path(scratch, "out")) as opened:
             say(check(opened))

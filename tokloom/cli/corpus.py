@@ -63,7 +63,9 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("input", metavar="IN", help="a file, folder or glob of .json, .jsonl, .txt, Parquet or Arrow")
     add("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or tiktoken:NAME")
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
-    add("--text-field", metavar="NAME", help="default: found")
+    meaning = "a name or a path such as a.b; given again, the fields are joined (default: found)"
+    add("--text-field", action="append", metavar="NAME", help=meaning)
+    add("--ignore", action="append", metavar="NAME", help="a field that is left out on purpose; repeatable")
     add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: found)")
     separators = get_args(Documents)
     add("--documents", default="auto", choices=separators, help="what separates the documents of a .txt")
@@ -84,7 +86,9 @@ def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
 
     data, path = split_location(arguments.input)
     source = {"path": path, "format": arguments.input_format, "documents": arguments.documents}
-    source |= {"encoding": arguments.encoding, "fields": {"text": arguments.text_field}}
+    names = arguments.text_field or [None]
+    source |= {"encoding": arguments.encoding, "fields": {"text": names if len(names) > 1 else names[0]}}
+    source |= {"ignore": arguments.ignore or []}
     tokenise = {name: getattr(arguments, name) for name in ("tokenizer", "eos_token", "trust_remote_code")}
     memory = arguments.max_memory_gb or round(psutil.virtual_memory().total / 2**31, 1)
     shared = {"data": data, "source": source, "seed": arguments.seed, "tokenise": tokenise}
@@ -117,7 +121,7 @@ def tokenise(arguments: argparse.Namespace) -> None:
     from tokloom.cli.progress import progress, totals
     from tokloom.shortcuts.corpus_run import Checkpoints, tokenise_corpus
     from tokloom.shortcuts.status import Status
-    from tokloom.store.ledger import listing
+    from tokloom.store.ledger import listing, quiet_lines, warning_lines
 
     output_format = _output_format(arguments)
     if arguments.val_share + arguments.test_share >= 1:
@@ -152,6 +156,9 @@ def tokenise(arguments: argparse.Namespace) -> None:
     if meta.rejected:
         count, reasons = meta.records["rejected"], listing(meta.rejected)
         lines.append(f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{reasons}")
+    lines += [f"  {line}" for line in quiet_lines(meta.unused, "--ignore NAME leaves a field out")]
+    for line in warning_lines(meta.unused):
+        log.warning(line)
     say("\n".join(lines))
 
 

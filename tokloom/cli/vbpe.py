@@ -71,6 +71,8 @@ def add_commands(subparsers: Commands) -> None:
     _flag(dataset, "dataset_name", "NAME; by default the mode and the JSON file's name")
     _flag(dataset, "vocab_pad", "the first code's id; by default it follows from the tokenizer", type=natural)
     _flag(dataset, "vocab_end", "the first merge's id; by default the one after the codes", type=natural)
+    meaning = "set a parameter that has no flag, such as source.ignore=[label]"
+    dataset.add_argument("-S", "--set-param", action="append", default=[], metavar="KEY=VALUE", help=meaning)
     _encoder_flags(dataset)
     dataset.set_defaults(run=_dataset)
 
@@ -121,6 +123,7 @@ def _train(args: Namespace) -> None:
 
 
 def _dataset(args: Namespace) -> None:
+    from tokloom.core.config import parse_change
     from tokloom.shortcuts.vbpe import tokenise_dataset
 
     beside = sorted(Path(args.model_path).glob("*codebook.npy"))
@@ -130,7 +133,8 @@ def _dataset(args: Namespace) -> None:
     name = args.dataset_name or re.sub(r"[^\w.-]", "_", f"{args.mode}_{args.json_path.stem}")
     given = {"codebook": codebook, "model_path": None if codebook else args.model_path, "dataset_name": name}
     keys = _parameters(vars(args) | given) | {"tokenise": {"tokenizer": args.model_path}}
-    _print(tokenise_dataset(args.json_path, args.image_path, args.output_dir, keys), args)
+    changes = map(parse_change, args.set_param)
+    _print(tokenise_dataset(args.json_path, args.image_path, args.output_dir, keys, *changes), args)
 
 
 def _parameters(flags: dict[str, Any]) -> dict[str, Any]:

@@ -158,7 +158,8 @@ def parse_change(change: str) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError):
         value = text
     kind = _TYPES.get(key.strip())
-    if kind and all(isinstance(option, types.StrType | types.NoneType) for option in _options(kind)):
+    options = {type(option) for option in _options(kind)} - {types.NoneType} if kind else set()
+    if options == {types.StrType} or (options == {types.StrType, types.VarTupleType} and text[:1] != "["):
         # `Query: ` is not a mapping and `007` is not a number where only text is valid.
         value = value if text == "null" or (text[:1] in ("'", '"') and isinstance(value, str)) else text
     for name in reversed(key.strip().split(".")):

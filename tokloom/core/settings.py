@@ -17,6 +17,7 @@ Gigabytes = Annotated[float, Meta(gt=0, le=1e9)]
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1)]
+Names = Name | Annotated[tuple[Name, ...], Meta(min_length=1)]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 
 Documents = Literal["auto", "file", "line", "paragraph", "separator"]
@@ -40,16 +41,20 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Fields(Section, frozen=True):
-    """A source's field or column names, where they are not the usual ones."""
+    """A source's field or column names, where they are not the usual ones.
 
-    text: Name | None = None
-    image: Name | None = None
+    A name may be a path, such as `answers.text.0`. A list of names is joined by line breaks.
+    """
+
+    text: Names | None = None
+    image: Names | None = None
     split: Name | None = None
-    conversation: Name | None = None
-    prompt: Name | None = None
-    answer: Name | None = None
-    system: Name | None = None
-    tools: Name | None = None
+    conversation: Names | None = None
+    prompt: Names | None = None
+    answer: Names | None = None
+    system: Names | None = None
+    tools: Names | None = None
+    reasoning: Names | None = None
 
 
 class SourceSettings(Section, frozen=True):
@@ -60,6 +65,8 @@ class SourceSettings(Section, frozen=True):
     fields: Fields = Fields()
     documents: Documents = "auto"
     encoding: Name | None = None
+    keep: tuple[Name, ...] = ()  # columns for `example.fields` and the table exports
+    ignore: tuple[Name, ...] = ()  # columns and turn keys that are left out on purpose
 
 
 class SampleSettings(Section, frozen=True):

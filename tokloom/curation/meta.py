@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokloom.store.ledger import Reason
+from tokloom.store.ledger import Reason, UnusedField
 
 
 class RecordCounts(Struct, frozen=True):
@@ -20,6 +20,7 @@ class SourceMeta(Struct, frozen=True):
     found: dict[str, str]  # what was detected, for people to read
     records: RecordCounts
     splits: dict[str, int]  # the kept records
+    unused: list[UnusedField] = []
 
 
 class ImageCounts(Struct, frozen=True):
@@ -35,3 +36,4 @@ class SampleMeta(Struct, frozen=True):
     rejected: list[Reason]
     images: ImageCounts
     inputs: dict[str, str]  # the digests of the two stores inside it
+    kept: dict[str, str] = {}  # each `keep` column's type, a key of `store.kept.TYPES`

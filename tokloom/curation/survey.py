@@ -18,10 +18,12 @@ from tokloom.curation.hashes import text_hashes
 from tokloom.files.storage import revision
 from tokloom.runner.runner import Result, Runner
 from tokloom.runner.tasks import Output
+from tokloom.sources.account import FieldAccount
 from tokloom.sources.mapping import map_pieces
 from tokloom.sources.origins import Numbering, ending_of
 from tokloom.sources.piece import Piece, read
 from tokloom.sources.source import Source
+from tokloom.sources.unused import FieldLog
 from tokloom.store.arrays import Array
 from tokloom.store.record import CONTENT, Kind
 from tokloom.store.tables import column, numbers
@@ -52,11 +54,13 @@ class Survey(NamedTuple):
     runner: Runner
     pieces: list[Surveyed]
     fates: Array  # uint8 (records,)
+    fields: dict[str, FieldAccount]  # by source
 
 
 def survey_sources(runner: Runner, sources: list[Source], whole: bool) -> Survey:
     """`whole` says that all records are wanted. Only those that cannot be read are rejected so far."""
     surveyed, fates = [], bytearray()
+    fields = {source.name: FieldAccount(source.given) for source in sources}
     for source in sources:
         before, numbering = len(fates), Numbering(source.name)
         for piece, result in map_pieces(runner, source, survey_piece, whole, (whole,)):
@@ -64,16 +68,17 @@ def survey_sources(runner: Runner, sources: list[Source], whole: bool) -> Survey
             span = slice(len(fates), len(fates) + count)
             surveyed.append(Surveyed(source.name, piece, result, span, numbering))
             numbering = numbering.after(result.shard.summary["ending"])
+            fields[source.name].add(result.shard.summary["fields"], piece.first_line)
             has_errors = result.shard.summary["errors"]
             fates += numbers(result.read(ROWS)["fate"]).tobytes() if has_errors else bytes(count)
         if len(fates) == before:
             raise UserError(f"source: {source.name} holds no records; name a file that has some")
-    return Survey(runner, surveyed, np.frombuffer(fates, np.uint8))
+    return Survey(runner, surveyed, np.frombuffer(fates, np.uint8), fields)
 
 
 def survey_piece(piece: Piece, whole: bool) -> Output:
     """With `whole`, a piece without images also becomes a shard at once, to spare a second reading."""
-    rows = read(piece)
+    rows = read(piece, log := FieldLog())
     hashes = text_hashes(rows)
     # A record is sampled by its images' names, which outlast a rewording, or else by its text.
     names = zip(rows["name"].to_pylist(), hashes[:, 0].tolist(), strict=True)
@@ -86,6 +91,7 @@ def survey_piece(piece: Piece, whole: bool) -> Output:
     summary: dict[str, object] = {
         "errors": any(fates),
         "images": any(len(chunk.values) for chunk in rows["images"].chunks),
+        "fields": log.summary(),
     }
     summary["ending"] = ending_of(rows)
     if not whole or summary["images"]:
@@ -98,7 +104,7 @@ def select_records(surveyed: Surveyed, chosen: Array, image_hashes: list[list[st
     """A shard of the chosen rows. Reading a source twice spares a copy of all that is not sampled."""
     stored = RECORDS in surveyed.result.shard.files
     rows = surveyed.result.read(RECORDS) if stored else read(surveyed.piece)
-    rows = rows.select(["kind", "text", "original"]).take(column(chosen))
+    rows = rows.select(["kind", "text", "original", "fields"]).take(column(chosen))
     records = rows.add_column(2, "images", column(image_hashes, CONTENT.field("images").type))
     return _records_shard(records, text_hashes(records))
 

@@ -111,7 +111,12 @@ class Example:
         return getattr(self, name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.__dataclass_fields__
+        return name == "fields" or name in self.__dataclass_fields__
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The source's `keep` columns; None for one that this record lacks."""
+        return self.layout.stores.kept(self.record)
 
     @property
     def original(self) -> str | None:

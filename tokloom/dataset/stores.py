@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tokloom.core.errors import UserError
@@ -101,6 +102,13 @@ class Stores:
         """A record's `kind`, `text`, `images` or `original`."""
         shard, at = self.records.locate(record)
         return self.records.read(shard, "records.arrow")[name][at].as_py()
+
+    def kept(self, record: int) -> dict[str, Any]:
+        """A record's `keep` columns."""
+        shard, at = self.records.locate(record)
+        records = self.records.read(shard, "records.arrow")
+        text = records["fields"][at].as_py() if "fields" in records.schema.names else None
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
 
     def image_field(self, entry: int, name: str) -> Any:
         """A distinct image's `hash`, `place`, `width` or `height`."""

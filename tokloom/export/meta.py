@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from tokloom.core.terminal import plural
-from tokloom.store.ledger import Reason
+from tokloom.store.ledger import Reason, UnusedField
 from tokloom.store.record import SPLITS
 from tokloom.text.tokenizer import Tokenizer
 
@@ -46,3 +46,4 @@ class CorpusMeta(FormatMeta, frozen=True, kw_only=True):
     found: dict[str, str]  # what was detected of the source, for people to read
     versions: dict[str, str]
     rejected: list[Reason]
+    unused: list[UnusedField] = []

@@ -24,6 +24,7 @@ from tokloom.export.meta import FormatMeta, SplitCounts
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.checks import Faults, check_budget, check_count, check_ids
+from tokloom.store.kept import TYPES, as_type
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import ORIGINS, SPLITS, Origin
 from tokloom.store.store import Store, StoreWriter
@@ -53,15 +54,16 @@ class TableFormat:
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         dataset, settings = job.dataset.get(), job.settings.export
-        splits, tasks = {}, list[FileTask]()
+        splits, tasks, kept = {}, list[FileTask](), dataset.stores.sample.meta.kept
         for shard, split in enumerate(SPLITS):
             entries, size = range(*dataset.pack.starts[shard : shard + 2]), settings.chunk_size
             for number, start in enumerate(range(0, len(entries), size)):
-                rows = partial(_packed_rows, job.dataset, entries[start : start + size])
+                rows = partial(_packed_rows, job.dataset, kept, entries[start : start + size])
                 tasks.append((f"{split}-{number:05d}.{self.name}", rows))
             if entries:
                 splits[split] = SplitCounts(rows=len(entries), tokens=dataset.pack.meta.splits[split].tokens)
-        job.workers.write(writer, partial(self._write_file, PACKED, settings.compression), tasks)
+        schema = _packed_schema(kept)
+        job.workers.write(writer, partial(self._write_file, schema, settings.compression), tasks)
         return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)
 
     def write_documents(
@@ -188,14 +190,24 @@ def _document_rows(chunk: list[Documents], max_len: int) -> Iterator[pa.Table]:
         yield table(DOCUMENTS, columns | {name: repeated[name] for name in Origin._fields})
 
 
-def _packed_rows(shared: Shared[Dataset], entries: range) -> Iterator[pa.Table]:
+def _packed_schema(kept: dict[str, str]) -> pa.Schema:
+    """PACKED, then a list for each `keep` column, as `kept_NAME` where its own name is taken."""
+    schema = PACKED
+    for name, kind in kept.items():
+        while name in schema.names:
+            name = f"kept_{name}"
+        schema = schema.append(pa.field(name, pa.list_(TYPES[kind])))
+    return schema
+
+
+def _packed_rows(shared: Shared[Dataset], kept: dict[str, str], entries: range) -> Iterator[pa.Table]:
     dataset = shared.get()
     rows, step = Rows(dataset), max(1, BATCH_TOKENS // dataset.settings.max_len)
     for start in entries[::step]:
-        yield _packed_table(rows[start : min(start + step, entries.stop)])
+        yield _packed_table(dataset, kept, rows[start : min(start + step, entries.stop)])
 
 
-def _packed_table(rows: list[Row]) -> pa.Table:
+def _packed_table(dataset: Dataset, kept: dict[str, str], rows: list[Row]) -> pa.Table:
     lengths = [np.array(row.lengths) for row in rows]
     arrays = {
         "input_ids": [row.input_ids for row in rows],
@@ -207,7 +219,11 @@ def _packed_table(rows: list[Row]) -> pa.Table:
     columns["images"] = [[image.hash for image in row.images] for row in rows]
     for name in Origin._fields:
         columns[name] = [[getattr(piece.origin, name) for piece in row.pieces] for row in rows]
-    return table(PACKED, columns)
+    schema = _packed_schema(kept)
+    fields = [[dataset.stores.kept(piece.record) for piece in row.pieces] for row in rows] if kept else []
+    for column, (name, kind) in zip(schema.names[len(PACKED) :], kept.items(), strict=True):
+        columns[column] = [[as_type(values.get(name), kind) for values in row] for row in fields]
+    return table(schema, columns)
 
 
 def _id_lists(rows: Ragged) -> pa.Array:

@@ -1,10 +1,11 @@
 """Reads an image by its path in the data folder, which is `FILE//MEMBER` for one inside another file.
 
-A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for a data: URI.
+A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for base64.
 """
 
 import base64
 import binascii
+import json
 import os
 import posixpath
 import re
@@ -21,8 +22,14 @@ from tokloom.files import columnar, streams
 from tokloom.files.encodings import UTF8, guess_encoding, is_binary
 from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
 
-DATA_URI = re.compile(r"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,")
-_PAYLOAD = re.compile(rb";base64,((?:\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z|[\w+/=-]++)*+)")
+# Base64 without a data: URI round it is known by the start of a JPEG, PNG, GIF or WebP file.
+_BARE = r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR.{6}XRUJQ)"
+_EMBEDDED = re.compile(rf"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,|{_BARE}[A-Za-z0-9+/_-]{{32}}")
+_PAYLOAD = re.compile(
+    rb"(?:;base64,|(?=\\?/9j\\?/|iVBORw0KGg|R0lGOD|UklGR))"
+    rb"((?:\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z|[\w+/=-]++)*+)"
+)
+_PAYLOAD_START = 16  # bytes; enough to hold any of those starts
 
 Stamp = tuple[int, ...]
 
@@ -42,9 +49,14 @@ def join(folder: str, name: str) -> str:
     return path
 
 
+def is_embedded(text: str) -> bool:
+    """Whether a string is a data: URI, or an image in bare base64."""
+    return _EMBEDDED.match(text) is not None
+
+
 def uri_member(uri: str) -> str:
-    """The member under which a data: URI is found again, wherever in its file it stands."""
-    return _member(uri.partition(",")[2].encode(errors="replace"))
+    """The member under which an embedded image is found again, wherever in its file it stands."""
+    return _member(uri.rpartition(",")[2].encode(errors="replace"))
 
 
 def locate(data: str, path: str) -> str | None:
@@ -152,7 +164,7 @@ def _uris(content: Iterator[bytes]) -> Iterator[tuple[str, tuple[int, int]]]:
     while more:
         block = next(content, None)
         more, buffer = block is not None, buffer + (block or b"")
-        done = max(len(buffer) - len(";base64"), 0)
+        done = max(len(buffer) - _PAYLOAD_START, 0)
         for match in _PAYLOAD.finditer(buffer):
             if more and match.end() == len(buffer) and len(match[1]) <= MAX_MEMBER:
                 done = match.start()
@@ -189,9 +201,10 @@ class _Cells:
         if self.reader.columns != [column] or row >= self.reader.first + self.NEAR:
             self.reader = columnar.Reader(self.reader.path, [column])
         ((_, batch),) = self.reader.rows(row, row + 1)
-        value = batch.column(column)[0].as_py()
+        value = batch.column(column)[0].as_py(maps_as_pydicts="lossy")
         for key in keys:
-            value = value[int(key)] if isinstance(value, list | tuple) else (value or {})[key]
+            value = json.loads(value) if isinstance(value, str) else value  # a cell of the Json type
+            value = value[int(key)] if isinstance(value, list) else (value or {})[key]
         if not isinstance(value, str | bytes):
             raise KeyError(member)
-        return value if isinstance(value, bytes) else _from_base64(value.partition(",")[2].encode())
+        return value if isinstance(value, bytes) else _from_base64(value.rpartition(",")[2].encode())

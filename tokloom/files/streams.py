@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 HEAD = 2**16  # the first block, which is enough to tell what a file is
 BLOCK = 2**20
+LFS_POINTER = b"version https://git-lfs"
+LFS_FIX = "a Git LFS pointer: not the data itself; run `git lfs pull`"
 MAX_EXPANSION = 500  # times the file's size; text compresses 3 to 10 times
 FREE_EXPANSION = 256 * 2**20
 MAX_MEMBER = 256 * 2**20  # bytes of one image, or of anything else that is read from an archive at once

@@ -11,7 +11,7 @@ from tokloom.dataset.meta import TokeniseMeta
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import tokenise
-from tokloom.store.ledger import origin_at
+from tokloom.store.ledger import origin_at, quiet_lines, warning_lines
 from tokloom.store.record import Conversation, Kind
 from tokloom.store.store import Store
 
@@ -22,12 +22,13 @@ PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 
 def check(run: Run) -> str:
     """`run` should allow any share of bad records and cut no text."""
-    sample(run)
+    sample(run, warn=False)
     tokenise(run)
     meta, tokens = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "tokenise", TokeniseMeta)
     records, counts, images, lines = Store(run.out / "sample/records"), meta.records, meta.images, []
     for source in meta.sources:
         lines += [source.name, *(f"  {key}: {detected}" for key, detected in source.found.items())]
+        lines += [f"  {line}" for line in quiet_lines(source.unused)]
 
     lines += ["", f"{plural(counts.read, 'record')}, of which {counts.rejected:,} bad"]
     if counts.not_sampled:
@@ -36,7 +37,8 @@ def check(run: Run) -> str:
     lines += [f"  {plural(images.distinct, 'distinct image')}", "", "First records"]
     lines += [line for entry in range(min(SHOWN, len(records))) for line in _shown(records, entry)]
 
-    problems = [f"{reason.count:,} like {reason.first}" for reason in meta.rejected]
+    problems = [f"warning: {line}" for source in meta.sources for line in warning_lines(source.unused)]
+    problems += [f"{reason.count:,} like {reason.first}" for reason in meta.rejected]
     if failed := tokens.failures():
         shard, at = records.locate(first := min(failed))
         origin = origin_at(records.read(shard, "origins.arrow"), at)
@@ -64,7 +66,8 @@ def _shown(records: Store[Any], entry: int) -> list[str]:
     if kind == Kind.CONVERSATION:
         turns = msgspec.json.decode(record["text"], type=Conversation).turns
         texts = [
-            f"{turn.role}: "
+            f"{turn.role}{' (not supervised)' if turn.supervised is False else ''}: "
+            + ("<reasoning>" if turn.reasoning else "")
             + "".join("<image>" if part is None else part for part in turn.parts)
             + "".join(f"<calls {call.name}>" for call in turn.calls)
             for turn in turns[:4]

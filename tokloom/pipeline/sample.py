@@ -18,19 +18,27 @@ from tokloom.files.streams import forget_cursors
 from tokloom.pipeline.run import Run
 from tokloom.sources.source import Source, open_source
 from tokloom.store.arrays import Array
-from tokloom.store.ledger import Ledger
+from tokloom.store.kept import column_types
+from tokloom.store.ledger import Ledger, UnusedField, quiet_lines, warning_lines
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import SPLITS
 
 AFRESH = "sample.val_share with sample.own_splits: replace would split the source afresh"
 
 
-def sample(run: Run, *, hold_out: bool = True) -> str:
-    """Without `hold_out` every record is in train, for an output that has no splits."""
+def sample(run: Run, *, hold_out: bool = True, warn: bool = True) -> str:
+    """Without `hold_out` every record is in train, for an output that has no splits.
+
+    Without `warn`, the caller tells the user of the unused fields, which are in the manifest.
+    """
     settings, sources = run.settings, _open_sources(run)
     reading = run.runner.reading(max(source.reader_memory for source in sources), in_workers=True)
     with reading, run.writer("sample") as writer, unchanged(sources):
         survey = survey_sources(run.runner, sources, settings.sample_size == "all")
+        unused = {name: account.unused(name) for name, account in survey.fields.items()}
+        for fields in unused.values() if warn else ():
+            for line in warning_lines(fields):
+                log.warning(line)
         images = Images(survey, str(run.data))
         if settings.sample.dedup:
             drop_duplicates(survey, images)
@@ -55,10 +63,11 @@ def sample(run: Run, *, hold_out: bool = True) -> str:
             splits = write_records(survey, images, settings if hold_out else None, record_store)
         with writer.inner("images") as image_store:
             image_counts = images.write_images(splits, image_store)
-        accounts = [_account(source, survey, splits) for source in sources]
+        accounts = [_account(source, survey, splits, unused[source.name]) for source in sources]
         inputs = {store.kind: sha256(store.folder / MANIFEST) for store in (record_store, image_store)}
+        kept = column_types([account.kept for account in survey.fields.values()])
         writer.meta = SampleMeta(
-            *_counts(survey.fates, splits), accounts, rejected.reasons, image_counts, inputs
+            *_counts(survey.fates, splits), accounts, rejected.reasons, image_counts, inputs, kept
         )
     return _summary(run, writer.meta, rejected)
 
@@ -92,10 +101,10 @@ def _counts(fates: Array, splits: Array) -> tuple[RecordCounts, dict[str, int]]:
     return records, {name: int(np.count_nonzero(kept == at)) for at, name in enumerate(SPLITS)}
 
 
-def _account(source: Source, survey: Survey, splits: Array) -> SourceMeta:
+def _account(source: Source, survey: Survey, splits: Array, unused: list[UnusedField]) -> SourceMeta:
     spans = [piece.span for piece in survey.pieces if piece.source == source.name]
     span = slice(spans[0].start, spans[-1].stop)
-    return SourceMeta(source.name, source.found, *_counts(survey.fates[span], splits[span]))
+    return SourceMeta(source.name, source.found, *_counts(survey.fates[span], splits[span]), unused)
 
 
 def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
@@ -107,6 +116,7 @@ def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
     ]
     for source in meta.sources:
         lines.append(f"{source.name}: " + "; ".join(f"{key} {value}" for key, value in source.found.items()))
+        lines += quiet_lines(source.unused)
     if wanted != "all" and wanted > records.kept:
         lines.append(f"sample_size is {wanted:,} but only {records.kept:,} can be used, so all were taken")
     if images.in_two_splits:

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report.statistics import Statistics
-from tokloom.store.ledger import Reason
+from tokloom.store.ledger import SHOWN_FIELDS, Reason
 from tokloom.store.record import SPLITS
 
 # The shares from which a warning is given.
@@ -23,7 +23,15 @@ class Advice(NamedTuple):
 
 def metrics(dataset: Dataset, counted: Statistics) -> dict[str, Any]:
     """The few figures by which experiments are compared."""
-    packed = dataset.pack.meta
+    packed, sources = dataset.pack.meta, dataset.stores.sample.meta.sources
+    unused = {
+        source.name: {
+            field.name: {"count": field.count, "example": field.example, "advice": field.advice}
+            for field in source.unused
+        }
+        for source in sources
+        if source.unused
+    }
     return {
         "records": asdict(dataset.stores.sample.meta.records),
         "text": {"tokens": counted.totals["tokens"], "truncated": counted.totals["truncated"]},
@@ -33,6 +41,7 @@ def metrics(dataset: Dataset, counted: Statistics) -> dict[str, Any]:
             "dropped": sum(reason.count for reason in packed.dropped),
             "padding": packed.padding,
         },
+        **({"unused_fields": unused} if unused else {}),
     }
 
 
@@ -55,6 +64,8 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
         if count and count >= limit * of:
             advice.append(Advice(f"{count:,} of {of:,} ({count / of:.0%}) {what}.", key, fix))
 
+    unused = [field for source in sampled.sources for field in source.unused if field.warning]
+    advice += [Advice(f"{field.finding}.", "source", field.advice) for field in unused[:SHOWN_FIELDS]]
     cut, truncated = totals["cut"], totals["truncated"]
     if truncated >= TRUNCATED * records.kept or cut >= TRUNCATED * (tokens + cut):
         what = f"text tokens were cut off, in {plural(truncated, 'record')}"

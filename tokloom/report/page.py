@@ -55,6 +55,7 @@ def _page(
         "total": _summed(sources, "all sources"),
         "fates": (*SPLITS, *LOSSES),
         "reasons": {"rejected": stores.sample.meta.rejected, "dropped": dataset.pack.meta.dropped},
+        "unused": [(source.name, field) for source in stores.sample.meta.sources for field in source.unused],
         "text": text | {"cut": counted.totals["cut"]},
         "whole": _lengths(counted.lengths, "pack.max_len", dataset.settings.max_len),
         "fill": charts.fill_chart(tables["fill"]),

@@ -30,6 +30,7 @@ from tokloom.runner.runner import Result, Runner
 from tokloom.runner.tasks import Output
 from tokloom.runner.workers import Workers
 from tokloom.shortcuts.corpus_shard import tokenise_piece
+from tokloom.sources.account import FieldAccount
 from tokloom.sources.mapping import Mapped, map_pieces
 from tokloom.sources.origins import Numbering
 from tokloom.sources.source import Source, open_source
@@ -133,11 +134,13 @@ def write_corpus(
     settings, tokenizer = corpus.settings, corpus.loadable.tokenizer
     sample, listing = settings.sample, writer.folder / "rejected.jsonl"
     count = moved = 0
+    fields = FieldAccount(corpus.source.given)
 
     def shards() -> Iterator[tuple[Result, int, Numbering]]:
         nonlocal count
         numbering = Numbering(corpus.source.name)
         for piece, result in corpus.map(runner, tokenise_piece, fast):
+            fields.add(result.shard.summary["fields"], piece.first_line)
             yield result, piece.first_line, numbering
             count, numbering = count + result.shard.entries, numbering.after(result.shard.summary["ending"])
             advance(Mapped(piece, result))
@@ -180,4 +183,5 @@ def write_corpus(
         found=corpus.source.found,
         versions={name: version(name) for name in ("transformers", "tokenizers")},
         rejected=rejected.reasons,
+        unused=fields.unused(corpus.source.name),
     )

@@ -6,13 +6,14 @@ from tokloom.curation.hashes import hash_texts
 from tokloom.runner.tasks import Output
 from tokloom.sources.origins import ending_of
 from tokloom.sources.piece import Piece, read_texts
+from tokloom.sources.unused import FieldLog
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.tokenizer import Loadable
 
 
 def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool, batch_size: int) -> Output:
     """The splits are left to the caller, so that other shares or another seed reuse the ids."""
-    texts, rows = read_texts(piece)
+    texts, rows = read_texts(piece, log := FieldLog())
     ids, _, notes = tokenise_texts(loadable, texts, fast=fast, batch_size=batch_size)
     if eos is not None:
         ids = ids.append(eos, np.ones(len(texts), bool))
@@ -20,5 +21,5 @@ def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool
     errors = [(row, reason) for row, reason in enumerate(reasons) if reason is not None]
     tokens = len(ids.values) - sum(len(ids.entry(row)) for row, _ in errors)
     files = {"rows.arrow": rows.select(["file", "line", "split"]), "keys.npy": hash_texts(texts)}
-    summary = {"errors": errors, "tokens": tokens, "ending": ending_of(rows)}
+    summary = {"errors": errors, "tokens": tokens, "ending": ending_of(rows), "fields": log.summary()}
     return Output(len(texts), ids.files("ids") | files, summary, tuple(notes))

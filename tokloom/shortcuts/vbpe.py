@@ -161,7 +161,7 @@ def _steps(model: VisualBPE, left: list[int]) -> list[dict[str, object]]:
     ]
 
 
-def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[str, Any]) -> Iterator[str]:
+def tokenise_dataset(records: Path, images: Path, folder: Path, *keys: Mapping[str, Any]) -> Iterator[str]:
     """Writes the being_vl export of a LLaVA file into `folder`."""
     # These bring the tokenizers, which the other two commands can do without.
     from tokloom.pipeline.export import export
@@ -173,7 +173,7 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, keys: Mapping[st
     if not images.is_dir():
         raise UserError(f"--image_path: {images} is not a folder; give the folder that holds the images")
     source = {"source": {"path": records.name, "images": "image_path"}, "pack": {"strategy": "pad"}}
-    with _temporary_run(folder, None, source, keys) as (run, built):
+    with _temporary_run(folder, None, source, *keys) as (run, built):
         _check_models(run.settings)
         # A source lies in one data folder with its images, and these two may lie anywhere.
         (run.data / records.name).symlink_to(records.resolve())

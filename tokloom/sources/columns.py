@@ -20,11 +20,11 @@ from tokloom.files.encodings import UTF8
 from tokloom.files.streams import check_expansion
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary
 from tokloom.sources import plain
-from tokloom.sources.fields import roles
-from tokloom.sources.layout import ERROR, MAX_RECORD, MEMBER, TOO_LARGE, FileEntry, FileLayout
+from tokloom.sources.features import features_of, reading, times_as_text
+from tokloom.sources.fields import document_key, roles
+from tokloom.sources.layout import ERROR, MAX_RECORD, MEMBER, TOO_LARGE, FileEntry, FileLayout, PlainRows
 
-# A time has no use here, and pandas would be imported to convert it.
-_TIMES = ("timestamp[", "duration[", "time64[", "interval")
+_TEXTS = (pa.string(), pa.large_string())
 _NULL, _HUGE = b"\xff", b"\xfe"  # the keys of such cells; neither is UTF-8
 
 
@@ -32,10 +32,12 @@ class Chunk(NamedTuple):
     """Rows that follow each other. A row's key is bytes that decide what it gives."""
 
     keys: list[bytes]
-    rows: list[dict[str, Any]] | pa.RecordBatch
+    rows: list[dict[str, Any]]
+    texts: pa.RecordBatch | None = None  # the column of documents, which `rows` then lack
 
     def cut(self, start: int, stop: int) -> "Chunk":
-        return Chunk(self.keys[start:stop], self.rows[start:stop])
+        texts = None if self.texts is None else self.texts[start:stop]
+        return Chunk(self.keys[start:stop], self.rows[start:stop], texts)
 
 
 def sections(file: BinaryIO, entry: FileEntry) -> list[FileEntry]:
@@ -83,22 +85,27 @@ def digest(chunks: Iterable[Chunk]) -> str:
 
 def to_chunk(first: int, batch: pa.RecordBatch, layout: FileLayout) -> Chunk:
     """`first` is the number of the batch's first row in its file."""
-    names = tuple(batch.schema.names)
-    is_text = batch.schema.types in ([pa.string()], [pa.large_string()])
-    if is_text and not layout.expects and roles(names, layout.fields, layout.text_only).document:
-        column = batch.column(0)
-        cells = column.view(pa.binary() if column.type == pa.string() else pa.large_binary()).to_pylist()
-        keys = [_NULL if cell is None else _HUGE if len(cell) > MAX_RECORD else cell for cell in cells]
-        return Chunk(keys, batch)
-    return _as_dicts(first, batch, layout)
+    names = batch.schema.names
+    key = document_key(tuple(names), layout)
+    if key is None or len(set(names)) < len(names) or batch.column(key).type not in _TEXTS:
+        return _as_dicts(first, batch, layout)
+    column, rest = batch.column(key), _as_dicts(first, batch.drop_columns([key]), layout)
+    cells = column.view(pa.binary() if column.type == pa.string() else pa.large_binary()).to_pylist()
+    keys = [_NULL if cell is None else _HUGE if len(cell) > MAX_RECORD else cell for cell in cells]
+    if len(names) > 1:
+        keys = [text + _NULL + others for text, others in zip(keys, rest.keys, strict=True)]
+    return Chunk(keys, rest.rows, batch.select([key]))
 
 
-def documents(chunks: list[Chunk]) -> pa.ChunkedArray | None:
+def documents(chunks: list[Chunk]) -> PlainRows | None:
     """The text as large_string, without a copy of its bytes, if every row is a plain document."""
-    columns = []
-    for keys, batch in chunks:
-        if isinstance(batch, list) or any(key.startswith((_NULL, _HUGE, b"data:")) for key in keys):
+    columns, others = [], [row for chunk in chunks for row in chunk.rows]
+    for keys, rest, batch in chunks:
+        if batch is None or any(key.startswith((_NULL, _HUGE)) for key in keys):
             return None
+        if any(ERROR in row for row in rest):
+            return None
+        name = batch.schema.names[0]
         column = batch.column(0)
         try:
             column.validate(full=True)
@@ -109,25 +116,36 @@ def documents(chunks: list[Chunk]) -> pa.ChunkedArray | None:
         edges = np.frombuffer(offsets, dtype, len(column) + column.offset + 1)
         wide = pa.py_buffer(edges[column.offset :].astype(np.int64))
         columns.append(pa.LargeStringArray.from_buffers(len(column), wide, text))
-    return pa.chunked_array(columns, pa.large_string())
+    return PlainRows(pa.chunked_array(columns, pa.large_string()), name, others, list(others[0]))
 
 
 def rows(chunks: list[Chunk], layout: FileLayout) -> Iterator[dict[str, Any]]:
     for chunk in chunks:
-        yield from chunk.rows if isinstance(chunk.rows, list) else _as_dicts(0, chunk.rows, layout).rows
+        if chunk.texts is None:
+            yield from chunk.rows
+        else:
+            yield from map(dict.__or__, _as_dicts(0, chunk.texts, layout).rows, chunk.rows)
 
 
 def _as_dicts(first: int, batch: pa.RecordBatch, layout: FileLayout) -> Chunk:
     texts = roles(tuple(batch.schema.names), layout.fields, layout.text_only).text
-    columns = {}
+    features, columns, damaged = features_of(batch.schema), {}, dict[int, RecordError]()
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if not any(word in str(column.type) for word in _TIMES):
-            values, quoted = _values(column, name in texts, layout), quote(name, "")
-            columns[name] = [_cell(value, f"{row}/{quoted}") for row, value in enumerate(values, first)]
+        values = _values(column, features.get(name), name in texts, layout)
+        kinds = set(map(type, values))
+        if RecordError in kinds:
+            damaged |= {row: value for row, value in enumerate(values) if isinstance(value, RecordError)}
+        # Most columns need no look at each cell.
+        is_plain = kinds <= {int, bool, type(None)} or (column.type in _TEXTS and kinds <= {str, type(None)})
+        if not is_plain or (
+            name not in texts and str in kinds and any(map(places.is_embedded, filter(None, values)))
+        ):
+            quoted = quote(name, "")
+            values = [_cell(value, f"{row}/{quoted}") for row, value in enumerate(values, first)]
+        columns[name] = values
     chunk = Chunk([], [])
-    for cells in zip(*columns.values(), strict=True):
-        bad = next((cell for cell in cells if isinstance(cell, RecordError)), None)
-        row = {ERROR: str(bad)} if bad else dict(zip(columns, cells, strict=True))
+    for number, cells in enumerate(zip(*columns.values(), strict=True) if columns else [()] * len(batch)):
+        row = {ERROR: str(damaged[number])} if number in damaged else dict(zip(columns, cells, strict=True))
         if len(key := msgspec.json.encode(row)) > MAX_RECORD:
             key, row = _HUGE, {ERROR: TOO_LARGE}
         chunk.keys.append(key)
@@ -135,13 +153,18 @@ def _as_dicts(first: int, batch: pa.RecordBatch, layout: FileLayout) -> Chunk:
     return chunk
 
 
-def _values(column: pa.Array, is_text: bool, layout: FileLayout) -> list[Any]:
+def _values(column: pa.Array, feature: Any, is_text: bool, layout: FileLayout) -> list[Any]:
+    read = reading(column.type, feature)
+    if (as_text := times_as_text(column.type)) != column.type:
+        column = column.cast(as_text)
     try:
         values: list[Any] = column.to_pylist()
     except (ValueError, OverflowError):
         values = list(map(_scalar, column))
-    if is_text and "binary" in str(column.type):
+    if is_text and "binary" in str(column.type) and not read:
         return [_text(value, layout) if isinstance(value, bytes) else value for value in values]
+    if read:
+        return [value if isinstance(value, RecordError | None) else read(value) for value in values]
     return values
 
 
@@ -162,7 +185,7 @@ def _text(content: bytes, layout: FileLayout) -> str | RecordError:
 def _cell(value: Any, member: str) -> Any:
     """The value with each embedded image replaced by where it lies."""
     if isinstance(value, str):
-        return {MEMBER: member, "path": places.uri_member(value)} if places.DATA_URI.match(value) else value
+        return {MEMBER: member, "path": places.uri_member(value)} if places.is_embedded(value) else value
     if isinstance(value, bytes):
         return {MEMBER: member, "path": xxh3_128_hexdigest(value)}
     if isinstance(value, list | tuple):
@@ -176,5 +199,6 @@ def _cell(value: Any, member: str) -> Any:
     cells = {key: _cell(item, f"{member}/{quote(key, '')}") for key, item in value.items()}
     for key in ("bytes", "url"):
         if isinstance(image := cells.get(key), dict) and MEMBER in image and "type" not in value:
-            return {**image, "path": value.get("path") or image["path"]}
+            others = {other: cell for other, cell in cells.items() if other != key}
+            return {**others, **image, "path": value.get("path") or image["path"]}
     return cells

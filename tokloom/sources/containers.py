@@ -1,22 +1,27 @@
-"""Reads WebDataset tars, and images with their caption files, as rows."""
+"""Reads WebDataset tars, and images with their caption and JSON files, as rows."""
 
+import io
 import itertools
 import posixpath
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
+import msgspec
+
 from tokloom.core.errors import RecordError
 from tokloom.files import places, streams
 from tokloom.files.encodings import guess_encoding
-from tokloom.files.streams import Unreadable
+from tokloom.files.streams import LFS_FIX, LFS_POINTER, Unreadable
 from tokloom.sources import plain
-from tokloom.sources.fields import roles
-from tokloom.sources.jsons import parse
+from tokloom.sources.fields import USUAL, plain_name, roles
+from tokloom.sources.jsons import as_row, parse
 from tokloom.sources.layout import (
+    COMPRESSED,
     ERROR,
     MAX_RECORD,
     MEMBER,
+    OUTSIDE,
     TOO_LARGE,
     FileLayout,
     is_hidden,
@@ -28,95 +33,141 @@ SIDECARS = (".txt", ".caption", ".text")
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow", ".token", ".tar")
 _ABOUT = ("readme", "license", "licence", "copying", "citation", "sources", "dataset_info", "dataset_infos")
 
-Sample = dict[str, bytes | str]  # by suffix: a text's content, or an image's name
+Member = bytes | str | dict[str, str]  # a text's content, the name of another file, or an image
+Sample = dict[str, dict[str, Member]]  # by the middle and the suffix of `KEY.middle.suffix`
 
 
 def image(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
-    """`file` is the image's caption file, or empty."""
-    row: dict[str, Any] = {"image": {MEMBER: ""}}
-    if layout.sidecar:
-        row |= _member(".txt", file.read(MAX_RECORD + 1), layout, caption=True)
-    elif layout.expects == "captions":
-        row[ERROR] = "no caption: the other images have a .txt beside them"
-    yield row
+    """`file` is what `pack_sidecars` made of the files beside the image."""
+    texts: dict[str, Member] = msgspec.msgpack.decode(file.read())
+    if layout.expects == "captions" and not texts:
+        yield {ERROR: "no caption: the other images have a caption file beside them"}
+    else:
+        yield _row({"": {**texts, ".image": {MEMBER: ""}}}, layout)
+
+
+def pack_sidecars(contents: dict[str, bytes]) -> BinaryIO:
+    """An image's caption and JSON files, by their suffix, as one file."""
+    return io.BytesIO(
+        msgspec.msgpack.encode({stem_and_suffix(f"a{key}")[1]: contents[key] for key in contents})
+    )
 
 
 def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
-    """WebDataset: the files that differ only in their suffix make one row."""
+    """WebDataset: the files whose base names are equal up to the first dot make one row.
+
+    But `a.1.jpg` and `a.1.txt` are a row of their own, as they would be in a folder.
+    """
     waiting: OrderedDict[str, Sample] = OrderedDict()
-    held = 0
-    seen: set[tuple[bool, bool]] = set()
+    held, seen, strays = 0, set[tuple[bool, bool]](), dict[str, Member]()
 
-    def oldest() -> dict[str, Any]:
-        nonlocal held
-        _, parts = waiting.popitem(last=False)
-        held -= sum(len(part) + 1024 for part in parts.values())
-        seen.add(_halves(parts))
-        return _sample(parts, layout)
-
-    for member, read in streams.members(file):
-        key, suffix = posixpath.splitext(member.name)
-        suffix = suffix.lower()
-        if is_hidden(member.name) or is_about(member.name):
-            continue
-        if stem_and_suffix(member.name)[1] in _TABLES:
-            raise Unreadable(f"holds {member.name}, so it is no WebDataset; unpack it first")
-        if is_image(member.name):
-            part: bytes | str = places.composed(member.name)
-        elif suffix in (*SIDECARS, ".json"):
-            if member.size > MAX_RECORD:
-                raise Unreadable(f"{member.name} in it is a {TOO_LARGE}; unpack it first")
-            part = read()
+    def oldest() -> Iterator[dict[str, Any]]:
+        nonlocal held, strays
+        _, sample = waiting.popitem(last=False)
+        held -= sum(len(member) + 1024 for members in sample.values() for member in members.values())
+        if any(halves := _halves(sample.values())):
+            seen.add(halves)
+            yield _row(sample, layout) | ({OUTSIDE: strays} if strays else {})
+            strays = {}
         else:
-            continue
-        if suffix in waiting.get(key, ()):
-            raise Unreadable(f"holds {member.name} twice; pack it again")
+            strays |= {
+                suffix[1:] or "file": members[suffix] for members in sample.values() for suffix in members
+            }
+
+    for name, member in _members(file):
+        stem, suffix = posixpath.splitext(COMPRESSED.sub("", name))
+        middle = "" if stem in waiting else posixpath.basename(stem).partition(".")[2]
+        key = stem.removesuffix(f".{middle}") if middle else stem
         # A tar made from a folder is in no order, so a row waits for its other half while there is room.
         while waiting and key not in waiting:
-            if held <= 2 * MAX_RECORD and not all(_halves(next(iter(waiting.values())))):
+            if held <= 2 * MAX_RECORD and len(set(_halves(next(iter(waiting.values())).values()))) > 1:
                 break
-            yield oldest()
-        waiting.setdefault(key, {})[suffix] = part
-        held += len(part) + 1024
+            yield from oldest()
+        members = waiting.setdefault(key, {}).setdefault(middle, {})
+        if suffix.lower() in members:
+            raise Unreadable(f"holds {name} twice; pack it again")
+        members[suffix.lower()] = member
+        held += len(member) + 1024
+        if middle and all(_halves([members])):
+            waiting[stem] = {"": waiting[key].pop(middle)}
+            if not waiting[key]:
+                del waiting[key]
     while waiting:
-        yield oldest()
+        yield from oldest()
     if seen == {(True, False), (False, True)}:
         raise Unreadable("holds images and texts, but none under the same name; unpack it first")
 
 
-def _halves(parts: Sample) -> tuple[bool, bool]:
-    """Whether it has an image, and whether it has text."""
-    kinds = set(map(type, parts.values()))
-    return str in kinds, bytes in kinds
+def _members(file: BinaryIO) -> Iterator[tuple[str, Member]]:
+    for member, read in streams.members(file):
+        name, suffix = member.name, stem_and_suffix(member.name)[1]
+        if is_hidden(name) or is_about(name):
+            continue
+        if suffix in _TABLES:
+            raise Unreadable(f"holds {name}, so it is no WebDataset; unpack it first")
+        if is_image(name):
+            yield name, dict.fromkeys((MEMBER, "path"), places.composed(name))
+        elif suffix not in (*SIDECARS, ".json"):
+            yield name, places.composed(name)
+        elif member.size > MAX_RECORD:
+            raise Unreadable(f"{name} in it is a {TOO_LARGE}; unpack it first")
+        else:
+            yield name, decompressed(read()) if COMPRESSED.search(name) else read()
 
 
-def _sample(parts: Sample, layout: FileLayout) -> dict[str, Any]:
-    names = [part for part in parts.values() if isinstance(part, str)]
+def decompressed(content: bytes) -> bytes:
+    """Of one that is too large, only enough to tell so."""
+    return b"".join(itertools.islice(streams.blocks(io.BytesIO(content)), 2 + MAX_RECORD // streams.BLOCK))
+
+
+def _halves(groups: Iterable[dict[str, Member]]) -> tuple[bool, bool]:
+    """Whether they have an image, and whether they have text."""
+    kinds = {type(member) for members in groups for member in members.values()}
+    return dict in kinds, bytes in kinds
+
+
+def _row(sample: Sample, layout: FileLayout) -> dict[str, Any]:
+    """The keys of its JSON, then `text` and `image`, and any other member under its own ending."""
+    members = {
+        middle + suffix: sample[middle][suffix] for middle in sorted(sample) for suffix in sample[middle]
+    }
+    images = [ending for ending, member in members.items() if isinstance(member, dict)]
+    images = [ending for ending in images if ending.startswith(".")] or images
+    images.sort(key=lambda ending: (len(ending.partition(".")[0]), ending))  # 2.jpg comes before 10.jpg
     row: dict[str, Any] = {}
-    for suffix, part in sorted(parts.items(), key=lambda item: item[0] != ".json"):
-        if isinstance(part, bytes):
-            added = _member(suffix, part, layout, caption=bool(names))
-            outdone = roles(tuple(row), layout.fields, False).text if not layout.fields.text else ()
-            row = {key: value for key, value in row.items() if key not in outdone} | added
-    if names:
-        outdone = roles(tuple(row), layout.fields, False).image
-        row = {key: value for key, value in row.items() if key not in outdone}
-        row["image"] = [{MEMBER: name, "path": name} for name in names]
-    return row
+    columns: dict[str, Any] = {"image": list(map(members.pop, images))} if images else {}
+    texts = [
+        end for end, member in members.items() if isinstance(member, bytes) and not end.endswith(".json")
+    ]
+    for ending, member in members.items():
+        try:
+            value = _decoded(ending, member, layout) if isinstance(member, bytes) else member
+        except RecordError as error:
+            return {ERROR: str(error)}
+        middle, name = ending.rpartition(".")[0], ending.strip(".") or "file"
+        if ending in texts:
+            is_only = len(texts) == 1 and plain_name(middle) not in USUAL
+            name = "text" if is_only or ending == ".txt" else middle if plain_name(middle) in USUAL else name
+            columns[ending if name in columns else name] = str(value).strip() if images else value
+        elif isinstance(member, bytes) and isinstance(value, dict) and row.keys().isdisjoint(value):
+            row |= value
+        else:
+            columns[name] = value
+    # A member wins over a key of the JSON with the same role, which is then called `json.KEY`.
+    used = roles(tuple(row), layout.fields, False)
+    outdone = {*columns, *(used.image if images else ())}
+    outdone |= set(used.text if columns.keys() & {"text", "caption"} and not layout.fields.text else ())
+    return {f"json.{key}" if key in outdone else key: value for key, value in row.items()} | columns
 
 
-def _member(suffix: str, content: bytes, layout: FileLayout, *, caption: bool) -> dict[str, Any]:
-    try:
-        if len(content) > MAX_RECORD:
-            raise RecordError(TOO_LARGE)
-        # Each member was saved by itself, so the source's encoding is only for those that are not Unicode.
-        encoding = _unicode(content) or layout.encoding
-        text = plain.decode(content, layout, encoding).removeprefix("\ufeff")
-        if suffix != ".json":
-            return {"text": text.strip() if caption else text}
-        return value if isinstance(value := parse(text.encode(), layout), dict) else {}
-    except RecordError as error:
-        return {ERROR: str(error)}
+def _decoded(ending: str, content: bytes, layout: FileLayout) -> Any:
+    if len(content) > MAX_RECORD:
+        raise RecordError(TOO_LARGE)
+    if content.startswith(LFS_POINTER):
+        raise RecordError(LFS_FIX)
+    # Each member was saved by itself, so the source's encoding is only for those that are not Unicode.
+    text = plain.decode(content, layout, _unicode(content) or layout.encoding).removeprefix("\ufeff")
+    return as_row(parse(text.encode(), layout)) if ending.endswith(".json") else text
 
 
 def members_encoding(texts: Iterable[bytes]) -> str:

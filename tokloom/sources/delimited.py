@@ -4,28 +4,26 @@ The `csv` module lets one stray quote swallow the rows after it, and cannot say 
 building it. Here a quote opens a cell only if another closes that cell properly.
 """
 
-import ast
 import itertools
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError
 from tokloom.core.terminal import plural
 from tokloom.sources import plain
-from tokloom.sources.fields import USUAL, plain_name
-from tokloom.sources.jsons import parse_text
+from tokloom.sources.fields import USUAL, given_names, plain_name
+from tokloom.sources.jsons import parsed
 from tokloom.sources.layout import IMAGE_SUFFIXES, MAX_RECORD, End, FileLayout, LineRows, is_image
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar", " ": "space"}
 _TITLE_ROWS = 20
 _NUMBERED = re.compile(rf"(\.(?:{IMAGE_SUFFIXES})(?:\.\d)?)#\d+\s*$", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"\w \w+[.!]\s*$|[。！]")
 _LIST = re.compile(r"""\[\s*(?:(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')\s*+(?:,\s*+|(?=\])))+\]""")
 
 
@@ -105,8 +103,8 @@ def _lines(content: bytes, layout: FileLayout) -> Iterator[_Line]:
 
 
 def rows(content: bytes, layout: FileLayout) -> LineRows:
-    columns = layout.columns
-    header = [name.strip() for name in columns]
+    header = [name.strip() for name in layout.columns]
+    columns = [name if name.strip() else str(number) for number, name in enumerate(layout.columns, 1)]
     width = max((index for index, name in enumerate(header, 1) if name), default=0)
     for number, _, cells in _lines(content, layout):
         if isinstance(cells, RecordError):
@@ -124,10 +122,7 @@ def rows(content: bytes, layout: FileLayout) -> LineRows:
 def _value(cell: str) -> Any:
     """Beside images, a cell may be `name.jpg#0`, or a list as JSON or pandas writes it."""
     if cell.startswith("[") and _LIST.fullmatch(cell):
-        with suppress(RecordError):
-            return parse_text(cell)
-        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(cell)
+        return parsed(cell, python=True)
     return _NUMBERED.sub(r"\1", cell) if "#" in cell else cell
 
 
@@ -162,9 +157,12 @@ def _guess(head: bytes, layout: FileLayout) -> Guess | None:
     if header is not None:
         names, body = table[header], table[header + 1 :]
         skip = ends(layout)(head, layout.skip + lines[header].start, True)
-    elif has_images or width > 1:
-        # What cannot be parsed is no title, but a bad row to be counted.
-        first = next((index for index in range(first) if not table[index]), first)
+    elif has_images or width > 1 or layout.delimiter == ",":
+        # What cannot be parsed is no title, but a bad row to be counted. Nor is a row with a sentence.
+        is_row = [
+            not cells or (len(cells) == width and all(cells) and _has_sentence(cells)) for cells in table
+        ]
+        first = next((index for index in range(first) if is_row[index]), first)
         names, body = [str(number + 1) for number in range(width)], table[first:]
         skip = layout.skip + lines[first].start
     else:
@@ -185,22 +183,36 @@ def _header(
     above: list[list[str]], width: int, has_images: bool, layout: FileLayout
 ) -> tuple[int | None, int]:
     """Which of the first rows is the header, the others being titles, and how many known names it has."""
-    known = USUAL | {plain_name(name) for name in astuple(layout.fields) if name and not name.isdigit()}
+    given = [name for names in given_names(layout.fields).values() for name in names]
+    known = USUAL | {
+        plain_name(part) for name in given for part in (name, name.partition(".")[0]) if not part.isdigit()
+    }
     counts = [sum(plain_name(cell) in known for cell in cells if len(cell) < 100) for cells in above]
-    named = [index for index, count in enumerate(counts) if count]
     full = [index for index, cells in enumerate(above) if len(cells) == width and any(cells[1:] or cells)]
-    likeliest = [index for index in full if counts[index]] or (
-        full[::-1] or named if has_images else named or full
-    )
+    # A row with a sentence in it is data, unless it is the first and also has a known name.
+    data = {
+        index for index in full if _has_sentence(above[index]) and not (index == full[0] and counts[index])
+    }
+    named = [index for index, count in enumerate(counts) if count and index not in data]
+    by_number = any(name.isdigit() and not any(name in cells for cells in above[:1]) for name in given)
+    if has_images:
+        unnamed = [index for index in full[-1:] if index not in data] or named
+    else:
+        unnamed = named or [index for index in full[:1] if index not in data and not by_number]
+    likeliest = [index for index in full if index in named] or unnamed
     return (likeliest[0], counts[likeliest[0]]) if likeliest else (None, 0)
 
 
+def _has_sentence(cells: list[str]) -> bool:
+    return any(len(cell.split(maxsplit=4)) > 3 or _SENTENCE_END.search(cell) for cell in cells)
+
+
 def _distinct(names: list[str]) -> tuple[str, ...]:
-    """A repeated name gets a space, so that both columns are seen and a choice between them is asked for."""
+    """A repeated name gets spaces, so that all its columns are seen and the user is asked to choose."""
     seen: Counter[str] = Counter()
     columns = []
     for name in map(str.strip, names):
-        columns.append(name + " " * min(seen[name], 1))
+        columns.append(name + " " * seen[name])
         seen[name] += 1
     return tuple(columns)
 

@@ -1,30 +1,24 @@
-"""Detects a file's format and encoding from its first bytes, and its fields' roles from its first rows."""
+"""Detects a file's format and encoding from its first bytes."""
 
 import itertools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.core.errors import UserError
 from tokloom.files import streams
 from tokloom.files.encodings import UTF8, guess_encoding, is_binary
-from tokloom.files.streams import Unreadable
+from tokloom.files.streams import LFS_FIX, LFS_POINTER, Unreadable
 from tokloom.sources import columns, delimited, jsons, parts, plain
 from tokloom.sources.containers import SIDECARS, members_encoding
-from tokloom.sources.conversations import conversation
-from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, plain_name, roles, two_readings
 from tokloom.sources.formats import COLUMNAR
-from tokloom.sources.layout import MAX_RECORD, MEMBER, FileEntry, FileLayout, is_image, stem_and_suffix
-from tokloom.sources.records import NoText, convert, image_path, images_of, is_conversation
-from tokloom.sources.splits import split_of_file, split_of_value
+from tokloom.sources.layout import MAX_RECORD, FileEntry, FileLayout, media_of, stem_and_suffix
+from tokloom.sources.probe import PROBE_ROWS, NotData, Probe, first_rows, probe_rows
+from tokloom.sources.speakers import is_turns
+from tokloom.sources.splits import split_of_file
 from tokloom.store.record import Kind
 
-PROBE_ROWS = 100
-PROBE_PARTS = 25  # of at least one row each, so that huge rows are not all held
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 TABLE_SUFFIXES = (".csv", ".tsv", ".psv", ".tab", ".token")
 
@@ -43,23 +37,14 @@ _BINARY_SUFFIXES = {
 _REFUSED = {
     rb"PK\x03\x04(?s:.*)xl/|\xd0\xcf\x11\xe0": "a spreadsheet or Office file; save it as CSV",
     rb"PK\x03\x04|7z\xbc\xaf|Rar!\x1a": "an archive; unpack it first",
-    rb"version https://git-lfs": "a Git LFS pointer, not the data; run `git lfs pull`",
 }
+_TURN = rb'(?i)\[ *\{.{0,65536}?"(?:role|from|speaker)" *:'
 _FEW_LINES = re.compile(rb"(?:.*+\n){3}")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *_BINARY_SUFFIXES, ".txt")
 
 
-class NotData(UserError):
-    """A file that is readable, but holds nothing known. A folder may hold such files beside its data."""
-
-
-class Probe(NamedTuple):
-    entry: FileEntry
-    kind: Kind
-    notes: tuple[tuple[str, str], ...]  # what was detected, for people to read
-    paths: tuple[str, ...] = ()  # of the first images
-    pictured: bool = False  # most rows name images
-    sections: Sequence[FileEntry] = ()  # of a Parquet file
+class Unsupported(UserError):
+    """Data of a kind that tokloom cannot read. Skipping it would lose records."""
 
 
 def probe_file(data: str, entry: FileEntry) -> Probe:
@@ -93,6 +78,13 @@ def probe_file(data: str, entry: FileEntry) -> Probe:
 
 
 def _binary(head: bytes, entry: FileEntry) -> FileLayout | None:
+    if head.startswith(LFS_POINTER):
+        raise Unreadable(LFS_FIX)
+    if re.match(rb"WARC/\d\.\d+\r?\n", head) and entry.layout.format != "txt":
+        fix = "extract its text into JSON Lines first, as datatrove's WarcReader does"
+        raise Unsupported(f"{entry.file}: a WARC or WET archive, which is not supported; {fix}")
+    if (media := media_of(entry.file)) and not entry.layout.format:
+        raise NotData(f"{entry.file}: {media} is not supported; name a file of text or of captioned images")
     for magic, what in _REFUSED.items():
         if re.match(magic, head):
             raise NotData(f"{entry.file}: {what}")
@@ -166,6 +158,9 @@ def _json(head: bytes, whole: bool, layout: FileLayout, suffix: str) -> FileLayo
         return layout
     if not claimed and not re.match(rb'(?:\[\s*)?\{\s*"[^"\n]*"\s*:', body):
         return None
+    first = jsons.parsed(body.partition(b"\n")[0].decode(errors="replace")) if re.match(_TURN, body) else None
+    if not forced and isinstance(first, list) and is_turns(first):
+        return replace(layout, format="jsonl")
     stray = closed * 2 > len(lines) and lines[0].endswith(b"]")
     if body.startswith(b"[") and forced != "object" and not stray:
         skip = len(head) - len(body) + 1
@@ -205,117 +200,8 @@ def _documents(entry: FileEntry, layout: FileLayout, blocks: Iterable[bytes]) ->
 
 
 def _with_fields(data: str, entry: FileEntry) -> Probe:
-    first = itertools.islice(parts.cut(data, entry, base=4096), PROBE_PARTS)
-    every = (row for part in first for _, row in parts.rows(part))
-    rows = [row for row in itertools.islice(every, PROBE_ROWS) if isinstance(row, dict)]
-    layout = entry.layout
-    notes = {"format": layout.format}
-    if layout.encoding and (layout.format != "webdataset" or layout.encoding != UTF8):
-        notes["encoding"] = layout.encoding
-    if layout.format == "csv":
-        notes["delimiter"] = delimited.DELIMITERS[layout.delimiter]
-    if not rows:
-        return Probe(entry, Kind.DOCUMENT, tuple(notes.items()))
-    keys = tuple(dict.fromkeys(key for row in rows for key in row))
-    _check_given(keys, entry.file, layout)
-    layout = layout if layout.text_only else _with_images(rows, keys, entry.file, layout)
-    _check_readable(rows, entry.file, layout)
-    used = roles(keys, layout.fields, layout.text_only)
-    talks = bool(used.conversation or used.prompt)
-    if layout.format in COLUMNAR and not talks:
-        layout = replace(layout, columns=(*used.text, *used.image, *used.split, *used.folder))
-    shown = ("conversation", "prompt", "context", "answer", "system", "tools") if talks else ("text",)
-    named = {role: getattr(used, role) for role in (*shown, "image", "split")}
-    notes["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
-    values = (str(row[key]) for row in rows for key in used.split if row.get(key) not in (None, ""))
-    if unknown := sorted({value[:40] for value in values if split_of_value(value) < 0}):
-        notes["split values that name no split"] = ", ".join(unknown[:5])
-    images = [_images(row, layout) for row in rows]
-    paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
-    pictured = sum(map(bool, images)) * 2 > len(rows)
-    kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
-    probe = Probe(entry._replace(layout=layout), kind, tuple(notes.items()), tuple(paths)[:50], pictured)
-    if layout.format != "parquet":
+    probe = probe_rows(entry, first_rows(data, entry))
+    if entry.layout.format != "parquet":
         return probe
     with parts.opened(data, entry) as file:
         return probe._replace(sections=columns.sections(file, probe.entry))
-
-
-def _check_given(keys: tuple[str, ...], file: str, layout: FileLayout) -> None:
-    names = set(map(plain_name, keys))
-    for role in ("text", "image", "conversation", "prompt", "answer", "split"):
-        if (name := getattr(layout.fields, role)) and plain_name(name) not in names:
-            option = layout.option(f"fields.{role}")
-            raise NotData(f'{file}: {option} is "{name}", no field here; {nearest(name, keys)}')
-
-
-def _with_images(
-    rows: list[dict[str, Any]], keys: tuple[str, ...], file: str, layout: FileLayout
-) -> FileLayout:
-    """Settles, by their values, the fields that their names leave open."""
-    used, fields = roles(keys, layout.fields, False), layout.fields
-
-    def mostly(key: str, test: Callable[[Any], bool]) -> bool:
-        values = (row.get(key) for row in rows)
-        firsts = (value[0] if value and isinstance(value, list) else value for value in values)
-        return sum(map(test, firsts)) * 2 > len(rows)
-
-    if not used.image:
-        pictures = [key for key in keys if key not in used.text and mostly(key, _is_picture)]
-        usual = [key for name in MAYBE_IMAGE for key in pictures if plain_name(key) == name]
-        has_caption = "caption" in map(plain_name, keys)
-        ids = [key for key in keys if has_caption and plain_name(key) in ("imageid", "imageurl")]
-        if len(pictures) > 1 and not usual:
-            raise UserError(f"{file}: {two_readings(pictures, 'image', layout)}")
-        fields = replace(fields, image=next(iter(usual + pictures + ids), None))
-        used = roles(keys, fields, False)
-    if used.conversation or used.prompt or not used.image:
-        return replace(layout, fields=fields)
-    pictured = sum(any(row.get(key) for key in used.image) for row in rows) * 2 >= len(rows)
-    if not used.text:
-        other = [key for key in keys if key not in used.image + used.split and mostly(key, _is_wording)]
-        if len(other) == 1 and layout.format == "csv":
-            fields = replace(fields, text=other[0])
-        elif not other or layout.fields.image:
-            return replace(layout, fields=fields, expects="images")
-    return replace(layout, fields=fields, expects="captions" if pictured else "")
-
-
-def _is_picture(value: Any) -> bool:
-    if isinstance(value, str):
-        return is_image(value) or value.startswith("data:image/")
-    return isinstance(value, dict) and MEMBER in value
-
-
-def _is_wording(value: Any) -> bool:
-    """Whether a value could be a caption, rather than a number, an id or an address."""
-    if isinstance(value, dict):
-        texts = (item for item in value.values() if isinstance(item, str))
-        return MEMBER not in value and any(map(_is_wording, texts))
-    return isinstance(value, str) and not re.fullmatch(r"[\W\d]*|[!-~]*[\d/_][!-~]*", value[:200])
-
-
-def _check_readable(rows: list[dict[str, Any]], file: str, layout: FileLayout) -> None:
-    """A fault that most rows share lies in the settings, and is said once."""
-    faults: dict[type, list[Exception]] = defaultdict(list)
-    for row in rows:
-        try:
-            list(convert(row, file, layout))
-        except (RecordError, UnicodeError, RecursionError) as error:
-            faults[type(error)].append(error)
-    if len(faults[Ambiguous]) * 2 > len(rows):
-        raise UserError(f"{file}: {faults[Ambiguous][0]}")
-    if len(faults[NoText]) == len(rows):
-        alone = ", or source.fields.image to take the images alone" if layout.expects else ""
-        fix = f"set {layout.option('fields.text')} to the text's field{alone}"
-        raise NotData(f"{file}: {faults[NoText][0]}; {fix}")
-
-
-def _images(row: dict[str, Any], layout: FileLayout) -> list[Any]:
-    used = roles(tuple(row), layout.fields, layout.text_only)
-    listed = []
-    with suppress(RecordError, RecursionError):
-        listed = images_of(row, used, layout)
-        if is_conversation(row, used, layout):
-            return conversation(row, used, listed, layout)[1]
-    return listed

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import Fields
-from tokloom.sources.layout import FileLayout
+from tokloom.sources.layout import ERROR, OUTSIDE, FileLayout
 
 # The usual names of each role, as `plain_name` gives them. An earlier group wins over a later one.
 NAMES = {
@@ -22,9 +22,10 @@ NAMES = {
     "split": ("split",),
     "conversation": ("conversations conversation messages", "dialog dialogue chat turns texts"),
     "prompt": ("instruction", "prompt question query problem", "input inputs"),
-    "answer": ("output response answer completion", "outputs solution target targets"),
-    "system": ("system systemprompt",),
+    "answer": ("output response answer completion", "outputs solution target targets", "answers"),
+    "system": ("system systemprompt", "systeminstruction"),
     "tools": ("tools functions",),
+    "reasoning": ("reasoningcontent", "reasoning thinking"),
     "context": ("input context",),
     "history": ("history",),
     "folder": ("filepath",),
@@ -43,6 +44,7 @@ MAYBE_IMAGE = (
     "imageurl",
     "url",
 )
+EMPTY: tuple[Any, ...] = (None, "", [], {})
 _GROUPS = {role: [frozenset(group.split()) for group in groups] for role, groups in NAMES.items()}
 USUAL = frozenset(MAYBE_IMAGE).union(*(group for groups in _GROUPS.values() for group in groups))
 
@@ -58,12 +60,17 @@ class Roles(NamedTuple):
     answer: tuple[str, ...]
     system: tuple[str, ...]
     tools: tuple[str, ...]
+    reasoning: tuple[str, ...]
     context: tuple[str, ...]
     history: tuple[str, ...]
     folder: tuple[str, ...]
     media: tuple[str, ...]
     document: str | None  # the text's key, where no other role is played
     numbered: bool  # `text` is caption_1, caption_2 and so on, each a record
+
+    def played(self) -> dict[str, tuple[str, ...]]:
+        """The keys of the roles that `fields` can name, where a row has them."""
+        return {role: keys for role in Fields.__struct_fields__ if (keys := getattr(self, role))}
 
 
 class Ambiguous(RecordError):
@@ -75,14 +82,26 @@ def two_readings(keys: Iterable[str], role: str, layout: FileLayout) -> str:
     return f"two readings: {both} could each be the {role}; set {layout.option(f'fields.{role}')}"
 
 
+@lru_cache(maxsize=4096)
 def plain_name(key: str) -> str:
     return re.sub(r"[\W_]", "", key.casefold())
+
+
+def given_names(fields: Fields) -> dict[str, tuple[str, ...]]:
+    """The names that the user gave each role."""
+    given = {role: names for role in fields.__struct_fields__ if (names := getattr(fields, role))}
+    return {role: (names,) if isinstance(names, str) else names for role, names in given.items()}
+
+
+def joined_key(names: tuple[str, ...]) -> str:
+    """The key under which a row holds what a path or a list of names gives."""
+    return " + ".join(names)
 
 
 @lru_cache(maxsize=256)
 def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     names = {key: plain_name(key) for key in keys}
-    given = {role: name for role in fields.__struct_fields__ if (name := getattr(fields, role))}
+    given = {role: joined_key(listed) for role, listed in given_names(fields).items()}
     taken = set(map(plain_name, given.values()))
 
     def named(wanted: Iterable[str]) -> tuple[str, ...]:
@@ -96,12 +115,19 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     keys_of = {role: find(role) if role == "text" or not text_only else () for role in NAMES}
     if text_only and "text" not in given:
         keys_of["text"] = named({"text"}) or keys_of["text"]
-    if given.keys() & {"text", "prompt", "answer"} and "conversation" not in given:
-        keys_of["conversation"] = ()
     asked = given.keys() & {"prompt", "answer"}
+    if "conversation" not in given and (given.keys() & {"text", "prompt"} or (asked and keys_of["prompt"])):
+        keys_of["conversation"] = ()
+    if not (keys_of["prompt"] or keys_of["conversation"] or "prompt" in given):
+        # A text that has an answer is a question. Unasked, that is trusted only beside an image.
+        if "answer" in given:
+            keys_of["prompt"] = keys_of["text"]
+        elif keys_of["image"] and named(_GROUPS["answer"][0] | {"answers"}):
+            keys_of["prompt"] = named({"text"})
     overruled = given.keys() & {"text", "conversation"} and not asked
     if overruled or not (keys_of["prompt"] and keys_of["answer"]):
-        keys_of["prompt"] = keys_of["answer"] = ()
+        follows = "answer" in given and keys_of["conversation"]
+        keys_of["prompt"], keys_of["answer"] = (), keys_of["answer"] if follows else ()
     if keys_of["image"] and not keys_of["text"] and not keys_of["answer"] and "text" not in given:
         keys_of["text"] = named({"prompt"})
     if asked or "conversation" in given:
@@ -115,11 +141,23 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     return Roles(**keys_of, document=keys_of["text"][0] if alone else None, numbered=numbered)
 
 
-def pick(row: dict[str, Any], keys: tuple[str, ...], role: str, layout: FileLayout) -> Any:
-    """A role's value, or None. Two fields may play it as long as they do not disagree."""
+@lru_cache(maxsize=256)
+def document_key(keys: tuple[str, ...], layout: FileLayout) -> str | None:
+    """The text's key, if a row with these keys is a plain document that needs no more thought."""
+    names = (*layout.ignore, *(name for listed in given_names(layout.fields).values() for name in listed))
+    if layout.expects or layout.keep or ERROR in keys or OUTSIDE in keys or "." in "".join(names):
+        return None
+    ignored = set(map(plain_name, layout.ignore))
+    keys = tuple(key for key in keys if plain_name(key) not in ignored)
+    return roles(keys, layout.fields, layout.text_only).document
+
+
+def take(row: dict[str, Any], keys: tuple[str, ...], role: str, layout: FileLayout) -> Any:
+    """Remove a role's value from the row. Two fields may play the role as long as they do not disagree."""
     if len(keys) < 2:
-        return row[keys[0]] if keys else None
-    filled = [key for key in keys if row[key] not in (None, "", [])]
-    if any(row[key] not in (row[filled[0]], [row[filled[0]]]) for key in filled):
+        return row.pop(keys[0], None) if keys else None
+    values = {key: row.pop(key, None) for key in keys}
+    filled = [key for key in keys if values[key] not in EMPTY]
+    if any(values[key] not in (values[filled[0]], [values[filled[0]]]) for key in filled):
         raise Ambiguous(two_readings(map(str.strip, filled), role, layout))
-    return row[(filled or keys)[0]]
+    return values[(filled or keys)[0]]

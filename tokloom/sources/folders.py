@@ -2,23 +2,25 @@
 
 import itertools
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import plural
 from tokloom.files import storage
-from tokloom.files.streams import HEAD
-from tokloom.sources.containers import SIDECARS, is_about, members_encoding
-from tokloom.sources.detect import DATA_SUFFIXES, NotData, Probe, probe_file
+from tokloom.sources.containers import is_about
+from tokloom.sources.detect import DATA_SUFFIXES, Unsupported, probe_file
 from tokloom.sources.layout import FileEntry, FileLayout, is_image, stem_and_suffix
 from tokloom.sources.listing import Given, Sizes
-from tokloom.sources.splits import family, split_of_file
+from tokloom.sources.pictures import caption_files, probe_pictures, sidecars
+from tokloom.sources.probe import NotData, Probe
+from tokloom.sources.splits import family
 from tokloom.store.record import Kind
 
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`, or the same on workers
@@ -34,12 +36,17 @@ def choose(
 ) -> tuple[list[Probe], list[str]]:
     """The files to read, sorted by name, and those skipped."""
     pictures = [file for file in sizes if is_image(file)]
-    beside = _sidecars(data, pictures, sizes if given == "folder" else None) if not layout.text_only else {}
-    spoken_for = {*pictures, *_caption_files(beside)}
-    others = [file for file in sizes if file not in spoken_for]
+    beside = (
+        {} if layout.text_only else sidecars(data, pictures, sizes if given == "folder" else None, layout)
+    )
+    spoken_for = {*pictures, *caption_files(beside)}
+    stale = _stale_arrow(data, sizes, given) if given != "file" else set()
+    others = [file for file in sizes if file not in spoken_for and file not in stale]
     if given == "folder":
-        # img2dataset lists each tar's addresses in a Parquet file of the same name.
+        # img2dataset lists the addresses of each tar or folder in a Parquet file of the same name.
         lists = {file.removesuffix("tar") + "parquet" for file in others if file.endswith(".tar")}
+        folders = set(map(posixpath.dirname, pictures))
+        lists |= {f"{folder}.parquet" for folder in folders if posixpath.basename(folder).isdigit()}
         others = [file for file in others if not is_about(file) and file not in lists]
     if layout.format == "images":
         others, beside = [], {}
@@ -55,7 +62,7 @@ def choose(
         for file, refusal in refusals.items():
             if not probes and _is_meant(given, file):
                 raise UserError(f"{refusal}; or, to take the images alone, set source.format to images")
-        probes += _pictures(data, pictures, beside, sizes, layout)
+        probes += probe_pictures(data, pictures, beside, sizes, layout)
     if not probes:
         nothing = UserError(f"no data among {plural(len(sizes), 'file')} ({some(sizes)})")
         raise next(iter(refusals.values()), nothing)
@@ -92,6 +99,33 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(listed[:5]) + (f" and {len(listed) - 5:,} more" if len(listed) > 5 else "")
 
 
+def _stale_arrow(data: str, sizes: Sizes, given: Given) -> set[str]:
+    """The Arrow files in a folder of `datasets` that are not its data, but what `map` and `filter` left."""
+    by_folder: dict[str, set[str]] = defaultdict(set)
+    for file in sizes:
+        if file.endswith(".arrow"):
+            by_folder[posixpath.dirname(file)].add(file)
+    stale = set()
+    for folder, files in by_folder.items():
+        state = posixpath.join(folder, "state.json")
+        if (names := _saved_files(f"{data}/{state}")) is not None:
+            listed = {posixpath.join(folder, name) for name in names}
+            if given == "folder" and (missing := sorted(listed - files)):
+                raise UserError(f"{state}: lists {missing[0]}, which is not there; download or save it again")
+            stale |= files - listed
+        elif storage.exists(f"{data}/{posixpath.join(folder, 'dataset_info.json')}"):
+            stale |= {file for file in files if re.match(r"cache-[0-9a-f]{16}", posixpath.basename(file))}
+    return stale
+
+
+def _saved_files(state: str) -> list[str] | None:
+    """The files that `save_to_disk` listed, if it wrote this state.json."""
+    try:
+        return [entry["filename"] for entry in msgspec.json.decode(storage.read_bytes(state))["_data_files"]]
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return None
+
+
 def _is_meant(given: Given, file: str) -> bool:
     """Whether anything suggests that a file was meant as data."""
     return given != "folder" or stem_and_suffix(file)[1] in DATA_SUFFIXES
@@ -110,7 +144,9 @@ def _probe_batch(data: str, given: Given, entries: list[FileEntry]) -> list[Prob
         try:
             result = probe_file(data, entry)
         except UserError as error:
-            if _is_meant(given, entry.file) and not isinstance(error, NotData):
+            if isinstance(error, Unsupported) or (
+                _is_meant(given, entry.file) and not isinstance(error, NotData)
+            ):
                 raise
             return NotData(error)
         entry = result.entry._replace(layout=shared(result.entry.layout))
@@ -129,41 +165,6 @@ def _without_notes(probes: list[Probe], pictures: int) -> list[Probe]:
     suffixes = [stem_and_suffix(probe.entry.file)[1] for probe in texts]
     wanted = (".txt",) if rest or ".txt" in suffixes else _PROSE
     return rest + [probe for probe, suffix in zip(texts, suffixes, strict=True) if suffix in wanted]
-
-
-def _sidecars(data: str, pictures: list[str], listed: Sizes | None) -> dict[str, str]:
-    """The suffix of each image's caption file."""
-    there = listed.__contains__ if listed is not None else lambda file: storage.exists(f"{data}/{file}")
-    suffix_of = {}
-    for file in pictures:
-        stem, ending = posixpath.splitext(file)
-        suffixes = (*SIDECARS, ".TXT", f"{ending}.txt")
-        if suffix := next((suffix for suffix in suffixes if there(stem + suffix)), None):
-            suffix_of[file] = suffix
-    return suffix_of
-
-
-def _pictures(
-    data: str, pictures: list[str], beside: dict[str, str], sizes: Sizes, layout: FileLayout
-) -> list[Probe]:
-    if not beside and not layout.images:
-        raise UserError("source.images is false, but the source has only images")
-    small = (name for name in _caption_files(beside) if sizes.get(name, 0) < HEAD)
-    texts = (storage.read_bytes(f"{data}/{name}") for name in small)
-    layout = replace(layout, encoding=layout.encoding or members_encoding(texts))
-    layout = replace(layout, format="images", expects="captions" if beside else "images", numbered=False)
-
-    @cache
-    def shared(folder: str, sidecar: str) -> FileLayout:
-        return replace(layout, sidecar=sidecar, split=split_of_file(f"{folder}/"))
-
-    notes = (("format", "images, each with a caption file" if beside else "images"),)
-    layouts = {file: shared(posixpath.dirname(file), beside.get(file, "")) for file in pictures}
-    return [Probe(FileEntry(file, sizes[file], layouts[file]), Kind.CAPTION, notes) for file in pictures]
-
-
-def _caption_files(beside: dict[str, str]) -> Iterator[str]:
-    return (posixpath.splitext(file)[0] + suffix for file, suffix in beside.items())
 
 
 def _name(names: list[str]) -> str:

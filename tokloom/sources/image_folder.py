@@ -11,12 +11,14 @@ from msgspec.structs import replace
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files import places
 from tokloom.runner.cache import is_entry
-from tokloom.sources.detect import Probe
 from tokloom.sources.layout import FileLayout, is_hidden, is_image
+from tokloom.sources.probe import Probe
 from tokloom.sources.splits import split_of_file
 
 DEPTH = 3
 MAX_FOLDERS = 2000  # searched below each starting point
+_ROOTED = re.compile(r"/|\.\./|\w:/")
+_ARCHIVE = re.compile(r"(?i)\.(?:zip|7z|rar|tar|tgz|tar\.\w+)$")
 
 
 class ImageFolders:
@@ -38,7 +40,8 @@ class ImageFolders:
         most, best = 0, []
         for folders in [given] if given else self._around(home):
             for prefix, suffix in _spellings(probe.paths):
-                tried = [replace(layout, folder=folder, prefix=prefix, suffix=suffix) for folder in folders]
+                starts = [folder for folder in folders if self._may_drop(prefix, folder)]
+                tried = [replace(layout, folder=folder, prefix=prefix, suffix=suffix) for folder in starts]
                 hits = [self._hits(probe.paths, option) for option in tried]
                 if max(hits, default=0) > most:
                     most = max(hits)
@@ -50,10 +53,26 @@ class ImageFolders:
         if not probe.pictured:
             return replace(layout, folder=given[0] if given else home)
         where = f"in {self.given}" if self.given else "beside or below it"
-        raise UserError(
-            f"{file}: its images, such as {probe.paths[0][:200]}, are not {where} in the data folder; "
-            "set source.images to their folder, or to false for the text alone"
-        )
+        fix = "set source.images to their folder" + ("" if self.given else ", or to false for the text alone")
+        if archives := self._archives(home):
+            fix = f"images are not read from archives, so unpack {' and '.join(archives[:3])} first, or {fix}"
+        example = probe.paths[0][:200]
+        raise UserError(f"{file}: its images, such as {example}, are not {where} in the data folder; {fix}")
+
+    def _may_drop(self, prefix: str, folder: str) -> bool:
+        """Whether a prefix can stand for this folder: it is another machine's, or the folder's own name."""
+        if not prefix or _ROOTED.match(prefix):
+            return True
+        return posixpath.normpath(f"{self.data}/{folder}").endswith(f"/{posixpath.normpath(prefix)}")
+
+    def _archives(self, home: str) -> list[str]:
+        names = []
+        for folder in dict.fromkeys([home, posixpath.dirname(home), "", *self._children(home)[:20]]):
+            with suppress(OSError):
+                names += [
+                    posixpath.join(folder, name) for name in sorted(os.listdir(f"{self.data}/{folder}"))
+                ]
+        return [name for name in names if _ARCHIVE.search(name) and not is_hidden(name)]
 
     def _given(self, home: str, given: str) -> list[str]:
         """The folders that the user's setting can mean: seen from the data folder, and from the file's."""
@@ -112,9 +131,8 @@ class ImageFolders:
 
 
 def _spellings(paths: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """What to take from each path's start and add to its end: another machine's folders, a missing suffix."""
+    """What to take from each path's start and add to its end: folders that all share, a missing suffix."""
     shared = posixpath.commonprefix([posixpath.dirname(path) + "/" for path in paths])
     suffixes = ("",) if any(map(is_image, paths)) else ("", ".jpg", ".png", ".jpeg", ".webp")
-    rooted = re.match(r"/|\.\./|\w:/", paths[0]) and "/" in paths[0]
-    for prefix in ("", *(shared[: match.end()] for match in re.finditer("/", shared) if rooted)):
+    for prefix in ("", *(shared[: match.end()] for match in re.finditer("/", shared) if "/" in paths[0])):
         yield from ((prefix, suffix) for suffix in suffixes)

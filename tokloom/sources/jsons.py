@@ -1,8 +1,11 @@
 """Reads JSON rows: a value a line, values in an array or end to end, or one object that holds them all."""
 
+import ast
 import io
 import json
 import re
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -14,8 +17,18 @@ from msgspec import Raw
 from tokloom.core.errors import RecordError
 from tokloom.files.streams import Unreadable
 from tokloom.sources import plain
-from tokloom.sources.fields import roles
-from tokloom.sources.layout import ERROR, MAX_NESTING, TOO_DEEP, End, FileLayout, LineRows, is_image
+from tokloom.sources.fields import MAYBE_IMAGE, document_key, plain_name, roles
+from tokloom.sources.layout import (
+    MAX_NESTING,
+    OUTSIDE,
+    TOO_DEEP,
+    End,
+    FileLayout,
+    LineRows,
+    PlainRows,
+    is_image,
+)
+from tokloom.sources.speakers import is_turns
 
 MAX_OBJECT = 2**30
 
@@ -41,6 +54,27 @@ def parse_text(text: str) -> Any:
         raise RecordError(f"invalid JSON: {detail}") from None
 
 
+def parsed(value: Any, *, python: bool = False) -> Any:
+    """What a string of JSON holds; any other value as it is. `python` also takes what pandas prints."""
+    if not isinstance(value, str):
+        return value
+    with suppress(RecordError):
+        return parse_text(value)
+    if python and value.startswith(("[", "{")):
+        with (
+            suppress(SyntaxError, ValueError, TypeError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            # numpy separates the items by a line break alone.
+            return msgspec.to_builtins(ast.literal_eval(re.sub(r"(?<=})\r?\n *(?={)", ",", value)))
+    return value
+
+
+def as_row(value: Any) -> Any:
+    """A bare list of messages is a conversation."""
+    return {"messages": value} if type(value) is list and is_turns(value) else value
+
+
 def as_line(row: Any) -> bytes:
     try:
         return msgspec.json.encode(row) + b"\n"
@@ -50,7 +84,7 @@ def as_line(row: Any) -> bytes:
 
 def _row(content: bytes, layout: FileLayout) -> Any:
     try:
-        return parse(content, layout)
+        return as_row(parse(content, layout))
     except RecordError as error:
         return error
 
@@ -61,16 +95,19 @@ def line_rows(content: bytes, layout: FileLayout) -> LineRows:
             yield line, _row(text, layout)
 
 
-def line_documents(content: bytes, layout: FileLayout) -> list[str] | None:
+def line_documents(content: bytes, layout: FileLayout) -> PlainRows | None:
     """The text on each line, if every line is a plain document. It costs little more than the parsing."""
     try:
         rows = list(map(_decode, io.BytesIO(content)))
-        shapes = set(map(tuple, map(dict.keys, rows)))
-        (key,) = {roles(keys, layout.fields, layout.text_only).document for keys in shapes}
+        shapes = dict.fromkeys(map(tuple, map(dict.keys, rows)))
+        (key,) = {document_key(keys, layout) for keys in shapes}
         texts = [row[key] for row in rows]
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    return texts if set(map(type, texts)) == {str} and not any(ERROR in keys for keys in shapes) else None
+    others = dict.fromkeys(other for keys in shapes for other in keys if other != key)
+    # Each name costs a pass over the rows, so keys that differ from row to row are better read one by one.
+    is_plain = set(map(type, texts)) == {str} and len(others) <= 2 * max(map(len, shapes))
+    return PlainRows(texts, key, rows, list(others)) if key and is_plain else None
 
 
 @cache
@@ -152,32 +189,57 @@ def _object_rows(whole: bytearray, layout: FileLayout) -> Iterator[Any]:
     lists = {key.strip().lower(): value for key, value in top.items() if starts[key] == b"[{"}
     lists = {key: value for key, value in lists.items() if key not in ("licenses", "categories")}
     used = roles(tuple(top), layout.fields, layout.text_only)
+    names = {key.strip().lower(): key for key in top}
+
+    def with_others(rows: Iterator[Any], *taken: str) -> Iterator[Any]:
+        """The first row also carries the object's other keys."""
+        others = {key: load(value) for key, value in top.items() if key not in map(names.get, taken)}
+        for row in rows:
+            yield row | {OUTSIDE: others} if others and isinstance(row, dict) else row
+            others = {} if isinstance(row, dict) else others
+
+    def in_splits() -> Iterator[Any]:
+        for key, value in lists.items():
+            yield from ({"split": key, **row} if isinstance(row, dict) else row for row in items(value))
+
     if "images" in lists and "annotations" in lists:
-        yield from _coco(items(lists["images"]), items(lists["annotations"]))
+        rows = _coco(items(lists["images"]), items(lists["annotations"]))
+        yield from with_others(rows, "images", "annotations")
     elif top and sum(map(is_image, top)) * 2 > len(top):
         for name, value in zip(top, map(load, top.values()), strict=True):
             yield {"image": name, **(value if isinstance(value, dict) else {"caption": value})}
-    elif used.text or used.conversation or used.prompt:
+    elif used.text or used.conversation or used.prompt or is_turns(load(lists.get("contents", Raw(b"0")))):
         yield from _record_or_columns({key: load(value) for key, value in top.items()}, bool(used.text))
-    elif len(lists) == 1:
-        yield from items(*lists.values())
     elif lists:
-        for key, value in lists.items():
-            yield from ({"split": key, **row} if isinstance(row, dict) else row for row in items(value))
+        yield from with_others(items(*lists.values()) if len(lists) == 1 else in_splits(), *lists)
     elif top and all(start == b'{"' for start in starts.values()):
-        yield from map(load, top.values())
+        yield from (_keyed(name, load(value), layout) for name, value in top.items())
     else:
         yield {key: load(value) for key, value in top.items()}
 
 
+def _keyed(name: str, row: dict[str, Any], layout: FileLayout) -> dict[str, Any]:
+    """A row of an object of rows. kohya keys each caption by its image's name, without the suffix."""
+    names = set(map(plain_name, row))
+    is_pictured = (
+        layout.fields.image or roles(tuple(row), layout.fields, False).image or names & set(MAYBE_IMAGE)
+    )
+    if names & {"caption", "captions", "tags"} and "text" not in names and not is_pictured:
+        return {"image": name, **row}
+    return row | {OUTSIDE: {"key": name}}
+
+
 def _coco(images: Iterator[Any], annotations: Iterator[Any]) -> Iterator[Any]:
-    names = {}
+    """Each annotation with its image's name as `image`, and the image's other keys as `image.KEY`."""
+    columns = {}
     for image in images:
-        with suppress(KeyError, TypeError):
-            names[str(image["id"])] = image.get("file_name") or image.get("filename") or image["coco_url"]
+        with suppress(KeyError, TypeError, AttributeError):
+            number = str(image.pop("id"))
+            name = image.pop("file_name", None) or image.pop("filename", None) or image.pop("coco_url")
+            columns[number] = {"image": name, **{sys.intern(f"image.{key}"): image[key] for key in image}}
     for row in annotations:
         if isinstance(row, dict):
-            row["image"] = names.get(str(row.pop("image_id", None)))
+            row |= columns.get(str(row.pop("image_id", None)), {"image": None})
         yield row
 
 

@@ -1,8 +1,10 @@
 """The types that the readers share: a source's file, the settings that say how to read it, and the limits."""
 
+import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct, field
@@ -15,13 +17,18 @@ MAX_NESTING = 64
 TOO_LARGE = f"record too large: over {MAX_RECORD >> 20} MiB"
 TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
 
-# In a row, {MEMBER: where in the file, "path": a name} stands for an image's bytes,
-# and {ERROR: reason} for a row that could not be made.
-MEMBER, ERROR = "tokloom:member", "tokloom:error"
+# In a row, {MEMBER: where in the file, "path": a name} stands for an image's bytes, {MEDIA: "audio"} for a
+# sound or a video, and {ERROR: reason} for a row that could not be made. {OUTSIDE: {name: value}} carries
+# what a file holds besides its rows, so that it is accounted for.
+MEMBER, MEDIA, ERROR, OUTSIDE = "tokloom:member", "tokloom:media", "tokloom:error", "tokloom:outside"
 
 IMAGE_SUFFIXES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|mpo|p[bgpn]m|jp2|heic"
 _IMAGE = re.compile(rf"[^.]\.(?:{IMAGE_SUFFIXES})\s*$", re.IGNORECASE)
-_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
+_MEDIA = re.compile(
+    r"[^.]\.(?:(?P<audio>wav|mp3|flac|ogg|opus|m4a|aac|aiff?|sph)|(?P<video>mp4|mkv|webm|avi|mov|m4v|mpe?g))$",
+    re.IGNORECASE,
+)
+COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
 _FLAGS = {"fields.text": "--text-field", "format": "--input-format"}
 
 # Each row of some content after its line, counted from 0. A row that cannot be parsed is a RecordError.
@@ -35,6 +42,8 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
 
     format: str = ""
     fields: Fields = field(default_factory=Fields)
+    keep: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
     text_only: bool = False
     images: bool = True
     split: int = -1
@@ -52,7 +61,7 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
     quoted: bool = True
     padded: bool = False  # spaces round a cell are not part of it
     columns: tuple[str, ...] = ()
-    sidecar: str = ""  # the suffix of an image's caption file
+    sidecars: tuple[str, ...] = ()  # the suffixes of an image's caption and JSON files
 
     folder: str = ""  # an image's path is this, its name without `prefix`, and `suffix`
     prefix: str = ""
@@ -61,6 +70,30 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
     def option(self, key: str) -> str:
         """A setting, as this user would give it."""
         return _FLAGS.get(key, f"--{key}") if self.text_only else f"source.{key}"
+
+    def advise(self, key: str, value: str | Sequence[str]) -> str:
+        """How this user would give a setting that value, which is a name or a list of names."""
+        names = [value] if isinstance(value, str) else value
+        if self.text_only:
+            return "pass " + " ".join(f"{self.option(key)} {shlex.quote(name)}" for name in names)
+        written = ", ".join(map(_as_yaml, names))
+        return f"set {self.option(key)} to {written if isinstance(value, str) else f'[{written}]'}"
+
+
+def _as_yaml(name: str) -> str:
+    bare = re.fullmatch(r"[^\W\d][\w.-]*", name) and not re.fullmatch(
+        "(?i)null|true|false|yes|no|on|off", name
+    )
+    return name if bare else json.dumps(name, ensure_ascii=False)
+
+
+class PlainRows(NamedTuple):
+    """Rows that are each one plain document."""
+
+    texts: Any  # a list of str, or Arrow
+    key: str  # the text's
+    rows: list[dict[str, Any]]
+    others: list[str]  # their other keys
 
 
 class FileEntry(NamedTuple):
@@ -74,11 +107,19 @@ class FileEntry(NamedTuple):
     @property
     def is_sequential(self) -> bool:
         """Whether it takes a pass from the start to reach a row. Compression is judged by the name."""
-        return self.layout.format in ("object", "webdataset") or _COMPRESSED.search(self.file) is not None
+        return self.layout.format in ("object", "webdataset") or COMPRESSED.search(self.file) is not None
 
 
 def is_image(name: object) -> bool:
     return isinstance(name, str) and _IMAGE.search(name[-16:]) is not None
+
+
+def media_of(value: object) -> str | None:
+    """ "audio" or "video", if a value is one or the name of its file. A URL is neither."""
+    if isinstance(value, dict):
+        return value.get(MEDIA) or ("audio" if "sampling_rate" in value else media_of(value.get("path")))
+    match = _MEDIA.search(value[-8:]) if isinstance(value, str) and len(value) < 1000 else None
+    return match.lastgroup if match and "://" not in str(value) else None
 
 
 def is_hidden(path: str) -> bool:
@@ -93,4 +134,4 @@ def is_hidden(path: str) -> bool:
 
 def stem_and_suffix(file: str) -> tuple[str, str]:
     """Of the base name in lower case, without the suffix of a compression."""
-    return posixpath.splitext(_COMPRESSED.sub("", posixpath.basename(file).lower()))
+    return posixpath.splitext(COMPRESSED.sub("", posixpath.basename(file).lower()))

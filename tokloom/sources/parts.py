@@ -1,6 +1,5 @@
 """Cuts one file into parts of whole rows, at boundaries that follow its content, and fetches a part again."""
 
-import io
 import math
 import posixpath
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tokloom.core.errors import RecordError, UserError
@@ -19,9 +17,9 @@ from tokloom.files.columnar import Reader
 from tokloom.files.encodings import UTF8
 from tokloom.files.streams import Cursor, Unreadable
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
-from tokloom.sources import columns, jsons, plain
+from tokloom.sources import columns, containers, jsons, plain
 from tokloom.sources.formats import COLUMNAR, FORMATS
-from tokloom.sources.layout import MAX_RECORD, TOO_LARGE, FileEntry, FileLayout, LineRows
+from tokloom.sources.layout import MAX_RECORD, TOO_LARGE, FileEntry, FileLayout, LineRows, PlainRows
 
 
 class Part(NamedTuple):
@@ -47,10 +45,11 @@ class _Stuck(Exception):
 def opened(data: str, entry: FileEntry) -> Iterator[BinaryIO]:
     """The file that holds an entry's text. A failure to read it is given the file's name."""
     try:
-        if entry.layout.format == "images" and not entry.layout.sidecar:
-            yield io.BytesIO()
+        if entry.layout.format == "images":
+            stem = f"{data}/{posixpath.splitext(entry.file)[0]}"
+            yield containers.pack_sidecars({end: _start(stem + end) for end in entry.layout.sidecars})
         else:
-            with storage.open_file(_path(data, entry)) as file:
+            with storage.open_file(f"{data}/{entry.file}") as file:
                 yield file
     except Unreadable as error:
         raise UserError(f"{entry.file}: {error}") from None
@@ -190,12 +189,12 @@ def rows(part: Part) -> LineRows:
     return FORMATS[layout.format].rows(part.content, layout)
 
 
-def documents(part: Part) -> list[str] | pa.ChunkedArray | None:
+def documents(part: Part) -> PlainRows | None:
     """The texts of a loaded part, if it is one plain document for each line or row, as a corpus is."""
     layout = part.entry.layout
     if isinstance(part.content, list):
         return columns.documents(part.content)
-    if part.content and layout.format == "jsonl" and not layout.expects:
+    if part.content and layout.format == "jsonl":
         return jsons.line_documents(part.content, layout)
     return None
 
@@ -214,7 +213,7 @@ def _layout_digest(layout: FileLayout) -> bytes:
 
 def _fetch_columns(data: str, part: Part) -> tuple[list[columns.Chunk], str]:
     entry, layout = part.entry, part.entry.layout
-    reader = streams.recent((data, entry), lambda: Reader(_path(data, entry), layout.columns))
+    reader = streams.recent((data, entry), lambda: Reader(f"{data}/{entry.file}", layout.columns))
     batches = reader.rows(part.offset, part.offset + part.lines)
     chunks = [columns.to_chunk(first, batch, layout) for first, batch in batches]
     return chunks, columns.digest(chunks)
@@ -236,9 +235,11 @@ def _fetch_text(data: str, part: Part, file: BinaryIO) -> tuple[bytes, str]:
     return content, xxh3_128_hexdigest(content)
 
 
-def _path(data: str, entry: FileEntry) -> str:
-    sidecar = entry.layout.sidecar
-    return f"{data}/{posixpath.splitext(entry.file)[0] + sidecar if sidecar else entry.file}"
+def _start(path: str) -> bytes:
+    """A small file whole, and of a large one enough to tell that it is too large."""
+    with storage.open_file(path) as file:
+        head = file.read(streams.HEAD)
+        return head + file.read(MAX_RECORD) if len(head) == streams.HEAD else head
 
 
 def _changed(entry: FileEntry) -> UserError:

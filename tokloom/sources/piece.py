@@ -19,6 +19,7 @@ from tokloom.sources.layout import FileEntry
 from tokloom.sources.origins import repeated
 from tokloom.sources.parts import Part
 from tokloom.sources.records import Record, records
+from tokloom.sources.unused import FieldLog
 from tokloom.store.record import Kind
 from tokloom.store.tables import table
 
@@ -32,6 +33,7 @@ RAW = pa.schema(
         ("text", pa.large_string()),
         ("images", pa.list_(pa.string())),
         ("original", pa.large_string()),
+        ("fields", pa.large_string()),
         ("name", pa.string()),
         ("split", pa.int8()),
         ("error", pa.string()),
@@ -99,30 +101,33 @@ def _piece(data: str, held: list[Part]) -> Piece:
     return Piece(data, tuple(held), digest, size, first_line, progress)
 
 
-def read(piece: Piece) -> pa.Table:
-    """A piece's records, good and bad, in order and with the schema RAW."""
-    return table(RAW, _columns(piece))
+def read(piece: Piece, log: FieldLog | None = None) -> pa.Table:
+    """A piece's records, good and bad, in order and with the schema RAW. `log` notes the unused fields."""
+    return table(RAW, _columns(piece, log or FieldLog()))
 
 
-def read_texts(piece: Piece) -> tuple[list[str], pa.Table]:
+def read_texts(piece: Piece, log: FieldLog | None = None) -> tuple[list[str], pa.Table]:
     """For a text-only source: each record's text ("" for a bad one), and its file, line, split and error."""
-    columns = _columns(piece)
+    columns = _columns(piece, log or FieldLog())
     texts = columns["text"]
     return texts if isinstance(texts, list) else texts.to_pylist(), table(DESCRIBED, columns)
 
 
-def _columns(piece: Piece) -> dict[str, Any]:
+def _columns(piece: Piece, log: FieldLog) -> dict[str, Any]:
     """The values for RAW's columns. `text` is a list of str, or Arrow."""
     loaded = [parts.loaded(piece.data, part) for part in piece.parts]
-    if len(loaded) == 1 and (texts := parts.documents(loaded[0])) is not None:
-        count, entry = len(texts), loaded[0].entry
+    if len(loaded) == 1 and (plain := parts.documents(loaded[0])):
+        count, entry = len(plain.texts), loaded[0].entry
+        log.file, log.line = entry.file, 0 if entry.layout.numbered else None
+        log.add_documents(plain.rows, plain.others, plain.key)
         return {
             "file": repeated([entry.file], [count]),
             "line": np.arange(count) if entry.layout.numbered else pa.nulls(count, pa.int64()),
             "kind": np.full(count, Kind.DOCUMENT),
-            "text": texts,
+            "text": plain.texts,
             "images": [()] * count,
             "original": pa.nulls(count, pa.large_string()),
+            "fields": pa.nulls(count, pa.large_string()),
             "name": repeated([""], [count]),
             "split": np.full(count, entry.layout.split),
             "error": pa.nulls(count, pa.string()),
@@ -134,8 +139,9 @@ def _columns(piece: Piece) -> dict[str, Any]:
         file, layout = part.entry.file, part.entry.layout
         first = part.first_line - piece.first_line
         for line, row in parts.rows(part):
-            made += records(row, file, layout)
-            lines += [first + line if layout.numbered else None] * (len(made) - len(lines))
+            log.file, log.line = file, first + line if layout.numbered else None
+            made += records(row, file, layout, log)
+            lines += [log.line] * (len(made) - len(lines))
         names += [file] * (len(made) - len(names))
     columns = {name: [record[at] for record in made] for at, name in enumerate(Record._fields)}
     return {"file": names, "line": lines, **columns}

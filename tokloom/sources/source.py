@@ -21,7 +21,6 @@ from tokloom.files.encodings import CERTAIN, codec_name
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.runner.memory import check_fits
 from tokloom.runner.runner import Runner
-from tokloom.sources.detect import Probe
 from tokloom.sources.folders import Spread, choose, only_one, some
 from tokloom.sources.formats import ALIASES, COLUMNAR, FORMATS
 from tokloom.sources.image_folder import ImageFolders
@@ -29,6 +28,7 @@ from tokloom.sources.layout import FileEntry, FileLayout
 from tokloom.sources.listing import listing
 from tokloom.sources.piece import Group, Piece, cut_group
 from tokloom.sources.piece import read as read
+from tokloom.sources.probe import Probe
 from tokloom.store.record import Kind
 
 SMALL = SHARD_BYTES // 4  # a smaller file shares its piece with its neighbours
@@ -41,6 +41,7 @@ class Source:
     data: str
     entries: tuple[FileEntry, ...]
     found: dict[str, str]  # what was detected, for people to read
+    given: FileLayout  # what the user's settings say about every file
     reader_memory: int = 0  # bytes that a process holds while it reads the most demanding file
 
     @property
@@ -100,14 +101,13 @@ def open_source(
     whole = [
         2 * entry.size for entry in entries if entry.layout.format == "object" and entry.size > SMALL_FILE
     ]
-    return Source(settings.name or name, data, tuple(entries), detected, max([reader, *whole]))
+    return Source(settings.name or name, data, tuple(entries), detected, layout, max([reader, *whole]))
 
 
 def _given_layout(settings: SourceSettings, text_only: bool) -> FileLayout:
     """What the user's settings say about every file."""
-    layout = FileLayout(
-        fields=settings.fields, text_only=text_only, images=bool(settings.images) and not text_only
-    )
+    layout = FileLayout(fields=settings.fields, keep=settings.keep, ignore=settings.ignore)
+    layout = replace(layout, text_only=text_only, images=bool(settings.images) and not text_only)
     known = {**{name: name for name in (*FORMATS, *COLUMNAR)}, **ALIASES, "auto": ""}
     name = settings.format or "auto"
     if name.lower() not in known:

@@ -1,4 +1,4 @@
-"""The account of records that were left out: one line each, and the reasons grouped."""
+"""The account of what was left out: a line for each record, the reasons grouped, and the unused fields."""
 
 from collections import Counter
 from typing import BinaryIO
@@ -8,7 +8,11 @@ import pyarrow as pa
 from msgspec import Struct
 
 from tokloom.core.errors import UserError
+from tokloom.core.wording import plural
 from tokloom.store.record import Origin
+
+SHOWN_FIELDS = 50  # in the terminal; the manifest has them all
+KEEP_OR_IGNORE = "source.keep carries a field along, and source.ignore leaves it out"
 
 
 def origin_at(origins: pa.Table, row: int) -> Origin:
@@ -26,6 +30,38 @@ class Reason(Struct, frozen=True):
 def listing(reasons: list[Reason]) -> str:
     """The commonest reasons, each on a new indented line."""
     return "".join(f"\n  {reason.count:,} like {reason.first}" for reason in reasons[:5])
+
+
+class UnusedField(Struct, frozen=True):
+    """A column, turn key or part key that holds content, and is neither used, kept nor ignored."""
+
+    name: str
+    count: int  # of its values that are not empty
+    example: str
+    first: str  # where the example is
+    advice: str
+    warning: bool  # it holds prose or images, not ids, scores or URLs
+
+    @property
+    def finding(self) -> str:
+        return f'{self.first}: {self.name} is not used ({plural(self.count, "value")}, like "{self.example}")'
+
+
+def warning_lines(fields: list[UnusedField]) -> list[str]:
+    warned = [field for field in fields if field.warning]
+    lines = [f"{field.finding}; {field.advice}" for field in warned[:SHOWN_FIELDS]]
+    if rest := warned[SHOWN_FIELDS:]:
+        lines.append(f"{plural(len(rest), 'more field')} with content not used, such as {rest[0].name}")
+    return lines
+
+
+def quiet_lines(fields: list[UnusedField], fix: str = KEEP_OR_IGNORE) -> list[str]:
+    """One line for all ids, scores and URLs, if there are any."""
+    quiet = [
+        f'{field.name} ({field.count:,} like "{field.example}")' for field in fields if not field.warning
+    ]
+    more = f" and {len(quiet) - SHOWN_FIELDS:,} more" if len(quiet) > SHOWN_FIELDS else ""
+    return [f"not used: {', '.join(quiet[:SHOWN_FIELDS])}{more}; {fix}"] if quiet else []
 
 
 class Ledger:

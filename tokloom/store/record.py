@@ -28,9 +28,10 @@ class Origin(NamedTuple):
         return f"{self.file}:{self.line}" if self.line is not None else f"{self.file}[{self.index}]"
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, omit_defaults=True):
     name: str
     arguments: Any
+    id: str = ""
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):
@@ -39,20 +40,27 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     role: str
     parts: tuple[str | None, ...]
     calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
+    call_id: str = ""  # of the call that a tool's turn answers
+    name: str = ""  # that tool's
+    supervised: bool | None = None  # the source's own flag; None leaves it to `tokenise.train_on`
 
 
 class Conversation(Struct, frozen=True, omit_defaults=True):
     turns: tuple[Turn, ...]
     tools: tuple[Any, ...] = ()
+    prompt: int = 0  # so many turns are the prompt, if it has answers of its own; those are only context
 
 
-# What a record says. `images` holds SHA-256 digests in hex, and `original` a conversation's own JSON.
+# What a record says. `images` holds SHA-256 digests in hex, `original` a conversation's own JSON, and
+# `fields` the `keep` columns as a JSON object. Stores of the first release have no `fields`.
 CONTENT = pa.schema(
     [
         ("kind", pa.uint8()),
         ("text", pa.large_string()),
         ("images", pa.list_(pa.string())),
         ("original", pa.large_string()),
+        ("fields", pa.large_string()),
     ]
 )
 

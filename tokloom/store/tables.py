@@ -20,7 +20,7 @@ INT64 = pa.int64()
 def table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:
     """A table from a list, an array or an Arrow column for each field.
 
-    Fields are numbers, strings (given as `str` or as UTF-8 bytes) or lists of those. None is null.
+    Fields are booleans, numbers, strings (given as `str` or as UTF-8 bytes) or lists of those. None is null.
     """
     return pa.Table.from_arrays([column(columns[field.name], field.type) for field in schema], schema=schema)
 
@@ -60,13 +60,15 @@ def column(values: Any, kind: pa.DataType = INT64) -> pa.Array | pa.ChunkedArray
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     nested = pa.types.is_list(kind) or pa.types.is_large_list(kind)
-    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     valid = children = None
     if not isinstance(values, np.ndarray) and None in values:
         valid = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
         values = [(0 if numeric else b"") if value is None else value for value in values]
     buffers: list[Array | bytes]
-    if numeric:
+    if pa.types.is_boolean(kind):
+        buffers = [np.packbits(np.array(values, bool), bitorder="little")]
+    elif numeric:
         buffers = [np.ascontiguousarray(values, _dtype(kind))]
     elif nested:
         buffers = [_offsets(values, kind)]

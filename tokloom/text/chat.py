@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.store.arrays import Array
@@ -54,7 +55,7 @@ class ChatTokenizer:
 
     def encode(self, conversation: Conversation, train_on: str, max_len: int | None) -> Chat:
         """Cut to `max_len` ids after the last whole exchange that fits, else inside the first answer."""
-        conversation = self._escaped(self.template.adapt(_unreserved(conversation)))
+        conversation = self._escaped(self.template.adapt(_flagged(_unreserved(conversation), train_on)))
         turns = conversation.turns
         chat = whole = self._encode(conversation, train_on)
         if max_len is not None and len(whole.ids) > max_len:
@@ -72,6 +73,10 @@ class ChatTokenizer:
             chat = fits or Chat(chat.ids[:max_len], chat.mask[:max_len], chat.slots[chat.slots < max_len])
         if not chat.mask[1:].any():
             why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no answer"
+            if why == "no answer" and any(
+                turn.role == "assistant" and turn.supervised is False for turn in turns
+            ):
+                why = "no answer is marked as supervised"
             raise RecordError(f"nothing to learn: {why}")
         return chat._replace(cut=len(whole.ids) - len(chat.ids))
 
@@ -84,13 +89,12 @@ class ChatTokenizer:
         encoding = reference.encode(text, add_special_tokens=False)
         ids = np.array(encoding.ids, np.int64) if true_ids is None else true_ids[encoding.ids]
         mask = np.full(len(ids), train_on == "all")
-        answers = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
-        answers = answers[-1:] if train_on == "last" else answers
-        if train_on != "all" and not all(_is_blank(turns[at]) for at in answers):
+        answers = _exceptions(turns, train_on)
+        if not all(_is_blank(turns[at]) for at in answers):
             starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             spans = self._marked(text, turns, messages, tools, answers)
             for start, stop in spans or [self._by_difference(text, messages, tools, at) for at in answers]:
-                mask |= (stops > start) & (starts < stop)
+                mask[(stops > start) & (starts < stop)] = train_on != "all"
         bos = self.tokenizer.head
         if self.tokenizer.template_takes_head and tuple(ids[: len(bos)]) != bos:
             ids, mask = np.insert(ids, 0, bos), np.insert(mask, 0, [False] * len(bos))
@@ -107,7 +111,7 @@ class ChatTokenizer:
         self, text: str, turns: tuple[Turn, ...], messages: list[Message], tools: Tools, answers: list[int]
     ) -> list[Span] | None:
         """Each answer with its end token, or None if marks change what the template does."""
-        if any(turns[at].calls for at in answers):
+        if any(turns[at].calls or turns[at].reasoning for at in answers):
             return None
         for trimmed in (False, True):
             marked = list(messages)
@@ -136,7 +140,7 @@ class ChatTokenizer:
                 return self._render(part, tools, prompt)
             return OPEN  # which no text starts or ends with
 
-        stand_in = self.template.message(Turn("assistant", (CLOSE,)))
+        stand_in = self.template.message(Turn(messages[at]["role"], (CLOSE,)))
         before, mark, after = rendered([*messages[:at], stand_in, *messages[at + 1 :]]).partition(CLOSE)
         after = after[self._past_end_token(after, 0) :]
         if not (mark and text.startswith(before)):
@@ -163,7 +167,7 @@ class ChatTokenizer:
             """A token's string can also run from one part into the next."""
             if not self._special.search("".join(part or "" for part in turn.parts)):
                 return turn
-            return Turn(turn.role, tuple(part and BREAK.join(part) for part in turn.parts), turn.calls)
+            return replace(turn, parts=tuple(part and BREAK.join(part) for part in turn.parts))
 
         escaped = msgspec.convert(escape(msgspec.to_builtins(conversation)), Conversation)
         return Conversation(tuple(map(whole, escaped.turns)), escaped.tools)
@@ -200,8 +204,25 @@ def _unreserved(conversation: Conversation) -> Conversation:
     return conversation
 
 
+def _flagged(conversation: Conversation, train_on: str) -> Conversation:
+    """With the answers inside its prompt marked as context, unless all text is to be supervised."""
+    if not conversation.prompt or train_on == "all":
+        return conversation
+    prompt, rest = conversation.turns[: conversation.prompt], conversation.turns[conversation.prompt :]
+    return Conversation((*(replace(turn, supervised=False) for turn in prompt), *rest), conversation.tools)
+
+
+def _exceptions(turns: tuple[Turn, ...], train_on: str) -> list[int]:
+    """The turns that are supervised or, under `all`, those that are not."""
+    if train_on == "all":
+        return [at for at, turn in enumerate(turns) if turn.supervised is False]
+    flags = (turn.role == "assistant" if turn.supervised is None else turn.supervised for turn in turns)
+    supervised = [at for at, flag in enumerate(flags) if flag]
+    return supervised[-1:] if train_on == "last" else supervised
+
+
 def _is_blank(turn: Turn) -> bool:
-    return not turn.calls and not any(part is None or part.strip() for part in turn.parts)
+    return not (turn.calls or turn.reasoning) and not any(part is None or part.strip() for part in turn.parts)
 
 
 def _as_function(tool: Any) -> Any:
@@ -220,7 +241,7 @@ def _mark(turn: Turn, trimmed: bool) -> Turn:
     last = parts[-1] or ""
     body = len(last.rstrip()) if trimmed else len(last)
     parts[-1] = last[:body] + CLOSE + last[body:]
-    return Turn(turn.role, tuple(parts))
+    return replace(turn, parts=tuple(parts))
 
 
 def chat_tokenizer(loadable: Loadable) -> ChatTokenizer:

@@ -1,12 +1,12 @@
 """Renders a conversation with the model's chat template, as transformers does.
 
-A template is first tried on probes, which show whether it takes typed parts, images, tool definitions,
-calls and results. What it would ignore is then moved into the text of the turns.
+A template is first tried on probes, which show whether it takes typed parts, images, reasoning, tool
+definitions, calls and results. What it would ignore is then moved into the text of the turns.
 """
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -14,6 +14,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec import structs
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.core.wording import first_line
@@ -69,6 +70,7 @@ class Template:
     definitions: bool  # writes the tools' definitions
     calls: bool  # writes tool calls
     tool_role: bool  # writes tools' results
+    reasoning: str = ""  # the key under which it writes an answer's reasoning
 
     def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
         try:
@@ -81,14 +83,20 @@ class Template:
         turns, tools = list(conversation.turns), conversation.tools
         if tools and not self.definitions:
             text = "\n".join(["<tools>", *map(_to_json, tools), "</tools>"])
-            system = turns.pop(0).parts if turns[0].role == "system" else ()
-            turns, tools = [Turn("system", _with_text(system, text, "\n\n")), *turns], ()
+            system = turns.pop(0) if turns[0].role == "system" else Turn("system", ())
+            turns, tools = [structs.replace(system, parts=_with_text(system.parts, text, "\n\n")), *turns], ()
         for at, turn in enumerate(turns):
+            if turn.reasoning and not self.reasoning:
+                thought = f"<think>\n{turn.reasoning.strip()}\n</think>"
+                first, *rest = turn.parts or (None,)
+                parts = (f"{thought}\n\n{first}", *rest) if first else (thought, *turn.parts)
+                turns[at] = turn = structs.replace(turn, parts=parts, reasoning="")
             if turn.calls and not self.calls:
                 text = "\n".join(map(_call_text, turn.calls))
-                turns[at] = Turn(turn.role, _with_text(turn.parts, text, "\n"))
+                turns[at] = structs.replace(turn, parts=_with_text(turn.parts, text, "\n"), calls=())
             elif turn.role == "tool" and not self.tool_role:
-                turns[at] = Turn("user", ("<tool_response>\n", *turn.parts, "\n</tool_response>"))
+                parts = ("<tool_response>\n", *turn.parts, "\n</tool_response>")
+                turns[at] = Turn("user", parts, supervised=turn.supervised)
         return Conversation(tuple(turns), tools)
 
     def message(self, turn: Turn) -> Message:
@@ -100,9 +108,14 @@ class Template:
         else:
             message["content"] = "".join(OWN_IMAGE if part is None else part for part in turn.parts)
         if turn.calls:
-            calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
-            message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-        return message
+            message["tool_calls"] = list(map(_call_message, turn.calls))
+        optional = {self.reasoning: turn.reasoning, "tool_call_id": turn.call_id, "name": turn.name}
+        return message | {key: value for key, value in optional.items() if value}
+
+
+def _call_message(call: ToolCall) -> Message:
+    message = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return {"id": call.id, **message} if call.id else message
 
 
 def _call_text(call: ToolCall) -> str:
@@ -149,4 +162,7 @@ def compile_template(source: str | None, special_tokens: Mapping[str, str]) -> T
     calls = "call_probe" in tried(probe, ask, call)
     result = tried(probe, ask, call if calls else answer, Turn("tool", ("R-probe",)), answer)
     definitions = "tool_probe" in tried(probe, ask, answer, tools=[{"type": "function", "function": schema}])
-    return Template(jinja, typed, image if typed else OWN_IMAGE, definitions, calls, "R-probe" in result)
+    thinking = Turn("assistant", ("A-probe",), reasoning="T-probe")
+    keys = ("reasoning_content", "thinking", "reasoning")
+    key = next((key for key in keys if "T-probe" in tried(replace(probe, reasoning=key), ask, thinking)), "")
+    return Template(jinja, typed, image if typed else OWN_IMAGE, definitions, calls, "R-probe" in result, key)

@@ -118,6 +118,9 @@ def _read(dataset: Dataset, record: int, image: int, limit: int | None) -> tuple
     conversation = msgspec.json.decode(text, type=Conversation)
     turns = [turn for turn in conversation.turns if turn.role != "system"][:limit]
     plain = all(turn.role == ROLES[at % 2] and not turn.calls for at, turn in enumerate(turns))
+    # Its files supervise every answer, and have no place for reasoning.
+    plain &= not conversation.prompt and not any(turn.reasoning for turn in turns)
+    plain &= all(turn.supervised in (None, turn.role == "assistant") for turn in turns)
     texts = ["".join(part or "" for part in turn.parts) for turn in turns]
     return msgspec.json.decode(original), texts if plain and len(texts) > 1 else []
 

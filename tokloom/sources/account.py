@@ -1,0 +1,56 @@
+"""The main process's account of one source's fields, added up from the FieldLog of each piece."""
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokloom.core.errors import UserError
+from tokloom.core.wording import nearest
+from tokloom.sources.advice import Adviser, is_among
+from tokloom.sources.layout import FileLayout
+from tokloom.sources.stops import check_fields
+from tokloom.sources.unused import FIRST_ONLY, MAX_FIELDS, OTHERS, Seen, Summary
+from tokloom.store.ledger import UnusedField
+
+
+class FieldAccount:
+    """`layout` holds the user's settings for the source."""
+
+    def __init__(self, layout: FileLayout) -> None:
+        self.layout = layout
+        self.seen: dict[str, Seen] = {}
+        self.kept: dict[str, set[str]] = defaultdict(set)  # the types of each `keep` column's values
+        self.adviser = Adviser(self.seen, layout)
+
+    def add(self, summary: Any, first_line: int) -> None:
+        """Add a piece's `FieldLog.summary`. Raises UserError as soon as a field stops the run."""
+        piece, has_news = msgspec.convert(summary, Summary), False
+        for name, types in piece.kept.items():
+            self.kept[name] |= types
+        for name, new in piece.unused.items():
+            if is_among(name, self.layout.ignore):
+                continue
+            name = name if name in self.seen or len(self.seen) < MAX_FIELDS else OTHERS
+            new.line = None if new.line is None else new.line + first_line
+            if old := self.seen.get(name):
+                shown = new if new.is_content and not old.is_content else old
+                new = replace(shown, count=old.count + new.count, traits=old.traits | new.traits - FIRST_ONLY)
+            has_news |= not old or old.traits != new.traits
+            self.seen[name] = new
+        if has_news:
+            check_fields(self.adviser)
+
+    def unused(self, source: str) -> list[UnusedField]:
+        """Once all pieces are in. Those with content come first."""
+        not_kept = self.adviser.not_kept()
+        for name in self.layout.keep:
+            if not self.kept[name]:
+                fix = nearest(name, not_kept) if not_kept else "take it out"
+                raise UserError(f"source.keep: no record of {source} has {name}; {fix}")
+        fields = [
+            UnusedField(name, seen.count, seen.example, seen.where, self.adviser.on(name), seen.is_content)
+            for name, seen in not_kept.items()
+        ]
+        return sorted(fields, key=lambda field: not field.warning)
