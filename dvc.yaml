@@ -96,28 +96,44 @@ stages:
     - tokloom/files/streams.py
     - tokloom/pipeline/sample.py
     - tokloom/runner/boundaries.py
+    - tokloom/runner/workers.py
+    - tokloom/sources/account.py
+    - tokloom/sources/advice.py
     - tokloom/sources/columns.py
     - tokloom/sources/containers.py
     - tokloom/sources/conversations.py
     - tokloom/sources/delimited.py
     - tokloom/sources/detect.py
+    - tokloom/sources/features.py
     - tokloom/sources/fields.py
     - tokloom/sources/folders.py
     - tokloom/sources/formats.py
+    - tokloom/sources/image_fields.py
     - tokloom/sources/image_folder.py
     - tokloom/sources/jsons.py
+    - tokloom/sources/keys.py
     - tokloom/sources/layout.py
     - tokloom/sources/listing.py
     - tokloom/sources/mapping.py
+    - tokloom/sources/markers.py
     - tokloom/sources/origins.py
     - tokloom/sources/outputs.py
     - tokloom/sources/parts.py
+    - tokloom/sources/pictures.py
     - tokloom/sources/piece.py
     - tokloom/sources/plain.py
+    - tokloom/sources/probe.py
     - tokloom/sources/records.py
+    - tokloom/sources/selection.py
     - tokloom/sources/source.py
+    - tokloom/sources/speakers.py
     - tokloom/sources/splits.py
+    - tokloom/sources/stops.py
+    - tokloom/sources/tools.py
+    - tokloom/sources/turns.py
+    - tokloom/sources/unused.py
     - tokloom/store/arrays.py
+    - tokloom/store/kept.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
     - tokloom/store/record.py
@@ -140,7 +156,9 @@ stages:
     - tokloom/core/wording.py
     - tokloom/dataset/meta.py
     - tokloom/dataset/vocabulary.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
+    - tokloom/files/streams.py
     - tokloom/pipeline/tokenise.py
     - tokloom/runner/workers.py
     - tokloom/store/arrays.py
@@ -226,7 +244,9 @@ stages:
     - stages/vbpe.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
+    - tokloom/files/streams.py
     - tokloom/pipeline/vbpe.py
     - tokloom/store/arrays.py
     - tokloom/store/manifest.py
@@ -356,6 +376,7 @@ stages:
     - tokloom/runner/workers.py
     - tokloom/store/arrays.py
     - tokloom/store/checks.py
+    - tokloom/store/kept.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
     - tokloom/store/record.py

@@ -153,6 +153,7 @@ def test_zipped_images_are_named_and_found_once_unpacked(tmp_path, tokloom_):
         ("large.json", b"version https://git-lfs.github.com/spec/v1\noid sha256:aa\n", "git lfs pull"),
         ("a.warc.wet.gz", gzip.compress(b"WARC/1.0\r\nWARC-Type: conversion\r\n\r\nPage.\r\n"), "WARC"),
     ],
+    ids=["lfs", "warc"],
 )
 def test_a_file_that_cannot_be_read_is_not_skipped(tmp_path, tokloom_, name, content, named):
     save(tmp_path / "data", rows({"text": "x"}) | {name: content})
@@ -167,6 +168,7 @@ def test_a_file_that_cannot_be_read_is_not_skipped(tmp_path, tokloom_, name, con
         {"instruction": "Be brief.", "question": "A zyzzyva is what?", "answer": "A weevil."},
         {"problem": "Q?", "solution": "So the zyzzyva wins.", "answer": "42"},
         {"question": "Q?", "choices": {"text": ["zyzzyva", "ant"], "label": ["A", "B"]}, "answer": "A"},
+        {"question": "Q?", "options": {"A": "ant", "B": "zyzzyva"}, "answer": "A"},
         {"question": "Q?", "deep_thought": "Think of a zyzzyva.", "answer": "A"},
         {"messages": ANSWERED, "persona": "You are a zyzzyva."},
         {"messages": [said("system", "Be brief."), *ANSWERED], "system": "You are a zyzzyva."},

@@ -114,14 +114,14 @@ def test_a_column_is_counted_over_all_rows_and_shown_by_its_first_prose(tmp_path
         ({"prompt": "Q", "text": "<s>Q [/INST] A</s>"}, []),
         ({"meta": {"abstract": PROSE}, "备注": "这是一段没有空格的文字"}, ["meta", "备注"]),
         (
-            {"choices": ["red", "blue"], "hint": "red", "mask_image": "b.png"},
+            {"choices": ["red", "blue"], "hint": "red", "image": None, "mask_image": "b.png"},
             ["choices", "hint", "mask_image"],
         ),
     ],
 )
 def test_ids_scores_urls_and_repeats_are_quiet_and_content_is_not(tmp_path, more, warned):
     _, unused = accounted(save(tmp_path, {"a.jsonl": jsonl([{"messages": CHAT, **more}])}))
-    assert set(unused) == set(more)
+    assert set(unused) == set(more) - {"image"}
     assert [name for name, field in unused.items() if field.warning] == warned
 
 

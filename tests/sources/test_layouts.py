@@ -181,7 +181,8 @@ def test_a_call_whose_arguments_have_an_unknown_key_is_rejected(tmp_path):
 
 
 def _asking(*content, **more):
-    return {"messages": [said("user", list(content)), said("assistant", "A")], **more}
+    answer = said("assistant", [{"type": "text", "text": "A"}])
+    return {"messages": [said("user", list(content)), answer], **more}
 
 
 @pytest.mark.parametrize("form", ["PNG", "JPEG", "GIF", "WEBP"])

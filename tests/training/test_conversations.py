@@ -247,7 +247,8 @@ def test_a_template_gets_the_ids_of_calls_and_results(tmp_path, smollm2_words):
     messages = json.loads(json.dumps(CALLING))
     messages[1]["tool_calls"][0]["id"] = messages[2]["tool_call_id"] = "call_7"
     source = template(
-        "{{ m.tool_call_id }}{{ m.content }}{% for c in m.tool_calls %}{{ c.id }} {{ c.function.name }}{% endfor %}"
+        "{{ m.tool_call_id }}{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.id }} {{ c.function.name }}{% endfor %}"
     )
     (example,) = under(tmp_path, source, [{"messages": messages}])
     assert example.input_ids.tolist() == smollm2_words.apply_chat_template(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokloom.sources.fields import NAMES, given_names, plain_name
 from tokloom.sources.layout import FileLayout
-from tokloom.sources.selection import path_name
+from tokloom.sources.selection import path_name, without_indices
 from tokloom.sources.unused import (
     ANSWERS,
     INSIDE,
@@ -69,18 +69,17 @@ class Adviser(NamedTuple):
         return f"if {texts[0]} is the text, {self.layout.advise('fields.text', self.path_to_all(texts[0]))}"
 
     def path_to_all(self, name: str) -> str:
-        """The path to the example and to the like of it in the other items of each list."""
-        return path_name(name, [key for key in self.seen[name].path if isinstance(key, str)])
+        return without_indices(name, self.seen[name].path)
 
     def _using(self, name: str) -> str | None:
         """The setting that brings a column into the tokens. A turn's or a part's key has none."""
-        seen, path, layout, words = self.seen[name], self.path_to_all(name), self.layout, words_of(name)
+        seen, layout, words = self.seen[name], self.layout, words_of(name)
         used = {role: tuple(keys[:1]) for role, keys in seen.used.items()} | given_names(layout.fields)
 
         def joined(role: str, first: bool = False) -> str:
-            names = [path, *used.get(role, ())] if first else [*used.get(role, ()), path]
+            names = [*seen.branches, *used.get(role, ())] if first else [*used.get(role, ()), *seen.branches]
             is_list = len(names) > 1 or any(isinstance(key, int) for key in seen.path)
-            return layout.advise(f"fields.{role}", names if is_list else path)
+            return layout.advise(f"fields.{role}", names if is_list else names[0])
 
         if seen.traits & INSIDE:
             return None

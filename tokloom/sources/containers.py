@@ -54,26 +54,28 @@ def pack_sidecars(contents: dict[str, bytes]) -> BinaryIO:
 
 
 def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
+    """Files that belong to no row go with the last one, under OUTSIDE, so that the run names their kinds."""
+    last, seen, strays = None, set[tuple[bool, bool]](), dict[str, Member]()
+    for sample in _samples(file):
+        if any(halves := _halves(sample.values())):
+            seen.add(halves)
+            yield from [last] if last else []
+            last = _row(sample, layout)
+        else:
+            strays |= {suffix[1:] or "file": group[suffix] for group in sample.values() for suffix in group}
+    if last:
+        yield last | ({OUTSIDE: strays} if strays else {})
+    if seen == {(True, False), (False, True)}:
+        raise Unreadable("holds images and texts, but none under the same name; unpack it first")
+
+
+def _samples(file: BinaryIO) -> Iterator[Sample]:
     """WebDataset: the files whose base names are equal up to the first dot make one row.
 
     But `a.1.jpg` and `a.1.txt` are a row of their own, as they would be in a folder.
     """
     waiting: OrderedDict[str, Sample] = OrderedDict()
-    held, seen, strays = 0, set[tuple[bool, bool]](), dict[str, Member]()
-
-    def oldest() -> Iterator[dict[str, Any]]:
-        nonlocal held, strays
-        _, sample = waiting.popitem(last=False)
-        held -= sum(len(member) + 1024 for members in sample.values() for member in members.values())
-        if any(halves := _halves(sample.values())):
-            seen.add(halves)
-            yield _row(sample, layout) | ({OUTSIDE: strays} if strays else {})
-            strays = {}
-        else:
-            strays |= {
-                suffix[1:] or "file": members[suffix] for members in sample.values() for suffix in members
-            }
-
+    held = 0
     for name, member in _members(file):
         stem, suffix = posixpath.splitext(COMPRESSED.sub("", name))
         middle = "" if stem in waiting else posixpath.basename(stem).partition(".")[2]
@@ -82,7 +84,9 @@ def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
         while waiting and key not in waiting:
             if held <= 2 * MAX_RECORD and len(set(_halves(next(iter(waiting.values())).values()))) > 1:
                 break
-            yield from oldest()
+            _, oldest = waiting.popitem(last=False)
+            held -= sum(len(one) + 1024 for members in oldest.values() for one in members.values())
+            yield oldest
         members = waiting.setdefault(key, {}).setdefault(middle, {})
         if suffix.lower() in members:
             raise Unreadable(f"holds {name} twice; pack it again")
@@ -92,10 +96,7 @@ def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
             waiting[stem] = {"": waiting[key].pop(middle)}
             if not waiting[key]:
                 del waiting[key]
-    while waiting:
-        yield from oldest()
-    if seen == {(True, False), (False, True)}:
-        raise Unreadable("holds images and texts, but none under the same name; unpack it first")
+    yield from waiting.values()
 
 
 def _members(file: BinaryIO) -> Iterator[tuple[str, Member]]:
@@ -146,8 +147,8 @@ def _row(sample: Sample, layout: FileLayout) -> dict[str, Any]:
             return {ERROR: str(error)}
         middle, name = ending.rpartition(".")[0], ending.strip(".") or "file"
         if ending in texts:
-            is_only = len(texts) == 1 and plain_name(middle) not in USUAL
-            name = "text" if is_only or ending == ".txt" else middle if plain_name(middle) in USUAL else name
+            is_role = plain_name(middle) in USUAL and not is_image(f"a.{middle}")  # not KEY.jpg.txt
+            name = middle if is_role else "text" if len(texts) == 1 or ending == ".txt" else name
             columns[ending if name in columns else name] = str(value).strip() if images else value
         elif isinstance(member, bytes) and isinstance(value, dict) and row.keys().isdisjoint(value):
             row |= value

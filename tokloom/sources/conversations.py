@@ -31,10 +31,13 @@ def conversation(
     if not any(turn.parts or turn.calls for turn in turns):
         raise RecordError("empty conversation")
     count = len(turns)
-    turns = _with_reasoning(_with_system(turns, row, used, layout, left), row, used, layout)
+    turns = _with_reasoning(_with_system(turns, row, used, layout, reader), row, used, layout)
     images = reader.slots.images
     if layout.images:
         turns, images = reader.slots.fill(turns, listed)
+        # Where the parts name their own images, the column should only repeat them.
+        if others := [image for image in listed if image not in images]:
+            left.append(Leftover(used.image[0], others, "turn"))
     else:
         turns = [replace(turn, parts=tuple(filter(None, turn.parts))) for turn in turns]
         images = listed or [image for image in images if image is not None]
@@ -88,7 +91,7 @@ def _side(row: dict[str, Any], used: Roles, role: str, layout: FileLayout, reade
 
 
 def _with_system(
-    turns: list[Turn], row: dict[str, Any], used: Roles, layout: FileLayout, left: list[Leftover]
+    turns: list[Turn], row: dict[str, Any], used: Roles, layout: FileLayout, reader: TurnReader
 ) -> list[Turn]:
     """Beside a system turn, the column is used only if `fields.system` asks for it."""
     has_own = turns[0].role == "system"
@@ -98,7 +101,9 @@ def _with_system(
         return turns
     is_message = isinstance(system, dict) and system.keys() & {"parts", "content"}
     message = {**system, "role": "system"} if is_message else {"role": "system", "content": system}
-    opening, *more = TurnReader(layout.ignore, left, literal=True).read([message], used.system[0])
+    literal = TurnReader(layout.ignore, reader.left, literal=True)
+    opening, *more = literal.read([message], used.system[0])
+    reader.tools += literal.tools
     if more or None in opening.parts:
         raise RecordError(f"malformed conversation: {used.system[0]} is not text")
     if not has_own:

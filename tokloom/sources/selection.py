@@ -96,3 +96,8 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def path_name(name: str, path: Iterable[str | int]) -> str:
     return ".".join([name, *map(str, path)])
+
+
+def without_indices(name: str, path: Iterable[str | int]) -> str:
+    """The path to a value and to the like of it in the other items of each list."""
+    return path_name(name, [key for key in path if isinstance(key, str)])

@@ -25,6 +25,10 @@ def read_call(outer: Keys, left: list[Leftover]) -> ToolCall:
     path, function = outer.entry("function")
     keys = Keys(function, path) if isinstance(function := parsed(function), dict) else outer
     name, arguments = keys.take("name"), keys.take("arguments", "args", "parameters", "input")
+    if keys is outer and name is None:  # {"function": NAME, "arguments": ...}
+        name = function
+    elif keys is outer and function is not None:
+        left.append(Leftover(path, function, "answer"))
     if not isinstance(name, str):
         raise RecordError("malformed conversation: a tool call is not an object with a name")
     rest = outer.leftovers("answer") + (keys.leftovers("answer") if keys is not outer else [])

@@ -5,8 +5,9 @@ traits decide whether the field gets a quiet line or a warning, or stops the run
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -15,7 +16,7 @@ from msgspec import Struct
 from tokloom.files.places import is_embedded
 from tokloom.sources.fields import NAMES, plain_name
 from tokloom.sources.layout import MEDIA, MEMBER, is_image, media_of
-from tokloom.sources.selection import Path, leaves
+from tokloom.sources.selection import Path, leaves, without_indices
 from tokloom.sources.speakers import ROLE_KEYS, ROLES, speaker, truth
 from tokloom.store.kept import types_of
 
@@ -76,6 +77,7 @@ class Seen(Struct):
     line: int | None
     used: dict[str, list[str]]  # the keys that played each role in that row
     traits: set[str]  # its contexts, and what its values showed
+    branches: list[str] = []  # the paths, without list indices, to all content in the example's value
 
     @property
     def where(self) -> str:
@@ -132,9 +134,12 @@ class FieldLog:
         seen.traits.add(context)
         for value in filled if len(filled) == 1 else _telling(filled):
             seen.traits.update(_traits(value, context))
-            if not seen.is_content and (content := _content(name, value, texts)):
-                seen.traits.add(content[0])
-                self._set_example(seen, *content[1:], values.index(value), used)
+            if not seen.is_content and (contents := list(islice(_contents(name, value, texts), 100))):
+                kind, path, leaf = contents[0]
+                seen.traits.add(kind)
+                self._set_example(seen, path, leaf, values.index(value), used)
+                branches = (without_indices(name, path) for other, path, _ in contents if other == kind)
+                seen.branches = list(dict.fromkeys(map(_storable, branches)))
 
     def _set_example(self, seen: Seen, path: Path, leaf: Any, row: int, used: Used) -> None:
         text = leaf.get("path") or leaf.get(MEDIA) or "an image" if isinstance(leaf, dict) else leaf
@@ -196,26 +201,25 @@ def _verdict(value: Any) -> str:
     return "text" if isinstance(value, dict | list) else "other"
 
 
-def _content(name: str, value: Any, texts: Sequence[str]) -> tuple[str, Path, Any] | None:
-    """The first prose or image in a value, and its path."""
+def _contents(name: str, value: Any, texts: Sequence[str]) -> Iterator[tuple[str, Path, Any]]:
+    """Each prose or image in a value, and its path."""
     if name in _NEVER_PROSE or (isinstance(value, list) and isinstance(value[0], int | float)):
-        return None
+        return
     for path, leaf in leaves(value):
         key = next((key for key in reversed(path) if isinstance(key, str)), name)
         is_metadata = not METADATA.isdisjoint(words_of(key))
         if isinstance(leaf, dict):
             if MEMBER in leaf and not media_of(leaf) and not is_metadata:
-                return "image", path, leaf
+                yield "image", path, leaf
         elif isinstance(leaf, str):
             if is_embedded(leaf) or (is_image(leaf) and len(leaf) < 300):
                 if not is_metadata and "://" not in leaf and "." not in name:
-                    return "image", path, leaf
+                    yield "image", path, leaf
                 continue
             is_named = {plain_name(name.rpartition(".")[2]), plain_name(key)} & _CONTENT and not is_metadata
-            least = 0 if is_named else METADATA_WORDS if is_metadata else PROSE_WORDS
+            least = 0 if is_named and key != "label" else METADATA_WORDS if is_metadata else PROSE_WORDS
             if len(_WORD.findall(leaf[:400])) >= least and leaf.strip() and not _repeats(leaf.strip(), texts):
-                return "prose", path, leaf
-    return None
+                yield "prose", path, leaf
 
 
 def _repeats(value: str, texts: Sequence[str]) -> bool:
