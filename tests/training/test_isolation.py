@@ -49,7 +49,7 @@ def test_on_smolvlm(tmp_path):
     ]
     examples = built(tmp_path, rows, tokenise__tokenizer=SMOLVLM, pack__max_len=172, **ONE_TILE)
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM).image_processor
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil").image_processor
     tower, seen = model.model.vision_model.forward, {}
 
     def once_a_tile(pixel_values, patch_attention_mask, **options):

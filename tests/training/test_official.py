@@ -126,7 +126,7 @@ def collator(out, data):
     ids=["one tile", "own size"],
 )
 def test_smolvlm_examples_equal_its_processors(data, tmp_path, names, budget, options):
-    processor, out = transformers.AutoProcessor.from_pretrained(SMOLVLM), tmp_path / "out"
+    processor, out = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil"), tmp_path / "out"
     collate = collator(out, data)
     for example, turns, photos in cases(data, out, names, 3 if budget else 1, image_max_len=budget):
         text = processor.apply_chat_template(typed(turns), tokenize=False)
@@ -155,7 +155,10 @@ def test_smollm2_examples_equal_its_template(data, tmp_path, smollm2_words):
 
 def test_llava_examples_equal_its_processors(data, tmp_path):
     folder, out = tiny_models.llava(tmp_path / "llava"), tmp_path / "out"
-    processor, collate = transformers.AutoProcessor.from_pretrained(folder), collator(out, data)
+    processor, collate = (
+        transformers.AutoProcessor.from_pretrained(folder, backend="pil"),
+        collator(out, data),
+    )
     names = ["llava/single_image_has_text_only.json", "openai_messages/mllm_demo.json"]
     for example, turns, photos in cases(
         data, out, names, 3, tokenise__tokenizer=folder, encode__model=folder

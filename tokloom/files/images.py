@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokloom.core.errors import RecordError, first_line
-from tokloom.files.streams import LFS_FIX, LFS_POINTER
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -63,8 +62,6 @@ def _opened(data: bytes) -> Iterator["Image"]:
 
     if not data:
         raise RecordError("empty image: the file has no bytes")
-    if data.startswith(LFS_POINTER):
-        raise RecordError(LFS_FIX)
     limit = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side"
     try:
         with warnings.catch_warnings(action="ignore"):
