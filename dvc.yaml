@@ -156,9 +156,7 @@ stages:
     - tokloom/core/wording.py
     - tokloom/dataset/meta.py
     - tokloom/dataset/vocabulary.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
-    - tokloom/files/streams.py
     - tokloom/pipeline/tokenise.py
     - tokloom/runner/workers.py
     - tokloom/store/arrays.py
@@ -244,9 +242,7 @@ stages:
     - stages/vbpe.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
-    - tokloom/files/streams.py
     - tokloom/pipeline/vbpe.py
     - tokloom/store/arrays.py
     - tokloom/store/manifest.py
