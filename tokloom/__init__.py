@@ -12,6 +12,7 @@ _HOMES = {
     "dataset.batches": ("Batch", "embed"),
     "dataset.examples": ("Dataset", "Example", "Image"),
     "dataset.jina": ("prepare_decoder_inputs",),
+    "dataset.leaks": ("PackingCheck", "check_packing"),
     "packing.rows": ("pack",),
     "packing.stream": ("pack_stream",),
     "text.processor": ("processor", "processor_gemma3_tokenizer", "processor_gpt2_tokenizer"),
@@ -22,8 +23,10 @@ __all__ = [
     "Dataset",
     "Example",
     "Image",
+    "PackingCheck",
     "UserError",
     "VisualBPE",
+    "check_packing",
     "embed",
     "load",
     "loader",
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
     from tokloom.dataset.batches import Batch, embed
     from tokloom.dataset.examples import Dataset, Example, Image
     from tokloom.dataset.jina import prepare_decoder_inputs
+    from tokloom.dataset.leaks import PackingCheck, check_packing
     from tokloom.packing.rows import pack
     from tokloom.packing.stream import pack_stream
     from tokloom.text.processor import processor, processor_gemma3_tokenizer, processor_gpt2_tokenizer

@@ -33,6 +33,7 @@ amount = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
 def add_settings(parser: argparse.ArgumentParser, *, config: bool = True) -> None:
     add = parser.add_argument
     add("--preset", default="captions", choices=list(PRESETS), help="a whole set of parameters")
+    add("--model", metavar="NAME", help="a hub name or folder: its tokenizer, template and image processor")
     if config:
         add("--config", type=Path, metavar="FILE", help="YAML or JSON with the keys of params.yaml")
     add("-S", "--set-param", action="append", dest="changes", metavar="KEY=VALUE", help="set one parameter")
@@ -44,7 +45,8 @@ def layers_from(arguments: argparse.Namespace, *changes: str) -> list[dict[str, 
     from tokloom.core.config import parse_change, read_config
 
     config = [read_config(arguments.config)] if getattr(arguments, "config", None) else []
-    return [*config, *map(parse_change, [*arguments.changes, *changes])]
+    model = [{"model": arguments.model}] if arguments.model else []
+    return [*config, *map(parse_change, [*arguments.changes, *changes]), *model]
 
 
 def settings_from(arguments: argparse.Namespace, *changes: str) -> Settings:

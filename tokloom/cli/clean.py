@@ -14,7 +14,11 @@ def add_commands(commands: Commands) -> None:
     add = parser.add_argument
     folder = "a work cache, or the OUT of `tokloom tokenise` (default: this project's)"
     add("folder", nargs="?", metavar="DIR", help=folder)
-    add("--tokenizers", action="store_true", help="also forget the tokenizers fetched from the hub")
+    add(
+        "--tokenizers",
+        action="store_true",
+        help="also forget the tokenizers and processors that were resolved",
+    )
     parser.set_defaults(run=run)
 
 
@@ -30,10 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
     if freed is None:
         raise UserError(f"{folder}: a run is using it; wait until that has ended")
     if arguments.tokenizers:
+        from tokloom.model.verdict import forget_verdicts
         from tokloom.runner.fingerprints import forget_digests
         from tokloom.text.resolve import forget_tokenizers
 
         forget_tokenizers()
+        forget_verdicts()
         forget_digests()
     say(f"removed {freed / 1e6:,.1f} MB from {folder}")
 

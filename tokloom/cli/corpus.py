@@ -61,7 +61,8 @@ def add_commands(commands: Commands) -> None:
 def _add_input(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", metavar="IN", help="a file, folder or glob of .json, .jsonl, .txt, Parquet or Arrow")
-    add("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or tiktoken:NAME")
+    meaning = "a hub name, a folder or tiktoken:NAME"
+    add("--tokenizer", "--model", default="openai-community/gpt2", help=meaning)
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
     meaning = "a name or a path such as a.b; given again, the fields are joined (default: found)"
     add("--text-field", action="append", metavar="NAME", help=meaning)

@@ -26,9 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.upgrade:
         from tokloom.project.upgrade import upgrade
 
-        if arguments.changes or arguments.data or arguments.preset != "captions":
+        if arguments.changes or arguments.data or arguments.model or arguments.preset != "captions":
             raise UserError(
-                "--upgrade changes no value, so it takes no -S, --data or --preset; edit params.yaml"
+                "--upgrade changes no value, so it takes no -S, --data, --model or --preset; edit params.yaml"
             )
         say("\n".join(upgrade(folder)))
         return

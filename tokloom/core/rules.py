@@ -51,7 +51,7 @@ def _check_conflicts(settings: Settings) -> None:
         raise UserError(
             "sample.val_share and sample.test_share leave nothing to train on; keep their sum below 1"
         )
-    if encode.encoder in ("pixels", "features") and not encode.model:
+    if encode.encoder in ("pixels", "features") and not (encode.model or settings.model):
         raise UserError(f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches")
     if encode.lazy and encode.encoder in ("features", "codes"):
         raise UserError(f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false")

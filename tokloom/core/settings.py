@@ -18,6 +18,7 @@ Weight = Annotated[float, Meta(ge=0, le=1e9)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1)]
 Names = Name | Annotated[tuple[Name, ...], Meta(min_length=1)]
+Assignment = Annotated[str, Meta(pattern=r"^\s*[A-Za-z_]\w*\s*=")]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 
 Documents = Literal["auto", "file", "line", "paragraph", "separator"]
@@ -27,6 +28,7 @@ Overflow = Literal["drop", "split"]
 ExportFormat = Literal["parquet", "arrow", "bin", "llmc", "megatron", "being_vl"]
 Compression = Literal["none", "gzip", "snappy", "zstd"]
 
+IMAGE_PROMPT = "Describe the image."  # Jina Embeddings v4's
 DEMO = "data/demo"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -84,6 +86,8 @@ class TokeniseSettings(Section, frozen=True):
     chat_template: Annotated[Name | None, About("a file in models/; null is the model's own")] = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
     trust_remote_code: Annotated[bool, About("run a tokenizer's code, or your module:function")] = False
+    template_kwargs: Annotated[tuple[Assignment, ...], About("such as enable_thinking=false")] = ()
+    special_tokens: Annotated[tuple[Name, ...], About("added if missing, and matched in your text")] = ()
 
 
 class EncodeSettings(Section, frozen=True):
@@ -103,7 +107,9 @@ class VbpeSettings(Section, frozen=True):
 
 
 class PackSettings(Section, frozen=True):
-    strategy: Strategy = "best"
+    strategy: Annotated[Literal["auto"] | Strategy, About("auto is best, or pad if examples would leak")] = (
+        "auto"
+    )
     max_len: Annotated[Positive, About("tokens in a row")] = 2048
     max_images: Annotated[Positive | None, About("images in a row")] = None
     overflow: Annotated[Overflow, About("for an example longer than a row")] = "drop"
@@ -114,6 +120,7 @@ class PackSettings(Section, frozen=True):
     separator: Name | None = None
     vocab_pad: Annotated[Natural | None, About("the first code's id; null follows the tokenizer")] = None
     vocab_end: Annotated[Natural | None, About("the first merge's id; null follows the codes")] = None
+    image_prompt: Annotated[str, About("after a caption's image, with Qwen's patches")] = IMAGE_PROMPT
 
 
 class ExportSettings(Section, frozen=True):
@@ -157,6 +164,10 @@ class Settings(Section, frozen=True):
     pack: Annotated[PackSettings, About(stages="pack")] = PackSettings()
     export: Annotated[ExportSettings, About(stages="export")] = ExportSettings()
     runtime: Annotated[RuntimeSettings, About("these never change a result")] = RuntimeSettings()
+    model: Annotated[
+        Name | None,
+        About("a hub name or folder; wins over tokenise.tokenizer and encode.model", "tokenise encode"),
+    ] = None
 
     @property
     def sources(self) -> list[SourceSettings]:

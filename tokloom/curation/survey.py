@@ -113,7 +113,11 @@ def _records_shard(records: pa.Table, hashes: Array) -> Output:
     # `tokenise` keys its work on this, so that a changed image tokenises nothing.
     text = hashlib.sha256(hashes.tobytes()).hexdigest()
     kinds = np.bincount(numbers(records["kind"]), minlength=len(Kind)).tolist()
-    return Output(len(records), {RECORDS: records}, {"text": text, "kinds": kinds})
+    summary: dict[str, object] = {"text": text, "kinds": kinds}
+    if kinds[Kind.CONVERSATION]:
+        listed = zip(records["kind"].to_pylist(), records["images"].to_pylist(), strict=True)
+        summary["pictured"] = any(images for kind, images in listed if kind == Kind.CONVERSATION)
+    return Output(len(records), {RECORDS: records}, summary)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.dataset.rows import Row
 from tokloom.store.arrays import Array, offsets_of, ranges
+from tokloom.store.store import Store
 from tokloom.vision.encoding import Encoding, Patches
 from tokloom.vision.reading import model_inputs
 
@@ -45,6 +46,7 @@ class Collator:
     isolation: Isolation
     mrope: bool
     mask_dtype: Any
+    encoded: Store[Any] | None = None  # the image store, if it holds a model's own processor
 
     @classmethod
     def of(
@@ -60,7 +62,13 @@ class Collator:
         width = None if trim or strategy == "pad" else dataset.settings.max_len
         packed = strategy not in ("pad", "fixed")
         pad_id, image_token = dataset.vocabulary.pad_id, dataset.vocabulary.image_token
-        return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, dtype)
+        if (processed := dataset.layout.processed) and (mrope or isolation in ("mask", "flash")):
+            raise UserError(
+                f"{processed.name}'s model makes its own masks and positions for images; "
+                'leave out mrope, and use isolation="positions"'
+            )
+        encoded = dataset.stores.encoded if processed else None
+        return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, dtype, encoded)
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
@@ -84,7 +92,9 @@ class Collator:
             images.append([image.moved(shift) for image in row.images])
 
         arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
-        if self.encoding:
+        if self.encoded is not None and not self.packed:
+            del arrays["position_ids"]  # which would replace the model's own, for images too
+        if self.encoding and self.encoded is None:
             entries = [[(image.values, image.grid) for image in row.images] for row in rows]
             arrays |= model_inputs(self.encoding, entries)
         if self.mrope:
@@ -94,6 +104,10 @@ class Collator:
             arrays["attention_mask"] = real.astype(np.int64)
         # With a cache, transformers does not look for restarting positions.
         batch = Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, use_cache=False)
+        if self.encoded is not None:
+            from tokloom.dataset.processed import processor_inputs
+
+            batch.update(processor_inputs(self.encoded, rows, shape[1], self.padding_side == "left"))
         if self.isolation == "mask":
             batch["attention_mask"] = self._mask(stretch)
         if self.isolation == "flash":

@@ -63,7 +63,7 @@ class Image:
 
     @property
     def values(self) -> Array:
-        """Flat, as stored: uint8 pixels, float features or uint16 codes."""
+        """Flat, as stored: uint8 pixels, float features, uint16 codes, or its file for a processor."""
         if not self.encoding.lazy:
             return self.stores.encoded.entry(self.entry, "values")
         return reading.remake(self.encoding, self.source_bytes())
@@ -135,7 +135,7 @@ class Dataset(Sequence[Example]):
     ) -> None:
         self.stores, self.pack, self.split = stores, pack, split
         self.settings, self.vocabulary = pack.meta.settings, pack.meta.vocabulary
-        self.layout = ExampleLayout(stores, self.vocabulary, self.settings.append_eos)
+        self.layout = ExampleLayout(stores, self.vocabulary, self.settings)
         self._wanted = "usable" if unpacked else "fits"
 
     @classmethod
@@ -217,7 +217,8 @@ class Dataset(Sequence[Example]):
         is_chat = kind == Kind.CONVERSATION
         slots = stores.tokens.entry(record, "slots").tolist() if is_chat else [head] * len(entries)
 
-        inserts = [(slot, layout.block(entry), entry) for slot, entry in zip(slots, entries, strict=True)]
+        blocks = [layout.block(entry, len(entries) > 1) for entry in entries]
+        inserts = list(zip(slots, blocks, entries, strict=True))
         if kind == Kind.CAPTION and entries:
             inserts = [(head, layout.frame[0], None), *inserts, (head, layout.frame[1], None)]
         images, shift = [], 0
@@ -254,7 +255,7 @@ class Dataset(Sequence[Example]):
         """
         from transformers import PreTrainedTokenizerFast
 
-        from tokloom.text.template import PLAIN_TEMPLATE
+        from tokloom.text.rendering import PLAIN_TEMPLATE
 
         used, vocabulary = self.stores.tokenizer, self.vocabulary
         backend = from_definition(self.layout.reference.to_str())
@@ -262,7 +263,7 @@ class Dataset(Sequence[Example]):
         backend.add_tokens([self.visual_name(token) or f"<unused:{token}>" for token in visual])
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
-            chat_template=used.chat_template or PLAIN_TEMPLATE,
+            chat_template=used.templates if used.tool_template else used.chat_template or PLAIN_TEMPLATE,
             **{"pad_token": backend.id_to_token(vocabulary.pad_id), **used.special_tokens},
         )
 

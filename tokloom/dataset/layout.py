@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokloom.core.settings import PackSettings
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import MARKERS, Vocabulary
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.record import Kind
 from tokloom.store.tables import numbers
+from tokloom.vision.processed import BLOCKS, block_lengths, from_runs
 from tokloom.vision.reading import placeholder
 
-# Round the images of a caption pair, these make the row that Jina Embeddings v4 gives its decoder.
-JINA_FRAME = ("<|im_start|>user\n", "Describe the image.<|im_end|>\n")
+# Round a caption's images and pack.image_prompt, these make the row of Jina Embeddings v4's decoder.
+JINA_FRAME = ("<|im_start|>user\n", "<|im_end|>\n")
 # Loading a tokenizer takes longer than a small stage, and the stages of one run all need the same.
 _latest: dict[object, Any] = {}
 
@@ -37,16 +39,20 @@ class Sizes(NamedTuple):
 
 
 class ExampleLayout:
-    def __init__(self, stores: Stores, vocabulary: Vocabulary, append_eos: bool, fresh: Any = None) -> None:
+    def __init__(
+        self, stores: Stores, vocabulary: Vocabulary, settings: PackSettings, fresh: Any = None
+    ) -> None:
         """`fresh` is a `stores.new_reference()` that the caller has no more use for."""
         self._fresh = fresh
         self.stores, self.vocabulary = stores, vocabulary
-        self.append_eos = append_eos and not stores.tokenizer.adds_own_eos
+        self.append_eos = settings.append_eos and not stores.tokenizer.adds_own_eos
+        self._image_prompt = settings.image_prompt
+        self.processed = stores.encoding.processed if stores.encoding else None
         self._placeholders: dict[tuple[int, ...], Array] = {}
 
     @classmethod
-    def open(cls, vocabulary: Vocabulary, append_eos: bool, folder: str) -> "ExampleLayout":
-        return cls(Stores.open(folder), vocabulary, append_eos)
+    def open(cls, vocabulary: Vocabulary, settings: PackSettings, folder: str) -> "ExampleLayout":
+        return cls(Stores.open(folder), vocabulary, settings)
 
     @cached_property
     def reference(self) -> Any:
@@ -71,7 +77,12 @@ class ExampleLayout:
     def frame(self) -> tuple[Array, Array]:
         """The ids before and after the images of a caption pair."""
         if self.stores.encoding and self.stores.encoding.layout == "qwen":
-            return self._ids(JINA_FRAME[0]), self._ids(JINA_FRAME[1])
+            self.reference.encode_special_tokens = True  # the user's text stays text
+            prompt = self._ids(self._image_prompt)
+            self.reference.encode_special_tokens = False
+            return self._ids(JINA_FRAME[0]), np.concatenate([prompt, self._ids(JINA_FRAME[1])])
+        if self.processed:
+            return self._ids(self.processed.around[0]), self._ids(self.processed.around[1])
         return np.empty(0, np.int64), np.empty(0, np.int64)
 
     def ends_with_eos(self, kind: Any, cut: Any) -> Any:
@@ -84,9 +95,11 @@ class ExampleLayout:
         first_code, first_merge = vocabulary.vocab_pad or 0, vocabulary.vocab_end or 0
         return ids + np.where(ids < vocabulary.codes, first_code, first_merge - vocabulary.codes)
 
-    def block(self, entry: int) -> Array:
+    def block(self, entry: int, among_others: bool = False) -> Array:
         """int64: the ids that take the place of an image's slot, markers included."""
         stores, vocabulary = self.stores, self.vocabulary
+        if self.processed:
+            return from_runs(stores.encoded.entry(entry, BLOCKS[among_others]))
         if vocabulary.codes:
             store, name = (stores.merged, "tokens") if stores.merges else (stores.encoded, "values")
             ids = self.visual_ids(store.entry(entry, name))
@@ -118,6 +131,14 @@ class ExampleLayout:
         return blocks
 
     @cached_property
+    def _processed_lengths(self) -> Array:
+        """int64 (2, distinct images): alone, and among others."""
+        encoded, shards = self.stores.encoded, range(len(self.stores.encoded.shards))
+        return np.stack(
+            [np.concatenate([block_lengths(encoded.ragged(at, name)) for at in shards]) for name in BLOCKS]
+        )
+
+    @cached_property
     def _failed_images(self) -> dict[int, str]:
         return self.stores.encoded.failures()
 
@@ -147,7 +168,10 @@ class ExampleLayout:
         counts = slot.lengths
         images = Ragged(entries.values[ranges(entries.offsets[:-1], counts)], slot.offsets)
 
-        blocks = self._block_lengths[images.values]
+        if self.processed:
+            blocks = self._processed_lengths[np.repeat(counts > 1, counts).astype(int), images.values]
+        else:
+            blocks = self._block_lengths[images.values]
         before = offsets_of(blocks)
         framed = (kind == Kind.CAPTION) & (counts > 0)
         lead, trail = map(len, self.frame)

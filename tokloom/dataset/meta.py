@@ -5,6 +5,7 @@ from msgspec import Struct
 from tokloom.core.settings import PackSettings
 from tokloom.dataset.vocabulary import Vocabulary
 from tokloom.store.ledger import Reason
+from tokloom.text.findings import Tally
 from tokloom.text.tokenizer import Tokenizer
 
 
@@ -16,6 +17,7 @@ class TokeniseMeta(Struct, frozen=True):
     train_on: str
     versions: dict[str, str]
     inputs: dict[str, str]
+    findings: list[Tally] = []  # what the chat template dropped, and what tokloom wrote itself
 
 
 class SplitRows(Struct, frozen=True):

@@ -73,6 +73,7 @@ def _plan_splits(
         pieces = Ragged(planned.pieces.astype(np.int64, copy=False), planned.offsets)
         lengths = row_lengths(pieces)
         writer.write_shard(len(lengths), pieces.files("pieces"))
+        assert pack.strategy != "auto"
         padded = widths(lengths, pack.strategy, settings.batch_size, pack.max_len)
         splits[split] = SplitRows(len(lengths), int(lengths.sum()), int(padded.sum()))
 

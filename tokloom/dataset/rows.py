@@ -1,8 +1,9 @@
 """The rows that `pack` planned, filled with their examples' tokens."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, overload
 
 import numpy as np
@@ -35,6 +36,14 @@ class Row:
     def lengths(self) -> list[int]:
         return [piece.stop - piece.start for piece in self.pieces]
 
+    def apart(self) -> Iterator["Row"]:
+        """Each piece as a row of its own."""
+        for piece, (start, stop) in zip(
+            self.pieces, pairwise(offsets_of(self.lengths).tolist()), strict=True
+        ):
+            images = [image.moved(-start) for image in self.images if start <= image.start < stop]
+            yield Row(self.input_ids[start:stop], self.labels[start:stop], images, [piece], self.split)
+
 
 class Rows(Sequence[Row]):
     """The rows of a data set's split, or of train, val and test in turn."""
@@ -47,6 +56,9 @@ class Rows(Sequence[Row]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def piece_count(self, index: int) -> int:
+        return len(self.dataset.pack.entry(self._entries[index], "pieces"))
 
     def longest(self) -> int:
         plans = (self.dataset.pack.ragged(shard, "pieces") for shard in self._shards)

@@ -48,6 +48,9 @@ def build_vocabulary(
     if encoding is None:
         return Vocabulary(tokenizer.vocab_size, *text)
 
+    if encoding.processed:
+        return Vocabulary(tokenizer.vocab_size, *text, image_token=encoding.processed.image_token)
+
     appended: dict[str, int] = {}
 
     def id_of(token: str) -> int:

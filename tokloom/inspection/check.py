@@ -23,7 +23,7 @@ PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 def check(run: Run) -> str:
     """`run` should allow any share of bad records and cut no text."""
     sample(run, warn=False)
-    tokenise(run)
+    tokenise(run, warn=False)
     meta, tokens = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "tokenise", TokeniseMeta)
     records, counts, images, lines = Store(run.out / "sample/records"), meta.records, meta.images, []
     for source in meta.sources:
@@ -43,6 +43,7 @@ def check(run: Run) -> str:
         shard, at = records.locate(first := min(failed))
         origin = origin_at(records.read(shard, "origins.arrow"), at)
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
+    problems += [tally.line for tally in tokens.meta.findings]
     if images.in_two_splits:
         first_image = images.in_two_splits_first[0]
         problems.append(f"{plural(images.in_two_splits, 'image')} in two splits, like {first_image}")
@@ -53,7 +54,7 @@ def check(run: Run) -> str:
     if len(lengths):
         marks = np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")
         spread = dict(zip(PERCENTILES, map(int, marks), strict=True))
-        lines += ["", f"Text tokens in a record, by {run.settings.tokenise.tokenizer}"]
+        lines += ["", f"Text tokens in a record, by {tokens.meta.name}"]
         lines.append("  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
         lines.append(f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole")
     return "\n".join(lines)

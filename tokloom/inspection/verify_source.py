@@ -16,6 +16,7 @@ from tokloom.core.config import build_settings, read_config
 from tokloom.core.errors import RecordError, UserError, first_line
 from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
 from tokloom.dataset.examples import Dataset, Example, Image
+from tokloom.dataset.processed import sample_of
 from tokloom.dataset.stores import Stores
 from tokloom.files import storage
 from tokloom.files.images import open_image
@@ -26,11 +27,16 @@ from tokloom.sources.origins import Numbering, ending_of
 from tokloom.sources.source import Source, open_source, pieces, read
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Conversation, Kind, Origin
-from tokloom.text.official import Keys, auto_tokenizer, describe
+from tokloom.text.chat import ChatTokenizer
+from tokloom.text.official import Keys, add_tokens, auto_tokenizer, describe
+from tokloom.text.rendering import TEMPLATE_DATE
 from tokloom.text.resolve import import_function, resolve
-from tokloom.text.template import OWN_IMAGE, PLAIN_TEMPLATE, TEMPLATE_DATE, compile_template
-from tokloom.text.tokenizer import DEFINITION, Tokenizer
+from tokloom.text.template import OWN_IMAGE
+from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer
+from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.official import official_inputs
+from tokloom.vision.own_processor import OwnProcessor
+from tokloom.vision.processed import Processed
 from tokloom.vision.reading import model_inputs
 
 TRUST = "--trust-remote-code"
@@ -79,6 +85,8 @@ class _Official:
             needs_trust = "trust_remote_code" in str(error)
             fix = f"allow its code with {TRUST}" if needs_trust else "is it still there?"
             raise UserError(f"cannot load the tokenizer {name} ({first_line(error)}); {fix}") from error
+        if used.matched_tokens:
+            add_tokens(self.tokenizer, used.matched_tokens)
         added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
         self.special = {token.content for token in added if token.special} | {*used.special_tokens.values()}
 
@@ -93,28 +101,25 @@ class _Official:
         cut = {"truncation": max_len is not None, "max_length": max_len}
         return list(self.tokenizer.encode(text, **options, **cut, verbose=False))
 
-    def conversations(self, conversation: Conversation, source: str | None) -> Iterator[list[int]]:
+    def conversations(self, conversation: Conversation, chat: ChatTokenizer) -> Iterator[list[int]]:
         """The ids without the images: of all turns, and then of those up to each earlier answer."""
-        template = compile_template(source, self.used.special_tokens)
-        conversation = template.adapt(conversation)
-        messages = [template.message(turn) for turn in conversation.turns]
-        tools = list(conversation.tools)
-        for at, tool in enumerate(tools):
-            if isinstance(tool, dict) and "function" not in tool:
-                tools[at] = {"type": "function", "function": tool}
+        prepared, (before, after) = chat.prepare(conversation, []), self.used.around_image
+        template, turns = prepared.template, prepared.turns
         self.tokenizer.add_tokens([OWN_IMAGE], special_tokens=True)
         slot, head = self.tokenizer.convert_tokens_to_ids(OWN_IMAGE), list(self.used.head)
-        for end in range(len(messages), 0, -1):
-            if end == len(messages) or messages[end - 1]["role"] == "assistant":
+        for end in range(len(turns), 0, -1):
+            if end == len(turns) or turns[end - 1].role == "assistant":
                 text = self.tokenizer.apply_chat_template(
-                    messages[:end],
-                    tools or None,
-                    chat_template=source or PLAIN_TEMPLATE,
+                    list(map(dict, template.messages(turns[:end]))),
+                    prepared.tools,
+                    chat_template=template.renderer.source,
                     tokenize=False,
                     strftime_now=TEMPLATE_DATE.strftime,
-                    **self.used.special_tokens,
-                ).replace(template.image, OWN_IMAGE)
-                ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+                    **self.used.template_variables,
+                )
+                text = text.replace(template.image, OWN_IMAGE).replace(OWN_IMAGE, before + OWN_IMAGE + after)
+                _, stop = chat.rendered(prepared._replace(turns=turns[:end]))
+                ids = self.tokenizer.encode(text + stop, add_special_tokens=False, verbose=False)
                 lacks_head = self.used.template_takes_head and ids[: len(head)] != head
                 yield [token for token in (head if lacks_head else []) + ids if token != slot]
 
@@ -145,12 +150,12 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
         dataset, settings = Dataset(stores, dataset.pack, None, unpacked=True), _settings(Path(folder))
         sources = _pipeline_sources(stores, settings)
     official = _Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
-    model = settings.encode.model and _in_project(Path(folder), settings.encode.model)
+    model = settings.model or settings.encode.model
+    model = model and _in_project(Path(folder), model)
     examples = [dataset[number] for number in sampling.draw(len(dataset))]
-    template, seen = stores.tokenizer.chat_template, set()
-    from_model = not settings.tokenise.chat_template and stores.tokenizer.backend != "tiktoken"
-    if from_model and any(example.kind == Kind.CONVERSATION for example in examples):
-        template = describe(official.name, sampling.trust, Keys(trust=TRUST)).tokenizer.chat_template
+    has_chats, seen = any(example.kind == Kind.CONVERSATION for example in examples), set()
+    chat = _chat_tokenizer(stores, settings, official) if has_chats else None
+    processor = _own_processor(str(model), dataset.layout.processed) if dataset.layout.processed else None
 
     for source in sources:
         wanted = {one.origin: one for one in examples if is_corpus or one.origin.source == source.name}
@@ -165,12 +170,34 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
             if not is_corpus and now != [stores.field(example.record, name) for name in ("text", "images")]:
                 outcome.faults.append(f"{origin}: changed since it was sampled")
                 continue
-            _compare_text(example, row["text"], official, template, outcome)
+            _compare_text(example, row["text"], official, chat, outcome)
+            if processor:
+                _compare_processed(example, processor, outcome)
+                continue
             for image, content in zip(example.images, contents, strict=False):
                 if image.entry not in seen:
                     seen.add(image.entry)
                     _compare_image(image, content, model, outcome)
     return outcome
+
+
+def _chat_tokenizer(stores: Stores, settings: Settings, official: _Official) -> ChatTokenizer:
+    """With the templates that the model has now, unless the user gave one."""
+    used = stores.tokenizer
+    if not settings.tokenise.chat_template and used.backend != "tiktoken":
+        now = describe(official.name, official.trust, Keys(trust=TRUST)).tokenizer
+        used = replace(used, chat_template=now.chat_template, tool_template=now.tool_template)
+    return ChatTokenizer(Loadable(used, f"{stores.tokens.folder}/tokenizer"))
+
+
+def _own_processor(model: str, processed: Processed) -> OwnProcessor:
+    checkpoint = Checkpoint.of(model)
+    try:
+        return OwnProcessor(checkpoint.source, processed.markup, checkpoint.revision)
+    except Exception as error:  # the hub, transformers and each processor have kinds of their own
+        raise UserError(
+            f"cannot load the processor of {model} ({first_line(error)}); is it still there?"
+        ) from error
 
 
 def _corpus_source(out: str, data: str | None) -> Source:
@@ -219,12 +246,12 @@ def _in_project(folder: Path, name: str) -> str:
 
 
 def _compare_text(
-    example: Example, text: str, official: _Official, template: str | None, outcome: Outcome
+    example: Example, text: str, official: _Official, chat: ChatTokenizer | None, outcome: Outcome
 ) -> None:
     tokens, ids = example.layout.stores.tokens, example.text_ids.tolist()
-    if example.kind == Kind.CONVERSATION:
+    if chat and example.kind == Kind.CONVERSATION:
         conversation = msgspec.json.decode(text, type=Conversation)
-        whole = next(versions := official.conversations(conversation, template))
+        whole = next(versions := official.conversations(conversation, chat))
         equal = len(whole) == len(ids) + example.cut and (whole[: len(ids)] == ids or ids in versions)
     else:
         text = text and tokens.meta.prefix + text
@@ -245,3 +272,16 @@ def _compare_image(image: Image, content: bytes, model: str | None, outcome: Out
     path = encoded.path(encoded.locate(image.entry)[0], "grid.npy" if image.encoding.lazy else "values.npy")
     equal = all(np.array_equal(array, wanted[name]) for name, array in made.items())
     outcome.note(equal, "images", f"{path}: not the official pixels of {image.place[:200]}")
+
+
+def _compare_processed(example: Example, processor: OwnProcessor, outcome: Outcome) -> None:
+    """Only the images' ids are stored, since the processor makes the tensors while loading."""
+    if not example.images:
+        return
+    try:
+        processor.inputs(
+            [sample_of(example.input_ids, example.images)], example.layout.vocabulary.image_token or 0
+        )
+        outcome.counts["images equal"] += len(example.images)
+    except RecordError as error:
+        outcome.faults.append(f"{example.layout.stores.encoded.folder}: for {example.origin}, {error}")

@@ -20,6 +20,7 @@ from tokloom.store.manifest import MANIFEST, to_json
 from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.store import Store
 from tokloom.vision.geometry import grid_of, shape_of, tokens_of
+from tokloom.vision.processed import BLOCKS
 
 
 def check_stores(dataset: Dataset, workers: Workers) -> Faults:
@@ -88,6 +89,13 @@ def _check_images(dataset: Dataset, shard: int) -> Faults:
     """An image's size and the budget decide its grid, and the grid how much is stored."""
     encoded, encoding = dataset.stores.encoded, dataset.stores.encoding
     assert encoding
+    if encoding.processed:
+        for name in BLOCKS:
+            path = encoded.path(shard, f"{name}.npy")
+            yield from check_ids(path, encoded.read(shard, f"{name}.npy")[:, 0], dataset.vocabulary.size)
+        tokens, path = encoded.read(shard, "tokens.npy"), encoded.path(shard, "tokens.npy")
+        yield from check_budget(path, tokens, "positions", "image_max_len", encoding.processed.budget)
+        return
     failed, grids = encoded.failures(range(shard, shard + 1)), []
     # A shard of large pixels was cut up, so the two stores' shards need not be the same.
     for entry in range(encoded.starts[shard], encoded.starts[shard + 1]):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ import pyarrow as pa
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import plural
 from tokloom.files.columnar import reader_memory
+from tokloom.model.choice import choose
+from tokloom.model.naming import has_own_images, has_pictured_conversations, named_tokenizer
+from tokloom.model.pairing import check_pairing
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.tasks import Task
@@ -21,23 +25,38 @@ from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import CODEBOOK, Encoding
 from tokloom.vision.geometry import shape_of
 from tokloom.vision.meta import EncodeMeta
+from tokloom.vision.processed import FOLDER
 from tokloom.vision.reading import positions
 from tokloom.vision.sampling import image_tables, training_order
 from tokloom.vision.shards import encode_shard, fit_codebook, grids_of
 
 SHARD_PIXELS = 32 * 2**20  # bytes
+PROCESSOR_MEMORY = 2**30  # of transformers, torch and a tokenizer in each worker
+PROCESSOR_IMAGES = 64  # in a shard, which may hold their files
+PROCESSOR_LIBRARIES = ("pillow", "transformers")
 
 
 def encode(run: Run) -> str:
     """Write the image store, with one entry for each image of `sample/images`. Returns a summary."""
     images, settings = run.store("sample/images"), run.settings
-    inputs = {"sample/images": images.digest}
     if not len(images):
         with run.writer("encode") as writer:
-            writer.meta = EncodeMeta(None, inputs, {})
+            writer.meta = EncodeMeta(None, {"sample/images": images.digest}, {})
         return "encode: no images"
 
-    encoder = Encoder.of(settings.encode, settings.image_max_len, settings.batch_size)
+    if not has_own_images(settings) and has_pictured_conversations(run.store("sample/records")):
+        check_pairing(settings, named_tokenizer(settings).tokenizer)
+    encoder, _, processor, note = choose(settings)
+    if processor:
+        _through_processor(run, images, encoder.encoding, processor)
+    else:
+        _by_family(run, images, encoder)
+    summary = _summary(encoder.encoding, run.store("encode"))
+    return "\n  ".join(filter(None, [f"encode: {summary}; {run.runner.take_tally()}", note]))
+
+
+def _by_family(run: Run, images: Store[Any], encoder: Encoder) -> None:
+    settings, inputs = run.settings, {"sample/images": images.digest}
     neural = encoder.checkpoint is not None
     libraries = ("pillow", "torch", "transformers") if neural else ("pillow",)
     reader = 0 if settings.encode.lazy else _reader_memory(run, images)
@@ -52,7 +71,36 @@ def encode(run: Run) -> str:
         versions = {name: version(name) for name in libraries}
         frozen = writer.shards[0].summary.get("frozen_parameters")
         writer.meta = EncodeMeta(encoder.encoding, inputs, versions, frozen)
-    return f"encode: {_summary(encoder.encoding, run.store('encode'))}; {run.runner.take_tally()}"
+
+
+def _through_processor(run: Run, images: Store[Any], encoding: Encoding, folder: Path) -> None:
+    from tokloom.vision.processor_shard import processor_shard
+
+    assert encoding.processed
+    files, place = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}, str(folder)
+    if run.runner.remote:  # whose workers find it in the work cache
+        if run.runner.cache.get(key := encoding.processed.digest[:40]) is None:
+            run.runner.cache.put(key, 0, files, {})
+        place = run.runner.cache.path(key)
+    run.runner.reserve(PROCESSOR_MEMORY)
+    reader = 0 if encoding.lazy else _reader_memory(run, images)
+    tasks = (
+        Task(
+            [encoding, part["hash"].to_pylist()],
+            (str(run.data), part, encoding.processed, place, encoding.lazy),
+        )
+        for table in image_tables(images)
+        for part in (
+            table[start : start + PROCESSOR_IMAGES] for start in range(0, len(table), PROCESSOR_IMAGES)
+        )
+    )
+    with run.writer("encode") as writer, run.runner.reading(reader, in_workers=True):
+        for name, content in files.items():
+            writer.write_file(f"{FOLDER}/{name}", content)
+        for result in run.runner.map(processor_shard, tasks, libraries=PROCESSOR_LIBRARIES):
+            writer.copy_shard(result.shard, result.folder)
+        versions = {name: version(name) for name in PROCESSOR_LIBRARIES}
+        writer.meta = EncodeMeta(encoding, {"sample/images": images.digest}, versions)
 
 
 def _reader_memory(run: Run, images: Store[Any]) -> int:
@@ -99,7 +147,9 @@ def _fitted_codebook(run: Run, encoding: Encoding, images: Store[Any]) -> str:
 def _summary(encoding: Encoding, store: Store[Any]) -> str:
     tokens, grids = store.column("tokens"), store.column("grid")
     parts, valid = [f"{plural(len(store), 'image')} to {encoding.encoder}"], tokens > 0
-    if valid.any():
+    if valid.any() and encoding.processed:
+        parts.append(f"{_span(tokens[valid])} tokens each")
+    elif valid.any():
         largest = int(tokens.argmax())
         shape = shape_of(encoding, grids[largest])
         if encoding.encoder == "features":

@@ -2,12 +2,16 @@
 
 from functools import partial
 
-from tokloom.core.terminal import plural
+from msgspec.structs import replace
+
+from tokloom.core.settings import IMAGE_PROMPT
+from tokloom.core.terminal import log, plural
 from tokloom.dataset.layout import ExampleLayout
 from tokloom.dataset.meta import PackMeta
 from tokloom.dataset.planning import write_plan
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import build_vocabulary
+from tokloom.model.packing import settled
 from tokloom.pipeline.run import Run
 from tokloom.runner.workers import Workers
 from tokloom.store.ledger import listing
@@ -15,19 +19,29 @@ from tokloom.store.record import Kind
 
 
 def pack(run: Run) -> str:
-    settings, stores = run.settings.pack, Stores.open(run.out)
+    stores = Stores.open(run.out)
+    settings, why_unpacked = settled(run.settings.pack, stores.tokenizer, stores.encoding)
+    if settings.image_prompt != IMAGE_PROMPT and not _has_jina_rows(stores):
+        log.warning(
+            "pack.image_prompt has no effect: it is for captions with Qwen's patches, and there are none"
+        )
     reference = stores.new_reference() if stores.encoding else None
     vocabulary = build_vocabulary(stores.tokenizer, reference, stores.encoding, stores.merges, settings)
-    layout = ExampleLayout(stores, vocabulary, settings.append_eos, reference)
+    layout = ExampleLayout(stores, vocabulary, settings, reference)
     has_texts = any(sum(shard.summary["kinds"][: Kind.CONVERSATION]) for shard in stores.records.shards)
     if layout.append_eos and has_texts:
         stores.tokenizer.need_eos("tokenise.eos_token", "set pack.append_eos: false")
 
     inputs = [stores.sample, *stores.by_name().values()]
     with run.writer("pack") as writer, Workers.open(run.runner, run.out, inputs) as workers:
-        shared = workers.share(layout, partial(ExampleLayout.open, vocabulary, settings.append_eos))
-        writer.meta = meta = write_plan(workers, shared, run.settings, writer)
-    return _summary(meta)
+        shared = workers.share(layout, partial(ExampleLayout.open, vocabulary, settings))
+        writer.meta = meta = write_plan(workers, shared, replace(run.settings, pack=settings), writer)
+    return _summary(meta) + (f"\n  not packed: {why_unpacked}" if why_unpacked else "")
+
+
+def _has_jina_rows(stores: Stores) -> bool:
+    has_captions = any(shard.summary["kinds"][Kind.CAPTION] for shard in stores.records.shards)
+    return has_captions and stores.encoding is not None and stores.encoding.layout == "qwen"
 
 
 def _summary(meta: PackMeta) -> str:

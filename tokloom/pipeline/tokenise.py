@@ -1,16 +1,19 @@
 """The tokenise stage: each record's text to ids, with a loss mask and a slot for each image."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, nearest
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log, plural
 from tokloom.dataset.meta import TokeniseMeta
+from tokloom.model.naming import has_pictured_conversations, named_tokenizer
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.memory import LARGE_TEXT, text_memory
@@ -19,15 +22,16 @@ from tokloom.runner.tasks import Task
 from tokloom.runner.workers import Workers
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import origin_at
-from tokloom.store.manifest import shard_file
+from tokloom.store.manifest import Shard, shard_file
 from tokloom.store.record import Kind
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
 from tokloom.text.document_shard import tokenise_document_shard
 from tokloom.text.engines import Disagreement
-from tokloom.text.resolve import resolve
+from tokloom.text.findings import Tally, summed
+from tokloom.text.resolve import template_kwargs
 from tokloom.text.shard import Options, tokenise_shard
-from tokloom.text.tokenizer import DEFINITION, Loadable, saved_files
+from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
 
 T = TypeVar("T")
 
@@ -36,12 +40,15 @@ DEFINITION_MEMORY = 60  # bytes for each of a tokenizer's definition, once both 
 CONVERSATION_MEMORY = 250  # and for each of one conversation, which the reference tokenises whole
 
 
-def tokenise(run: Run) -> str:
+def tokenise(run: Run, *, warn: bool = True) -> str:
+    """Without `warn`, the caller tells the user what the chat template dropped, which is in the manifest."""
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
     records = Store(run.out / "sample/records")
     kinds = np.sum([shard.summary["kinds"] for shard in records.shards], axis=0)
     loadable = checked_tokenizer(run.settings, conversations=bool(kinds[Kind.CONVERSATION]))
     _warn_of_unused(run.settings, kinds)
+    if has_pictured_conversations(records):
+        loadable = _for_images(run.settings, loadable)
     shared = within_reach(run.runner, loadable)
 
     versions = {name: version(name) for name in ("transformers", "tokenizers")}
@@ -65,17 +72,43 @@ def tokenise(run: Run) -> str:
                 writer.copy_shard(result.shard, result.folder)
             writer.meta = TokeniseMeta(
                 loadable.tokenizer,
-                settings.tokenizer,
+                run.settings.model or settings.tokenizer,
                 max_len,
                 settings.prefix,
                 settings.train_on,
                 versions,
                 inputs,
+                _findings(writer.shards, records),
             )
 
     with Workers.open(run.runner, run.out, [records]) as workers:
         fast_or_reference(run.runner, partial(build, workers.inputs))
-    return _summary(run, Store(run.out / "tokenise", TokeniseMeta))
+    store = Store(run.out / "tokenise", TokeniseMeta)
+    for tally in store.meta.findings:
+        if warn and tally.supervised:
+            log.warning(tally.line)
+    return _summary(run, store)
+
+
+def _for_images(settings: Settings, loadable: Loadable) -> Loadable:
+    """Once it is known to go with the image processing, and with the text that this writes round an image."""
+    from tokloom.model.pairing import check_pairing, text_around_image  # only images pay for importing it
+
+    if warning := check_pairing(settings, loadable.tokenizer):
+        log.warning(warning)
+    return loadable._replace(tokenizer=replace(loadable.tokenizer, around_image=text_around_image(settings)))
+
+
+def _findings(shards: list[Shard], records: Store[Any]) -> list[Tally]:
+    totals = summed(
+        replace(tally, record=records.starts[number] + tally.record)
+        for number, shard in enumerate(shards)
+        for tally in msgspec.convert(shard.summary.get("findings", []), list[Tally])
+    )
+    for tally in totals:
+        number, at = records.locate(tally.record)
+        tally.first = str(origin_at(records.read(number, "origins.arrow"), at))
+    return totals
 
 
 def _needs(records: Store[Any], shard: int) -> tuple[int, str]:
@@ -96,11 +129,24 @@ def _needs(records: Store[Any], shard: int) -> tuple[int, str]:
 
 
 def checked_tokenizer(settings: Settings, *, conversations: bool = False) -> Loadable:
-    loadable = resolve(settings.tokenise, conversations=conversations)
+    tokenise, loadable = settings.tokenise, named_tokenizer(settings, conversations=conversations)
+    if tokenise.chat_template or tokenise.template_kwargs:
+        _check_templates(loadable.tokenizer, template_kwargs(tokenise))
     added = len(loadable.tokenizer.head) + len(loadable.tokenizer.tail)
     if settings.text_max_len is not None and settings.text_max_len <= added:
         raise UserError(f"text_max_len: the tokenizer itself adds {added} tokens; allow at least {added + 1}")
     return loadable
+
+
+def _check_templates(tokenizer: Tokenizer, given: Iterable[str]) -> None:
+    from tokloom.text.rendering import Renderer
+
+    sources = (tokenizer.chat_template, tokenizer.tool_template)
+    known = {name for source in sources for name in Renderer(source, {}).variables}
+    for name in given:
+        if name not in known:
+            fix = nearest(name, sorted(known)) if known else "take it out"
+            raise UserError(f"tokenise.template_kwargs: the chat template does not read {name}; {fix}")
 
 
 def _warn_of_unused(settings: Settings, kinds: Array) -> None:
@@ -110,6 +156,7 @@ def _warn_of_unused(settings: Settings, kinds: Array) -> None:
         log.warning("tokenise.prefix has no effect: it is for documents and captions, and there are none")
     predicts_codes = tokenise.train_on == "all" and settings.encode.encoder == "codes"
     given = {"chat_template": tokenise.chat_template, "train_on": tokenise.train_on != "assistant"}
+    given["template_kwargs"] = bool(tokenise.template_kwargs)
     for key in filter(given.get, given) if not conversations else ():
         if not (key == "train_on" and predicts_codes):
             log.warning(f"tokenise.{key} has no effect: it is for conversations, and there are none")
@@ -153,6 +200,10 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     ]
     if truncated:
         lines.append(f"  cut {plural(truncated, 'record')} at text_max_len {store.meta.text_max_len}")
+    tokenizer = store.meta.tokenizer
+    if tokenizer.matched_tokens:
+        lines.append(f"  with tokenise.special_tokens the vocabulary has {tokenizer.vocab_size:,} ids")
+    lines += [f"  {tally.line}" for tally in store.meta.findings if not tally.supervised]
     if failed := store.failures():
         lines.append(f"  could not use {len(failed):,}, which pack lists as dropped")
     return "\n".join(lines)

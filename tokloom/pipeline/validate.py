@@ -13,13 +13,16 @@ from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
 from tokloom.files import storage
+from tokloom.model.choice import choose, fast_encoder
+from tokloom.model.naming import has_own_images, has_pictured_conversations
+from tokloom.model.packing import check_rows
+from tokloom.model.pairing import check_pairing
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
 from tokloom.store.manifest import to_json
 from tokloom.store.store import Store
-from tokloom.text.template import compile_template
-from tokloom.vision.encoders import Encoder
+from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.meta import EncodeMeta
 
@@ -43,14 +46,28 @@ def validate(run: Run) -> str:
     if run.settings.runtime.work_dir and Path(run.runner.cache.folder).is_relative_to(run.data):
         log.warning("runtime.work_dir lies in `data`, so DVC will see new data after each run; move it out")
     _check_listed_keys()
-    stamps = {}
-    for stage, keys in FILE_KEYS.items():
-        paths = {key: _local(key, name) for key in keys if (name := attrgetter(key)(run.settings))}
-        stamps[stage] = {key: storage.tree_digest(path) for key, path in paths.items() if path}
+    stamps = _stamps(run.settings)
     _check_models(run)
     for stage, stamp in stamps.items():
         storage.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
     return "validate: the settings are valid"
+
+
+def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
+    stamps: dict[str, dict[str, object]] = {}
+    overruled = (
+        ("tokenise.tokenizer", "encode.model" if has_own_images(settings) else "") if settings.model else ()
+    )
+    for stage, keys in FILE_KEYS.items():
+        names = {key: attrgetter(key)(settings) for key in keys if key not in overruled}
+        paths = {key: _local(key, name) for key, name in names.items() if name}
+        stamps[stage] = {key: storage.tree_digest(path) for key, path in paths.items() if path}
+    # Both stages read these, and a project that was not upgraded does not list `model` for them.
+    shared: dict[str, object] = {"own_images": True} if has_own_images(settings) else {}
+    if settings.model:
+        path = _local("model", settings.model)
+        shared["model"] = [settings.model, path and storage.tree_digest(path)]
+    return stamps | {stage: stamps[stage] | shared for stage in ("tokenise", "encode")}
 
 
 def _check_listed_keys() -> None:
@@ -70,25 +87,33 @@ def _check_listed_keys() -> None:
 
 
 def _check_models(run: Run) -> None:
-    settings = run.settings
-    tokenizer = checked_tokenizer(settings).tokenizer
-    if settings.tokenise.chat_template:
-        compile_template(tokenizer.chat_template, tokenizer.special_tokens)
-    encoder = Encoder.of(settings.encode, settings.image_max_len, settings.batch_size)
-    if settings.vbpe.merges:
+    """Processors and weights are slow to load, so they are tried only if there are images to lose."""
+    settings, earlier = run.settings, _earlier_encoding(run)
+    tokenizer, encoder = checked_tokenizer(settings).tokenizer, fast_encoder(settings)
+    if settings.vbpe.merges and encoder:
         saved_merges(settings.vbpe, encoder.encoding.codebook_size)
-    if encoder.checkpoint and _would_replace_images(run, encoder.encoding):
+    if earlier is None:
+        return
+    if has_pictured_conversations(run.store("sample/records")):
+        check_pairing(settings, tokenizer)
+    if encoder is None and not Checkpoint.of(settings.model or settings.tokenise.tokenizer).image_config():
+        return  # a text model, for what may now be text
+    encoder = choose(settings).encoder
+    encoding = encoder.encoding
+    if encoding.processed:
+        check_rows(settings.pack, encoding.processed)
+    if encoder.checkpoint and (earlier.model, earlier.dtype) != (encoding.model, encoding.dtype):
         # The workers of a cluster may have a device that this machine lacks.
         (encoder._replace(device="cpu") if run.runner.remote else encoder).tower()
 
 
-def _would_replace_images(run: Run, encoding: Encoding) -> bool:
-    """Weights are slow to load, so they are tried only if they are new and there is a result to lose."""
+def _earlier_encoding(run: Run) -> Encoding | None:
+    """None also without the sample that it was made from."""
     try:
-        earlier = Store(run.out / "encode", EncodeMeta).meta.encoding
+        run.store("sample/records")
+        return Store(run.out / "encode", EncodeMeta).meta.encoding
     except TokloomError:
-        return False
-    return earlier is not None and (earlier.model, earlier.dtype) != (encoding.model, encoding.dtype)
+        return None
 
 
 def _local(key: str, name: str) -> Path | None:

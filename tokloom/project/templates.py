@@ -61,7 +61,8 @@ def parameter_values(settings: Settings) -> dict[str, Any]:
 def params_yaml(settings: Settings) -> str:
     """Every key, since `dvc exp run -S` can set only those that are there."""
     values, lines = parameter_values(settings), []
-    for key in ABOUT:
+    # The model first, and the other keys outside sections before those.
+    for key in sorted(ABOUT, key=lambda key: (key != "model", "." in key or key not in values)):
         section, _, name = key.rpartition(".")
         line = f"  {name}:" if section else f"{name}:"
         if key in values:

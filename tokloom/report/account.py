@@ -42,7 +42,18 @@ def metrics(dataset: Dataset, counted: Statistics) -> dict[str, Any]:
             "padding": packed.padding,
         },
         **({"unused_fields": unused} if unused else {}),
+        **{name: kinds for name, kinds in _findings(dataset).items() if kinds},
     }
+
+
+def _findings(dataset: Dataset) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {"dropped_strings": {}, "own_rendering": {}}
+    for tally in dataset.stores.tokens.meta.findings:
+        figures = {"count": tally.count, "example": tally.example, "first": tally.first}
+        if tally.is_dropped:
+            figures |= {"supervised": tally.supervised, "advice": ": ".join(tally.fix)}
+        groups["dropped_strings" if tally.is_dropped else "own_rendering"][tally.kind] = figures
+    return groups
 
 
 def fates(dataset: Dataset, counted: Statistics) -> list[dict[str, Any]]:
@@ -66,6 +77,8 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
 
     unused = [field for source in sampled.sources for field in source.unused if field.warning]
     advice += [Advice(f"{field.finding}.", "source", field.advice) for field in unused[:SHOWN_FIELDS]]
+    losses = (tally for tally in dataset.stores.tokens.meta.findings if tally.is_dropped)
+    advice += [Advice(f"{tally.finding}.", *tally.fix) for tally in losses]
     cut, truncated = totals["cut"], totals["truncated"]
     if truncated >= TRUNCATED * records.kept or cut >= TRUNCATED * (tokens + cut):
         what = f"text tokens were cut off, in {plural(truncated, 'record')}"
@@ -84,7 +97,8 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
     warn(images.in_two_splits, images.distinct, 0, "images lie in two splits", "sample.val_share", fix)
 
     # With a few rows the last one's padding dominates, and no parameter would help.
-    if packed.padding >= PADDING and packed.rows >= 10:
+    may_pack = not (dataset.stores.tokenizer.leaks_through or dataset.layout.processed)
+    if packed.padding >= PADDING and packed.rows >= 10 and may_pack:
         key, fix = "pack.strategy", "try best"
         if dataset.settings.strategy in ("best", "concat"):
             key, fix = "pack.max_len", "raise it, or pack.max_images"

@@ -99,7 +99,10 @@ def _picture(image: Image, tokens: str, merges: VisualBPE | None) -> Picture:
     if pixels is None:
         return Picture(image.place, f"a network's {encoding.encoder}, which show no picture", tokens)
     note, unit = f"{pixels.shape[1]}×{pixels.shape[0]} pixels", "codes" if encoding.codebook else "patches"
-    if isinstance(encoding.geometry, Tiles):
+    if encoding.processed:
+        rows = columns = 1
+        note += f", as given to {encoding.processed.name}"
+    elif isinstance(encoding.geometry, Tiles):
         rows, columns = rows or 1, columns or 1
         note += f" in {rows * columns} tiles, then whole in one more" if count > 1 else " in one tile"
     else:

@@ -56,6 +56,7 @@ def _page(
         "fates": (*SPLITS, *LOSSES),
         "reasons": {"rejected": stores.sample.meta.rejected, "dropped": dataset.pack.meta.dropped},
         "unused": [(source.name, field) for source in stores.sample.meta.sources for field in source.unused],
+        "findings": stores.tokens.meta.findings,
         "text": text | {"cut": counted.totals["cut"]},
         "whole": _lengths(counted.lengths, "pack.max_len", dataset.settings.max_len),
         "fill": charts.fill_chart(tables["fill"]),

@@ -1,14 +1,11 @@
 """Tokenises conversations, with a loss mask and a slot where each image goes.
 
-The whole conversation is rendered and tokenised at once, as the model's own code does. The answers are
-found by rendering it again with marks around them, and reach the tokens through character offsets.
+The whole conversation is rendered and tokenised at once, as the model's own code does. The answers' spans in
+the text reach the tokens through character offsets.
 """
 
-import json
-import re
-from contextlib import suppress
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,15 +14,14 @@ from msgspec.structs import replace
 from tokloom.core.errors import RecordError, UserError
 from tokloom.store.arrays import Array
 from tokloom.store.record import Conversation, Turn
-from tokloom.text.template import OWN_IMAGE, Message, compile_template
-from tokloom.text.tokenizer import Loadable, Tokenizer, from_definition, read_definition
-
-# Noncharacters, which Unicode sets aside for a program's own use.
-OPEN, CLOSE, BREAK = "\ufdec", "\ufded", "\ufdee"
-RESERVED = re.compile(f"[{OPEN}{CLOSE}{BREAK}{OWN_IMAGE}]")
-
-Span = tuple[int, int]
-Tools = list[Any] | None
+from tokloom.text.adapting import adapt
+from tokloom.text.answers import Answers, Edges, edges_of
+from tokloom.text.escapes import BREAK, Escaper, with_slot
+from tokloom.text.findings import Changed, Finding
+from tokloom.text.losses import dropped
+from tokloom.text.rendering import Rendered, Span, Tools
+from tokloom.text.template import OWN_IMAGE, Template, compile_template
+from tokloom.text.tokenizer import Loadable, Tokenizer, read_definition
 
 
 class Chat(NamedTuple):
@@ -33,6 +29,16 @@ class Chat(NamedTuple):
     mask: Array  # bool (n,): true for supervised tokens
     slots: Array  # int64 (images,): the index in `ids` before which each image goes
     cut: int = 0  # tokens lost to the length limit
+    findings: tuple[Finding, ...] = ()
+
+
+class Prepared(NamedTuple):
+    """A conversation as its template takes it."""
+
+    template: Template
+    edges: Edges
+    turns: list[Turn]
+    tools: Tools
 
 
 class ChatTokenizer:
@@ -43,58 +49,91 @@ class ChatTokenizer:
                 "tokenise.tokenizer: conversations need offsets, which this tokenizer does not give; "
                 "use one with a tokenizer.json"
             )
-        self.template = compile_template(tokenizer.chat_template, tokenizer.special_tokens)
-        self._definition = read_definition(loadable.place)
-        self._reference = self._with_slot(self._definition)
-        added = self._reference.get_added_tokens_decoder().values()
-        special = {token.content for token in added if token.special} | set(tokenizer.special_tokens.values())
-        markup = sorted(special | {self.template.image}, key=lambda text: (-len(text), text))
-        self._special = re.compile("|".join(map(re.escape, markup)))
-        self._end_token = re.compile(rf"\s*(?:{self._special.pattern})")
-        self._slot = self._reference.token_to_id(OWN_IMAGE)
+        definition = read_definition(loadable.place)
+        reference = with_slot(definition)
+        self._slot, self._added = reference.token_to_id(OWN_IMAGE), reference.get_added_tokens_decoder()
+        special = {token.content for token in self._added.values() if token.special}
+        special |= {*tokenizer.special_tokens.values(), *tokenizer.matched_tokens}
+        added = sorted(special | {token.content for token in self._added.values()})
+
+        def compiled(source: str | None) -> tuple[Template, Edges]:
+            template = compile_template(source, tokenizer.template_variables, added)
+            return template, edges_of(template, added, special, tokenizer.special_tokens.get("eos_token", ""))
+
+        self._usual = compiled(tokenizer.chat_template)
+        self._for_tools = compiled(tokenizer.tool_template) if tokenizer.tool_template else self._usual
+        self.image_markup = self._usual[0].image
+        escaped = special - set(tokenizer.matched_tokens) | {self.image_markup}
+        self._escaper = Escaper(definition, reference, escaped)
+
+    def prepare(self, conversation: Conversation, findings: list[Finding]) -> Prepared:
+        template, edges = self._for_tools if conversation.tools else self._usual
+        return Prepared(template, edges, *adapt(template, conversation, findings))
 
     def encode(self, conversation: Conversation, train_on: str, max_len: int | None) -> Chat:
         """Cut to `max_len` ids after the last whole exchange that fits, else inside the first answer."""
-        conversation = self._escaped(self.template.adapt(_flagged(_unreserved(conversation), train_on)))
-        turns = conversation.turns
-        chat = whole = self._encode(conversation, train_on)
+        findings: list[Finding] = []
+        prepared = self.prepare(self._escaper.escaped(_flagged(conversation, train_on), findings), findings)
+        chat = whole = self._encode(prepared, train_on)
         if max_len is not None and len(whole.ids) > max_len:
-            ends = [at + 1 for at, turn in enumerate(turns) if turn.role == "assistant"]
-            # An exchange ends with an answer; a call whose result is cut off is only a last resort.
-            ends = [end for end in ends if end == len(turns) or turns[end].role == "user"] or ends
-            low, high, fits = 0, len(ends), None
-            while low < high:
-                middle = (low + high) // 2
-                chat = self._encode(Conversation(turns[: ends[middle]], conversation.tools), train_on)
-                if len(chat.ids) <= max_len:
-                    low, fits = middle + 1, chat
-                else:
-                    high = middle
-            chat = fits or Chat(chat.ids[:max_len], chat.mask[:max_len], chat.slots[chat.slots < max_len])
+            chat = self._shortened(prepared, train_on, max_len) or whole
+            chat = Chat(chat.ids[:max_len], chat.mask[:max_len], chat.slots[chat.slots < max_len], *chat[3:])
         if not chat.mask[1:].any():
             why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no answer"
-            if why == "no answer" and any(
-                turn.role == "assistant" and turn.supervised is False for turn in turns
-            ):
-                why = "no answer is marked as supervised"
+            is_marked = any(turn.role == "assistant" and turn.supervised is False for turn in prepared.turns)
+            why = "no answer is marked as supervised" if why == "no answer" and is_marked else why
             raise RecordError(f"nothing to learn: {why}")
-        return chat._replace(cut=len(whole.ids) - len(chat.ids))
+        shown = (one._replace(example=one.example.replace(BREAK, "")) for one in (*findings, *chat.findings))
+        return chat._replace(cut=len(whole.ids) - len(chat.ids), findings=tuple(shown))
 
-    def _encode(self, conversation: Conversation, train_on: str) -> Chat:
-        turns = conversation.turns
-        tools = [_as_function(tool) for tool in conversation.tools] or None
-        messages = [self.template.message(turn) for turn in turns]
-        text = self._render(messages, tools)
-        reference, true_ids = self._guarded if BREAK in text else (self._reference, None)
-        encoding = reference.encode(text, add_special_tokens=False)
-        ids = np.array(encoding.ids, np.int64) if true_ids is None else true_ids[encoding.ids]
-        mask = np.full(len(ids), train_on == "all")
-        answers = _exceptions(turns, train_on)
-        if not all(_is_blank(turns[at]) for at in answers):
-            starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-            spans = self._marked(text, turns, messages, tools, answers)
-            for start, stop in spans or [self._by_difference(text, messages, tools, at) for at in answers]:
-                mask[(stops > start) & (starts < stop)] = train_on != "all"
+    def _shortened(self, prepared: Prepared, train_on: str, max_len: int) -> Chat | None:
+        """The most exchanges that fit, or else the first; None if there is no answer."""
+        turns = prepared.turns
+        ends = [at + 1 for at, turn in enumerate(turns) if turn.role == "assistant"]
+        # An exchange ends with an answer; a call whose result is cut off is only a last resort.
+        ends = [end for end in ends if end == len(turns) or turns[end].role == "user"] or ends
+        low, high, fits, chat = 0, len(ends), None, None
+        while low < high:
+            middle = (low + high) // 2
+            chat = self._encode(prepared._replace(turns=turns[: ends[middle]]), train_on)
+            if len(chat.ids) <= max_len:
+                low, fits = middle + 1, chat
+            else:
+                high = middle
+        return fits or chat
+
+    def rendered(self, prepared: Prepared) -> tuple[Answers, str]:
+        """The text, with OWN_IMAGE for each image, and the stop token that was appended to it."""
+        template, edges, turns, tools = prepared
+        messages, (before, after) = template.messages(turns), self.tokenizer.around_image
+        # A template that prints a Python object spells a break out.
+        replacements = {template.image: OWN_IMAGE, OWN_IMAGE: before + OWN_IMAGE + after, r"\ufdee": BREAK}
+
+        def prefixes(count: int, prompt: bool) -> Rendered:
+            return template.renderer.render(messages[:count], tools, prompt, replacements)
+
+        answers = Answers(edges, turns, prefixes(len(turns), False), prefixes)
+        if stop := answers.missing_stop():
+            answers.close(stop)
+        return answers, stop
+
+    def _encode(self, prepared: Prepared, train_on: str) -> Chat:
+        turns, (answers, stop) = prepared.turns, self.rendered(prepared)
+        ids, encoding = self._escaper.encode(answers.rendered.text)
+        findings = [Finding(Changed.STOP_APPENDED, stop)] if stop else []
+        mask, exceptions = np.full(len(ids), train_on == "all"), _exceptions(turns, train_on)
+        if not all(_is_blank(turns[at]) for at in exceptions):
+            offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2).T.copy()
+            for at in exceptions:
+                span, has_stop = answers.generated(at)
+                mask[self._tokens_in(span, ids, offsets)] = train_on != "all"
+                if not has_stop and train_on != "all":
+                    findings.append(Finding(Changed.NO_STOP, answers.rendered.text[slice(*span)]))
+        supervised = set(exceptions)
+        if train_on == "all":
+            supervised = {at for at, turn in enumerate(turns) if turn.role == "assistant"} - supervised
+        findings += dropped(turns, prepared.tools, answers.rendered, supervised)
+
         bos = self.tokenizer.head
         if self.tokenizer.template_takes_head and tuple(ids[: len(bos)]) != bos:
             ids, mask = np.insert(ids, 0, bos), np.insert(mask, 0, [False] * len(bos))
@@ -102,106 +141,16 @@ class ChatTokenizer:
         images = sum(turn.parts.count(None) for turn in turns)
         if is_slot.sum() != images:
             raise RecordError(f"the chat template lost an image: it placed {is_slot.sum()} of {images}")
-        return Chat(ids[~is_slot], mask[~is_slot], np.flatnonzero(is_slot) - np.arange(images))
+        slots = np.flatnonzero(is_slot) - np.arange(images)
+        return Chat(ids[~is_slot], mask[~is_slot], slots, 0, tuple(findings))
 
-    def _render(self, messages: list[Message], tools: Tools, prompt: bool = False) -> str:
-        return self.template.render(messages, tools, prompt).replace(self.template.image, OWN_IMAGE)
-
-    def _marked(
-        self, text: str, turns: tuple[Turn, ...], messages: list[Message], tools: Tools, answers: list[int]
-    ) -> list[Span] | None:
-        """Each answer with its end token, or None if marks change what the template does."""
-        if any(turns[at].calls or turns[at].reasoning for at in answers):
-            return None
-        for trimmed in (False, True):
-            marked = list(messages)
-            for at in answers:
-                marked[at] = self.template.message(_mark(turns[at], trimmed))
-            pieces = re.split(f"[{OPEN}{CLOSE}]", self._render(marked, tools))
-            if len(pieces) == 2 * len(answers) + 1 and "".join(pieces) == text:
-                boundaries = np.cumsum([len(piece) for piece in pieces[:-1]]).reshape(-1, 2).tolist()
-                return [(start, self._past_end_token(text, stop)) for start, stop in boundaries]
-        return None
-
-    def _past_end_token(self, text: str, stop: int) -> int:
-        match = self._end_token.match(text, stop)
-        return match.end() if match else stop
-
-    def _by_difference(self, text: str, messages: list[Message], tools: Tools, at: int) -> Span:
-        """An answer as what the text has more than one without it.
-
-        Slower than marks, but it covers tool calls and templates that rewrite answers, as by dropping
-        earlier reasoning. Where another answer would change the text around it too, the conversation up to
-        that turn shows the boundary.
-        """
-
-        def rendered(part: list[Message], prompt: bool = False) -> str:
-            with suppress(RecordError):
-                return self._render(part, tools, prompt)
-            return OPEN  # which no text starts or ends with
-
-        stand_in = self.template.message(Turn(messages[at]["role"], (CLOSE,)))
-        before, mark, after = rendered([*messages[:at], stand_in, *messages[at + 1 :]]).partition(CLOSE)
-        after = after[self._past_end_token(after, 0) :]
-        if not (mark and text.startswith(before)):
-            before = rendered(messages[:at], prompt=True)
-        if mark and text.endswith(after):
-            through = text[: len(text) - len(after)]
-        else:
-            through = rendered(messages[: at + 1]).rstrip()
-        if not (text.startswith(through) and through.startswith(before)):
-            raise RecordError("the chat template rewrites other turns, so the answers cannot be found")
-        return len(before), len(through)
-
-    def _escaped(self, conversation: Conversation) -> Conversation:
-        """With each special token's string broken, so that `_guarded` reads it as text."""
-
-        def escape(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._special.sub(lambda match: BREAK.join(match[0]), value)
-            if isinstance(value, dict):
-                return {escape(key): escape(item) for key, item in value.items()}
-            return [escape(item) for item in value] if isinstance(value, list | tuple) else value
-
-        def whole(turn: Turn) -> Turn:
-            """A token's string can also run from one part into the next."""
-            if not self._special.search("".join(part or "" for part in turn.parts)):
-                return turn
-            return replace(turn, parts=tuple(part and BREAK.join(part) for part in turn.parts))
-
-        escaped = msgspec.convert(escape(msgspec.to_builtins(conversation)), Conversation)
-        return Conversation(tuple(map(whole, escaped.turns)), escaped.tools)
-
-    @cached_property
-    def _guarded(self) -> tuple[Any, Array]:
-        """A reference that drops the breaks only after matching special tokens, and its ids' true values."""
-        parsed = json.loads(self._definition)
-        for token in parsed["added_tokens"]:
-            token["normalized"] &= not self._special.fullmatch(token["content"])
-        drop = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-        steps = [drop, *filter(None, [parsed["normalizer"]])]
-        parsed["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        if parsed["model"]["type"] == "Unigram":
-            # Its vocabulary spells the special tokens too. Taken out of it, they get new ids.
-            for piece in parsed["model"]["vocab"]:
-                piece[0] = BREAK + piece[0] if self._special.fullmatch(piece[0]) else piece[0]
-        guarded = self._with_slot(json.dumps(parsed))
-        added = guarded.get_added_tokens_decoder()
-        true_ids = np.arange(max(*added, self.tokenizer.vocab_size) + 1, dtype=np.int64)
-        true_ids[list(added)] = [self._reference.token_to_id(token.content) for token in added.values()]
-        return guarded, true_ids
-
-    @staticmethod
-    def _with_slot(definition: str) -> Any:
-        reference = from_definition(definition)
-        reference.add_special_tokens([OWN_IMAGE])
-        return reference
-
-
-def _unreserved(conversation: Conversation) -> Conversation:
-    if match := RESERVED.search(msgspec.json.encode(conversation).decode()):
-        raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(match[0]):X}")
-    return conversation
+    def _tokens_in(self, span: Span, ids: Array, offsets: Array) -> slice:
+        """Those that overlap it, but for a header that has swallowed the white space after it."""
+        (start, stop), (starts, stops) = span, offsets
+        first = int(stops.searchsorted(start, "right"))
+        if first < len(ids) and starts[first] < start and (token := self._added.get(int(ids[first]))):
+            first += bool(token.content.strip())
+        return slice(first, int(starts.searchsorted(stop)) if start < stop else first)
 
 
 def _flagged(conversation: Conversation, train_on: str) -> Conversation:
@@ -212,7 +161,7 @@ def _flagged(conversation: Conversation, train_on: str) -> Conversation:
     return Conversation((*(replace(turn, supervised=False) for turn in prompt), *rest), conversation.tools)
 
 
-def _exceptions(turns: tuple[Turn, ...], train_on: str) -> list[int]:
+def _exceptions(turns: list[Turn], train_on: str) -> list[int]:
     """The turns that are supervised or, under `all`, those that are not."""
     if train_on == "all":
         return [at for at, turn in enumerate(turns) if turn.supervised is False]
@@ -223,25 +172,6 @@ def _exceptions(turns: tuple[Turn, ...], train_on: str) -> list[int]:
 
 def _is_blank(turn: Turn) -> bool:
     return not (turn.calls or turn.reasoning) and not any(part is None or part.strip() for part in turn.parts)
-
-
-def _as_function(tool: Any) -> Any:
-    """A tool's definition in the form that templates take."""
-    is_bare = isinstance(tool, dict) and "function" not in tool
-    return {"type": "function", "function": tool} if is_bare else tool
-
-
-def _mark(turn: Turn, trimmed: bool) -> Turn:
-    """The turn between marks; inside its outer white space, for a template that trims that."""
-    parts = list(turn.parts or ("",))
-    parts = [*([""] if parts[0] is None else []), *parts, *([""] if parts[-1] is None else [])]
-    first = parts[0] or ""
-    lead = len(first) - len(first.lstrip()) if trimmed else 0
-    parts[0] = first[:lead] + OPEN + first[lead:]
-    last = parts[-1] or ""
-    body = len(last.rstrip()) if trimmed else len(last)
-    parts[-1] = last[:body] + CLOSE + last[body:]
-    return replace(turn, parts=tuple(parts))
 
 
 def chat_tokenizer(loadable: Loadable) -> ChatTokenizer:

@@ -3,11 +3,14 @@
 Run as a script, it answers one such question as JSON, so that the caller need not import transformers.
 """
 
+import copy
 import hashlib
 import inspect
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +20,7 @@ from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.files.hub import HubError, is_offline, model_file
+from tokloom.text.leaks import leaking_layers
 from tokloom.text.tiktokens import with_pattern
 from tokloom.text.tokenizer import Tokenizer, split_revision
 from tokloom.text.tokenizer import auto_tokenizer as auto_tokenizer
@@ -53,14 +57,17 @@ class Described(NamedTuple):
     unknown: tuple[str, ...] = ()  # files that may hold the chat template, but cannot be asked for offline
 
 
-def describe(name: str, trust: bool, keys: Keys, pattern: str | None = None) -> Described:
+def describe(
+    name: str, trust: bool, keys: Keys, pattern: str | None = None, tokens: Sequence[str] = ()
+) -> Described:
     """Asks a child process, which spares this one the memory of transformers and the time of torch.
 
-    `pattern` is one of tiktoken's, for the definition to split text with.
+    `pattern` is one of tiktoken's, to split text with. `tokens` are to be matched in any text.
     """
     if trust or "transformers" in sys.modules:
-        return _describe(name, trust, keys, pattern)
-    child = subprocess.run([sys.executable, "-m", __name__, name, pattern or "", *keys], capture_output=True)
+        return _describe(name, trust, keys, pattern, tokens)
+    question = json.dumps([name, keys, pattern, tokens])
+    child = subprocess.run([sys.executable, "-m", __name__, question], capture_output=True)
     if child.returncode:
         raise TokloomError(f"loading {name} failed: {child.stderr.decode(errors='replace')[-500:]}")
     answer = msgspec.json.decode(child.stdout.splitlines()[-1], type=Described | str)
@@ -69,20 +76,21 @@ def describe(name: str, trust: bool, keys: Keys, pattern: str | None = None) -> 
     return answer
 
 
-def _answer(name: str, pattern: str, *keys: str) -> None:
+def _answer(name: str, keys: list[str], pattern: str | None, tokens: list[str]) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        answer: Described | str = _describe(name, False, Keys(*keys), pattern)
+        answer: Described | str = _describe(name, False, Keys(*keys), pattern, tokens)
     except UserError as error:
         answer = str(error)
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))
 
 
-def _describe(name: str, trust: bool, keys: Keys, pattern: str | None) -> Described:
+def _describe(name: str, trust: bool, keys: Keys, pattern: str | None, tokens: Sequence[str]) -> Described:
     try:
         paths, unknown = _fetch(name)
         official = auto_tokenizer(name, trust)
-        template, of_processor = _chat_template(paths, official)
+        processor = _processor_settings(paths)
+        templates = named_templates(processor.get("chat_template") or official.chat_template)
     except Exception as error:  # the hub, transformers and the parser each have kinds of their own
         if "trust_remote_code" in str(error):
             message = f"{name} runs code of its own; read that code, then allow it with {keys.trust}"
@@ -90,6 +98,7 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None) -> Descri
         advice = FOLDER_ADVICE if storage.is_local(name) else HUB_ADVICE
         raise UserError(f"{keys.tokenizer}: cannot load {name} ({first_line(error)}); {advice}") from error
 
+    add_tokens(official, tokens)
     vocab = official.get_vocab()
     if len(vocab) <= len(official.all_special_tokens):
         raise UserError(f"{keys.tokenizer}: {name} has no vocabulary; add its tokenizer.json")
@@ -110,6 +119,7 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None) -> Descri
         official.backend_tokenizer.no_padding()
         definition = official.backend_tokenizer.to_str()
         definition = with_pattern(definition, pattern) if pattern else definition
+        definition = _with_matched(definition, tokens) if tokens else definition
         identity = definition.encode()
     tokenizer = Tokenizer(
         backend="tokenizers" if definition else "python",
@@ -119,8 +129,17 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None) -> Descri
         special_ids={role: vocab[token] for role, token in special.items()},
         head=tuple(whole[:start]),
         tail=tuple(whole[start + len(bare) :]),
-        chat_template=template,
-        template_takes_head=of_processor or template is None,
+        chat_template=templates.get("default"),
+        template_takes_head=bool(processor) or "default" not in templates,
+        tool_template=templates.get("tool_use"),
+        template_kwargs={
+            role: str(token)
+            for role, token in official.special_tokens_map.items()
+            if role not in special and role in "".join(templates.values())
+        },
+        matched_tokens=tuple(tokens),
+        has_images=any("image" in key for key in processor),
+        leaks_through=leaking_layers(_model_config(paths)),
     )
     return Described(tokenizer, definition, note, unknown)
 
@@ -140,14 +159,46 @@ def _fetch(name: str) -> tuple[dict[str, Path], tuple[str, ...]]:
     return paths, tuple(file for file in unknown if file in (*PROCESSOR_FILES, "chat_template.jinja"))
 
 
-def _chat_template(paths: dict[str, Path], official: Any) -> tuple[str | None, bool]:
-    """The template, and whether it is a processor's."""
+def _processor_settings(paths: dict[str, Path]) -> dict[str, Any]:
     processor: dict[str, Any] = {}
     for file in filter(paths.__contains__, PROCESSOR_FILES):
         processor |= json.loads(paths[file].read_bytes())
-    template = processor.get("chat_template") or official.chat_template
-    return template.get("default") if isinstance(template, dict) else template, bool(processor)
+    return processor
+
+
+def named_templates(given: Any) -> dict[str, str]:
+    """From a template, a mapping of them, or the list in which a tokenizer_config.json keeps several."""
+    if isinstance(given, list):
+        return {entry["name"]: entry["template"] for entry in given}
+    return given if isinstance(given, dict) else {"default": given} if given else {}
+
+
+def _model_config(paths: dict[str, Path]) -> dict[str, Any]:
+    """With the defaults of its type, which may be all that says what its layers are."""
+    import transformers
+
+    config: dict[str, Any] = {}
+    with suppress(Exception):  # without a config.json, or of a type that transformers does not know
+        config = dict(json.loads(paths["config.json"].read_bytes()))
+        config = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
+    return config
+
+
+def add_tokens(official: Any, tokens: Sequence[str]) -> None:
+    from transformers import AddedToken
+
+    added = {token.content for token in official.added_tokens_decoder.values()}
+    if missing := [token for token in tokens if token not in added]:
+        official.add_tokens([AddedToken(token, normalized=False) for token in missing])
+
+
+def _with_matched(definition: str, tokens: Sequence[str]) -> str:
+    """An added token is matched in a user's text unless it is marked as special."""
+    parsed = json.loads(definition)
+    for token in parsed["added_tokens"]:
+        token["special"] &= token["content"] not in tokens
+    return json.dumps(parsed, ensure_ascii=False, separators=(",", ":"))
 
 
 if __name__ == "__main__":
-    _answer(*sys.argv[1:])
+    _answer(*json.loads(sys.argv[1]))

@@ -10,6 +10,7 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from tokloom.core.wording import first_line, nearest
 from tokloom.files import storage
 from tokloom.runner.fingerprints import code_digest, version
 from tokloom.text import official
-from tokloom.text.official import Keys, describe
+from tokloom.text.official import Keys, describe, named_templates
 from tokloom.text.tiktokens import PATTERNS, REPOSITORIES
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, auto_tokenizer, read_definition
 from tokloom.text.tokenizer import import_function as import_function
@@ -45,8 +46,11 @@ def resolve(settings: TokeniseSettings, keys: Keys = PARAMS, *, conversations: b
     elif re.fullmatch(r"[\w.]+:[\w.]+", name):
         loadable = _function(name, settings.trust_remote_code, keys)
     else:
-        loadable = _cached(name, settings.trust_remote_code, keys, conversations)
+        tokens = tuple(dict.fromkeys(settings.special_tokens))
+        loadable = _cached(name, settings.trust_remote_code, keys, conversations, tokens=tokens)
     tokenizer = loadable.tokenizer
+    if settings.special_tokens and tokenizer.backend != "tokenizers":
+        raise UserError(f"tokenise.special_tokens: {name} has no tokenizer.json to add them to; set it to []")
     if eos := settings.eos_token:
         tokenizer = replace(
             tokenizer,
@@ -54,28 +58,60 @@ def resolve(settings: TokeniseSettings, keys: Keys = PARAMS, *, conversations: b
             special_ids=tokenizer.special_ids | {"eos_token": _token_id(loadable, eos, keys)},
         )
     if settings.chat_template:
-        tokenizer = replace(tokenizer, chat_template=_read_template(Path(settings.chat_template)))
+        templates = _read_templates(Path(settings.chat_template))
+        tokenizer = replace(
+            tokenizer, chat_template=templates["default"], tool_template=templates.get("tool_use")
+        )
+    if settings.template_kwargs:
+        tokenizer = replace(tokenizer, template_kwargs=tokenizer.template_kwargs | template_kwargs(settings))
     return Loadable(tokenizer, loadable.place)
 
 
-def _cached(name: str, trust: bool, keys: Keys, conversations: bool, pattern: str | None = None) -> Loadable:
-    """`pattern` is one of tiktoken's, to split text with."""
+def template_kwargs(settings: TokeniseSettings) -> dict[str, Any]:
+    """Each value is JSON, or Python's True, False or None, or else a string."""
+    values = {}
+    for name, _, text in (assignment.partition("=") for assignment in settings.template_kwargs):
+        try:
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
+        except ValueError:
+            value = text.strip()
+        values[name.strip()] = value
+    return values
+
+
+def local_identity(path: Path) -> list[tuple[str, str]]:
+    """The digests of a model's files, without its weights."""
+    parts = [path] if path.is_file() else sorted([*path.glob("*.*"), *path.glob("*/*.jinja")])
+    return [
+        (part.name, storage.sha256(part)) for part in parts if part.is_file() and part.suffix not in WEIGHTS
+    ]
+
+
+def _cached(
+    name: str,
+    trust: bool,
+    keys: Keys,
+    conversations: bool,
+    pattern: str | None = None,
+    tokens: tuple[str, ...] = (),
+) -> Loadable:
+    """`pattern` and `tokens` are as for `describe`."""
     identity: object = name
     if storage.is_local(name):
         path = Path(name).expanduser()
         if not path.exists():
             raise UserError(f"{keys.tokenizer}: there is no folder {name}; give a folder, or a hub name")
-        parts = [path] if path.is_file() else sorted([*path.glob("*.*"), *path.glob("*/*.jinja")])
-        parts = [part for part in parts if part.is_file() and part.suffix not in WEIGHTS]
-        name, identity = str(path.resolve()), [(part.name, storage.sha256(part)) for part in parts]
+        name, identity = str(path.resolve()), local_identity(path)
     versions = version("transformers"), version("tokenizers")
-    key = msgspec.json.encode([identity, trust, pattern, versions, code_digest(Path(official.__file__))])
+    key = msgspec.json.encode(
+        [identity, trust, pattern, tokens, versions, code_digest(Path(official.__file__))]
+    )
     folder = storage.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
     with suppress(OSError, ValueError):
         tokenizer = msgspec.json.decode((folder / DESCRIPTION).read_bytes(), type=Tokenizer)
         if storage.sha256(folder / DEFINITION) == tokenizer.sha256:
             return Loadable(tokenizer, str(folder))
-    tokenizer, definition, note, unknown = describe(name, trust, keys, pattern)
+    tokenizer, definition, note, unknown = describe(name, trust, keys, pattern, tokens)
     if unknown and conversations:
         raise UserError(
             f"{keys.tokenizer}: the hub is offline, and its cache does not say whether {name} has a "
@@ -101,13 +137,14 @@ def forget_tokenizers() -> None:
             storage.remove_if_empty(folder)
 
 
-def _read_template(path: Path) -> str:
+def _read_templates(path: Path) -> dict[str, str]:
     # Jinja reads every kind of line end as a line feed.
     text = read_text(path).replace("\r\n", "\n")
     if path.suffix.lower() != ".json":
-        return text
+        return {"default": text}
     try:
-        return str(json.loads(text)["chat_template"])
+        templates = named_templates(json.loads(text)["chat_template"])
+        return templates | {"default": str(templates["default"])}
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f'{path}: expected {{"chat_template": "..."}}, or use a .jinja file') from error
 

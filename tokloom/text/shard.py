@@ -13,6 +13,7 @@ from tokloom.store.store import read_file
 from tokloom.store.tables import numbers
 from tokloom.text.document_shard import Options as Options
 from tokloom.text.document_shard import count_unknown, tokenise_document_shard, tokenise_prefixed
+from tokloom.text.findings import summed, tally_of
 from tokloom.text.tokenizer import Loadable
 
 
@@ -30,11 +31,12 @@ def tokenise_shard(records: str, loadable: Loadable, options: Options) -> Output
     entries = [Chat(nothing, nothing, nothing)] * len(texts)
     for at, index in enumerate(plain):
         entries[index] = Chat(ids.entry(at), np.ones(len(ids.entry(at))), nothing, cut[at])
-    tokenizer, reasons = chat_tokenizer(loadable), {}
+    tokenizer, reasons, tallies = chat_tokenizer(loadable), {}, []
     for index in np.flatnonzero(is_chat):
         conversation = msgspec.json.decode(texts[index], type=Conversation)
         try:
             entries[index] = tokenizer.encode(conversation, options.train_on, options.max_len)
+            tallies += [tally_of(finding, int(index)) for finding in entries[index].findings]
         except RecordError as error:
             reasons[str(index)] = str(error)
     ids = Ragged.of([entry.ids for entry in entries], id_dtype(loadable.tokenizer.vocab_size))
@@ -45,4 +47,5 @@ def tokenise_shard(records: str, loadable: Loadable, options: Options) -> Output
         **Ragged.of([entry.slots for entry in entries], np.int64).files("slots"),
     }
     summary: dict[str, Any] = {"reasons": reasons} if reasons else {}
+    summary |= {"findings": msgspec.to_builtins(summed(tallies))} if tallies else {}
     return Output(len(texts), files, summary | count_unknown(loadable.tokenizer, ids), tuple(notes))

@@ -1,37 +1,25 @@
-"""Renders a conversation with the model's chat template, as transformers does.
+"""A chat template, and the form in which it takes a conversation.
 
-A template is first tried on probes, which show whether it takes typed parts, images, reasoning, tool
-definitions, calls and results. What it would ignore is then moved into the text of the turns.
+Templates differ in whether content is a string or typed parts, arguments an object or a string, and so on.
+`compile_template` finds that out by rendering small probes.
 """
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from datetime import datetime
-from typing import Any, NoReturn
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from jinja2 import TemplateError, TemplateSyntaxError
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from msgspec import structs
+from tokloom.core.errors import RecordError
+from tokloom.store.record import ToolCall, Turn
+from tokloom.text.rendering import Message, Rendered, Renderer, Tools, to_json
 
-from tokloom.core.errors import RecordError, UserError
-from tokloom.core.wording import first_line
-from tokloom.store.record import Conversation, ToolCall, Turn
+# How a role's content is given. `part` is typed parts of which the template reads only one text.
+Form = Literal["string", "parts", "part"]
 
-Message = dict[str, Any]
-
-# For a tokenizer that has none.
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
-    "{{ 'Assistant:' if add_generation_prompt }}"
-)
-# A template that prints today's date would give other bytes tomorrow.
-TEMPLATE_DATE = datetime(2025, 1, 1)
 # Stands in the text for an image, in place of the markup of a template that has its own.
 OWN_IMAGE = "\ufdef"
+# Known also where the tokenizer lacks them as tokens.
 IMAGE_MARKUP = (
     "<|vision_start|><|image_pad|><|vision_end|>",
     "<start_of_image>",
@@ -40,129 +28,147 @@ IMAGE_MARKUP = (
     "[IMG]",
     "<IMG_CONTEXT>",
 )
-
-
-class _Generation(Extension):
-    """Some templates mark answers with `{% generation %}`, which only has to be let through."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+ASK, ANSWER = Turn("user", ("Q-probe",)), Turn("assistant", ("A-probe",))
+CALL = Turn("assistant", (), (ToolCall("call_probe", {"key": "V-probe"}, "probe1234"),))
+RESULT = Turn("tool", ("R-probe",), call_id="probe1234", name="call_probe")
+_SCHEMA = {"name": "tool_probe", "description": "D", "parameters": {"type": "object", "properties": {}}}
+TOOLS = [{"type": "function", "function": _SCHEMA}]
 
 
 @dataclass(frozen=True)
 class Template:
-    """A compiled template, and what trying it out showed it to understand."""
+    renderer: Renderer
+    image: str = OWN_IMAGE  # what it writes for an image
+    forms: Mapping[str, Form] = field(default_factory=dict)  # of the roles that it has a place for
+    takes_strings: frozenset[str] = frozenset()  # the roles that do, whatever their form
+    repeats: bool = True  # it takes two user turns in a row
+    keeps_system: bool = True  # also where the conversation ends with an answer
+    definitions: bool = False  # it writes the tools' definitions
+    calls: bool = False  # it writes tool calls
+    string_arguments: bool = False
+    null_content: bool = False  # a turn with only calls has None, not ""
+    ids: Literal["optional", "needed", "nine characters"] = "optional"  # of calls and their results
+    needs_names: bool = False  # of the tool, in its result
+    reasoning: str | None = None  # the key for an answer's reasoning; None if that goes into the content
 
-    jinja: Callable[..., str]
-    typed: bool  # takes content as a list of parts
-    image: str  # what it writes for an image
-    definitions: bool  # writes the tools' definitions
-    calls: bool  # writes tool calls
-    tool_role: bool  # writes tools' results
-    reasoning: str = ""  # the key under which it writes an answer's reasoning
+    def messages(self, turns: Sequence[Turn]) -> list[Message]:
+        return [Message(index, self._message(turn)) for index, turn in enumerate(turns)]
 
-    def render(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
-        try:
-            return self.jinja(messages=messages, tools=tools, add_generation_prompt=prompt)
-        except Exception as error:  # a template can fail in any way that Python can
-            raise RecordError(f"the chat template refused it: {first_line(error)}") from error
-
-    def adapt(self, conversation: Conversation) -> Conversation:
-        """The conversation with whatever this template would ignore moved into its text."""
-        turns, tools = list(conversation.turns), conversation.tools
-        if tools and not self.definitions:
-            text = "\n".join(["<tools>", *map(_to_json, tools), "</tools>"])
-            system = turns.pop(0) if turns[0].role == "system" else Turn("system", ())
-            turns, tools = [structs.replace(system, parts=_with_text(system.parts, text, "\n\n")), *turns], ()
-        for at, turn in enumerate(turns):
-            if turn.reasoning and not self.reasoning:
-                thought = f"<think>\n{turn.reasoning.strip()}\n</think>"
-                first, *rest = turn.parts or (None,)
-                parts = (f"{thought}\n\n{first}", *rest) if first else (thought, *turn.parts)
-                turns[at] = turn = structs.replace(turn, parts=parts, reasoning="")
-            if turn.calls and not self.calls:
-                text = "\n".join(map(_call_text, turn.calls))
-                turns[at] = structs.replace(turn, parts=_with_text(turn.parts, text, "\n"), calls=())
-            elif turn.role == "tool" and not self.tool_role:
-                parts = ("<tool_response>\n", *turn.parts, "\n</tool_response>")
-                turns[at] = Turn("user", parts, supervised=turn.supervised)
-        return Conversation(tuple(turns), tools)
-
-    def message(self, turn: Turn) -> Message:
-        message: Message = {"role": turn.role}
-        if self.typed:
-            image = {"type": "text", "text": OWN_IMAGE} if self.image == OWN_IMAGE else {"type": "image"}
-            parts = turn.parts or ("",)
-            message["content"] = [image if part is None else {"type": "text", "text": part} for part in parts]
-        else:
-            message["content"] = "".join(OWN_IMAGE if part is None else part for part in turn.parts)
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        message = {"role": turn.role, "content": self._content(turn)}
         if turn.calls:
-            message["tool_calls"] = list(map(_call_message, turn.calls))
-        optional = {self.reasoning: turn.reasoning, "tool_call_id": turn.call_id, "name": turn.name}
+            message["tool_calls"] = list(map(self._call, turn.calls))
+        optional = {self.reasoning or "": turn.reasoning, "tool_call_id": turn.call_id, "name": turn.name}
         return message | {key: value for key, value in optional.items() if value}
 
+    def _content(self, turn: Turn) -> Any:
+        form, parts = self.forms.get(turn.role, "string"), turn.parts
+        if not parts and turn.calls and self.null_content:
+            return None
+        if form == "string" or (not parts and turn.role in self.takes_strings):
+            return "".join(OWN_IMAGE if part is None else part for part in parts)
+        if form == "part":
+            parts = tuple(_joined(parts))
+        image = {"type": "text", "text": OWN_IMAGE} if self.image == OWN_IMAGE else {"type": "image"}
+        return [image if part is None else {"type": "text", "text": part} for part in parts or ("",)]
 
-def _call_message(call: ToolCall) -> Message:
-    message = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    return {"id": call.id, **message} if call.id else message
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        is_text = self.string_arguments and not isinstance(call.arguments, str)
+        function = {"name": call.name, "arguments": to_json(call.arguments) if is_text else call.arguments}
+        return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
-
-def _call_text(call: ToolCall) -> str:
-    return f"<tool_call>\n{_to_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
-
-
-def _with_text(parts: tuple[str | None, ...], text: str, gap: str) -> tuple[str | None, ...]:
-    if parts and parts[-1]:
-        return (*parts[:-1], parts[-1] + gap + text)
-    return (*(part for part in parts if part != ""), text)
-
-
-def compile_template(source: str | None, special_tokens: Mapping[str, str]) -> Template:
-    """Compile it in the sandbox and with the helpers that transformers gives templates, then try it out."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(special_tokens, raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
-    try:
-        jinja = environment.from_string(source or PLAIN_TEMPLATE).render
-    except TemplateSyntaxError as error:
-        problem = f"line {error.lineno} of the chat template: {error.message}"
-        raise UserError(f"tokenise.chat_template: {problem}; fix it, or name another file") from error
-
-    def tried(template: Template, *turns: Turn, tools: list[Any] | None = None) -> str:
+    def tried(self, *turns: Turn, tools: Tools = None, prompt: bool = False) -> Rendered:
+        """A probe's rendering; empty if the template refuses it."""
         try:
-            return template.render([template.message(turn) for turn in turns], tools)
+            return self.renderer.render(self.messages(turns), tools, prompt, {})
         except RecordError:
-            return ""
+            return Rendered("", {})
 
-    ask, answer = Turn("user", ("Q-probe",)), Turn("assistant", ("A-probe",))
-    parts, strings = (Template(jinja, typed, "", True, True, True) for typed in (True, False))
-    as_parts = tried(parts, ask, answer)
-    pictured = tried(parts, Turn("user", (None, "Q-probe")), answer)
-    image = next((mark for mark in IMAGE_MARKUP if mark in pictured and mark not in as_parts), OWN_IMAGE)
-    # Given a list, a text-only template raises or prints the list.
-    takes_parts = "A-probe" in as_parts and "'type'" not in as_parts
-    typed = takes_parts and (image != OWN_IMAGE or "A-probe" not in tried(strings, ask, answer))
-    probe = parts if typed else strings
 
-    call = Turn("assistant", (), (ToolCall("call_probe", {"x": 1}),))
-    schema = {"name": "tool_probe", "description": "", "parameters": {"type": "object", "properties": {}}}
-    calls = "call_probe" in tried(probe, ask, call)
-    result = tried(probe, ask, call if calls else answer, Turn("tool", ("R-probe",)), answer)
-    definitions = "tool_probe" in tried(probe, ask, answer, tools=[{"type": "function", "function": schema}])
-    thinking = Turn("assistant", ("A-probe",), reasoning="T-probe")
-    keys = ("reasoning_content", "thinking", "reasoning")
-    key = next((key for key in keys if "T-probe" in tried(replace(probe, reasoning=key), ask, thinking)), "")
-    return Template(jinja, typed, image if typed else OWN_IMAGE, definitions, calls, "R-probe" in result, key)
+def _joined(parts: Sequence[str | None]) -> Iterator[str | None]:
+    for is_image, group in itertools.groupby(parts, lambda part: part is None):
+        run = list(group)
+        yield from run if is_image else ["".join(filter(None, run))]
+
+
+def compile_template(
+    source: str | None, variables: Mapping[str, Any], tokens: Collection[str] = ()
+) -> Template:
+    """`tokens` are the tokenizer's added ones."""
+    renderer = Renderer(source, variables)
+    template = _with_role(Template(renderer, _image_markup(renderer, tokens)), "user")
+    template = _with_role(template, "assistant", before=[ASK])
+    template = _with_role(template, "system", after=[ASK])
+    template = _with_calls(template)
+    template = _with_role(template, "tool", [ASK, CALL if template.calls else ANSWER], [ANSWER])
+    return replace(
+        _with_needs(template),
+        repeats=bool(template.tried(ASK, ASK, ANSWER).text),
+        keeps_system="s-probe" in template.tried(Turn("system", ("s-probe",)), ASK, ANSWER).text.lower(),
+        definitions="tool_probe" in template.tried(ASK, ANSWER, tools=TOOLS).text,
+        reasoning=_reasoning_key(template),
+    )
+
+
+def _image_markup(renderer: Renderer, tokens: Collection[str]) -> str:
+    """The run of tokens that each further image adds."""
+    typed = Template(renderer, "typed", {"user": "parts"})
+    one, two = (typed.tried(Turn("user", (*[None] * count, "Q-probe"))).text for count in (1, 2))
+    added = [token for token in tokens if token.strip() and two.count(token) > one.count(token)]
+    runs = re.findall(f"(?:{'|'.join(map(re.escape, added))})+", one) if added else []
+    usual = [markup for markup in IMAGE_MARKUP if two.count(markup) > one.count(markup)]
+    return max([*usual, *runs], key=len, default=OWN_IMAGE)
+
+
+def _with_role(
+    template: Template, role: str, before: Sequence[Turn] = (), after: Sequence[Turn] = ()
+) -> Template:
+    """With the first form in which the role's text comes through. A vision template prefers typed parts."""
+
+    def takes(form: Form) -> bool:
+        turn = Turn(role, ("X-probe", "Y-probe"), call_id=RESULT.call_id, name=RESULT.name)
+        turn = turn if role == "tool" else Turn(role, turn.parts)
+        text = replace(template, forms={**template.forms, role: form}).tried(*before, turn, *after).text
+        # Given a list, a template for strings raises or prints the list.
+        return "x-probe" in text.lower() and "y-probe" in text.lower() and not re.search("text['\"]: ", text)
+
+    order: list[Form] = ["string", "parts"] if template.image == OWN_IMAGE else ["parts", "string"]
+    order.append("part")
+    if not (forms := list(filter(takes, order))):
+        return template
+    strings = template.takes_strings | ({role} if "string" in forms else set())
+    return replace(template, forms={**template.forms, role: forms[0]}, takes_strings=strings)
+
+
+def _with_calls(template: Template) -> Template:
+    for null_content, string_arguments in itertools.product((False, True), repeat=2):
+        trial = replace(template, calls=True, null_content=null_content, string_arguments=string_arguments)
+        text = trial.tried(ASK, CALL).text
+        # One that expects a string prints an object as Python does.
+        if "call_probe" in text and "V-probe" in text and "{'key'" not in text:
+            return trial
+    return replace(template, calls="call_probe" in template.tried(ASK, CALL).text)
+
+
+def _with_needs(template: Template) -> Template:
+    """With what it raises without."""
+
+    def takes(call_id: str, name: str = RESULT.name) -> bool:
+        call = Turn("assistant", (), (ToolCall("call_probe", {}, call_id),)) if template.calls else ANSWER
+        results = [Turn("tool", RESULT.parts, call_id=call_id, name=name)] if "tool" in template.forms else []
+        return bool(template.tried(ASK, call, *results).text)
+
+    if not takes(RESULT.call_id):
+        return template
+    template = replace(template, needs_names=not takes(RESULT.call_id, ""))
+    return template if takes("") else replace(template, ids="needed" if takes("1") else "nine characters")
+
+
+def _reasoning_key(template: Template) -> str | None:
+    thinking = Turn("assistant", ANSWER.parts, reasoning="T-probe")
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if "T-probe" in replace(template, reasoning=key).tried(ASK, thinking).text:
+            return key
+    # DeepSeek R1's removes reasoning from the content too, so nothing is gained by moving it there.
+    text = template.tried(ASK, Turn("assistant", ("<think>T-probe</think>A-probe",))).text
+    return "reasoning_content" if "A-probe" in text and "T-probe" not in text else None

@@ -37,6 +37,22 @@ class Tokenizer(Struct, frozen=True):
     tail: tuple[int, ...] = ()  # EOS: those that it puts after a text
     chat_template: str | None = None
     template_takes_head: bool = True  # a processor adds BOS to a conversation, and a tokenizer does not
+    tool_template: str | None = None  # the one named tool_use, for conversations with tools
+    template_kwargs: dict[str, Any] = {}  # the user's, and the model's other named tokens
+    matched_tokens: tuple[str, ...] = ()  # tokenise.special_tokens
+    around_image: tuple[str, str] = ("", "")  # the text that the model's processor writes round an image
+    has_images: bool = False  # its model has an image processor
+    leaks_through: str | None = None  # its model's layers that no mask keeps packed examples apart in
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return self.special_tokens | self.template_kwargs
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """By the names that transformers gives them."""
+        named = {"default": self.chat_template, "tool_use": self.tool_template}
+        return {name: template for name, template in named.items() if template}
 
     @property
     def eos_id(self) -> int | None:
@@ -123,9 +139,13 @@ def saved_files(loadable: Loadable) -> dict[str, bytes]:
     tokenizer = loadable.tokenizer
     if tokenizer.backend in ("python", "function"):
         return {}
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens}
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens}
     if tokenizer.chat_template:
         config["chat_template"] = tokenizer.chat_template
+    if tokenizer.tool_template:
+        config["chat_template"] = [
+            {"name": name, "template": text} for name, text in tokenizer.templates.items()
+        ]
     return {
         DEFINITION: storage.read_bytes(f"{loadable.place}/{DEFINITION}"),
         "tokenizer_config.json": json.dumps(config, indent=2).encode(),

@@ -13,28 +13,33 @@ from tokloom.vision.families.family import Model
 from tokloom.vision.families.table import MODELS, PROCESSORS
 
 
+class NoFamily(UserError):
+    """No fast family serves the model."""
+
+
 class Checkpoint(NamedTuple):
     given: str  # as the user wrote it
     source: str  # an absolute folder, or a name on the hub
     revision: str | None = None
+    key: str = "encode.model"  # the setting that names it
 
     @classmethod
-    def of(cls, model: str) -> "Checkpoint":
+    def of(cls, model: str, key: str = "encode.model") -> "Checkpoint":
         """`model` is a folder, a hub name or NAME@REVISION."""
         path = storage.absolute(model)
         if os.path.isdir(path):
-            return cls(model, path)
+            return cls(model, path, key=key)
         if os.path.exists(path) or model.startswith((".", "/", "~", "models/")):
-            raise cls(model, path).error("is not a folder; give the model's folder, or its hub name")
+            raise cls(model, path, key=key).error("is not a folder; give the model's folder, or its hub name")
         name, _, revision = model.partition("@")
-        return cls(model, name, revision or None)
+        return cls(model, name, revision or None, key)
 
     @property
     def local(self) -> bool:
         return os.path.isabs(self.source)
 
-    def error(self, message: str) -> UserError:
-        return UserError(f"encode.model: {self.given} {message}")
+    def error(self, message: str, kind: type[UserError] = UserError) -> UserError:
+        return kind(f"{self.key}: {self.given} {message}")
 
     def identity(self) -> str:
         """Names the weights, wherever they lie: a folder's digest, or NAME@COMMIT."""
@@ -75,13 +80,14 @@ class Checkpoint(NamedTuple):
         if self._named_processor() == qwen.PROCESSOR:
             return MODELS[qwen.BASE_MODEL]
         what = f"is of type {kind}" if kind else "has no config.json that names its model_type"
-        raise self.error(f"{what}; tokloom reads images for {', '.join(MODELS)}")
+        raise self.error(f"{what}; tokloom's own code reads images for {', '.join(MODELS)}", NoFamily)
 
     def processor_name(self) -> str:
         """A key of PROCESSORS: the start of the name of the official image processor's class."""
         name = self._named_processor() or self.model()[1].processor
         if name not in PROCESSORS:
-            raise self.error(f"has a {name} image processor; tokloom follows {', '.join(PROCESSORS)}")
+            known = ", ".join(PROCESSORS)
+            raise self.error(f"has a {name} image processor; tokloom's own code follows {known}", NoFamily)
         return name
 
     def _named_processor(self) -> str:

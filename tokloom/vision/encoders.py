@@ -9,7 +9,7 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import EncodeSettings, usual_values
 from tokloom.files import storage
 from tokloom.vision import codebook
-from tokloom.vision.checkpoint import Checkpoint
+from tokloom.vision.checkpoint import Checkpoint, NoFamily
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.families import plain, qwen
 from tokloom.vision.families.family import Config
@@ -25,9 +25,11 @@ class Encoder(FileEncoder):
     """Adds what only the main process needs, so that the workers' cache keys do not cover the settings."""
 
     @classmethod
-    def of(cls, settings: EncodeSettings, image_max_len: int | None, batch_size: int) -> "Encoder":
+    def of(
+        cls, settings: EncodeSettings, image_max_len: int | None, batch_size: int, key: str = "encode.model"
+    ) -> "Encoder":
         """Reads configuration files, but loads no weights."""
-        checkpoint = Checkpoint.of(settings.model) if settings.model else None
+        checkpoint = Checkpoint.of(settings.model, key) if settings.model else None
         if checkpoint:
             encoding = _from_model(checkpoint, settings, image_max_len)
         else:
@@ -70,7 +72,9 @@ def _from_model(checkpoint: Checkpoint, settings: EncodeSettings, budget: int | 
     given = {key: value for key, value in checkpoint.image_config().items() if value is not None}
     processor = PROCESSORS[checkpoint.processor_name()] | given
     if not processor.get("do_resize", True):
-        raise checkpoint.error("does not resize images, so nothing bounds their size; set its do_resize")
+        raise checkpoint.error(
+            "does not resize images, so nothing bounds their size; set its do_resize", NoFamily
+        )
     try:
         geometry = family.geometry(config, processor, encoder, budget)
         resample = processor.get("resample", BICUBIC)
@@ -79,7 +83,9 @@ def _from_model(checkpoint: Checkpoint, settings: EncodeSettings, budget: int | 
     except UserError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise checkpoint.error(f"has image settings that tokloom cannot follow ({error!r})") from error
+        raise checkpoint.error(
+            f"has image settings that tokloom cannot follow ({error!r})", NoFamily
+        ) from error
     if encoder in ("patches", "pixels"):
         return replace(encoding, encoder="patches") if "patches" in family.encoders else encoding
     size = family.codebook_size(config)

@@ -13,12 +13,12 @@ def as_grid(numbers: Sequence[int] | Array) -> Grid:
 
 
 def grid_of(encoding: Encoding, width: int, height: int) -> Grid:
-    return encoding.geometry.grid_of(width, height)
+    return encoding.family.grid_of(width, height)
 
 
 def tokens_of(encoding: Encoding, grid: Sequence[int] | Array) -> int:
-    return encoding.geometry.tokens_of(as_grid(grid))
+    return encoding.family.tokens_of(as_grid(grid))
 
 
 def shape_of(encoding: Encoding, grid: Sequence[int] | Array) -> tuple[int, ...]:
-    return encoding.geometry.shape_of(as_grid(grid))
+    return encoding.family.shape_of(as_grid(grid))

@@ -19,7 +19,7 @@ def official_inputs(encoding: Encoding, model: str | None, image: PillowImage) -
     """
     if encoding.encoder in ("features", "codes"):
         return None
-    inputs = encoding.geometry.official(_processor(model), image)
+    inputs = encoding.family.official(_processor(model), image)
     return {name: np.asarray(value) for name, value in inputs.items()} if inputs else None
 
 

@@ -57,7 +57,7 @@ class FileEncoder(NamedTuple):
 
 
 def fit_codebook(data: str, images: pa.Table, encoding: Encoding, seed: int) -> Output:
-    resized = (_resize(encoding, file) for file in _read_files(data, images))
+    resized = (_resize(encoding, file) for file in read_files(data, images))
     pictures = (item.values for item in resized if isinstance(item, Encoded))
     return Output(0, {CODEBOOK: codebook.fit(pictures, encoding.codebook_size, seed)})
 
@@ -66,11 +66,11 @@ def encode_shard(data: str, images: pa.Table, encoder: FileEncoder) -> Output:
     """One shard of the image store. An image that cannot be encoded is stored empty, with its reason."""
     encoding, listed = encoder.encoding, grids_of(encoder.encoding, images)
     grids = np.array(listed, np.int32).reshape(-1, 3)
-    tokens = np.array([encoding.geometry.tokens_of(grid) for grid in listed], np.int32)
+    tokens = np.array([encoding.family.tokens_of(grid) for grid in listed], np.int32)
     files, summary = {"grid.npy": grids, "tokens.npy": tokens}, dict[str, Any]()
     if not encoding.lazy:
         values: list[Array] = []
-        for index, item in enumerate(encoder.encode(_read_files(data, images))):
+        for index, item in enumerate(encoder.encode(read_files(data, images))):
             if isinstance(item, RecordError):
                 summary.setdefault("reasons", {})[str(index)] = str(item)
                 grids[index] = tokens[index] = 0
@@ -84,7 +84,7 @@ def encode_shard(data: str, images: pa.Table, encoder: FileEncoder) -> Output:
 
 
 def grids_of(encoding: Encoding, images: pa.Table) -> list[Grid]:
-    return list(map(encoding.geometry.grid_of, images["width"].to_pylist(), images["height"].to_pylist()))
+    return list(map(encoding.family.grid_of, images["width"].to_pylist(), images["height"].to_pylist()))
 
 
 def _resize(encoding: Encoding, file: bytes) -> Encoded | RecordError:
@@ -92,11 +92,11 @@ def _resize(encoding: Encoding, file: bytes) -> Encoded | RecordError:
         image = open_image(file)
     except RecordError as error:
         return error
-    geometry = encoding.geometry
+    geometry = encoding.family
     return Encoded(geometry.pixels(image, encoding.resample, encoding.colours), geometry.grid_of(*image.size))
 
 
-def _read_files(data: str, images: pa.Table) -> Iterator[bytes]:
+def read_files(data: str, images: pa.Table) -> Iterator[bytes]:
     """Raises rather than rejects: a result is cached under an image's hash, so it must be that image's."""
     fix = "run it again from the sample stage"
     for path, digest in zip(images["place"].to_pylist(), images["hash"].to_pylist(), strict=True):

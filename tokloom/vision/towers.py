@@ -45,7 +45,7 @@ def load_tower(checkpoint: Checkpoint, encoding: Encoding, device: str) -> Any:
     device = pick_device(device)
     _, model = checkpoint.model()
     try:
-        with _quiet():
+        with quiet():
             module, report = _from_pretrained(checkpoint, model, encoding.dtype)
     except MemoryError:
         raise
@@ -74,7 +74,7 @@ def run_tower(
 ) -> list[Array | RecordError]:
     """For each resized image its features (tokens, D), float16 or else float32, or its uint16 codes."""
     torch = require("torch", "torch")
-    geometry = encoding.geometry
+    geometry = encoding.family
     inputs = geometry.inputs([[pixels for pixels, _ in batch]], encoding.colours)
     try:
         with torch.inference_mode():
@@ -111,7 +111,7 @@ def _from_pretrained(checkpoint: Checkpoint, model: Model, dtype: str | None) ->
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Without it transformers draws a bar, and lists every weight that the part does not use."""
     from transformers.utils import logging
 

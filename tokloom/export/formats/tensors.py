@@ -51,15 +51,20 @@ def _describe(shared: Shared[Dataset], settings: Settings) -> tuple[Shapes, list
     dataset = shared.get()
     records, stores = mixed_records(dataset, dataset.records), dataset.stores
     shapes, first = _shapes(dataset, records, settings), records[:SHOWN].tolist()
-    shown = (name for name in shapes if stores.encoding or not name.startswith("img"))
+    has_arrays = stores.encoding and not stores.encoding.processed
+    shown = (name for name in shapes if has_arrays or not name.startswith("img"))
     lines = [f"{name} {shapes[name][0]} {shapes[name][1]}" for name in shown]
     lengths = f"text {[len(stores.tokens.entry(record, 'ids')) for record in first]}"
-    if stores.encoding:
+    if has_arrays:
         entries = (dataset.image_entries.entry(record).tolist() for record in first)
         positions = [_image_shape(stores, images[0])[0] if images else 0 for images in entries]
         lengths += f", image {positions}"
     lines.append(f"real lengths of the first {plural(len(first), 'sample')}, without padding: {lengths}")
-    if several := _with_more_images(dataset, records):
+    if dataset.layout.processed:
+        lines.append(
+            "the images have no dense arrays: tokloom.loader gives their tensors, by the model's processor"
+        )
+    elif several := _with_more_images(dataset, records):
         lines.append(f"{several:,} records have several images; img_tokens holds their first")
     if held_out := int(np.count_nonzero(dataset.splits[records] != TRAIN)):
         lines.append(f"{held_out:,} rows are held out; `splits` is 0 for train, 1 for val and 2 for test")
@@ -116,7 +121,7 @@ def _shapes(dataset: Dataset, records: Array, settings: Settings) -> Shapes:
     text = settings.text_max_len or max(int(stores.tokens.ragged(at, "ids").lengths.max()) for at in shards)
     positions, width = 0, 0
     pictured = records[dataset.image_entries.lengths[records] > 0] if stores.encoding else records[:0]
-    if len(pictured):
+    if len(pictured) and not dataset.layout.processed:
         entries = dataset.image_entries.values[dataset.image_entries.offsets[pictured]]
         longest, width = _image_shape(stores, int(entries[stores.encoded.column("tokens")[entries].argmax()]))
         positions = max(settings.image_max_len or 0, longest)
@@ -146,7 +151,7 @@ def _write_part(shared: Shared[Dataset], shapes: Shapes, task: tuple[Batch, str]
         length = len(example.text_ids)
         arrays["text_input_ids"][row, :length] = example.text_ids
         arrays["text_attention_mask"][row, :length] = 1
-        for image in example.images[:1]:
+        for image in () if dataset.layout.processed else example.images[:1]:
             positions = image.array()
             arrays["img_tokens"][row, : len(positions)] = positions
             arrays["img_lengths"][row], arrays["img_grids"][row] = len(positions), image.grid

@@ -32,6 +32,8 @@ class Family(NamedTuple):
     placeholder: Callable[[Grid, int], str]  # the text that stands for an image of so many tokens
     markers: tuple[str, ...]  # the special tokens that it needs; the first stands for one position
     encoders: tuple[str, ...] = ("pixels", "features")
+    # A model with these files has a whole processor to compare with. A bare tower has none.
+    processor_files: tuple[str, ...] = ()
     codebook_size: Callable[[Config], int] = lambda config: 0
 
 

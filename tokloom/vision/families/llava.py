@@ -32,4 +32,5 @@ FAMILY = Family(
     forward=connector_vectors,
     placeholder=lambda grid, tokens: "<image>" * tokens,
     markers=("<image>",),
+    processor_files=("tokenizer_config.json", "processor_config.json"),
 )

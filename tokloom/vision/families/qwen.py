@@ -103,4 +103,5 @@ FAMILY = Family(
     placeholder=placeholder,
     markers=(*MARKERS, "<|im_start|>", "<|im_end|>"),
     encoders=("patches", "pixels", "features"),
+    processor_files=("tokenizer_config.json",),
 )

@@ -120,4 +120,5 @@ FAMILY = Family(
     forward=connector_vectors,
     placeholder=_placeholder,
     markers=("<image>", "<fake_token_around_image>"),
+    processor_files=("tokenizer_config.json", "processor_config.json"),
 )

@@ -1,0 +1,217 @@
+"""Compares tokloom's way with a model's official processor on a few probes: ids, and every tensor.
+
+Run as a script, it answers one request as JSON, so that the caller need not import transformers and torch.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from PIL import Image
+
+from tokloom.core.errors import RecordError, UserError
+from tokloom.core.settings import TokeniseSettings
+from tokloom.core.wording import first_line
+from tokloom.files import storage
+from tokloom.model.verdict import Request, Verdict
+from tokloom.store.arrays import Array
+from tokloom.store.record import Conversation, Turn
+from tokloom.text.chat import ChatTokenizer
+from tokloom.text.rendering import TEMPLATE_DATE
+from tokloom.text.resolve import resolve
+from tokloom.text.template import OWN_IMAGE
+from tokloom.text.tokenizer import Loadable, from_definition, read_definition
+from tokloom.vision.checkpoint import Checkpoint
+from tokloom.vision.encoding import Encoding
+from tokloom.vision.families.table import FAMILIES
+from tokloom.vision.official import official_inputs
+from tokloom.vision.own_processor import OwnProcessor, Sample, load_processor
+from tokloom.vision.pixels import PillowImage
+from tokloom.vision.processed import Processed
+from tokloom.vision.reading import placeholder
+from tokloom.vision.towers import quiet
+
+WIDE, TALL, THIN, SMALL = (421, 290), (333, 517), (640, 30), (32, 32)
+# A user's turn each, with a size for each image. Line breaks beside an image can merge with the processor's.
+PROBES: dict[str, tuple[str | tuple[int, int], ...]] = {
+    "no image": ("Hello there.",),
+    "one image": (WIDE, "What is this?"),
+    "two images": ("Compare\n", TALL, " with ", WIDE, "\nplease."),
+    "a thin image": ("And this?", THIN),
+}
+
+Tensors = dict[str, Any]
+
+
+class Probe(NamedTuple):
+    name: str
+    turn: Turn
+    images: list[PillowImage]
+
+
+def prove(request: Request) -> Verdict:
+    with quiet():
+        return _prove(request)
+
+
+def _prove(request: Request) -> Verdict:
+    checkpoint, fast = Checkpoint.of(request.model), request.fast
+    pixels_equal = fast is not None and _has_official_pixels(fast, request.model)
+    verdict = Verdict(pixels_equal, None if pixels_equal or fast is None else "other pixels")
+    if not request.has_processor:
+        return replace(verdict, unchecked="it has no tokenizer and processor of its own")
+    loadable = resolve(TokeniseSettings(tokenizer=request.model, trust_remote_code=request.trust))
+    chat = ChatTokenizer(loadable)
+    try:
+        official = load_processor(checkpoint.source, checkpoint.revision)
+    except Exception as error:  # the hub, transformers and each processor have kinds of their own
+        if fast and chat.image_markup not in (OWN_IMAGE, *_markups(fast)):
+            verdict = replace(verdict, difference=f"other markers than {chat.image_markup}")
+        why = f"its processor cannot be loaded ({first_line(error).partition('. ')[0]})"
+        return replace(verdict, unchecked=why, lacks_package=isinstance(error, ImportError))
+
+    markup = (
+        chat.image_markup if chat.image_markup != OWN_IMAGE else str(getattr(official, "image_token", ""))
+    )
+    try:
+        wanted = list(_official_results(official, chat, markup))
+        if fast and pixels_equal:
+            reference = from_definition(read_definition(loadable.place))
+            difference = _first_difference(wanted, partial(_by_family, fast, chat, reference))
+            verdict = replace(verdict, difference=difference)
+        if fast and not verdict.difference:
+            return verdict
+        official.save_pretrained(request.folder)
+        storage.remove(f"{request.folder}/additional_chat_templates")  # the tokenizer's store has those
+        own = OwnProcessor(request.folder, markup)
+        processed = _described(own, request.folder)
+        chat = ChatTokenizer(
+            Loadable(replace(loadable.tokenizer, around_image=processed.around), loadable.place)
+        )
+        if difference := _first_difference(wanted, partial(_by_processor, own, processed, chat)):
+            return replace(verdict, unchecked=f"tokloom cannot follow its {processed.name} ({difference})")
+    except RecordError as error:
+        return replace(verdict, unchecked=f"a probe failed ({error})")
+    return replace(verdict, processed=processed)
+
+
+def _noise(size: tuple[int, int]) -> PillowImage:
+    return Image.fromarray(np.random.default_rng(size).integers(0, 256, (*size[::-1], 3), np.uint8))
+
+
+def _has_official_pixels(fast: Encoding, model: str) -> bool:
+    for image in map(_noise, (WIDE, TALL, THIN)):
+        wanted = official_inputs(fast, model, image)
+        made = fast.family.inputs([[fast.family.pixels(image, fast.resample, fast.colours)]], fast.colours)
+        if wanted and not all(np.array_equal(array, wanted.get(name, ())) for name, array in made.items()):
+            return False
+    return True
+
+
+def _markups(fast: Encoding) -> tuple[str, str]:
+    """What a template may write for an image of this family."""
+    return FAMILIES[fast.layout].markers[0], placeholder(fast, (1, 0, 0), 1)
+
+
+def _official_results(official: Any, chat: ChatTokenizer, markup: str) -> Iterator[tuple[Probe, Tensors]]:
+    for name, parts in PROBES.items():
+        turn = Turn("user", tuple(part if isinstance(part, str) else None for part in parts))
+        probe = Probe(name, turn, [_noise(part) for part in parts if not isinstance(part, str)])
+        prepared = chat.prepare(Conversation((turn,)), [])
+        try:
+            if official.chat_template and chat.image_markup != OWN_IMAGE:
+                messages, images = list(map(dict, prepared.template.messages([turn]))), iter(probe.images)
+                for part in messages[0]["content"]:
+                    part |= {"image": next(images)} if part["type"] == "image" else {}
+                dated = "strftime_now" in prepared.template.renderer.names
+                options = {"strftime_now": TEMPLATE_DATE.strftime} if dated else {}
+                result = official.apply_chat_template(
+                    messages, tokenize=True, return_dict=True, return_tensors="pt", **options
+                )
+            else:
+                text = chat.rendered(prepared)[0].rendered.text.replace(OWN_IMAGE, markup)
+                result = official(
+                    text=[text], images=[probe.images] if probe.images else None, return_tensors="pt"
+                )
+        except Exception as error:  # each processor has kinds of its own
+            raise RecordError(f"the model's processor refused {name}: {first_line(error)}") from error
+        yield probe, {key: value for key, value in result.items() if key != "attention_mask"}
+
+
+def _first_difference(wanted: list[tuple[Probe, Tensors]], make: Callable[[Probe], Tensors]) -> str | None:
+    for probe, official in wanted:
+        made = make(probe)
+        for name in sorted(official, key=lambda name: name != "input_ids"):
+            if name not in made or not np.array_equal(made[name], official[name]):
+                return f"other {name} for {probe.name}"
+    return None
+
+
+def _spliced(chat: ChatTokenizer, probe: Probe, blocks: list[Array]) -> Sample:
+    ids, _, slots, *_ = chat.encode(Conversation((probe.turn,)), "all", None)
+    spans, shift = [], 0
+    for slot, block in zip(slots.tolist(), blocks, strict=True):
+        ids = np.insert(ids, slot + shift, block)
+        spans.append((slot + shift, slot + shift + len(block)))
+        shift += len(block)
+    return Sample(ids, spans, probe.images)
+
+
+def _by_family(fast: Encoding, chat: ChatTokenizer, reference: Any, probe: Probe) -> Tensors:
+    grids = [fast.family.grid_of(*image.size) for image in probe.images]
+    texts = [placeholder(fast, grid, fast.family.tokens_of(grid)) for grid in grids]
+    ids = _spliced(chat, probe, [reference.encode(text, add_special_tokens=False).ids for text in texts]).ids
+    made = {"input_ids": ids[None]}
+    if fast.layout == "qwen":
+        made["mm_token_type_ids"] = ids[None] == reference.token_to_id(FAMILIES[fast.layout].markers[0])
+    pixels = [fast.family.pixels(image, fast.resample, fast.colours) for image in probe.images]
+    return made | (fast.family.inputs([pixels], fast.colours) if pixels else {})
+
+
+def _by_processor(own: OwnProcessor, processed: Processed, chat: ChatTokenizer, probe: Probe) -> Tensors:
+    count = 2 if processed.counts_images and len(probe.images) > 1 else 1
+    sample = _spliced(chat, probe, [own.written([image.size] * count)[1] for image in probe.images])
+    images, tokens, (sources,) = own.inputs([sample], processed.image_token)
+    spread = {name: tensor[sources[1:-1]][None] for name, tensor in tokens.items()}
+    return {"input_ids": sample.ids[None], **images, **spread}
+
+
+def _described(own: OwnProcessor, folder: str) -> Processed:
+    around, block = own.written([WIDE])
+    image_token = int(np.bincount(block).argmax())
+    ids = np.array([0, *block, 0])
+    pictured, plain = Sample(ids, [(1, len(ids) - 1)], [_noise(WIDE)]), Sample(ids[:1], [], [])
+    inputs, mixes = own.inputs([pictured], image_token), True
+    try:
+        own.inputs([plain, pictured, plain], image_token)
+    except RecordError:
+        mixes = False
+    # A model makes rotary positions from a grid, and cross-attention from a mask, for a row as a whole.
+    ties_row = any("grid" in name for name in inputs.images) or any(
+        one.ndim > 1 for one in inputs.tokens.values()
+    )
+    return Processed(
+        name=type(own.official).__name__,
+        files=tuple(sorted(file.name for file in Path(folder).iterdir())),
+        digest=storage.tree_digest(Path(folder)),
+        markup=own.markup,
+        around=around,
+        image_token=image_token,
+        least_tokens=int(np.count_nonzero(own.written([SMALL])[1] == image_token)),
+        counts_images=not np.array_equal(block, own.written([WIDE, WIDE])[1]),
+        packable=not ties_row,
+        mixes=mixes,
+    )
+
+
+if __name__ == "__main__":
+    try:
+        answer: Verdict | str = prove(msgspec.json.decode(sys.argv[1], type=Request))
+    except UserError as error:
+        answer = str(error)
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))

@@ -1,0 +1,100 @@
+"""Where the tokens differ from the conversation: what the template dropped, and what tokloom wrote itself."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+EXAMPLE = 60  # characters
+
+
+class Dropped(StrEnum):
+    """A string that did not reach the rendering."""
+
+    EARLIER_REASONING = "earlier reasoning"
+    LAST_REASONING = "the last answer's reasoning"
+    SYSTEM_PROMPT = "a system prompt"
+    TOOL_DEFINITION = "a tool definition"
+    TOOL_CALL = "a tool call"
+    TEXT_BESIDE_CALL = "text beside a tool call"
+    TOOL_RESULT = "a tool result"
+    USER_TEXT = "a user's text"
+    ANSWER = "an answer"
+
+
+class Changed(StrEnum):
+    """Something that the template has no place for, or does not write."""
+
+    DEFINITIONS_AS_TEXT = "tool definitions written into the prompt, between <tools> tags"
+    CALL_AS_TEXT = "tool call written into the answer, between <tool_call> tags"
+    RESULT_AS_TEXT = "tool result written as a user's turn, between <tool_response> tags"
+    REASONING_AS_TEXT = "reasoning written into the answer, between <think> tags"
+    SYSTEM_AS_USER = "system prompt written into a user's turn"
+    NEW_CALL_ID = "tool call given an id that the template accepts"
+    STOP_APPENDED = "stop token appended to the last answer"
+    NO_STOP = "answer left without a stop token, since the template writes none"
+    SPECIAL_AS_TEXT = "special token's string kept as text (tokenise.special_tokens would match it)"
+
+
+class Finding(NamedTuple):
+    kind: Dropped | Changed
+    example: str
+    supervised: bool = False  # it was dropped from a supervised answer
+
+
+class Tally(Struct):
+    """The findings of one kind."""
+
+    kind: str  # a name from Dropped or Changed, in lower case
+    count: int
+    supervised: int
+    example: str  # the first, or else the first in a supervised answer
+    record: int  # that has the example
+    first: str = ""  # its origin
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.kind.upper() in Dropped.__members__
+
+    @property
+    def wording(self) -> str:
+        return (Dropped if self.is_dropped else Changed)[self.kind.upper()].value
+
+    @property
+    def finding(self) -> str:
+        if not self.is_dropped:
+            return f'{self.count:,}× {self.wording}, like {self.first}: "{self.example}"'
+        answers = f", {self.supervised:,} in supervised answers" if self.supervised else ""
+        counted = f"{self.count:,}×{answers}"
+        return f'{self.first}: the chat template dropped {self.wording} ({counted}, like "{self.example}")'
+
+    @property
+    def line(self) -> str:
+        return f"{self.finding}; {': '.join(self.fix)}" if self.is_dropped else self.finding
+
+    @property
+    def fix(self) -> tuple[str, str]:
+        """The key to change, and how."""
+        if self.wording == Dropped.EARLIER_REASONING:
+            return "tokenise.train_on", "set it to last, so that only answers that are whole are supervised"
+        other_way = ", or give each call a turn of its own" if self.wording == Dropped.TOOL_CALL else ""
+        return "tokenise.chat_template", f"set it to a copy of the template that writes this{other_way}"
+
+
+def tally_of(finding: Finding, record: int) -> Tally:
+    words = " ".join(finding.example[: 10 * EXAMPLE].split())
+    example = words[:EXAMPLE] + ("..." if len(words) > EXAMPLE else "")
+    return Tally(finding.kind.name.lower(), 1, int(finding.supervised), example, record)
+
+
+def summed(tallies: Iterable[Tally]) -> list[Tally]:
+    """One for each kind, from those of records or shards in their order."""
+    totals: dict[str, Tally] = {}
+    for tally in tallies:
+        if (total := totals.setdefault(tally.kind, tally)) is not tally:
+            if tally.supervised and not total.supervised:
+                total.example, total.record = tally.example, tally.record
+            total.count += tally.count
+            total.supervised += tally.supervised
+    return list(totals.values())
