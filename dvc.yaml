@@ -25,6 +25,11 @@ stages:
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
+    - tokloom/model/choice.py
+    - tokloom/model/naming.py
+    - tokloom/model/packing.py
+    - tokloom/model/pairing.py
+    - tokloom/model/verdict.py
     - tokloom/pipeline/tokenise.py
     - tokloom/pipeline/validate.py
     - tokloom/pipeline/vbpe.py
@@ -35,12 +40,20 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
+    - tokloom/text/adapting.py
+    - tokloom/text/answers.py
     - tokloom/text/chat.py
+    - tokloom/text/dates.py
     - tokloom/text/document_shard.py
     - tokloom/text/documents.py
     - tokloom/text/engines.py
+    - tokloom/text/escapes.py
+    - tokloom/text/findings.py
+    - tokloom/text/leaks.py
     - tokloom/text/long_texts.py
+    - tokloom/text/losses.py
     - tokloom/text/official.py
+    - tokloom/text/rendering.py
     - tokloom/text/resolve.py
     - tokloom/text/shard.py
     - tokloom/text/template.py
@@ -63,8 +76,11 @@ stages:
     - tokloom/vision/families/qwen.py
     - tokloom/vision/families/smolvlm.py
     - tokloom/vision/families/table.py
+    - tokloom/vision/geometry.py
     - tokloom/vision/meta.py
     - tokloom/vision/pixels.py
+    - tokloom/vision/processed.py
+    - tokloom/vision/reading.py
     - tokloom/vision/sampling.py
     - tokloom/vision/shards.py
     - tokloom/vision/towers.py
@@ -156,7 +172,15 @@ stages:
     - tokloom/core/wording.py
     - tokloom/dataset/meta.py
     - tokloom/dataset/vocabulary.py
+    - tokloom/files/columnar.py
+    - tokloom/files/encodings.py
     - tokloom/files/images.py
+    - tokloom/files/places.py
+    - tokloom/files/streams.py
+    - tokloom/model/choice.py
+    - tokloom/model/naming.py
+    - tokloom/model/pairing.py
+    - tokloom/model/verdict.py
     - tokloom/pipeline/tokenise.py
     - tokloom/runner/workers.py
     - tokloom/store/arrays.py
@@ -165,17 +189,28 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
+    - tokloom/text/adapting.py
+    - tokloom/text/answers.py
     - tokloom/text/chat.py
+    - tokloom/text/dates.py
     - tokloom/text/document_shard.py
     - tokloom/text/documents.py
     - tokloom/text/engines.py
+    - tokloom/text/escapes.py
+    - tokloom/text/findings.py
+    - tokloom/text/leaks.py
     - tokloom/text/long_texts.py
+    - tokloom/text/losses.py
     - tokloom/text/official.py
+    - tokloom/text/rendering.py
     - tokloom/text/resolve.py
     - tokloom/text/shard.py
     - tokloom/text/template.py
     - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
+    - tokloom/vision/checkpoint.py
+    - tokloom/vision/codebook.py
+    - tokloom/vision/encoders.py
     - tokloom/vision/encoding.py
     - tokloom/vision/families/chameleon.py
     - tokloom/vision/families/family.py
@@ -184,12 +219,18 @@ stages:
     - tokloom/vision/families/qwen.py
     - tokloom/vision/families/smolvlm.py
     - tokloom/vision/families/table.py
+    - tokloom/vision/geometry.py
     - tokloom/vision/pixels.py
+    - tokloom/vision/processed.py
+    - tokloom/vision/reading.py
+    - tokloom/vision/shards.py
+    - tokloom/vision/towers.py
     - intermediate/validate/tokenise.json
     - intermediate/sample/records
     params:
     - text_max_len
     - tokenise
+    - model
     outs:
     - intermediate/tokenise
   encode:
@@ -203,12 +244,24 @@ stages:
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
+    - tokloom/model/choice.py
+    - tokloom/model/naming.py
+    - tokloom/model/pairing.py
+    - tokloom/model/verdict.py
     - tokloom/pipeline/encode.py
     - tokloom/store/arrays.py
     - tokloom/store/manifest.py
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
+    - tokloom/text/dates.py
+    - tokloom/text/leaks.py
+    - tokloom/text/official.py
+    - tokloom/text/rendering.py
+    - tokloom/text/resolve.py
+    - tokloom/text/template.py
+    - tokloom/text/tiktokens.py
+    - tokloom/text/tokenizer.py
     - tokloom/vision/checkpoint.py
     - tokloom/vision/codebook.py
     - tokloom/vision/encoders.py
@@ -222,7 +275,10 @@ stages:
     - tokloom/vision/families/table.py
     - tokloom/vision/geometry.py
     - tokloom/vision/meta.py
+    - tokloom/vision/own_processor.py
     - tokloom/vision/pixels.py
+    - tokloom/vision/processed.py
+    - tokloom/vision/processor_shard.py
     - tokloom/vision/reading.py
     - tokloom/vision/sampling.py
     - tokloom/vision/shards.py
@@ -234,6 +290,7 @@ stages:
     - image_max_len
     - batch_size
     - encode
+    - model
     outs:
     - intermediate/encode
   vbpe:
@@ -265,6 +322,7 @@ stages:
     - tokloom/vision/families/table.py
     - tokloom/vision/meta.py
     - tokloom/vision/pixels.py
+    - tokloom/vision/processed.py
     - tokloom/vision/sampling.py
     - intermediate/validate/vbpe.json
     - intermediate/sample/images
@@ -293,6 +351,7 @@ stages:
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
+    - tokloom/model/packing.py
     - tokloom/packing/best.py
     - tokloom/packing/histogram.py
     - tokloom/packing/mix.py
@@ -306,7 +365,9 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
-    - tokloom/text/template.py
+    - tokloom/text/dates.py
+    - tokloom/text/findings.py
+    - tokloom/text/rendering.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
@@ -320,6 +381,7 @@ stages:
     - tokloom/vision/geometry.py
     - tokloom/vision/meta.py
     - tokloom/vision/pixels.py
+    - tokloom/vision/processed.py
     - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
@@ -378,7 +440,9 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
-    - tokloom/text/template.py
+    - tokloom/text/dates.py
+    - tokloom/text/findings.py
+    - tokloom/text/rendering.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
@@ -392,6 +456,7 @@ stages:
     - tokloom/vision/geometry.py
     - tokloom/vision/meta.py
     - tokloom/vision/pixels.py
+    - tokloom/vision/processed.py
     - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
@@ -407,6 +472,7 @@ stages:
     - sample
     - tokenise
     - encode
+    - model
     - save_tensors
     - export
     outs:
@@ -452,7 +518,9 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
-    - tokloom/text/template.py
+    - tokloom/text/dates.py
+    - tokloom/text/findings.py
+    - tokloom/text/rendering.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/being_file.py
     - tokloom/vbpe/kernels.py
@@ -470,6 +538,7 @@ stages:
     - tokloom/vision/geometry.py
     - tokloom/vision/meta.py
     - tokloom/vision/pixels.py
+    - tokloom/vision/processed.py
     - tokloom/vision/reading.py
     - intermediate/sample
     - intermediate/tokenise
@@ -490,6 +559,7 @@ stages:
     - vbpe
     - pack
     - export
+    - model
     outs:
     - intermediate/report.html
     - intermediate/plots/padding

@@ -1,3 +1,4 @@
+model: null                  # a hub name or folder; wins over tokenise.tokenizer and encode.model
 data: data/demo              # the folder DVC tracks; every input lies under it
 source: captions.jsonl       # a file, folder or glob in it, or auto; or a list of them
 sample_size: 50              # records, or all
@@ -21,6 +22,8 @@ tokenise:
   chat_template: null        # a file in models/; null is the model's own
   train_on: assistant        # all | assistant | last
   trust_remote_code: false   # run a tokenizer's code, or your module:function
+  template_kwargs: []        # such as enable_thinking=false
+  special_tokens: []         # added if missing, and matched in your text
 
 encode:
   encoder: patches           # codes | features | patches | pixels
@@ -37,7 +40,7 @@ vbpe:
   merges: null               # saved ones in models/; null learns them
 
 pack:
-  strategy: best             # balanced | best | binpack | concat | fixed | greedy | pad
+  strategy: auto             # auto is best, or pad if examples would leak: auto | balanced | best | binpack | concat | fixed | greedy | pad
   max_len: 2048              # tokens in a row
   max_images: null           # images in a row
   overflow: drop             # for an example longer than a row: drop | split
@@ -48,6 +51,7 @@ pack:
   separator: null
   vocab_pad: null            # the first code's id; null follows the tokenizer
   vocab_end: null            # the first merge's id; null follows the codes
+  image_prompt: "Describe the image." # after a caption's image, with Qwen's patches
 
 export:
   formats: []                # arrow | being_vl | bin | llmc | megatron | parquet

@@ -41,6 +41,8 @@ def tiny_model(folder, processor):
     config = transformers.AutoConfig.from_pretrained(folder)
     config = getattr(config, "thinker_config", config)
     config = type(config).from_dict(_shrunk(config.to_dict(), len(processor.tokenizer)))
+    if config.model_type == "glm4v":  # whose file has this where transformers no longer looks for it
+        config.text_config.rope_parameters |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     # Some of the folders are assembled from several models' files.
     config.image_token_id = processor.tokenizer.convert_tokens_to_ids(
         getattr(processor.tokenizer, "image_token", processor.image_token)

@@ -48,13 +48,6 @@ class Loader(torch.utils.data.DataLoader[Row]):
             raise UserError("batch_size must be at least 1, and rank from 0 to world_size - 1")
         if collator.isolation == "mask":
             collator.check_mask(min(schedule.batch_size, len(rows)), collator.width or rows.longest())
-        if schedule.batch_size > 1 and (processed := rows.dataset.layout.processed) and not processed.mixes:
-            has_images = rows.dataset.image_entries.lengths[rows.dataset.records] > 0
-            if has_images.any() and not has_images.all():
-                raise UserError(
-                    f"{processed.name} takes no batch of examples with and without images, and this data has "
-                    "both; set batch_size to 1, or prepare the two kinds apart"
-                )
         super().__init__(RowDataset(rows), batch_sampler=schedule, collate_fn=collator, **options)
         self.rows, self.schedule = rows, schedule
         self.vocabulary = rows.dataset.vocabulary

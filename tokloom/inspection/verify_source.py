@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from tokloom.api import load
@@ -28,8 +29,8 @@ from tokloom.sources.source import Source, open_source, pieces, read
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Conversation, Kind, Origin
 from tokloom.text.chat import ChatTokenizer
+from tokloom.text.dates import official_date
 from tokloom.text.official import Keys, add_tokens, auto_tokenizer, describe
-from tokloom.text.rendering import TEMPLATE_DATE
 from tokloom.text.resolve import import_function, resolve
 from tokloom.text.template import OWN_IMAGE
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer
@@ -41,6 +42,7 @@ from tokloom.vision.reading import model_inputs
 
 TRUST = "--trust-remote-code"
 SPELT = "texts skipped for spelling a special token"
+UNRENDERED = "conversations skipped that transformers cannot render"
 UNOFFICIAL = "images skipped for having no official pixels"
 
 
@@ -109,14 +111,14 @@ class _Official:
         slot, head = self.tokenizer.convert_tokens_to_ids(OWN_IMAGE), list(self.used.head)
         for end in range(len(turns), 0, -1):
             if end == len(turns) or turns[end - 1].role == "assistant":
-                text = self.tokenizer.apply_chat_template(
-                    list(map(dict, template.messages(turns[:end]))),
-                    prepared.tools,
-                    chat_template=template.renderer.source,
-                    tokenize=False,
-                    strftime_now=TEMPLATE_DATE.strftime,
-                    **self.used.template_variables,
-                )
+                with official_date():
+                    text = self.tokenizer.apply_chat_template(
+                        list(map(dict, template.messages(turns[:end]))),
+                        prepared.tools,
+                        chat_template=template.renderer.source,
+                        tokenize=False,
+                        **self.used.template_variables,
+                    )
                 text = text.replace(template.image, OWN_IMAGE).replace(OWN_IMAGE, before + OWN_IMAGE + after)
                 _, stop = chat.rendered(prepared._replace(turns=turns[:end]))
                 ids = self.tokenizer.encode(text + stop, add_special_tokens=False, verbose=False)
@@ -251,7 +253,11 @@ def _compare_text(
     tokens, ids = example.layout.stores.tokens, example.text_ids.tolist()
     if chat and example.kind == Kind.CONVERSATION:
         conversation = msgspec.json.decode(text, type=Conversation)
-        whole = next(versions := official.conversations(conversation, chat))
+        try:
+            whole = next(versions := official.conversations(conversation, chat))
+        except TemplateError:  # it removes a null content, which DeepSeek V3's template needs beside a call
+            outcome.counts[UNRENDERED] += 1
+            return
         equal = len(whole) == len(ids) + example.cut and (whole[: len(ids)] == ids or ids in versions)
     else:
         text = text and tokens.meta.prefix + text

@@ -11,7 +11,7 @@ from tokloom.vision.processed import Processed
 
 CHECK = "tokloom.check_packing(model, loader)"
 UNPACKED = ("auto", "pad", "fixed")
-_WHOLE_ROW = "ties images to a whole row, by rotary positions or cross-attention"
+_WHOLE_ROW = "ties images to a whole row, by its positions or its attention mask"
 
 
 def check_rows(settings: PackSettings, processed: Processed) -> None:

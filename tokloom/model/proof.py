@@ -22,7 +22,7 @@ from tokloom.model.verdict import Request, Verdict
 from tokloom.store.arrays import Array
 from tokloom.store.record import Conversation, Turn
 from tokloom.text.chat import ChatTokenizer
-from tokloom.text.rendering import TEMPLATE_DATE
+from tokloom.text.dates import official_date
 from tokloom.text.resolve import resolve
 from tokloom.text.template import OWN_IMAGE
 from tokloom.text.tokenizer import Loadable, from_definition, read_definition
@@ -122,25 +122,26 @@ def _official_results(official: Any, chat: ChatTokenizer, markup: str) -> Iterat
     for name, parts in PROBES.items():
         turn = Turn("user", tuple(part if isinstance(part, str) else None for part in parts))
         probe = Probe(name, turn, [_noise(part) for part in parts if not isinstance(part, str)])
-        prepared = chat.prepare(Conversation((turn,)), [])
         try:
-            if official.chat_template and chat.image_markup != OWN_IMAGE:
-                messages, images = list(map(dict, prepared.template.messages([turn]))), iter(probe.images)
-                for part in messages[0]["content"]:
-                    part |= {"image": next(images)} if part["type"] == "image" else {}
-                dated = "strftime_now" in prepared.template.renderer.names
-                options = {"strftime_now": TEMPLATE_DATE.strftime} if dated else {}
-                result = official.apply_chat_template(
-                    messages, tokenize=True, return_dict=True, return_tensors="pt", **options
-                )
-            else:
-                text = chat.rendered(prepared)[0].rendered.text.replace(OWN_IMAGE, markup)
-                result = official(
-                    text=[text], images=[probe.images] if probe.images else None, return_tensors="pt"
-                )
+            text, bos = (
+                _official_text(official, chat, turn).replace(OWN_IMAGE, markup),
+                official.tokenizer.bos_token,
+            )
+            # As `apply_chat_template` calls it.
+            options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
+            images = [probe.images] if probe.images else None
+            result = official(text=[text], images=images, return_tensors="pt", **options)
         except Exception as error:  # each processor has kinds of its own
             raise RecordError(f"the model's processor refused {name}: {first_line(error)}") from error
         yield probe, {key: value for key, value in result.items() if key != "attention_mask"}
+
+
+def _official_text(official: Any, chat: ChatTokenizer, turn: Turn) -> str:
+    prepared = chat.prepare(Conversation((turn,)), [])
+    if not official.chat_template:
+        return chat.rendered(prepared)[0].rendered.text
+    with official_date():
+        return str(official.apply_chat_template(list(map(dict, prepared.template.messages([turn])))))
 
 
 def _first_difference(wanted: list[tuple[Probe, Tensors]], make: Callable[[Probe], Tensors]) -> str | None:
@@ -185,16 +186,9 @@ def _described(own: OwnProcessor, folder: str) -> Processed:
     around, block = own.written([WIDE])
     image_token = int(np.bincount(block).argmax())
     ids = np.array([0, *block, 0])
-    pictured, plain = Sample(ids, [(1, len(ids) - 1)], [_noise(WIDE)]), Sample(ids[:1], [], [])
-    inputs, mixes = own.inputs([pictured], image_token), True
-    try:
-        own.inputs([plain, pictured, plain], image_token)
-    except RecordError:
-        mixes = False
-    # A model makes rotary positions from a grid, and cross-attention from a mask, for a row as a whole.
-    ties_row = any("grid" in name for name in inputs.images) or any(
-        one.ndim > 1 for one in inputs.tokens.values()
-    )
+    inputs = own.inputs([Sample(ids, [(1, len(ids) - 1)], [_noise(WIDE)])], image_token)
+    # A model makes rotary positions from a grid, and its masks from tensors for tokens, for a row as a whole.
+    ties_row = bool(inputs.tokens) or any("grid" in name for name in inputs.images)
     return Processed(
         name=type(own.official).__name__,
         files=tuple(sorted(file.name for file in Path(folder).iterdir())),
@@ -205,7 +199,6 @@ def _described(own: OwnProcessor, folder: str) -> Processed:
         least_tokens=int(np.count_nonzero(own.written([SMALL])[1] == image_token)),
         counts_images=not np.array_equal(block, own.written([WIDE, WIDE])[1]),
         packable=not ties_row,
-        mixes=mixes,
     )
 
 

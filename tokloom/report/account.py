@@ -51,7 +51,7 @@ def _findings(dataset: Dataset) -> dict[str, dict[str, Any]]:
     for tally in dataset.stores.tokens.meta.findings:
         figures = {"count": tally.count, "example": tally.example, "first": tally.first}
         if tally.is_dropped:
-            figures |= {"supervised": tally.supervised, "advice": ": ".join(tally.fix)}
+            figures |= {"supervised": tally.supervised, "advice": tally.advice}
         groups["dropped_strings" if tally.is_dropped else "own_rendering"][tally.kind] = figures
     return groups
 
@@ -78,7 +78,7 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
     unused = [field for source in sampled.sources for field in source.unused if field.warning]
     advice += [Advice(f"{field.finding}.", "source", field.advice) for field in unused[:SHOWN_FIELDS]]
     losses = (tally for tally in dataset.stores.tokens.meta.findings if tally.is_dropped)
-    advice += [Advice(f"{tally.finding}.", *tally.fix) for tally in losses]
+    advice += [Advice(f"{tally.finding}.", tally.fix[0], f"set it to {tally.fix[1]}") for tally in losses]
     cut, truncated = totals["cut"], totals["truncated"]
     if truncated >= TRUNCATED * records.kept or cut >= TRUNCATED * (tokens + cut):
         what = f"text tokens were cut off, in {plural(truncated, 'record')}"

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from tokloom.core.wording import plural
+
 EXAMPLE = 60  # characters
 
 
@@ -63,23 +65,26 @@ class Tally(Struct):
 
     @property
     def finding(self) -> str:
-        if not self.is_dropped:
-            return f'{self.count:,}× {self.wording}, like {self.first}: "{self.example}"'
-        answers = f", {self.supervised:,} in supervised answers" if self.supervised else ""
-        counted = f"{self.count:,}×{answers}"
-        return f'{self.first}: the chat template dropped {self.wording} ({counted}, like "{self.example}")'
+        counted = plural(self.count, "time")
+        counted += f", {self.supervised:,} in supervised answers" if self.supervised else ""
+        what = f"the chat template dropped {self.wording}" if self.is_dropped else self.wording
+        return f'{self.first}: {what} ({counted}, like "{self.example}")'
 
     @property
     def line(self) -> str:
-        return f"{self.finding}; {': '.join(self.fix)}" if self.is_dropped else self.finding
+        return f"{self.finding}; {self.advice}" if self.is_dropped else self.finding
+
+    @property
+    def advice(self) -> str:
+        return "set {} to {}".format(*self.fix)
 
     @property
     def fix(self) -> tuple[str, str]:
-        """The key to change, and how."""
+        """The key to change, and what to."""
         if self.wording == Dropped.EARLIER_REASONING:
-            return "tokenise.train_on", "set it to last, so that only answers that are whole are supervised"
+            return "tokenise.train_on", "last, so that only the answer that keeps its reasoning is supervised"
         other_way = ", or give each call a turn of its own" if self.wording == Dropped.TOOL_CALL else ""
-        return "tokenise.chat_template", f"set it to a copy of the template that writes this{other_way}"
+        return "tokenise.chat_template", f"a copy of the template that writes this{other_way}"
 
 
 def tally_of(finding: Finding, record: int) -> Tally:

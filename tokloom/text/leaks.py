@@ -21,7 +21,7 @@ def leaking_layers(config: Mapping[str, Any]) -> str | None:
         if isinstance(config.get(key), dict):
             return leaking_layers(config[key])
     listed = config.get("layer_types") or config.get("layers_block_type")
-    names = listed or [config.get("model_type", ""), *(key for key, value in config.items() if value)]
+    names = [config.get("model_type", ""), *(listed or (key for key, value in config.items() if value))]
     # Some hybrids call every layer that.
     if "hybrid" in names:
         return "state-space layers"

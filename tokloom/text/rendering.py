@@ -7,7 +7,6 @@ to the output, where the template's own logic cannot see them, so one rendering 
 import json
 import re
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -17,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.core.wording import first_line
+from tokloom.text.dates import TEMPLATE_DATE
 
 Span = tuple[int, int]
 Tools = list[Any] | None
@@ -27,8 +27,6 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
-# A template that prints today's date would give other bytes tomorrow.
-TEMPLATE_DATE = datetime(2025, 1, 1)
 # Noncharacters, which Unicode sets aside for a program's own use. They enclose a message's index.
 OPEN, CLOSE = "\ufdec", "\ufded"
 _GIVEN = {"messages", "tools", "add_generation_prompt", "loop"}
@@ -63,9 +61,9 @@ class Renderer:
         self.source = source or PLAIN_TEMPLATE
         try:
             tree = environment.parse(self.source)
-            self.names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             # Those that a caller may set.
-            self.variables = self.names - _GIVEN - {*environment.globals} | (self.names & {"documents"})
+            self.variables = names - _GIVEN - {*environment.globals} | (names & {"documents"})
             tree.body = list(_with_marks(tree.body))
             tree.set_environment(environment).set_lineno(1)
             self._render = environment.from_string(tree).render

@@ -27,7 +27,6 @@ class Processed(Struct, frozen=True, tag="processor"):
     least_tokens: int  # of a small image
     counts_images: bool  # an image's ids depend on whether its example has others
     packable: bool  # no tensor ties an image to a whole row
-    mixes: bool  # one batch can hold examples with and without images
     budget: int | None = None
 
 
