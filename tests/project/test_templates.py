@@ -73,12 +73,12 @@ def test_package_data_is_a_dependency_of_its_stage():
     assert "tokloom/demo_texts" in STAGES["demo"]["deps"]
 
 
-def test_each_stage_lists_the_parameters_that_it_was_released_with():
-    shaping = "sample_size seed text_max_len image_max_len batch_size sample tokenise encode"
+def test_each_stage_lists_the_parameters_that_it_was_released_with_and_model():
+    shaping = "sample_size seed text_max_len image_max_len batch_size sample tokenise encode model"
     released = {
         "sample": "source sample_size seed sample",
-        "tokenise": "text_max_len tokenise",
-        "encode": "image_max_len batch_size seed encode",
+        "tokenise": "text_max_len tokenise model",
+        "encode": "image_max_len batch_size seed encode model",
         "vbpe": "seed vbpe",
         "pack": "batch_size seed sample.max_rejected pack",
         "export": f"{shaping} save_tensors export",

@@ -56,6 +56,7 @@ CHANGES = [
     *("sample.val_share=0.6", "sample.test_share=0.4", "sample.dedup=true", "sample.own_splits=replace"),
     *("tokenise.prefix=Query: ", "tokenise.eos_token=!", "tokenise.train_on=all"),
     *("tokenise.chat_template=other.jinja", "encode.codebook_size=3", "encode.dtype=float16"),
+    *("tokenise.template_kwargs=[tone=dry]", "tokenise.special_tokens=[photo]", "pack.image_prompt=Say it."),
     *(
         "vbpe.num_merges=1",
         "vbpe.method=being",
@@ -78,7 +79,7 @@ OTHERS = {
         "encode.lazy",
     ),
     *("save_tensors", "export.formats", "export.max_dense_gb", "sample.max_rejected"),
-    *("tokenise.trust_remote_code", "encode.device"),
+    *("tokenise.trust_remote_code", "encode.device", "model"),
 }
 
 

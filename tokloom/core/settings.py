@@ -107,9 +107,7 @@ class VbpeSettings(Section, frozen=True):
 
 
 class PackSettings(Section, frozen=True):
-    strategy: Annotated[Literal["auto"] | Strategy, About("auto is best, or pad if examples would leak")] = (
-        "auto"
-    )
+    strategy: Annotated[Literal["auto"] | Strategy, About("auto avoids leaks")] = "auto"
     max_len: Annotated[Positive, About("tokens in a row")] = 2048
     max_images: Annotated[Positive | None, About("images in a row")] = None
     overflow: Annotated[Overflow, About("for an example longer than a row")] = "drop"
