@@ -40,7 +40,7 @@ vbpe:
   merges: null               # saved ones in models/; null learns them
 
 pack:
-  strategy: auto             # auto is best, or pad if examples would leak: auto | balanced | best | binpack | concat | fixed | greedy | pad
+  strategy: auto             # auto avoids leaks: auto | balanced | best | binpack | concat | fixed | greedy | pad
   max_len: 2048              # tokens in a row
   max_images: null           # images in a row
   overflow: drop             # for an example longer than a row: drop | split

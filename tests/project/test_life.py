@@ -115,7 +115,8 @@ def test_a_project_of_the_first_release_runs_as_it_is_and_after_an_upgrade(first
     lines = (project / "params.yaml").read_text().splitlines()
     assert [line for line in lines if line in params.splitlines()] == params.splitlines()
     assert lines[lines.index("tokenise:") - 2].startswith("  own_splits: replace ")
-    assert (project / "dvc.yaml").read_text() == pipeline
+    upgraded = (project / "dvc.yaml").read_text()
+    assert upgraded.replace("    - model\n", "") == pipeline and upgraded.count("    - model\n") == 4
     dvc(project, "add", "data/texts")
     assert ran(dvc(project, "repro")) >= WORKING
     assert tree(project / "intermediate/export") == result
@@ -168,6 +169,7 @@ def test_an_upgrade_restores_what_is_missing_and_keeps_the_users_changes(first_r
         ("max_len: 9", "pack.max_len"),
         ("val-share: 0.1", "sample.val_share"),
         ("model: {layers: 2}\ndataset: mine\nlr: 0.1\nevaluate: {max_len: 9}", None),
+        ("models: [small, large]\nmodel_id: 3", None),
     ],
 )
 def test_a_misspelt_key_is_told_from_the_users_own(first_release, text, meant):
@@ -175,6 +177,30 @@ def test_a_misspelt_key_is_told_from_the_users_own(first_release, text, meant):
         file.write(f"{text}\n")
     done = command(sys.executable, "-m", "stages.validate", cwd=first_release, status=2 if meant else 0)
     assert not meant or f"did you mean {meant}?" in the_error(done)
+
+
+@pytest.mark.parametrize(("value", "listed"), [("{layers: 2}", ""), ("resnet50", ", model")])
+def test_a_users_own_model_key_stays_theirs_until_they_rename_it(first_release, value, listed):
+    params, pipeline = first_release / "params.yaml", first_release / "dvc.yaml"
+    params.write_text(f"{params.read_text()}model: {value}\n")
+    edit(pipeline, "[train, device]", f"[train, device{listed}]")
+    before = pipeline.read_text()
+    assert "model" not in read_config(params)
+    assert "kept your own key model" in cli("init", "--upgrade", first_release).stdout
+    assert "model" not in read_config(params) and pipeline.read_text() == before
+
+    edit(params, f"model: {value}", f"network: {value}")
+    edit(pipeline, f"device{listed}]", "device, network]")
+    cli("init", "--upgrade", first_release)
+    edit(params, "\nmodel: null", "\nmodel: models/bytes")
+    assert read_config(params)["model"] == "models/bytes"
+    assert "model" in yaml.safe_load(pipeline.read_text())["stages"]["tokenise"]["params"]
+
+
+def test_model_in_an_older_project_is_obeyed_if_no_stage_reads_it(first_release):
+    params = first_release / "params.yaml"
+    params.write_text(f"{params.read_text()}model: models/bytes\n")
+    assert read_config(params)["model"] == "models/bytes"
 
 
 def test_the_pin_follows_the_code_and_not_only_its_version(tmp_path):

@@ -15,10 +15,10 @@ import msgspec
 import yaml
 from msgspec import inspect as types
 
-from tokloom.core.dvc_file import used_names
+from tokloom.core.dvc_file import tokloom_names, used_names
 from tokloom.core.errors import UserError
 from tokloom.core.rules import check_together
-from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Settings
+from tokloom.core.settings import DEMO, DEMO_PRESETS, NEWER_KEYS, PRESETS, Settings
 from tokloom.core.terminal import log
 from tokloom.core.wording import nearest
 
@@ -100,12 +100,21 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
-def _without_users_keys(values: dict[str, Any], pipeline: Path) -> dict[str, Any]:
+def taken_keys(values: Mapping[str, Any], pipeline: Mapping[str, Any]) -> set[str]:
+    """Those of tokloom's newer keys that an older project has for a purpose of its own."""
+    listed, used = tokloom_names(pipeline), used_names(pipeline)
+    unlisted = (name for name in NEWER_KEYS if listed and name in values and name not in listed)
+    return {name for name in unlisted if name in used or isinstance(values[name], dict | list)}
+
+
+def _without_users_keys(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """A key is the user's if a stage reads it, or if it looks like none of tokloom's."""
-    known = Settings.__struct_fields__
+    pipeline = read_mapping(path)
+    known = set(Settings.__struct_fields__) - taken_keys(values, pipeline)
+    unheard_of = set(NEWER_KEYS) - tokloom_names(pipeline)  # in this project, so nobody meant them
     for name, value in values.items():
         meant = name not in known and _resembles(name, value)
-        if meant and name not in used_names(read_mapping(pipeline)):
+        if meant and meant not in unheard_of and name not in used_names(pipeline):
             raise UserError(
                 f"{name}: unknown key; did you mean {meant}? If it is your own, list it in the `params` "
                 "of your stage in dvc.yaml"

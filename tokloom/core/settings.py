@@ -193,6 +193,9 @@ def read_by(*stages: str) -> list[str]:
 # The keys that decide a source's ids and images, before any packing.
 SHAPING = tuple(key for key in read_by("sample", "tokenise", "encode") if key != "source")
 
+# Top-level keys that the first release lacked, so that its projects may use those names themselves.
+NEWER_KEYS = ("model",)
+
 _WHOLE = {"sample_size": "all", "text_max_len": None, "save_tensors": False}
 
 PRESETS: dict[str, dict[str, Any]] = {

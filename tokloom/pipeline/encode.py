@@ -18,6 +18,7 @@ from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.tasks import Task
 from tokloom.store.arrays import Array
+from tokloom.store.manifest import MANIFEST
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.vision import codebook
@@ -44,7 +45,13 @@ def encode(run: Run) -> str:
             writer.meta = EncodeMeta(None, {"sample/images": images.digest}, {})
         return "encode: no images"
 
-    if not has_own_images(settings) and has_pictured_conversations(run.store("sample/records")):
+    # `tokenise` checks this too, but does not rerun for a new encode.model. The records are no input here.
+    has_records = (run.out / "sample/records" / MANIFEST).is_file()
+    if (
+        has_records
+        and not has_own_images(settings)
+        and has_pictured_conversations(run.store("sample/records"))
+    ):
         check_pairing(settings, named_tokenizer(settings).tokenizer)
     encoder, _, processor, note = choose(settings)
     if processor:

@@ -16,7 +16,7 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from tokloom.core.config import build_settings, read_config, read_text
+from tokloom.core.config import build_settings, read_config, read_mapping, read_text, taken_keys
 from tokloom.core.dvc_file import is_tokloom_stage
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
@@ -39,6 +39,16 @@ def upgrade(folder: Path) -> list[str]:
     pipeline = yaml.safe_load(templates["dvc.yaml"])
     contents = {name: text for name, text in templates.items() if not (folder / name).exists()}
     lines = [f"wrote {name}" for name in contents]
+    taken = set[str]()
+    if not contents.keys() & {"params.yaml", "dvc.yaml"}:
+        taken = taken_keys(read_mapping(folder / "params.yaml"), read_mapping(folder / "dvc.yaml"))
+    for key in sorted(taken):
+        lines.append(
+            f"kept your own key {key}, which tokloom ignores; to get tokloom's, rename it and upgrade again"
+        )
+        for stage in pipeline["stages"].values():
+            if key in stage.get("params", ()):
+                stage["params"].remove(key)
     edits: dict[str, Callable[[Any], Iterator[str]]] = {
         "params.yaml": lambda document: _add_parameters(document, settings),
         "dvc.yaml": lambda document: _add_stages(document, pipeline),
