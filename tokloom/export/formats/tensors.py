@@ -65,9 +65,9 @@ def _describe(shared: Shared[Dataset], settings: Settings) -> tuple[Shapes, list
             "the images have no dense arrays: tokloom.loader gives their tensors, by the model's processor"
         )
     elif several := _with_more_images(dataset, records):
-        lines.append(f"{several:,} records have several images; img_tokens holds their first")
+        lines.append(f"img_tokens holds only the first image of {plural(several, 'record')} with several")
     if held_out := int(np.count_nonzero(dataset.splits[records] != TRAIN)):
-        lines.append(f"{held_out:,} rows are held out; `splits` is 0 for train, 1 for val and 2 for test")
+        lines.append(f"{plural(held_out, 'row')} held out; `splits` is 0 for train, 1 for val and 2 for test")
     if parameters := stores.encoded.meta.frozen_parameters:
         frozen = f"none of {parameters:,} parameters takes a gradient"
     else:
