@@ -13,8 +13,8 @@ import pytest
 
 import tokloom
 from tests.runs import SMOLLM2, build, write_jsonl, write_photo
-from tests.sources.saving import jsonl, parquet, save, tar
-from tests.sources.test_layouts import picture, said
+from tests.sources.messages import said
+from tests.sources.saving import jsonl, parquet, picture, save, tar
 from tokloom.cli.main import main
 
 ASKED, ANSWERED = [said("user", "Snow?")], [said("user", "Snow?"), said("assistant", "White.")]

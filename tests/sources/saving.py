@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 from tokloom.core.settings import Fields, SourceSettings
 from tokloom.sources.account import FieldAccount
@@ -34,6 +35,10 @@ def records(folder, path="auto", **settings):
 
 def texts(folder, path="auto", **settings):
     return [row["error"] or row["text"] for row in records(folder, path, **settings)]
+
+
+def talks(folder, path="auto", **settings):
+    return [row["error"] or json.loads(row["text"]) for row in records(folder, path, **settings)]
 
 
 def accounted(folder, path="auto", **settings):
@@ -87,6 +92,11 @@ def tar(files, mode="w"):
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return sink.getvalue()
+
+
+def picture(form, colour="red"):
+    Image.new("RGB", (8, 8), colour).save(file := io.BytesIO(), form)
+    return file.getvalue()
 
 
 def zstd(content):

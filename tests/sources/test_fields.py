@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.sources.messages import CALLING, WITH_IDS, said
 from tests.sources.saving import WRITERS, accounted, jsonl, parquet, save, tar, texts, written
-from tests.sources.test_layouts import CALLING, WITH_IDS, said
 from tokloom.core.errors import UserError
 from tokloom.sources.fields import USUAL
 
