@@ -90,3 +90,10 @@ def test_the_wheel_and_a_git_url_install_into_an_empty_environment_and_run_witho
             in subprocess.run(loading, cwd=folder, capture_output=True, text=True).stderr
         )
     assert list(tmp_path.glob("env/lib/*/site-packages/tokloom/py.typed"))
+
+    # Without torch, only the pixels can be compared with the processor's. That verdict is kept too.
+    env["TOKLOOM_CACHE"] = str(tmp_path / "cache")
+    chat = command("tokloom", "run", "--preset", "chat", "--out", "chat", cwd=folder, env=env)
+    said = chat.stdout + chat.stderr
+    assert said.count("comparing with the official processor") == 1
+    assert "only the pixels were compared" in said and "No module named 'torch'" in said

@@ -3,6 +3,7 @@
 Run as a script, it answers one request as JSON, so that the caller need not import transformers and torch.
 """
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -68,6 +69,7 @@ def _prove(request: Request) -> Verdict:
     loadable = resolve(TokeniseSettings(tokenizer=request.model, trust_remote_code=request.trust))
     chat = ChatTokenizer(loadable)
     try:
+        importlib.import_module("torch")  # some processors load without it, and fail only when called
         official = load_processor(checkpoint.source, checkpoint.revision)
     except Exception as error:  # the hub, transformers and each processor have kinds of their own
         if fast and chat.image_markup not in (OWN_IMAGE, *_markups(fast)):
