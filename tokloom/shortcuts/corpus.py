@@ -37,7 +37,7 @@ from tokloom.sources.source import Source, open_source
 from tokloom.store.ledger import Ledger, origin_at
 from tokloom.store.record import SPLITS, Origin
 from tokloom.store.store import StoreWriter
-from tokloom.text.documents import BATCH_SIZE
+from tokloom.text.engines import BATCH_SIZE
 from tokloom.text.resolve import FLAGS, resolve
 from tokloom.text.tokenizer import Loadable, saved_files
 

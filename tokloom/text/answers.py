@@ -1,7 +1,7 @@
 """Finds what the model has to generate: from the end of the generation prompt through the stop token.
 
-It costs one short rendering for each role that an answer follows. Only a template that does not write its
-messages in a plain loop is rendered again for each answer.
+A generation prompt that can depend on the conversation costs one short rendering for each role that an answer
+follows. Only a template that does not write its messages in a plain loop is rendered again for each answer.
 """
 
 import re
@@ -24,7 +24,7 @@ class Edges(NamedTuple):
     """What a template writes round an answer."""
 
     header: str  # the generation prompt, or what stands before an answer if that is not it
-    has_prompt: bool  # `header` is the generation prompt, which can depend on the conversation
+    varies: bool  # `header` is a generation prompt that can depend on the conversation
     tail: str  # what an answer ends with, from its stop token on; empty if its turn has no stop token
     stop: str  # its own, or else the next turn's header, or else EOS
     call_stop: str  # the same, after a tool call
@@ -56,7 +56,7 @@ def edges_of(template: Template, added: Collection[str], special: Collection[str
     is_header = bool(prompt.strip()) and (header.startswith(prompt.rstrip()) or prompt.startswith(header))
     return Edges(
         header=prompt if is_header else header.rstrip(" "),
-        has_prompt=is_header,
+        varies=is_header and not template.renderer.has_fixed_prompt,
         tail=tail[tail.index(stop) :] if closers else "",
         stop=stop,
         call_stop=after_call[1] if after_call and not closers else stop,
@@ -109,7 +109,7 @@ class Answers:
         return start, end
 
     def _header(self, at: int) -> str:
-        if not (self.edges.has_prompt and at):
+        if not (self.edges.varies and at):
             return self.edges.header
         role = self.turns[at - 1].role
         if role not in self._prompts:

@@ -1,9 +1,10 @@
 """Tokenises conversations, with a loss mask and a slot where each image goes.
 
 The whole conversation is rendered and tokenised at once, as the model's own code does. The answers' spans in
-the text reach the tokens through character offsets.
+the text reach the tokens through their offsets.
 """
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,12 +21,15 @@ from tokloom.text.escapes import BREAK, Escaper, with_slot
 from tokloom.text.findings import Changed, Finding
 from tokloom.text.losses import dropped
 from tokloom.text.rendering import Rendered, Span, Tools
+from tokloom.text.spans import SpanEncoder
 from tokloom.text.template import OWN_IMAGE, Template, compile_template
 from tokloom.text.tokenizer import Loadable, Tokenizer, read_definition
 
+_NO_SLOTS = np.empty(0, np.int64)
+
 
 class Chat(NamedTuple):
-    ids: Array  # int64 (n,), without the images
+    ids: Array  # (n,), without the images
     mask: Array  # bool (n,): true for supervised tokens
     slots: Array  # int64 (images,): the index in `ids` before which each image goes
     cut: int = 0  # tokens lost to the length limit
@@ -41,6 +45,21 @@ class Prepared(NamedTuple):
     tools: Tools
 
 
+class _Draft(NamedTuple):
+    """A conversation that is rendered, and yet to be tokenised."""
+
+    text: str
+    spans: list[Span]  # what is supervised or, under `all`, what is not
+    images: int
+    findings: tuple[Finding, ...]
+
+
+class _Job(NamedTuple):
+    train_on: str
+    fast: bool
+    notes: list[str]
+
+
 class ChatTokenizer:
     def __init__(self, loadable: Loadable) -> None:
         self.tokenizer = tokenizer = loadable.tokenizer
@@ -51,10 +70,10 @@ class ChatTokenizer:
             )
         definition = read_definition(loadable.place)
         reference = with_slot(definition)
-        self._slot, self._added = reference.token_to_id(OWN_IMAGE), reference.get_added_tokens_decoder()
-        special = {token.content for token in self._added.values() if token.special}
+        self._slot, tokens = reference.token_to_id(OWN_IMAGE), reference.get_added_tokens_decoder().values()
+        special = {token.content for token in tokens if token.special}
         special |= {*tokenizer.special_tokens.values(), *tokenizer.matched_tokens}
-        added = sorted(special | {token.content for token in self._added.values()})
+        added = sorted(special | {token.content for token in tokens})
 
         def compiled(source: str | None) -> tuple[Template, Edges]:
             template = compile_template(source, tokenizer.template_variables, added)
@@ -65,42 +84,75 @@ class ChatTokenizer:
         self.image_markup = self._usual[0].image
         escaped = special - set(tokenizer.matched_tokens) | {self.image_markup}
         self._escaper = Escaper(definition, reference, escaped)
+        written = f"{tokenizer.templates} {tokenizer.template_variables} {tokenizer.around_image} {OWN_IMAGE}"
+        self._spans = SpanEncoder(reference, self._escaper, [token for token in added if token in written])
 
     def prepare(self, conversation: Conversation, findings: list[Finding]) -> Prepared:
         template, edges = self._for_tools if conversation.tools else self._usual
         return Prepared(template, edges, *adapt(template, conversation, findings))
 
-    def encode(self, conversation: Conversation, train_on: str, max_len: int | None) -> Chat:
-        """Cut to `max_len` ids after the last whole exchange that fits, else inside the first answer."""
-        findings: list[Finding] = []
-        prepared = self.prepare(self._escaper.escaped(_flagged(conversation, train_on), findings), findings)
-        chat = whole = self._encode(prepared, train_on)
-        if max_len is not None and len(whole.ids) > max_len:
-            chat = self._shortened(prepared, train_on, max_len) or whole
-            chat = Chat(chat.ids[:max_len], chat.mask[:max_len], chat.slots[chat.slots < max_len], *chat[3:])
-        if not chat.mask[1:].any():
-            why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no answer"
-            is_marked = any(turn.role == "assistant" and turn.supervised is False for turn in prepared.turns)
-            why = "no answer is marked as supervised" if why == "no answer" and is_marked else why
-            raise RecordError(f"nothing to learn: {why}")
-        shown = (one._replace(example=one.example.replace(BREAK, "")) for one in (*findings, *chat.findings))
-        return chat._replace(cut=len(whole.ids) - len(chat.ids), findings=tuple(shown))
+    def encode(
+        self, conversation: Conversation, train_on: str, max_len: int | None, fast: bool = False
+    ) -> Chat:
+        """As `encode_all`, but it raises for a conversation that cannot be used."""
+        (chat,), _ = self.encode_all([conversation], train_on, max_len, fast)
+        if isinstance(chat, RecordError):
+            raise chat
+        return chat
 
-    def _shortened(self, prepared: Prepared, train_on: str, max_len: int) -> Chat | None:
-        """The most exchanges that fit, or else the first; None if there is no answer."""
-        turns = prepared.turns
-        ends = [at + 1 for at, turn in enumerate(turns) if turn.role == "assistant"]
-        # An exchange ends with an answer; a call whose result is cut off is only a last resort.
-        ends = [end for end in ends if end == len(turns) or turns[end].role == "user"] or ends
-        low, high, fits, chat = 0, len(ends), None, None
-        while low < high:
-            middle = (low + high) // 2
-            chat = self._encode(prepared._replace(turns=turns[: ends[middle]]), train_on)
-            if len(chat.ids) <= max_len:
-                low, fits = middle + 1, chat
-            else:
-                high = middle
-        return fits or chat
+    def encode_all(
+        self, conversations: Iterable[Conversation], train_on: str, max_len: int | None, fast: bool
+    ) -> tuple[list[Chat | RecordError], list[str]]:
+        """Each conversation's tokens or why it has none, and notes for the log.
+
+        One of more than `max_len` ids is cut after the last whole exchange that fits, else inside the first
+        answer. With `fast` this can raise Disagreement.
+        """
+        job, results = _Job(train_on, fast, []), dict[int, Chat | RecordError]()
+        prepared, findings = dict[int, Prepared](), dict[int, list[Finding]]()
+        for at, conversation in enumerate(conversations):
+            found = findings[at] = []
+            try:
+                prepared[at] = self.prepare(
+                    self._escaper.escaped(_flagged(conversation, train_on), found), found
+                )
+            except RecordError as error:
+                results[at] = error
+        wholes = self._encode(prepared, job)
+        too_long = {
+            at: prepared[at]
+            for at, whole in wholes.items()
+            if max_len is not None and isinstance(whole, Chat) and len(whole.ids) > max_len
+        }
+        shortened = self._shortened(too_long, max_len, job) if max_len is not None else {}
+        for at, whole in wholes.items():
+            chat = shortened.get(at, whole)
+            if isinstance(chat, Chat) and isinstance(whole, Chat):
+                chat = _finished(chat, whole, max_len, prepared[at].turns, findings[at])
+            results[at] = chat
+        return [results[at] for at in range(len(results))], job.notes
+
+    def _shortened(
+        self, too_long: dict[int, Prepared], max_len: int, job: _Job
+    ) -> dict[int, Chat | RecordError]:
+        """The most exchanges that fit, or else the first. All are bisected at once, a batch for each step."""
+        untried = {at: _exchange_ends(prepared.turns) for at, prepared in too_long.items()}
+        best, fitting = dict[int, Chat | RecordError](), set[int]()
+        while untried := {at: ends for at, ends in untried.items() if ends}:
+            trials = {
+                at: too_long[at]._replace(turns=too_long[at].turns[: ends[len(ends) // 2]])
+                for at, ends in untried.items()
+            }
+            for at, chat in self._encode(trials, job).items():
+                ends, middle = untried[at], len(untried[at]) // 2
+                if isinstance(chat, RecordError):
+                    best[at], untried[at] = chat, []
+                elif len(chat.ids) <= max_len:
+                    best[at], untried[at] = chat, ends[middle + 1 :]
+                    fitting.add(at)
+                else:
+                    best[at], untried[at] = best[at] if at in fitting else chat, ends[:middle]
+        return best
 
     def rendered(self, prepared: Prepared) -> tuple[Answers, str]:
         """The text, with OWN_IMAGE for each image, and the stop token that was appended to it."""
@@ -117,40 +169,69 @@ class ChatTokenizer:
             answers.close(stop)
         return answers, stop
 
-    def _encode(self, prepared: Prepared, train_on: str) -> Chat:
+    def _encode(self, conversations: dict[int, Prepared], job: _Job) -> dict[int, Chat | RecordError]:
+        drafts, results = dict[int, _Draft](), dict[int, Chat | RecordError]()
+        for at, prepared in conversations.items():
+            try:
+                drafts[at] = self._draft(prepared, job.train_on)
+            except RecordError as error:
+                results[at] = error
+        texts, spans = [draft.text for draft in drafts.values()], [draft.spans for draft in drafts.values()]
+        encoded = self._spans.encode(texts, spans, job.fast, job.notes)
+        for (at, draft), (ids, in_spans) in zip(drafts.items(), encoded, strict=True):
+            results[at] = self._chat(draft, ids, ~in_spans if job.train_on == "all" else in_spans)
+        return results
+
+    def _draft(self, prepared: Prepared, train_on: str) -> _Draft:
         turns, (answers, stop) = prepared.turns, self.rendered(prepared)
-        ids, encoding = self._escaper.encode(answers.rendered.text)
         findings = [Finding(Changed.STOP_APPENDED, stop)] if stop else []
-        mask, exceptions = np.full(len(ids), train_on == "all"), _exceptions(turns, train_on)
+        spans, exceptions = [], _exceptions(turns, train_on)
         if not all(_is_blank(turns[at]) for at in exceptions):
-            offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2).T.copy()
             for at in exceptions:
                 span, has_stop = answers.generated(at)
-                mask[self._tokens_in(span, ids, offsets)] = train_on != "all"
+                spans.append(span)
                 if not has_stop and train_on != "all":
                     findings.append(Finding(Changed.NO_STOP, answers.rendered.text[slice(*span)]))
         supervised = set(exceptions)
         if train_on == "all":
             supervised = {at for at, turn in enumerate(turns) if turn.role == "assistant"} - supervised
         findings += dropped(turns, prepared.tools, answers.rendered, supervised)
+        images = sum([turn.parts.count(None) for turn in turns])
+        return _Draft(answers.rendered.text, spans, images, tuple(findings))
 
+    def _chat(self, draft: _Draft, ids: Array, mask: Array) -> Chat | RecordError:
         bos = self.tokenizer.head
-        if self.tokenizer.template_takes_head and tuple(ids[: len(bos)]) != bos:
-            ids, mask = np.insert(ids, 0, bos), np.insert(mask, 0, [False] * len(bos))
+        if bos and self.tokenizer.template_takes_head and tuple(ids[: len(bos)].tolist()) != bos:
+            ids, mask = np.concatenate([bos, ids]), np.concatenate([[False] * len(bos), mask])
+        if not draft.images and OWN_IMAGE not in draft.text:
+            return Chat(ids, mask, _NO_SLOTS, 0, draft.findings)
         is_slot = ids == self._slot
-        images = sum(turn.parts.count(None) for turn in turns)
-        if is_slot.sum() != images:
-            raise RecordError(f"the chat template lost an image: it placed {is_slot.sum()} of {images}")
-        slots = np.flatnonzero(is_slot) - np.arange(images)
-        return Chat(ids[~is_slot], mask[~is_slot], slots, 0, tuple(findings))
+        if (placed := is_slot.sum()) != draft.images:
+            return RecordError(f"the chat template lost an image: it placed {placed} of {draft.images}")
+        slots = np.flatnonzero(is_slot) - np.arange(draft.images)
+        return Chat(ids[~is_slot], mask[~is_slot], slots, 0, draft.findings)
 
-    def _tokens_in(self, span: Span, ids: Array, offsets: Array) -> slice:
-        """Those that overlap it, but for a header that has swallowed the white space after it."""
-        (start, stop), (starts, stops) = span, offsets
-        first = int(stops.searchsorted(start, "right"))
-        if first < len(ids) and starts[first] < start and (token := self._added.get(int(ids[first]))):
-            first += bool(token.content.strip())
-        return slice(first, int(starts.searchsorted(stop)) if start < stop else first)
+
+def _finished(
+    chat: Chat, whole: Chat, max_len: int | None, turns: list[Turn], findings: list[Finding]
+) -> Chat | RecordError:
+    """`chat` is `whole` or its first exchanges, and `findings` are those from before it was rendered."""
+    ids, mask, slots = chat[:3]
+    if max_len is not None and len(whole.ids) > max_len:
+        ids, mask, slots = ids[:max_len], mask[:max_len], slots[slots < max_len]
+    if not np.count_nonzero(mask[1:]):
+        why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no answer"
+        is_marked = any(turn.role == "assistant" and turn.supervised is False for turn in turns)
+        why = "no answer is marked as supervised" if why == "no answer" and is_marked else why
+        return RecordError(f"nothing to learn: {why}")
+    shown = [one._replace(example=one.example.replace(BREAK, "")) for one in (*findings, *chat.findings)]
+    return Chat(ids, mask, slots, len(whole.ids) - len(ids), tuple(shown))
+
+
+def _exchange_ends(turns: list[Turn]) -> list[int]:
+    """An exchange ends with an answer; a call whose result is cut off is only a last resort."""
+    ends = [at + 1 for at, turn in enumerate(turns) if turn.role == "assistant"]
+    return [end for end in ends if end == len(turns) or turns[end].role == "user"] or ends
 
 
 def _flagged(conversation: Conversation, train_on: str) -> Conversation:

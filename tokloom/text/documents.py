@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of, ranges
-from tokloom.text.engines import encode
+from tokloom.text.engines import BATCH_SIZE, encode
 from tokloom.text.tokenizer import Loadable
-
-BATCH_SIZE = 1000
 
 
 class Tokenised(NamedTuple):

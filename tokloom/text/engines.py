@@ -6,9 +6,9 @@ has matched the reference on AWKWARD, once in each process. Each call then ends 
 
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from tokloom.text.tokenizer import (
 Engine = Callable[[Sequence[str]], Ragged]
 
 SPOT_CHARACTERS = 1024
+BATCH_SIZE = 1000
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
 
 # Where two implementations of one tokenizer are most likely to differ.
@@ -62,19 +63,26 @@ def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int
     reference = _reference(backend, path, sha256)
     quick, refusal = _fast(path, sha256) if fast and backend == "tokenizers" else (None, None)
     notes = [refusal] if refusal else []
-    if quick and texts:
-        try:
-            ids = _run(quick, _batches(texts, batch_size, LONG))
-        except BaseException as error:  # a panic in Rust is no Exception
-            if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
-                raise
-            notes = [f"the fast tokenizer failed on some text ({first_line(error)}); the reference redid it"]
-        else:
-            _spot_check(quick, reference, texts, ids)
-            return ids, notes
+    if ids := quick and texts and run_fast(quick, reference, texts, batch_size, notes):
+        return ids, notes
     if backend == "function":  # nothing is known of what it does, so it gets each text whole
         return reference(texts), notes
     return _run(reference, _batches(texts, batch_size, BATCH_CHARACTERS)), notes
+
+
+def run_fast(
+    quick: Engine, reference: Engine, texts: Sequence[str], batch_size: int, notes: list[str]
+) -> Ragged | None:
+    """The ids after their spot check. None, with a line in `notes`, if fastokens failed."""
+    try:
+        ids = _run(quick, _batches(texts, batch_size, LONG))
+    except BaseException as error:  # a panic in Rust is no Exception
+        if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
+            raise
+        notes.append(f"the fast tokenizer failed on some text ({first_line(error)}); the reference redid it")
+        return None
+    _spot_check(quick, reference, texts, ids)
+    return ids
 
 
 def _run(engine: Engine, batches: Iterator[Sequence[str]]) -> Ragged:
@@ -124,13 +132,23 @@ def _disagreed(text: str) -> str:
 
 @cache
 def _fast(folder: str, sha256: str) -> tuple[Engine | None, str | None]:
-    """fastokens if it agrees with the reference on the awkward strings, else why it is not used."""
-    reference = _reference("tokenizers", folder, sha256)
-    added = [token.content for token in _text_tokenizer(folder, sha256).get_added_tokens_decoder().values()]
-    probes = [*AWKWARD, *(f"a{token} {token}\n{token}b" for token in added[:: len(added) // 256 + 1])]
+    return fast_engine(read_definition(folder), _text_tokenizer(folder, sha256))
+
+
+def fast_engine(
+    definition: str, reference: Any, tokens: Collection[str] = ()
+) -> tuple[Engine | None, str | None]:
+    """fastokens if it agrees with a `tokenizers.Tokenizer` on the awkward strings, else why it is not used.
+
+    The probes hold these `tokens`, and up to 256 of the added ones.
+    """
+    added = [token.content for token in reference.get_added_tokens_decoder().values()]
+    probed = dict.fromkeys([*tokens, *added[:: len(added) // 256 + 1]])
+    probes = [*AWKWARD, *(f"a{token} {token}\n{token}b" for token in probed)]
+    probes += [token + text + token for token, text in zip(cycle(tokens), AWKWARD, strict=False)]
     try:
-        quick = _fastokens(read_definition(folder))
-        got, wanted = quick(probes), reference(probes)
+        quick = _fastokens(definition, reference.encode_special_tokens)
+        got, wanted = quick(probes), reference_engine(reference)(probes)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
@@ -141,7 +159,7 @@ def _fast(folder: str, sha256: str) -> tuple[Engine | None, str | None]:
     return quick, None
 
 
-def _fastokens(definition: str) -> Engine:
+def _fastokens(definition: str, special_as_text: bool) -> Engine:
     # It is as fast as the text can be read on one thread, and its idle threads spin.
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
     import fastokens
@@ -149,7 +167,7 @@ def _fastokens(definition: str) -> Engine:
     tokenizer = fastokens.Tokenizer.from_json_str(definition)
 
     def run(texts: Sequence[str]) -> Ragged:
-        ids, offsets = tokenizer.encode_batch_flat(texts, split_special_tokens=True)
+        ids, offsets = tokenizer.encode_batch_flat(texts, split_special_tokens=special_as_text)
         return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
 
     return run
@@ -163,11 +181,15 @@ def _text_tokenizer(folder: str, sha256: str) -> Any:
     return tokenizer
 
 
+def reference_engine(tokenizer: Any) -> Engine:
+    batch = tokenizer.encode_batch_fast
+    return lambda texts: Ragged.of([row.ids for row in batch(texts, add_special_tokens=False)], np.uint32)
+
+
 @cache
 def _reference(backend: Backend, path: str, sha256: str) -> Engine:
     if backend == "tokenizers":
-        batch = _text_tokenizer(path, sha256).encode_batch_fast
-        return lambda texts: Ragged.of([row.ids for row in batch(texts, add_special_tokens=False)], np.uint32)
+        return reference_engine(_text_tokenizer(path, sha256))
     if backend == "function":
         return _checked(import_function(path), path)
     if backend == "tiktoken":

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Collection
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -22,13 +23,14 @@ from tokloom.text.template import OWN_IMAGE
 from tokloom.text.tokenizer import from_definition
 
 BREAK = "\ufdee"
-RESERVED = re.compile(f"[{OPEN}{CLOSE}{BREAK}{OWN_IMAGE}]")
+RESERVED = OPEN, CLOSE, BREAK, OWN_IMAGE
 
 
 def with_slot(definition: str) -> Any:
     """The reference, with one more token that stands for an image."""
     reference = from_definition(definition)
     reference.add_special_tokens([OWN_IMAGE])
+    reference.post_processor = None  # which adds no token here, and could only trim the offsets
     return reference
 
 
@@ -37,14 +39,21 @@ class Escaper:
         self._definition, self._reference = definition, reference
         longest_first = sorted(special, key=lambda text: (-len(text), text))
         self._special = re.compile("|".join(map(re.escape, longest_first)))
+        # A pattern with one first character is searched for many times as fast.
+        groups = groupby(sorted({*special} - {OWN_IMAGE}), lambda text: text[:1])
+        self._by_start = [re.compile("|".join(map(re.escape, texts))) for _, texts in groups]
 
     def escaped(self, conversation: Conversation, findings: list[Finding]) -> Conversation:
         written = msgspec.json.encode(conversation).decode()
-        if reserved := RESERVED.search(written):
-            raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(reserved[0]):X}")
-        if token := self._special.search(written):
+        for character in RESERVED:
+            if character in written:
+                raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(character):X}")
+        tokens = [token for pattern in self._by_start if (token := pattern.search(written))]
+        if tokens and (token := self._special.search(written)):
             findings.append(Finding(Changed.SPECIAL_AS_TEXT, token[0]))
             conversation = msgspec.convert(self._escape(msgspec.to_builtins(conversation)), Conversation)
+        if not [turn for turn in conversation.turns if len(turn.parts) > 1]:
+            return conversation
         return replace(conversation, turns=tuple(map(self._across_parts, conversation.turns)))
 
     def _escape(self, value: Any) -> Any:

@@ -20,9 +20,18 @@ def dropped(
     turns: list[Turn], tools: Tools, rendered: Rendered, supervised: Collection[int]
 ) -> Iterator[Finding]:
     """A turn is looked for in its own stretch of the text, if it has one."""
-    last_answer = max((at for at, turn in enumerate(turns) if turn.role == "assistant"), default=None)
+    whole, spans = rendered
+    last_answer = None
     for at, turn in enumerate(turns):
-        text = rendered.text[slice(*rendered.spans[at])] if at in rendered.spans else rendered.text
+        text = whole[slice(*spans[at])] if at in spans else whole
+        if (
+            len(turn.parts) == 1
+            and not (turn.calls or turn.reasoning)
+            and (turn.parts[0] or "").strip() in text
+        ):
+            continue
+        if last_answer is None:
+            last_answer = max((at for at, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
         for kind, string in _missing(turn, text, at == last_answer):
             yield Finding(kind, string, at in supervised)
     for tool in tools or ():

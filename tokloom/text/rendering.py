@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.core.wording import first_line
 from tokloom.text.dates import TEMPLATE_DATE
+from tokloom.text.sandbox import Message, Sandbox
 
 Span = tuple[int, int]
 Tools = list[Any] | None
@@ -33,16 +33,6 @@ _GIVEN = {"messages", "tools", "add_generation_prompt", "loop"}
 _MARK = re.compile(f"{OPEN}([0-9]*){CLOSE}")
 
 
-class Message(dict[str, Any]):
-    """A message that knows its index. The sandbox hides an attribute with such a name."""
-
-    __slots__ = ("_index",)
-
-    def __init__(self, index: int, content: Mapping[str, Any]) -> None:
-        super().__init__(content)
-        self._index = index
-
-
 class Rendered(NamedTuple):
     text: str
     spans: dict[int, Span]  # by message; none for one that the template wrote elsewhere, or not at all
@@ -52,7 +42,7 @@ class Renderer:
     """A template, compiled in the sandbox and with the helpers that transformers gives it."""
 
     def __init__(self, source: str | None, variables: Mapping[str, Any]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
         )
         environment.filters.update(tojson=to_json, message_mark=_mark)
@@ -64,9 +54,12 @@ class Renderer:
             names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             # Those that a caller may set.
             self.variables = names - _GIVEN - {*environment.globals} | (names & {"documents"})
+            self.has_fixed_prompt = _has_fixed_prompt(tree)
             tree.body = list(_with_marks(tree.body))
             tree.set_environment(environment).set_lineno(1)
-            self._render = environment.from_string(tree).render
+            template = environment.from_string(tree)
+            template.globals = dict(template.globals)  # each rendering copies them, slowly from a ChainMap
+            self._render = template.render
         except TemplateSyntaxError as error:
             problem = f"line {error.lineno} of the chat template: {error.message}"
             raise UserError(f"tokenise.chat_template: {problem}; fix it, or name another file") from error
@@ -85,10 +78,24 @@ class Renderer:
         spans, start = dict[int, Span](), len(pieces[0])
         for index, piece in zip(pieces[1::2], pieces[2::2], strict=True):
             # A template may loop over the messages several times.
-            if index and piece.strip():
+            if index and piece and not piece.isspace():
                 spans[int(index)] = start, start + len(piece)
             start += len(piece)
         return Rendered("".join(pieces[::2]), spans)
+
+
+def _has_fixed_prompt(tree: nodes.Template) -> bool:
+    """Whether the generation prompt is written after the last loop, from nothing that a conversation sets."""
+
+    def names(statements: list[nodes.Node]) -> set[str]:
+        return {name.name for node in statements for name in node.find_all(nodes.Name)}
+
+    assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+    assigned |= {macro.name for macro in tree.find_all(nodes.Macro)}
+    loops = [at + 1 for at, node in enumerate(tree.body) if isinstance(node, nodes.For)]
+    if not loops or "add_generation_prompt" in names(tree.body[: loops[-1]]):
+        return False
+    return names(tree.body[loops[-1] :]).isdisjoint({"messages", "tools", *assigned})
 
 
 def _with_marks(body: list[nodes.Node]) -> Iterator[nodes.Node]:

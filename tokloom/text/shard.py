@@ -31,14 +31,17 @@ def tokenise_shard(records: str, loadable: Loadable, options: Options) -> Output
     entries = [Chat(nothing, nothing, nothing)] * len(texts)
     for at, index in enumerate(plain):
         entries[index] = Chat(ids.entry(at), np.ones(len(ids.entry(at))), nothing, cut[at])
-    tokenizer, reasons, tallies = chat_tokenizer(loadable), {}, []
-    for index in np.flatnonzero(is_chat):
-        conversation = msgspec.json.decode(texts[index], type=Conversation)
-        try:
-            entries[index] = tokenizer.encode(conversation, options.train_on, options.max_len)
-            tallies += [tally_of(finding, int(index)) for finding in entries[index].findings]
-        except RecordError as error:
-            reasons[str(index)] = str(error)
+    indices, reasons, tallies = np.flatnonzero(is_chat).tolist(), {}, []
+    conversations = map(msgspec.json.Decoder(Conversation).decode, [texts[index] for index in indices])
+    chats, more_notes = chat_tokenizer(loadable).encode_all(
+        conversations, options.train_on, options.max_len, options.fast
+    )
+    for index, chat in zip(indices, chats, strict=True):
+        if isinstance(chat, RecordError):
+            reasons[str(index)] = str(chat)
+        else:
+            entries[index] = chat
+            tallies += [tally_of(finding, index) for finding in chat.findings]
     ids = Ragged.of([entry.ids for entry in entries], id_dtype(loadable.tokenizer.vocab_size))
     files = {
         **ids.files("ids"),
@@ -48,4 +51,4 @@ def tokenise_shard(records: str, loadable: Loadable, options: Options) -> Output
     }
     summary: dict[str, Any] = {"reasons": reasons} if reasons else {}
     summary |= {"findings": msgspec.to_builtins(summed(tallies))} if tallies else {}
-    return Output(len(texts), files, summary | count_unknown(loadable.tokenizer, ids), tuple(notes))
+    return Output(len(texts), files, summary | count_unknown(loadable.tokenizer, ids), (*notes, *more_notes))

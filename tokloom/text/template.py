@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from tokloom.core.errors import RecordError
 from tokloom.store.record import ToolCall, Turn
-from tokloom.text.rendering import Message, Rendered, Renderer, Tools, to_json
+from tokloom.text.rendering import Rendered, Renderer, Tools, to_json
+from tokloom.text.sandbox import Message
 
 # How a role's content is given. `part` is typed parts of which the template reads only one text.
 Form = Literal["string", "parts", "part"]
@@ -58,6 +59,8 @@ class Template:
         message = {"role": turn.role, "content": self._content(turn)}
         if turn.calls:
             message["tool_calls"] = list(map(self._call, turn.calls))
+        if not (turn.reasoning or turn.call_id or turn.name):
+            return message
         optional = {self.reasoning or "": turn.reasoning, "tool_call_id": turn.call_id, "name": turn.name}
         return message | {key: value for key, value in optional.items() if value}
 
@@ -66,7 +69,7 @@ class Template:
         if not parts and turn.calls and self.null_content:
             return None
         if form == "string" or (not parts and turn.role in self.takes_strings):
-            return "".join(OWN_IMAGE if part is None else part for part in parts)
+            return "".join([OWN_IMAGE if part is None else part for part in parts])
         if form == "part":
             parts = tuple(_joined(parts))
         image = {"type": "text", "text": OWN_IMAGE} if self.image == OWN_IMAGE else {"type": "image"}

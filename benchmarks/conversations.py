@@ -1,0 +1,137 @@
+"""Conversations to labelled, packed rows: against `apply_chat_template` under `datasets.map`, and TRL."""
+
+import itertools
+import json
+import random
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from isal import igzip
+
+import tokloom
+from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, measure, print_table, verdict
+from tokloom.core.settings import TokeniseSettings
+from tokloom.store.record import Conversation, ToolCall, Turn
+from tokloom.text.chat import ChatTokenizer
+from tokloom.text.official import Keys
+from tokloom.text.resolve import resolve
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+REPEATS = 3
+TARGET, LINEAR_TARGET = 5, 15
+TURNS = (200, 2000)
+
+
+def corpus_messages() -> Iterator[dict[str, str]]:
+    """The corpus cut into questions and answers in turn, so that no text repeats."""
+    lengths = random.Random(0)
+    roles = itertools.cycle([("user", 40, 360), ("assistant", 100, 1250)])
+    for file in sorted(data_folder().glob("text/corpus/*")):
+        text = "\n".join(json.loads(line)["text"] for line in igzip.open(file))
+        # A special token of SmolLM2, which tokloom keeps as text and the peers do not.
+        text = text.replace("<filename>", "filename")
+        start = 0
+        while start < len(text) - 2000:
+            role, least, most = next(roles)
+            stop = start + lengths.randint(least, most)
+            yield {"role": role, "content": text[start:stop].strip() or "..."}
+            start = stop
+
+
+def write_conversations(path: Path) -> int:
+    """JSON Lines of `messages`, with one to three exchanges each. Returns their count."""
+    messages, exchanges = corpus_messages(), random.Random(1)
+    with open(path, "w") as file:
+        for count in itertools.count():
+            turns = list(itertools.islice(messages, 2 * exchanges.randint(1, 3)))
+            if not turns or len(turns) % 2:
+                return count
+            print(json.dumps({"messages": turns}, ensure_ascii=False), file=file)
+    raise AssertionError
+
+
+def compare(name: str, model: str, data: Path) -> list[list[str]]:
+    def run(*command: object) -> Measured:
+        with tempfile.TemporaryDirectory() as folder:
+            measured = measure(command, Path(folder), OFFLINE)
+            if command[0] == TOKLOOM:
+                ids = tokloom.load(Path(folder, "out")).stores.tokens.column("ids")
+                return measured._replace(output=f"{len(ids)} {ids.sum(dtype=np.int64)}\n")
+            return measured
+
+    ours = [TOKLOOM, "run", "--preset", "chat", "--data", data, "--out", "out"]
+    ours += ["-S", f"model={model}", "-S", "runtime.workers=2"]
+    with tempfile.TemporaryDirectory() as folder:  # neither side pays for fetching the tokenizer
+        measure([*ours, "--sample-size", 1], Path(folder))
+    own = sorted(run(*ours) for _ in range(REPEATS))[REPEATS // 2]
+    mapped = run(PEERS, ROOT / "benchmarks/peers/conversations_datasets.py", data, model)
+    assert own.output == mapped.output, "the tools wrote different ids"
+    peers = {"`apply_chat_template` under `datasets.map`": mapped}
+    if model == SMOLLM2:
+        peers["TRL's `SFTTrainer`, with packing"] = run(
+            PEERS, ROOT / "benchmarks/peers/conversations_trl.py", data, model
+        )
+    rows = [[name, "`tokloom run --preset chat`", f"{own.seconds:.1f}", f"{own.megabytes:,.0f}", "", ""]]
+    for label, peer in peers.items():
+        ratio = peer.seconds / own.seconds
+        judged = verdict(f"{TARGET}x", ratio >= TARGET) if model == SMOLLM2 and peer is mapped else ""
+        rows.append(["", label, f"{peer.seconds:.1f}", f"{peer.megabytes:,.0f}", f"{ratio:.1f}x", judged])
+    return rows
+
+
+def long_conversation(turns: int, calls: bool) -> Conversation:
+    texts = (message["content"] for message in corpus_messages())
+    if not calls:
+        roles = itertools.cycle(["user", "assistant"])
+        return Conversation(tuple(Turn(next(roles), (next(texts),)) for _ in range(turns)))
+    made = [Turn("user", (next(texts),))]
+    for number in range(turns // 2 - 1):
+        call = ToolCall("search", {"query": next(texts)}, f"{number:09}")
+        made += [Turn("assistant", (), (call,)), Turn("tool", (next(texts),), call_id=call.id)]
+    return Conversation((*made, Turn("assistant", (next(texts),))))
+
+
+def growth(name: str, model: str, calls: bool) -> list[str]:
+    """In one process, since starting one takes longer than either conversation."""
+    chat = ChatTokenizer(resolve(TokeniseSettings(tokenizer=model), Keys("model", "", "")))
+    seconds = []
+    for conversation in (long_conversation(turns, calls) for turns in TURNS):
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            chat.encode(conversation, "assistant", None, fast=True)
+            times.append(time.perf_counter() - start)
+        seconds.append(min(times))
+    ratio = seconds[1] / seconds[0]
+    figures = [*(f"{1000 * one:.1f}" for one in seconds), f"{ratio:.1f}"]
+    kind = "tool calls" if calls else "questions and answers"
+    return [name, kind, *figures, verdict(f"at most {LINEAR_TARGET}", ratio <= LINEAR_TARGET)]
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        with tarfile.open(data_folder() / "models.tar.xz") as archive:
+            archive.extractall(scratch, filter="data")
+        (folder := Path(scratch, "data")).mkdir()
+        count = write_conversations(data := folder / "conversations.jsonl")
+        local = f"{scratch}/models"
+        models = {"SmolLM2": SMOLLM2, "Qwen3": f"{local}/qwen3", "Llama 3": f"{local}/llama3_1"}
+        print_table(
+            f"{count:,} conversations, {data.stat().st_size / 1e6:.0f} MB",
+            ["Template", "Tool", "Seconds", "Peak MB", "tokloom's speed", "Target"],
+            [row for name, model in models.items() for row in compare(name, model, data)],
+        )
+        print_table(
+            "One long conversation",
+            ["Template", "Turns", *(f"ms for {turns:,}" for turns in TURNS), "Times as long", "Target"],
+            [growth(name, model, calls) for name, model in models.items() for calls in (False, True)],
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""Tokenises rendered conversations, special tokens and all, and marks the tokens that lie in given spans.
+
+The reference gives each token's offsets. fastokens gives none, so they are the running sum of the tokens'
+lengths in bytes. That holds only if the tokens spell the text, which is checked for each text. The reference
+takes any other: one that a normaliser changed, say, or in which a token swallowed white space.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.text.engines import BATCH_SIZE, Engine, fast_engine, reference_engine, run_fast
+from tokloom.text.escapes import BREAK, Escaper
+from tokloom.text.rendering import Span
+
+# A byte-level vocabulary writes these bytes as the characters from U+0100 on, and all others as Latin-1.
+_INVISIBLE = (*range(33), *range(127, 161), 173)
+_TO_LATIN_1 = {256 + number: byte for number, byte in enumerate(_INVISIBLE)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class SpanEncoder:
+    def __init__(self, reference: Any, escaper: Escaper, written: Collection[str]) -> None:
+        """`written` are the added tokens that the template may write."""
+        self._reference, self._escaper, self._written = reference, escaper, written
+        self._added = {
+            number: token.content for number, token in reference.get_added_tokens_decoder().items()
+        }
+        self._headers = {number for number, token in self._added.items() if token.strip()}
+        self._is_byte_level = "ByteLevel" in repr(reference.pre_tokenizer)
+        # By id, and filled in as ids are met: the token's length in bytes times 256, plus its first byte.
+        self._spellings = np.zeros(0, np.int32)
+
+    def encode(
+        self, texts: Sequence[str], spans: Sequence[Sequence[Span]], fast: bool, notes: list[str]
+    ) -> list[tuple[Array, Array]]:
+        """For each text its ids, and which of them lie in its spans. Remarks for the log go to `notes`."""
+        done: dict[int, tuple[Array, Array]] = {}
+        chosen = [at for at, text in enumerate(texts) if BREAK not in text] if fast else []
+        if chosen:
+            quick, refusal = self._fast
+            notes += [refusal] if refusal else []
+            plain = [texts[at] for at in chosen]
+            if ids := quick and run_fast(quick, reference_engine(self._reference), plain, BATCH_SIZE, notes):
+                mask, is_spelt = self._by_bytes(plain, [spans[at] for at in chosen], ids)
+                entries = zip(chosen, pairwise(ids.offsets.tolist()), is_spelt.tolist(), strict=True)
+                done = {at: (ids.values[a:b], mask[a:b]) for at, (a, b), is_exact in entries if is_exact}
+        return [done.get(at) or self._by_reference(text, spans[at]) for at, text in enumerate(texts)]
+
+    @cached_property
+    def _fast(self) -> tuple[Engine | None, str | None]:
+        return fast_engine(self._reference.to_str(), self._reference, self._written)
+
+    def _by_reference(self, text: str, spans: Sequence[Span]) -> tuple[Array, Array]:
+        ids, encoding = self._escaper.encode(text)
+        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T.copy()
+        return ids, self._covered(ids, starts, stops, np.array(spans, np.int64).reshape(-1, 2))
+
+    def _by_bytes(self, texts: list[str], spans: list[Sequence[Span]], ids: Ragged) -> tuple[Array, Array]:
+        """The mask of all tokens, and for each text whether its tokens spell it, so that its mask holds."""
+        encoded = [text.encode() for text in texts]
+        data, text_edges = np.frombuffer(b"".join([*encoded, b" "]), np.uint8), _edges(encoded)
+        spellings = self._spelt(ids.values)
+        edges = offsets_of(spellings >> 8)
+        drift = edges[ids.offsets] - text_edges  # from the texts before each, whose tokens did not add up
+        is_spelt = np.diff(drift) == 0
+        in_data = edges[:-1] - np.repeat(drift[:-1], ids.lengths) if drift.any() else edges[:-1]
+        wrong = np.flatnonzero(data.take(in_data, mode="clip") != spellings.astype(np.uint8))
+        is_spelt[ids.offsets.searchsorted(wrong, "right") - 1] = False
+
+        owners = np.repeat(np.arange(len(texts)), list(map(len, spans)))
+        characters = np.array(list(chain.from_iterable(spans)), np.int64).reshape(-1, 2)
+        in_bytes = _byte_offsets(data, characters + _edges(texts)[owners, None]) + drift[owners, None]
+        return self._covered(ids.values, edges[:-1], edges[1:], in_bytes[is_spelt[owners]]), is_spelt
+
+    def _spelt(self, ids: Array) -> Array:
+        if (missing := int(ids.max(initial=0)) + 1 - len(self._spellings)) > 0:
+            self._spellings = np.pad(self._spellings, (0, missing))
+        spellings: Array = self._spellings.take(ids)
+        if len(new := np.flatnonzero(spellings == 0)):
+            for number in set(ids[new].tolist()):
+                spelling = self._bytes_of(number) or b"?"
+                self._spellings[number] = len(spelling) << 8 | spelling[0]
+            spellings[new] = self._spellings[ids[new]]
+        return spellings
+
+    def _bytes_of(self, number: int) -> bytes:
+        """What a token most likely stands for. A wrong reading only leaves its texts to the reference."""
+        if number in self._added:
+            return str(self._added[number]).encode()
+        token: str = self._reference.id_to_token(number)
+        if self._is_byte_level:
+            return token.translate(_TO_LATIN_1).encode("latin-1", "replace")
+        byte = _BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+
+    def _covered(self, ids: Array, starts: Array, stops: Array, spans: Array) -> Array:
+        """The tokens that overlap a span, but for a header that has swallowed the white space after it."""
+        mask, spans = np.zeros(len(ids), bool), spans[spans[:, 0] < spans[:, 1]]
+        firsts, lasts = stops.searchsorted(spans[:, 0], "right"), starts.searchsorted(spans[:, 1])
+        for start, first, last in zip(spans[:, 0].tolist(), firsts.tolist(), lasts.tolist(), strict=True):
+            is_header = first < last and starts[first] < start and int(ids[first]) in self._headers
+            mask[first + 1 if is_header else first : last] = True
+        return mask
+
+
+def _edges(texts: Sequence[str] | Sequence[bytes]) -> Array:
+    return offsets_of(list(map(len, texts)))
+
+
+def _byte_offsets(data: Array, characters: Array) -> Array:
+    """Where these characters start in a text's UTF-8."""
+    continuations = np.flatnonzero(data.view(np.int8) < -64)
+    characters_before = continuations - np.arange(len(continuations))
+    offsets: Array = characters + characters_before.searchsorted(characters, "right")
+    return offsets
