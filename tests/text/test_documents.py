@@ -85,9 +85,9 @@ def test_a_megabyte_of_spaces_is_tokenised(data):
 def test_the_reference_redoes_what_a_faulty_fast_path_did(tmp_path, monkeypatch, caplog, fault, logged):
     real = engines._fastokens
 
-    def faulty(definition):
+    def faulty(*arguments):
         def run(texts):
-            ids, met = real(definition)(texts), any("zebra" in text for text in texts)
+            ids, met = real(*arguments)(texts), any("zebra" in text for text in texts)
             if met and fault == "raises":
                 raise ValueError("out of stack")
             return Ragged(ids.values + np.uint32(met or fault == "always"), ids.offsets)

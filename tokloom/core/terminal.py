@@ -1,6 +1,8 @@
 """What reaches the terminal: log lines on stderr, and failures as one message with an exit status."""
 
+import atexit
 import errno
+import gc
 import logging
 import os
 import sys
@@ -10,6 +12,9 @@ from contextlib import contextmanager
 from tokloom.core.errors import TokloomError
 from tokloom.core.wording import plural as plural
 from tokloom.core.wording import printable as printable
+
+# Python looks for cycles after every 700 new objects, which takes a tenth of the time of an import or a shard.
+GC_THRESHOLD = 100_000
 
 log = logging.getLogger("tokloom")
 
@@ -32,6 +37,8 @@ def program() -> Iterator[None]:
     """The outermost frame of a command or a stage script."""
     # Without torch, transformers opens with advice that does not concern tokenising.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    gc.set_threshold(GC_THRESHOLD)
+    atexit.register(gc.freeze)  # or the exit would look through every object once more
     handler = _Stderr()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

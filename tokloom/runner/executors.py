@@ -1,6 +1,7 @@
 """Where shard functions run: in this process, in a pool of processes, or on a Dask cluster."""
 
 import ctypes
+import gc
 import inspect
 import logging
 import multiprocessing
@@ -15,6 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from tokloom.core.errors import UserError, first_line, require
+from tokloom.core.terminal import GC_THRESHOLD
 from tokloom.files import storage
 from tokloom.runner.fingerprints import fingerprint
 
@@ -89,6 +91,7 @@ class ProcessPool(ProcessPoolExecutor):
 def _start_worker(parent: int) -> None:
     os.environ.update(_ONE_THREAD)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(GC_THRESHOLD)
     # glibc would hand each image's memory back to the kernel, and fault it in again for the next.
     with suppress(OSError, AttributeError):
         for option, size in _MALLOC.items():

@@ -98,6 +98,8 @@ def line_rows(content: bytes, layout: FileLayout) -> LineRows:
 def line_documents(content: bytes, layout: FileLayout) -> PlainRows | None:
     """The text on each line, if every line is a plain document. It costs little more than the parsing."""
     try:
+        if not document_key(tuple(dict.keys(_decode(io.BytesIO(content).readline()))), layout):
+            return None
         rows = list(map(_decode, io.BytesIO(content)))
         shapes = dict.fromkeys(map(tuple, map(dict.keys, rows)))
         (key,) = {document_key(keys, layout) for keys in shapes}

@@ -27,11 +27,13 @@ class Slots:
 
     def parts(self, text: str) -> list[str | None]:
         """The text, cut at its markers."""
+        if self.literal or "<" not in text:
+            return [text]
         parts: list[str | None] = []
         start = 0
-        for marker in () if self.literal else _MARKER.finditer(text):
-            counts = (len(self.images), self._typed.count(False))
-            if marker[1] and not any(int(marker[1]) - count in (0, 1) for count in counts):
+        for marker in _MARKER.finditer(text):
+            counts = (len(self.images), self._typed.count(False)) if marker[1] else ()
+            if counts and not any(int(marker[1]) - count in (0, 1) for count in counts):
                 raise RecordError(f"markers and images disagree: {marker[0]} is out of order")
             before, start = text[start : marker.start()], marker.end()
             parts += [re.sub(r"\r?\n\Z", "", before) if start == len(text) else before, None]
@@ -48,6 +50,8 @@ class Slots:
     def fill(self, turns: list[Turn], listed: list[Any]) -> tuple[list[Turn], list[Any]]:
         """The turns with a slot for each image, and the images in that order."""
         images = self.images
+        if not (listed or images):
+            return turns, []
         if listed and not images:
             first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
             opening = replace(turns[first], parts=(*[None] * len(listed), *turns[first].parts))

@@ -72,7 +72,7 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
     if is_conversation(rest, used, layout):
         talk, given = conversation(rest, used, given, layout, left)
     located = [locate(image, file, layout) for image in given]
-    left += image_leftovers(given, used)
+    left += image_leftovers(given, used) if given else ()
     images = tuple([path for path, _ in located]) if layout.images else ()
     name = "/".join([name for _, name in located])
     kind = Kind.CONVERSATION if talk else Kind.CAPTION if images else Kind.DOCUMENT
@@ -80,14 +80,13 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
     context: Context
     if talk:
         original = msgspec.json.encode(without_bytes(row))
-        made = [blank._replace(text=msgspec.json.encode(talk), original=original)]
-        context, texts = "answered" if talk.turns[-1].role == "assistant" else "unanswered", _texts(talk)
+        made = [Record(kind, msgspec.json.encode(talk), images, original, *blank[4:])]
+        context = "answered" if talk.turns[-1].role == "assistant" else "unanswered"
     else:
         made = _text_records(rest, used, layout, blank, left)
         context = "unread" if not made else "caption" if images else "document"
-        texts = [str(record.text) for record in made]
     if rest or left:
-        played = used.played()
+        played, texts = used.played(), _texts(talk) if talk else [str(record.text) for record in made]
         for field in (*map(Leftover, rest, rest.values()), *left):
             log.add(field.name, [field.value], field.context or context, played, texts)
     if not made:

@@ -23,6 +23,9 @@ from tokloom.store.record import ToolCall, Turn
 _REASONING = ("reasoningcontent", "reasoning", "thinking")
 _TOOLS = ("tools", "functions")
 _OPTIONAL = (*FLAGS, *_REASONING, *_TOOLS)  # the keys whose effect `ignore` takes away
+_PLAIN_KEYS = {
+    order: keys for keys in (("role", "content"), ("from", "value")) for order in (keys, keys[::-1])
+}
 # A whole exchange in one message: {"user": ..., "assistant": ...}, or XTuner's input and output.
 _EXCHANGES = (
     {"system": "system", "input": "user", "output": "assistant"},
@@ -75,8 +78,10 @@ class TurnReader:
         self._ignored = set(map(plain_name, ignore))
 
     def read(self, messages: Any, column: str) -> list[Turn]:
-        turns: list[Turn] = []
-        for keys in self._messages(parsed(messages, python=True), column):
+        messages = parsed(messages, python=True)
+        if turns := self._plain(messages):
+            return turns
+        for keys in self._messages(messages, column):
             name = keys.take(*ROLE_KEYS) or ("user" if "parts" in keys.left else None)
             if name is None:
                 raise RecordError("malformed conversation: a turn has no role")
@@ -91,6 +96,19 @@ class TurnReader:
             else:
                 turns += made
         return turns
+
+    def _plain(self, messages: Any) -> list[Turn]:
+        """A short cut for the commonest list: each message is a role and a text. Empty for any other."""
+        spoken = []
+        for message in messages if type(messages) is list else ():
+            keys = _PLAIN_KEYS.get(tuple(message)) if type(message) is dict else None
+            if not keys or type(name := message[keys[0]]) is not str or type(message[keys[1]]) is not str:
+                return []
+            if (role := ROLES.get(name)) not in ("system", "user", "assistant"):
+                return []
+            spoken.append((role, message[keys[1]]))
+        parts = self.slots.parts
+        return [Turn(role, tuple([part for part in parts(text) if part != ""])) for role, text in spoken]
 
     def _messages(self, messages: Any, column: str) -> Iterator[Keys]:
         if isinstance(messages, dict) and all(isinstance(values, list) for values in messages.values()):

@@ -44,8 +44,9 @@ class Ragged(NamedTuple):
 
     @classmethod
     def of(cls, entries: Sequence[ArrayLike], dtype: DTypeLike) -> "Ragged":
-        flat = [np.asarray(entry, dtype).reshape(-1) for entry in entries]
-        return cls(np.concatenate([np.empty(0, dtype), *flat]), offsets_of([len(entry) for entry in flat]))
+        flat = [entry if isinstance(entry, np.ndarray) else np.asarray(entry, dtype) for entry in entries]
+        values = np.concatenate([np.empty(0, dtype), *flat], axis=None, dtype=dtype, casting="unsafe")
+        return cls(values, offsets_of([entry.size for entry in flat]))
 
     @classmethod
     def join(cls, parts: Sequence["Ragged"], dtype: DTypeLike) -> "Ragged":

@@ -32,7 +32,7 @@ def tokenise_document_shard(records: str, loadable: Loadable, options: Options) 
 def tokenise_prefixed(texts: list[str], loadable: Loadable, options: Options) -> Tokenised:
     # An image without a caption has no text for a prefix to introduce.
     prefixed = [text and options.prefix + text for text in texts]
-    return tokenise_texts(loadable, prefixed, options.max_len, fast=options.fast and bool(texts))
+    return tokenise_texts(loadable, prefixed, options.max_len, fast=options.fast)
 
 
 def count_unknown(tokenizer: Tokenizer, ids: Ragged) -> dict[str, int]:

@@ -59,11 +59,13 @@ class Disagreement(TokloomError):
 
 def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int) -> tuple[Ragged, list[str]]:
     """uint32 ids for each text, and notes for the log. Raises Disagreement if the spot check fails."""
+    if not texts:
+        return Ragged.of([], np.uint32), []
     backend, path, sha256 = loadable.tokenizer.backend, loadable.place, loadable.tokenizer.sha256
     reference = _reference(backend, path, sha256)
     quick, refusal = _fast(path, sha256) if fast and backend == "tokenizers" else (None, None)
     notes = [refusal] if refusal else []
-    if ids := quick and texts and run_fast(quick, reference, texts, batch_size, notes):
+    if ids := quick and run_fast(quick, reference, texts, batch_size, notes):
         return ids, notes
     if backend == "function":  # nothing is known of what it does, so it gets each text whole
         return reference(texts), notes
