@@ -10,6 +10,7 @@ from tokloom.files.images import MAX_PIXELS
 from tokloom.store.arrays import Array
 from tokloom.vision.families.family import Config, Family, Model
 from tokloom.vision.pixels import BILINEAR, MAX_ASPECT, Colours, Grid, PillowImage, blocks
+from tokloom.vision.resizing import resize
 
 CLIP_COLOURS = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
@@ -55,7 +56,13 @@ class Crop(Struct, frozen=True, tag="crop"):
             width, height = (int(self.resize * side / short) for side in image.size)
         else:
             height, width = self.resize
-        return np.asarray(_centre(image.resize((width, height), resample), self.width, self.height))
+        (resized,) = resize(image, [(width, height)], resample)
+        # As in Pillow's crop, what lies outside the picture is black.
+        left, top = (width - self.width) // 2, (height - self.height) // 2
+        kept = resized[max(top, 0) : top + self.height, max(left, 0) : left + self.width]
+        result = np.zeros((self.height, self.width, 3), np.uint8)
+        result[max(-top, 0) :, max(-left, 0) :][: len(kept), : kept.shape[1]] = kept
+        return result
 
     def positions(self, pixels: Array, colours: Colours) -> Array:
         """float32 (n, D): one row for each patch, channels first."""

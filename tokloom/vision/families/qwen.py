@@ -10,6 +10,7 @@ from tokloom.store.arrays import Array
 from tokloom.vision.families.family import Config, Family, Model, check_budget
 from tokloom.vision.families.plain import CLIP_COLOURS, MARKERS, placeholder
 from tokloom.vision.pixels import MAX_ASPECT, Colours, Grid, PillowImage, blocks
+from tokloom.vision.resizing import resize
 
 PROCESSOR = "Qwen2VL"
 BASE_MODEL = "qwen2_5_vl"  # what a model of an unknown type is taken for, if it has that processor
@@ -49,7 +50,7 @@ class Patches(Struct, frozen=True, tag="patches"):
 
     def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
         height, width, _ = self.shape_of(self.grid_of(*image.size))
-        return np.asarray(image.resize((width, height), resample))
+        return resize(image, [(width, height)], resample)[0]
 
     def positions(self, pixels: Array, colours: Colours) -> Array:
         """The official processor's rows: cells in reading order, and each cell's patches in reading order."""

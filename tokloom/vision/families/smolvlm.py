@@ -10,6 +10,7 @@ from tokloom.store.arrays import Array
 from tokloom.vision.families.family import Config, Family, Model, check_budget
 from tokloom.vision.families.llava import connector_vectors
 from tokloom.vision.pixels import LANCZOS, Colours, Grid, PillowImage, blocks
+from tokloom.vision.resizing import resize
 
 MAX_EDGE = 4096
 _SPLITTING = {"size": {"longest_edge": 1456}, "do_image_splitting": True}
@@ -37,11 +38,14 @@ class Tiles(Struct, frozen=True, tag="tiles"):
 
     def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
         size, rows, columns = self._tiling(*image.size)
-        sheet = image.resize(size, resample).resize((columns * self.side, rows * self.side), resample)
-        tiles = blocks(np.asarray(sheet), self.side).reshape(-1, self.side, self.side, 3)
-        if len(tiles) == 1:
-            return tiles
-        return np.concatenate([tiles, np.asarray(sheet.resize((self.side, self.side), resample))[None]])
+        sizes = [size, (columns * self.side, rows * self.side)]
+        if rows * columns == 1:
+            return resize(image, sizes, resample)[0][None]
+        sheet, whole = resize(image, [*sizes, (self.side, self.side)], resample, keep=2)
+        tiles = np.empty((rows * columns + 1, *whole.shape), np.uint8)
+        tiles[:-1].reshape(rows, columns, *whole.shape)[:] = blocks(sheet, self.side)
+        tiles[-1] = whole
+        return tiles
 
     def positions(self, pixels: Array, colours: Colours) -> Array:
         """One row for each token's square of a tile, channels first."""
