@@ -1,6 +1,7 @@
 """Opens an image as it is meant to be seen: upright, opaque, and 8-bit RGB."""
 
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,10 @@ _IMPOSTORS = {
     b"<svg": "SVG; convert it to PNG",
     b"ftyphei": "HEIC; convert it to JPEG",
 }
+# In a JPEG's coded data, 0xFF begins a marker unless a zero or the number of a restart follows it.
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
+_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its kind and its length
+_SEQUENTIAL, _SCAN, _END = (b"\xc0", b"\xc1"), b"\xda", b"\xff\xd9"
 _ORIENTATION, _BITS_PER_SAMPLE = 274, 258
 # For each EXIF orientation, the value of the `Image.Transpose` that undoes it. From 5 on the sides swap.
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
@@ -47,12 +52,27 @@ def check_image(data: bytes) -> tuple[int, int]:
     """The upright width and height, if `open_image` would succeed; else its error."""
     if not data.startswith(b"\xff\xd8"):
         return open_image(data).size
-    with _opened(data) as image:
+    with _opened(_without_coded_data(data)) as image:
         width, height = image.size
-        # Grey at an eighth of the size still reads every byte, but skips most of the arithmetic.
-        image.draft("L", (1, 1))
+        image.draft("L", (1, 1))  # grey at an eighth of the size, which skips most of the arithmetic
         image.load()
         return (height, width) if _orientation(image) >= 5 else (width, height)
+
+
+def _without_coded_data(jpeg: bytes) -> bytes:
+    """A JPEG that fails to decode exactly if this one does, and is far quicker to try.
+
+    libjpeg only warns of faults in the data of a sequential Huffman scan, and makes up what is missing. So
+    if one such scan runs up to the end marker, the headers alone decide. Any other file is returned whole.
+    """
+    at, sequential = 2, False
+    while segment := _SEGMENT.match(jpeg, at):
+        at += 2 + int.from_bytes(segment[2])
+        sequential |= segment[1] in _SEQUENTIAL
+        if segment[1] == _SCAN:
+            marker = _MARKER.search(jpeg, at)
+            return jpeg[:at] + _END if sequential and marker and marker[0] == _END else jpeg
+    return jpeg
 
 
 @contextmanager
