@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -11,7 +11,7 @@ from tokloom.core.errors import UserError, nearest, require
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.dataset.rows import Row
-from tokloom.store.arrays import Array, offsets_of, ranges
+from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
 from tokloom.vision.encoding import Encoding, Patches
 from tokloom.vision.reading import model_inputs
@@ -72,24 +72,23 @@ class Collator:
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
+        lengths = [[len(row.input_ids)] if self.isolation == "none" else row.lengths for row in rows]
         if self.isolation == "flash":
-            rows = [_joined(rows)]
+            rows, lengths = [_joined(rows)], [list(chain.from_iterable(lengths))]
         longest = max(len(row.input_ids) for row in rows)
         shape = len(rows), longest if self.width is None or self.isolation == "flash" else self.width
         ids, labels = np.full(shape, self.pad_id, np.int64), np.full(shape, IGNORE, np.int64)
-        # Padding is one more stretch with positions of its own, so nothing attends to it or from it.
-        stretch, positions, real = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.zeros(shape, bool)
-        images = []
+        real, images, stretches = np.zeros(shape, bool), [], []
         for at, row in enumerate(rows):
             padding = shape[1] - len(row.input_ids)
             shift = padding if self.padding_side == "left" else 0
             span = slice(shift, shift + len(row.input_ids))
             ids[at, span], labels[at, span], real[at, span] = row.input_ids, row.labels, True
-            real_lengths = [len(row.input_ids)] if self.isolation == "none" else row.lengths
-            lengths = np.array([shift, *real_lengths, padding - shift])
-            stretch[at] = np.repeat(np.arange(len(lengths)), lengths)
-            positions[at] = ranges(np.zeros_like(lengths), lengths)
+            # Padding is one more stretch with positions of its own, so nothing attends to it or from it.
+            stretches.append([shift, *lengths[at], padding - shift])
             images.append([image.moved(shift) for image in row.images])
+        counting = np.arange(shape[1])
+        positions = np.concatenate([counting[:length] for row in stretches for length in row]).reshape(shape)
 
         arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if self.encoded is not None and not self.packed:
@@ -98,7 +97,7 @@ class Collator:
             entries = [[(image.values, image.grid) for image in row.images] for row in rows]
             arrays |= model_inputs(self.encoding, entries)
         if self.mrope:
-            arrays["position_ids"] = self._rope_positions(positions, stretch, images)
+            arrays["position_ids"] = self._rope_positions(positions, stretches, images)
             arrays["mm_token_type_ids"] = ((ids == self.image_token) & real).astype(np.int64)
         if self.isolation == "none" or (self.isolation == "positions" and not self.packed):
             arrays["attention_mask"] = real.astype(np.int64)
@@ -109,9 +108,9 @@ class Collator:
 
             batch.update(processor_inputs(self.encoded, rows, shape[1], self.padding_side == "left"))
         if self.isolation == "mask":
-            batch["attention_mask"] = self._mask(stretch)
+            batch["attention_mask"] = self._mask(stretches)
         if self.isolation == "flash":
-            edges, most = torch.from_numpy(offsets_of(rows[0].lengths)).int(), max(rows[0].lengths)
+            edges, most = torch.from_numpy(offsets_of(lengths[0])).int(), max(lengths[0])
             batch.update(cu_seq_lens_q=edges, cu_seq_lens_k=edges, max_length_q=most, max_length_k=most)
         return batch
 
@@ -127,40 +126,41 @@ class Collator:
                 "or lower pack.max_len or batch_size"
             )
 
-    def _mask(self, stretch: Array) -> Any:
+    def _mask(self, stretches: list[list[int]]) -> Any:
         """(B, 1, L, L), additive: causal within each stretch. No second array of its size is made."""
         torch = require("torch", "torch")
-        (rows, width), dtype = stretch.shape, self.mask_dtype or torch.float32
+        rows, width, dtype = len(stretches), sum(stretches[0]), self.mask_dtype or torch.float32
         self.check_mask(rows, width)
         mask = torch.full((rows, 1, width, width), torch.finfo(dtype).min, dtype=dtype)
-        for at, row in enumerate(stretch):
-            for start, stop in pairwise(offsets_of(np.bincount(row)).tolist()):
+        for at, row in enumerate(stretches):
+            for start, stop in pairwise(offsets_of(row).tolist()):
                 mask[at, 0, start:stop, start:stop].triu_(1)
         return mask
 
-    def _rope_positions(self, positions: Array, stretch: Array, images: list[list[Image]]) -> Array:
+    def _rope_positions(self, positions: Array, stretches: list[list[int]], images: list[list[Image]]) -> Array:
         """(4, B, L) for Qwen-VL: the text positions, then time, height and width."""
         rope = np.stack([positions] * 4)
         if not (self.encoding and isinstance(self.encoding.geometry, Patches)):
             return rope
         for at, row in enumerate(images):
+            edges = offsets_of(stretches[at])
             for image in row:
                 height, width = image.grid[1:] // self.encoding.geometry.merge
                 first, after = image.start + 1, image.start + 1 + height * width
                 rope[1:, at, first:after] = rope[1, at, first] + np.indices((1, height, width)).reshape(3, -1)
                 # The text goes on from the image's longer side, not from its area.
-                rest = after + np.flatnonzero(stretch[at, after:] == stretch[at, image.start])
+                rest = slice(after, edges[edges.searchsorted(image.start, "right")])
                 rope[1:, at, rest] -= height * width - max(height, width)
         return rope
 
 
 def _joined(rows: Sequence[Row]) -> Row:
-    """FlashAttention takes a batch as one row without padding."""
+    """FlashAttention takes a batch as one row without padding. Its pieces are left out."""
     starts = offsets_of([len(row.input_ids) for row in rows]).tolist()
     images = [image.moved(start) for row, start in zip(rows, starts, strict=False) for image in row.images]
     ids = np.concatenate([row.input_ids for row in rows])
     labels = np.concatenate([row.labels for row in rows])
-    return Row(ids, labels, images, [piece for row in rows for piece in row.pieces], rows[0].split)
+    return Row(ids, labels, images, (), rows[0].split)
 
 
 def embed(model: Any, batch: Mapping[str, Any], image_token: int | None = None) -> Batch:

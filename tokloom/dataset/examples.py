@@ -194,17 +194,26 @@ class Dataset(Sequence[Example]):
 
         It costs time and memory for these tokens alone, however long the document is.
         """
-        tokens, (shard, at) = self.stores.tokens, self.stores.tokens.locate(record)
-        ids = tokens.ragged(shard, "ids")
-        stored = ids.entry(at)[start:stop]
-        input_ids = np.full(stop - start, self.vocabulary.eos_id or 0, np.int64)
-        input_ids[: len(stored)] = stored
-        labels = input_ids.copy()
-        if self.stores.kinds(shard)[at] == Kind.CONVERSATION:
-            labels[~Ragged(tokens.read(shard, "mask.npy"), ids.offsets).entry(at)[start:stop]] = IGNORE
-        else:
-            labels[: max(len(self.stores.tokenizer.head) - start, 0)] = IGNORE
+        input_ids, labels = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64)
+        self.fill(record, start, input_ids, labels)
         return input_ids, labels
+
+    def fill(self, record: int, start: int, input_ids: Array, labels: Array) -> None:
+        """Write the stretch from `start` on into these arrays."""
+        tokens, (shard, at) = self.stores.tokens, self.stores.tokens.locate(record)
+        first, end = tokens.read(shard, "ids_offsets.npy")[at : at + 2].tolist()
+        span = slice(first + start, min(first + start + len(input_ids), end))
+        stored = tokens.read(shard, "ids.npy")[span]
+        input_ids[: len(stored)] = stored
+        if len(stored) < len(input_ids):
+            input_ids[len(stored) :] = self.vocabulary.eos_id or 0
+        labels[:] = input_ids
+        if "mask.npy" in tokens.shards[shard].files:  # which is all true for a text among conversations
+            np.putmask(labels[: len(stored)], ~tokens.read(shard, "mask.npy")[span], IGNORE)
+        # Nothing predicts a first token, so the usual head of one BOS needs no look at the record's kind.
+        head = len(self.stores.tokenizer.head)
+        if start < head and (head == 1 or self.stores.kinds(shard)[at] != Kind.CONVERSATION):
+            labels[: head - start] = IGNORE
 
     def example(self, record: int) -> Example:
         """The example of an entry of the record store."""

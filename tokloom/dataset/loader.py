@@ -24,6 +24,8 @@ class RowDataset(torch.utils.data.Dataset[Row]):
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
+        for store in rows.dataset.stores.by_name().values():
+            store.expect_random_reads()
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -3,13 +3,15 @@
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from tokloom.core.settings import PackSettings
 from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.dataset.stores import Stores
 from tokloom.packing.plan import Plan, plan
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS, Origin
@@ -24,17 +26,48 @@ class Piece(NamedTuple):
     origin: Origin
 
 
+class Pieces(Sequence[Piece]):
+    """A row's pieces, whose origins are read only when they are asked for: training does without."""
+
+    def __init__(self, plan: list[list[int]], stores: Stores) -> None:
+        self.plan, self._stores = plan, stores  # each piece's record, start and stop
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    @overload
+    def __getitem__(self, index: int) -> Piece: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Piece]: ...
+    def __getitem__(self, index: int | slice) -> Piece | list[Piece]:
+        return self._whole[index]
+
+    @cached_property
+    def _whole(self) -> list[Piece]:
+        return [Piece(record, start, stop, self._stores.origin(record)) for record, start, stop in self.plan]
+
+    def __eq__(self, other: object) -> bool:
+        return self._whole == other
+
+    def __repr__(self) -> str:
+        return repr(self._whole)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._whole,)
+
+
 @dataclass(frozen=True, eq=False)
 class Row:
     input_ids: Array  # int64 (n,), without padding
     labels: Array  # int64 (n,); -100 at the start of each piece, which nothing before it may predict
     images: list[Image]  # with `start` and `stop` in the row
-    pieces: list[Piece]
+    pieces: Sequence[Piece]
     split: str
 
     @property
     def lengths(self) -> list[int]:
-        return [piece.stop - piece.start for piece in self.pieces]
+        plan = self.pieces.plan if isinstance(self.pieces, Pieces) else self.pieces
+        return [piece[2] - piece[1] for piece in plan]
 
     def apart(self) -> Iterator["Row"]:
         """Each piece as a row of its own."""
@@ -49,7 +82,7 @@ class Rows(Sequence[Row]):
     """The rows of a data set's split, or of train, val and test in turn."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+        self.dataset, self._has_images = dataset, len(dataset.stores.images) > 0
         # The pack store has one shard for each split.
         self._shards = [at for at, split in enumerate(SPLITS) if dataset.split in (None, split)]
         self._entries = range(dataset.pack.starts[self._shards[0]], dataset.pack.starts[self._shards[-1] + 1])
@@ -74,24 +107,20 @@ class Rows(Sequence[Row]):
         return self._row(self._entries[operator.index(index)])
 
     def _row(self, entry: int) -> Row:
-        ids, labels, images, pieces, filled = [], [], [], [], 0
-        for record, start, stop in self.dataset.pack.entry(entry, "pieces").tolist():
-            piece_ids, piece_labels, piece_images = self._piece(record, start, stop)
-            ids.append(piece_ids)
-            labels.append(piece_labels)
-            piece_labels[:1] = IGNORE
-            images += [image.moved(filled - start) for image in piece_images]
-            pieces.append(Piece(record, start, stop, self.dataset.stores.origin(record)))
-            filled += stop - start
-        split = SPLITS[self.dataset.pack.locate(entry)[0]]
-        return Row(np.concatenate(ids), np.concatenate(labels), images, pieces, split)
-
-    def _piece(self, record: int, start: int, stop: int) -> tuple[Array, Array, list[Image]]:
-        if not len(self.dataset.image_entries.entry(record)):
-            return *self.dataset.stretch(record, start, stop), []
-        example = self.dataset.example(record)
-        images = [image for image in example.images if start <= image.start < stop]
-        return example.input_ids[start:stop], example.labels[start:stop], images
+        dataset, (shard, at) = self.dataset, self.dataset.pack.locate(entry)
+        plan = dataset.pack.ragged(shard, "pieces").entry(at).tolist()
+        size, filled, images = sum([stop - start for _, start, stop in plan]), 0, []
+        ids, labels = np.empty(size, np.int64), np.empty(size, np.int64)
+        for record, start, stop in plan:
+            span = slice(filled, filled + stop - start)
+            if self._has_images and len(dataset.image_entries.entry(record)):
+                example = dataset.example(record)
+                ids[span], labels[span] = example.input_ids[start:stop], example.labels[start:stop]
+                images += [one.moved(filled - start) for one in example.images if start <= one.start < stop]
+            else:
+                dataset.fill(record, start, ids[span], labels[span])
+            labels[filled : filled + 1], filled = IGNORE, span.stop
+        return Row(ids, labels, images, Pieces(plan, dataset.stores), SPLITS[shard])
 
 
 def row_lengths(pieces: Ragged) -> Array:

@@ -40,6 +40,7 @@ from tokloom.store.manifest import (
 from tokloom.store.publish import publish, staging
 
 MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count as this process's memory
+MAPPED_AT_RANDOM = 2**13  # Linux allows a process 65,530 mappings, and a loader reads five stores
 SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
 
@@ -140,7 +141,8 @@ class Store(Generic[Meta]):
             raise _damaged(f"{folder}/{MANIFEST}", str(error)) from error
         self.shards = self.manifest.shards
         self.starts: list[int] = offsets_of([shard.entries for shard in self.shards]).tolist()
-        self._open: OrderedDict[str, Any] = OrderedDict()
+        self._open: OrderedDict[object, Any] = OrderedDict()
+        self._most_open = MAPPED_FILES
         self._hashed: dict[str, tuple[int, int]] = {}  # the inode and ctime at which a file was found right
 
     def __len__(self) -> int:
@@ -161,6 +163,11 @@ class Store(Generic[Meta]):
     def path(self, shard: int, name: str) -> str:
         return f"{self.folder}/{shard_file(shard, name)}"
 
+    def expect_random_reads(self) -> None:
+        """Keep many more files mapped. Not those of object storage, which are held in memory."""
+        if not storage.is_url(self.folder):
+            self._most_open = MAPPED_AT_RANDOM
+
     def locate(self, entry: int) -> tuple[int, int]:
         """The shard that holds an entry, and the entry's index in it."""
         shard = bisect.bisect_right(self.starts, entry) - 1
@@ -168,7 +175,10 @@ class Store(Generic[Meta]):
 
     def read(self, shard: int, name: str) -> Any:
         """One of a shard's arrays or tables."""
-        return self._content(shard_file(shard, name), self.shards[shard].files.get(name))
+        if (content := self._open.get(key := (shard, name))) is not None:
+            self._open.move_to_end(key)
+            return content
+        return self._content(shard_file(shard, name), self.shards[shard].files.get(name), key)
 
     def array(self, name: str) -> Array:
         """A .npy file that belongs to no shard."""
@@ -194,12 +204,12 @@ class Store(Generic[Meta]):
             raise self._changed(name, "it has changed")
         return file
 
-    def _content(self, name: str, listed: File | None) -> Any:
-        content = self._open.pop(name, None)
+    def _content(self, name: str, listed: File | None, key: object = None) -> Any:
+        content = self._open.pop(key := key or name, None)
         if content is None:
             content = _parse(f"{self.folder}/{name}", self._bytes(name, listed))
-        self._open[name] = content
-        if len(self._open) > MAPPED_FILES:
+        self._open[key] = content
+        if len(self._open) > self._most_open:
             self._open.popitem(last=False)
         return content
 
