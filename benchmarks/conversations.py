@@ -13,7 +13,7 @@ import numpy as np
 from isal import igzip
 
 import tokloom
-from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, measure, print_table, verdict
+from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, in_turns, measure, print_table, verdict
 from tokloom.core.settings import TokeniseSettings
 from tokloom.store.record import Conversation, ToolCall, Turn
 from tokloom.text.chat import ChatTokenizer
@@ -68,8 +68,9 @@ def compare(name: str, model: str, data: Path) -> list[list[str]]:
     ours += ["-S", f"model={model}", "-S", "runtime.workers=2"]
     with tempfile.TemporaryDirectory() as folder:  # neither side pays for fetching the tokenizer
         measure([*ours, "--sample-size", 1], Path(folder))
-    own = sorted(run(*ours) for _ in range(REPEATS))[REPEATS // 2]
-    mapped = run(PEERS, ROOT / "benchmarks/peers/conversations_datasets.py", data, model)
+    script = [PEERS, ROOT / "benchmarks/peers/conversations_datasets.py", data, model]
+    jobs = {"own": lambda: run(*ours), "mapped": lambda: run(*script)}
+    own, mapped = in_turns(jobs, REPEATS if model == SMOLLM2 else 1).values()
     assert own.output == mapped.output, "the tools wrote different ids"
     peers = {"`apply_chat_template` under `datasets.map`": mapped}
     if model == SMOLLM2:

@@ -2,15 +2,20 @@
 
 import json
 import shutil
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, measure, print_table, verdict
+from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, in_turns, measure, print_table, verdict
 
 CROPS = 10
-TARGET = 2.5
+TILED = 200  # photos; as floats, the tiles of each take the peers 45 MB
+REPEATS = 3
+TARGET = 4.5
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def write_photos(folder: Path) -> int:
@@ -51,22 +56,18 @@ def run_command(data: Path, *changes: str) -> list[object]:
     return [TOKLOOM, "run", "--out", "out", *(word for change in changes for word in ("-S", change))]
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        scratch, data = Path(name), Path(name, "data")
-        count = write_photos(data)
-        # Neither side pays for fetching the tokenizer.
-        from_nothing(run_command(data, "sample_size=1"), scratch)
-        peer = [PEERS, ROOT / "benchmarks/peers/images_datasets.py", data, 2, "cache"]
-        commands = {
-            "`datasets.map`, official processor, two workers": peer,
-            "`tokloom run`, two workers": run_command(data),
-            "`tokloom run`, one worker": run_command(data, "runtime.workers=1"),
-            "`tokloom run`, two Dask workers (`local`)": run_command(data, "runtime.scheduler=local"),
-        }
-        runs = {label: from_nothing(command, scratch) for label, command in commands.items()}
+def compare(title: str, commands: dict[str, list[object]], count: int, rounds: int) -> dict[str, float]:
+    """Print a table of the commands, and return each one's seconds."""
+    written = {}
+
+    def job(label: str) -> Measured:
+        with tempfile.TemporaryDirectory() as scratch:
+            measured, written[label] = from_nothing(commands[label], Path(scratch))
+        return measured
+
+    runs = in_turns({label: partial(job, label) for label in commands}, rounds)
     print_table(
-        f"{count:,} distinct photos with captions, to patches",
+        title,
         ["", "seconds", "photos a second", "peak MB", "MB written"],
         [
             [
@@ -74,21 +75,48 @@ def main() -> None:
                 f"{run.seconds:.1f}",
                 f"{count / run.seconds:,.0f}",
                 f"{run.megabytes:,.0f}",
-                f"{size / 1e6:,.0f}",
+                f"{written[label] / 1e6:,.0f}",
             ]
-            for label, (run, size) in runs.items()
+            for label, run in runs.items()
         ],
     )
-    official, two, one, dask = (run.seconds for run, _ in runs.values())
+    return {label: run.seconds for label, run in runs.items()}
+
+
+def peers(data: Path, family: str, count: int) -> dict[str, list[object]]:
+    """torchvision does not import beside the peers' torch, so that script runs in this environment."""
+    script = ROOT / "benchmarks/peers/images_datasets.py"
+    return {
+        f"`datasets.map`, the official {name} processor": [python, script, data, family, name, count]
+        for name, python in (("Pillow", PEERS), ("torchvision", sys.executable))
+    }
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        scratch, data = Path(name), Path(name, "data")
+        count = write_photos(data)
+        tiled = f"encode.model={SMOLVLM}", "encode.encoder=pixels", "image_max_len=1088"
+        # Neither side pays for fetching the model's files, nor tokloom for compiling its loops.
+        for changes in ((), tiled):
+            from_nothing(run_command(data, *changes, "sample_size=200"), scratch)
+        commands = peers(data, "qwen", count) | {
+            "`tokloom run`": run_command(data),
+            "`tokloom run`, one worker": run_command(data, "runtime.workers=1"),
+            "`tokloom run`, Dask's workers (`local`)": run_command(data, "runtime.scheduler=local"),
+        }
+        title = f"{count:,} distinct photos with captions, to Qwen2-VL's patches"
+        *official, two, one, dask = compare(title, commands, count, REPEATS).values()
+        commands = peers(data, "smolvlm", TILED)
+        commands["`tokloom run`"] = run_command(data, *tiled, f"sample_size={TILED}")
+        *official_tiles, tiles = compare(f"{TILED} of them to SmolVLM's tiles", commands, TILED, 1).values()
+    ratio = min(official) / two
     print_table(
         "Speed ratios",
         ["", "times as fast", "target"],
         [
-            [
-                "tokloom against `datasets.map`",
-                f"{official / two:.2f}",
-                verdict(f"{TARGET}", official / two >= TARGET),
-            ],
+            ["patches, against the faster processor", f"{ratio:.2f}", verdict(f"{TARGET}", ratio >= TARGET)],
+            ["tiles, against the faster processor", f"{min(official_tiles) / tiles:.2f}", ""],
             ["two workers against one", f"{one / two:.2f}", ""],
             ["Dask against the process pool", f"{two / dask:.2f}", ""],
         ],

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -60,6 +60,12 @@ def measure(command: Sequence[object], cwd: Path = ROOT, env: Mapping[str, str] 
         if status:
             sys.exit(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
         return Measured(seconds, peak / 1e6, out.read())
+
+
+def in_turns(jobs: Mapping[str, Callable[[], Measured]], rounds: int) -> dict[str, Measured]:
+    """Each job's run of median time. They take turns, so that a slow spell of the machine hits all alike."""
+    runs = [[job() for job in jobs.values()] for _ in range(rounds)]
+    return {name: sorted(own)[rounds // 2] for name, own in zip(jobs, zip(*runs, strict=True), strict=True)}
 
 
 def _resident(process: psutil.Process) -> int:
