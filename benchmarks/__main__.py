@@ -8,7 +8,18 @@ import psutil
 
 from tokloom.runner.executors import cores
 
-NAMES = ("corpus", "workers", "conversations", "images", "loader", "everyday", "packing", "training", "vbpe", "scale")
+NAMES = (
+    "corpus",
+    "workers",
+    "conversations",
+    "images",
+    "loader",
+    "everyday",
+    "packing",
+    "training",
+    "vbpe",
+    "scale",
+)
 
 if __name__ == "__main__":
     memory = psutil.virtual_memory().total / 2**30

@@ -13,7 +13,17 @@ import numpy as np
 from isal import igzip
 
 import tokloom
-from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, in_turns, measure, print_table, verdict
+from benchmarks.measure import (
+    PEERS,
+    ROOT,
+    TOKLOOM,
+    Measured,
+    data_folder,
+    in_turns,
+    measure,
+    print_table,
+    verdict,
+)
 from tokloom.core.settings import TokeniseSettings
 from tokloom.store.record import Conversation, ToolCall, Turn
 from tokloom.text.chat import ChatTokenizer

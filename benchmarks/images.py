@@ -9,7 +9,17 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.measure import PEERS, ROOT, TOKLOOM, Measured, data_folder, in_turns, measure, print_table, verdict
+from benchmarks.measure import (
+    PEERS,
+    ROOT,
+    TOKLOOM,
+    Measured,
+    data_folder,
+    in_turns,
+    measure,
+    print_table,
+    verdict,
+)
 
 CROPS = 10
 TILED = 200  # photos; as floats, the tiles of each take the peers 45 MB

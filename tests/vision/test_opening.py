@@ -4,11 +4,15 @@ import zlib
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from tests.vision.support import noise, saved
 from tokloom.core.errors import RecordError
 from tokloom.files.images import check_image, open_image
+
+markers = st.integers(0xC0, 0xFF).map(lambda kind: bytes([0xFF, kind]))
 
 
 def outcome(function, content):
@@ -132,3 +136,24 @@ def test_the_quick_check_agrees_with_opening_on_damaged_files(form, options):
         assert outcome(check_image, bytes(content)) == size
         seen.add(size is None)
     assert True in seen
+
+
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(
+    st.tuples(st.integers(1, 70), st.integers(1, 70)),
+    st.sampled_from(["L", "RGB", "CMYK"]),
+    st.fixed_dictionaries(
+        {
+            "subsampling": st.integers(0, 2),
+            "optimize": st.booleans(),
+            "restart_marker_blocks": st.integers(0, 3),
+        }
+    ),
+    st.lists(st.tuples(st.floats(0, 1), st.integers(0, 40), st.binary(max_size=4) | markers), max_size=3),
+)
+def test_a_jpegs_headers_decide_as_decoding_does(size, mode, options, edits):
+    content = bytearray(saved(noise(*size).convert(mode), "JPEG", **options))
+    for place, length, new in edits:
+        start = int(place * len(content))
+        content[start : start + length] = new
+    assert outcome(check_image, bytes(content)) == outcome(open_image, bytes(content))

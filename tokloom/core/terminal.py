@@ -13,7 +13,7 @@ from tokloom.core.errors import TokloomError
 from tokloom.core.wording import plural as plural
 from tokloom.core.wording import printable as printable
 
-# Python looks for cycles after every 700 new objects, which takes a tenth of the time of an import or a shard.
+# Python looks for cycles after every 700 new objects, which takes a tenth of an import or a shard.
 GC_THRESHOLD = 100_000
 
 log = logging.getLogger("tokloom")

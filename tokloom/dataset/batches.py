@@ -137,7 +137,9 @@ class Collator:
                 mask[at, 0, start:stop, start:stop].triu_(1)
         return mask
 
-    def _rope_positions(self, positions: Array, stretches: list[list[int]], images: list[list[Image]]) -> Array:
+    def _rope_positions(
+        self, positions: Array, stretches: list[list[int]], images: list[list[Image]]
+    ) -> Array:
         """(4, B, L) for Qwen-VL: the text positions, then time, height and width."""
         rope = np.stack([positions] * 4)
         if not (self.encoding and isinstance(self.encoding.geometry, Patches)):

@@ -21,7 +21,11 @@ ORDERS: tuple[Order, ...] = (
 )
 # Up and down on either side, and a pixel to each side of the borders of every order.
 PROBES = (
-    *(((50, 70), (width, height)) for width in (7, 40, 50, 61, 170) for height in (9, 49, 50, 69, 70, 71, 200)),
+    *(
+        ((50, 70), (width, height))
+        for width in (7, 40, 50, 61, 170)
+        for height in (9, 49, 50, 69, 70, 71, 200)
+    ),
     *(((4, height), new) for height in (400, 401) for new in ((3, 399), (3, 90), (9, 90), (9, 500))),
     ((700, 500), (252, 168)),
     ((1, 1), (5, 3)),

@@ -1,0 +1,157 @@
+"""Each short cut for conversations against the long way that it replaces."""
+
+import jinja2.sandbox
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.model.test_text import FAMILIES
+from tokloom.core.errors import RecordError
+from tokloom.core.settings import TokeniseSettings
+from tokloom.sources.turns import TurnReader
+from tokloom.store.record import Conversation, ToolCall, Turn
+from tokloom.text import rendering
+from tokloom.text.chat import ChatTokenizer
+from tokloom.text.engines import AWKWARD
+from tokloom.text.escapes import RESERVED
+from tokloom.text.resolve import resolve
+from tokloom.text.sandbox import Message, Sandbox
+from tokloom.text.spans import SpanEncoder
+
+quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
+WORDS = (
+    " ",
+    "\n",
+    "\n\n",
+    "\t",
+    "é",
+    "e\u0301",
+    "▁",
+    "<",
+    "<think>",
+    "</think>",
+    "<image>",
+    "<|im_end|>",
+    "</s>",
+)
+pieces = st.sampled_from([*WORDS, *AWKWARD]) | st.text(
+    st.characters(codec="utf-8", exclude_characters=RESERVED)
+)
+texts = st.lists(pieces, max_size=4).map("".join)
+
+
+@st.composite
+def conversations(draw):
+    turns = [Turn("system", (draw(texts),))] if draw(st.booleans()) else []
+    for number in range(draw(st.integers(1, 3))):
+        turns.append(Turn("user", (draw(texts),)))
+        if not draw(st.integers(0, 3)):
+            call = ToolCall("find", {"query": draw(texts)}, f"{number:09}")
+            turns += [Turn("assistant", (), (call,)), Turn("tool", (draw(texts),), call_id=call.id)]
+        turns.append(Turn("assistant", (draw(texts),), reasoning=draw(st.just("") | texts)))
+    return Conversation(tuple(turns))
+
+
+def comparable(chat):
+    if isinstance(chat, RecordError):
+        return str(chat)
+    return [value.tolist() if isinstance(value, np.ndarray) else value for value in chat]
+
+
+def chat_tokenizer(model):
+    return ChatTokenizer(resolve(TokeniseSettings(tokenizer=str(model))))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
+    chat = chat_tokenizer(models / name)
+
+    @quick
+    @given(
+        st.lists(conversations(), min_size=1, max_size=4),
+        st.sampled_from(["assistant", "last", "all"]),
+        st.none() | st.integers(20, 400),
+    )
+    def check(batch, train_on, max_len):
+        fast, _ = chat.encode_all(batch, train_on, max_len, True)
+        slow = [chat.encode_all([one], train_on, max_len, False)[0][0] for one in batch]
+        assert list(map(comparable, fast)) == list(map(comparable, slow))
+
+    check()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gpt_oss"])
+def test_the_reference_is_left_only_the_text_that_the_tokens_do_not_spell(models, name, monkeypatch):
+    slow, by_reference = [], SpanEncoder._by_reference
+    monkeypatch.setattr(
+        SpanEncoder, "_by_reference", lambda *given: slow.append(given[1]) or by_reference(*given)
+    )
+    answers = "Teal, or 緑.", "cafe\u0301", "👍🏽 \n\n done"
+    batch = [Conversation((Turn("user", ("Well?",)), Turn("assistant", (text,)))) for text in answers]
+    _, notes = chat_tokenizer(models / name).encode_all(batch, "assistant", None, True)
+    # Qwen's normaliser composes the accent.
+    assert (notes, [answers[1] in text for text in slow]) == ([], [True] * (name == "qwen3"))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_template_is_rendered_no_more_often_for_a_longer_conversation(models, name, monkeypatch):
+    chat, render, rendered = chat_tokenizer(models / name), rendering.Renderer.render, []
+    monkeypatch.setattr(
+        rendering.Renderer, "render", lambda *given: rendered.append(len(given[1])) or render(*given)
+    )
+    call = ToolCall("find", {"query": "rain"}, "call12345")
+    exchange = (
+        Turn("user", ("Well?",)),
+        Turn("assistant", (), (call,)),
+        Turn("tool", ("Wet",), call_id=call.id),
+    )
+    work = []
+    for count in (10, 100):
+        chat.encode(Conversation((*exchange, Turn("assistant", ("Yes.",))) * count), "assistant", None)
+        work.append(sum(rendered))
+        rendered.clear()
+    assert work[1] <= 11 * work[0]
+
+
+OBJECTS = "message", "mapping", "text", "loop", "space", "[1]"
+ATTRIBUTES = "role", "missing", "items", "pop", "_index", "__class__", "format", "strip", "index", "_iterator"
+
+
+@pytest.mark.parametrize("subject", OBJECTS)
+def test_the_sandbox_allows_and_refuses_what_jinjas_own_does(subject):
+    def outcome(environment, use):
+        source = "{% set space = namespace(role=1) %}{% for _ in [0] %}{{ " + use + " }}{% endfor %}"
+        content = {"role": "user", "items": 2, "__class__": 3}
+        try:
+            template = environment.from_string(source)
+            return template.render(message=Message(7, content), mapping=content, text=" {0.__class__} ")
+        except Exception as error:
+            return type(error)
+
+    for name in ATTRIBUTES:
+        for use in (" is defined", " is number", "()", "('role')"):
+            use = f"{subject}.{name}{use}"
+            assert outcome(Sandbox(), use) == outcome(jinja2.sandbox.ImmutableSandboxedEnvironment(), use), (
+                use
+            )
+
+
+roles = st.sampled_from(["user", "assistant", "system", "human", "gpt", "tool", "User", "function_call", ""])
+messages = st.sampled_from([("role", "content"), ("from", "value")]).flatmap(
+    lambda keys: st.fixed_dictionaries({keys[0]: roles, keys[1]: texts | st.none()})
+)
+
+
+@settings(quick, max_examples=300)
+@given(st.lists(messages, max_size=3), st.booleans())
+def test_plain_messages_are_read_as_any_others_are(listed, literal):
+    def outcome(reader):
+        try:
+            return reader.read(listed, "messages"), reader.slots.images, reader.left
+        except RecordError as error:
+            return str(error)
+
+    general = TurnReader((), [], literal)
+    general._plain = lambda messages: []
+    assert outcome(TurnReader((), [], literal)) == outcome(general)

@@ -1,0 +1,63 @@
+"""The compiled resize against the installed Pillow."""
+
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from tokloom.vision import resizing
+from tokloom.vision.resizing import FILTERS, compiled_resize, pillows_order, resize
+
+sides = st.integers(1, 12) | st.integers(1, 300) | st.integers(1, 1500)
+sizes = st.tuples(sides, sides).filter(lambda size: size[0] * size[1] < 300_000)
+
+
+def picture(size, seed, stark=False):
+    """Black beside white makes a filter overshoot, so that sums are clipped."""
+    noise = np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8)
+    return Image.fromarray(noise // 128 * 255 if stark else noise)
+
+
+@pytest.fixture
+def compiled_at_once(monkeypatch):
+    monkeypatch.setattr(resizing, "FEW_PIXELS", 0)
+    pillows_order.cache_clear()
+    yield
+    pillows_order.cache_clear()
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(sizes, st.lists(sizes, min_size=1, max_size=3), st.sampled_from(FILTERS), st.booleans())
+@example((500, 375), [(2048, 1536), (2048, 1536), (512, 512)], Image.LANCZOS, False)
+@example((3, 4000), [(28, 2800)], Image.BICUBIC, True)
+@example((4000, 3000), [(1, 1)], Image.LANCZOS, True)
+def test_every_step_has_pillows_bytes(size, steps, resample, stark):
+    image = picture(size, sum(size), stark)
+    made = compiled_resize(image, steps, resample, len(steps), pillows_order())
+    for step, pixels in zip(steps, made, strict=True):
+        image = image.resize(step, resample)
+        assert np.array_equal(pixels, np.asarray(image))
+
+
+@pytest.mark.parametrize("resample", list(Image.Resampling))
+def test_any_filter_gives_pillows_bytes(compiled_at_once, resample):
+    image = picture((90, 70), 0)
+    assert resize(image, [(41, 99)], resample)[0].tobytes() == image.resize((41, 99), resample).tobytes()
+
+
+def test_pillow_resizes_without_numba(compiled_at_once, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokloom.vision.resize_kernels", None)
+    image = picture((90, 70), 0)
+    assert resize(image, [(41, 99)], Image.BICUBIC)[0].tobytes() == image.resize((41, 99)).tobytes()
+    assert pillows_order() is None
+
+
+def test_a_pillow_that_computes_otherwise_is_followed(compiled_at_once, monkeypatch):
+    usual = Image.Image.resize
+    monkeypatch.setattr(Image.Image, "resize", lambda *given: usual(*given, reducing_gap=1))
+    image = picture((900, 700), 0)
+    wanted = image.resize((41, 99), Image.BICUBIC).tobytes()
+    assert resize(image, [(41, 99)], Image.BICUBIC)[0].tobytes() == wanted != usual(image, (41, 99)).tobytes()
