@@ -55,7 +55,9 @@ stages:
     - tokloom/text/official.py
     - tokloom/text/rendering.py
     - tokloom/text/resolve.py
+    - tokloom/text/sandbox.py
     - tokloom/text/shard.py
+    - tokloom/text/spans.py
     - tokloom/text/template.py
     - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
@@ -81,6 +83,8 @@ stages:
     - tokloom/vision/pixels.py
     - tokloom/vision/processed.py
     - tokloom/vision/reading.py
+    - tokloom/vision/resize_kernels.py
+    - tokloom/vision/resizing.py
     - tokloom/vision/sampling.py
     - tokloom/vision/shards.py
     - tokloom/vision/towers.py
@@ -204,7 +208,9 @@ stages:
     - tokloom/text/official.py
     - tokloom/text/rendering.py
     - tokloom/text/resolve.py
+    - tokloom/text/sandbox.py
     - tokloom/text/shard.py
+    - tokloom/text/spans.py
     - tokloom/text/template.py
     - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
@@ -223,6 +229,8 @@ stages:
     - tokloom/vision/pixels.py
     - tokloom/vision/processed.py
     - tokloom/vision/reading.py
+    - tokloom/vision/resize_kernels.py
+    - tokloom/vision/resizing.py
     - tokloom/vision/shards.py
     - tokloom/vision/towers.py
     - intermediate/validate/tokenise.json
@@ -259,6 +267,7 @@ stages:
     - tokloom/text/official.py
     - tokloom/text/rendering.py
     - tokloom/text/resolve.py
+    - tokloom/text/sandbox.py
     - tokloom/text/template.py
     - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
@@ -280,6 +289,8 @@ stages:
     - tokloom/vision/processed.py
     - tokloom/vision/processor_shard.py
     - tokloom/vision/reading.py
+    - tokloom/vision/resize_kernels.py
+    - tokloom/vision/resizing.py
     - tokloom/vision/sampling.py
     - tokloom/vision/shards.py
     - tokloom/vision/towers.py
@@ -323,6 +334,8 @@ stages:
     - tokloom/vision/meta.py
     - tokloom/vision/pixels.py
     - tokloom/vision/processed.py
+    - tokloom/vision/resize_kernels.py
+    - tokloom/vision/resizing.py
     - tokloom/vision/sampling.py
     - intermediate/validate/vbpe.json
     - intermediate/sample/images
@@ -368,6 +381,7 @@ stages:
     - tokloom/text/dates.py
     - tokloom/text/findings.py
     - tokloom/text/rendering.py
+    - tokloom/text/sandbox.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
@@ -383,6 +397,8 @@ stages:
     - tokloom/vision/pixels.py
     - tokloom/vision/processed.py
     - tokloom/vision/reading.py
+    - tokloom/vision/resize_kernels.py
+    - tokloom/vision/resizing.py
     - intermediate/sample
     - intermediate/tokenise
     - intermediate/encode
@@ -443,6 +459,7 @@ stages:
     - tokloom/text/dates.py
     - tokloom/text/findings.py
     - tokloom/text/rendering.py
+    - tokloom/text/sandbox.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
@@ -458,6 +475,8 @@ stages:
     - tokloom/vision/pixels.py
     - tokloom/vision/processed.py
     - tokloom/vision/reading.py
+    - tokloom/vision/resize_kernels.py
+    - tokloom/vision/resizing.py
     - intermediate/sample
     - intermediate/tokenise
     - intermediate/encode
@@ -521,6 +540,7 @@ stages:
     - tokloom/text/dates.py
     - tokloom/text/findings.py
     - tokloom/text/rendering.py
+    - tokloom/text/sandbox.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/being_file.py
     - tokloom/vbpe/kernels.py
@@ -540,6 +560,8 @@ stages:
     - tokloom/vision/pixels.py
     - tokloom/vision/processed.py
     - tokloom/vision/reading.py
+    - tokloom/vision/resize_kernels.py
+    - tokloom/vision/resizing.py
     - intermediate/sample
     - intermediate/tokenise
     - intermediate/encode

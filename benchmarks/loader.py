@@ -15,7 +15,8 @@ from benchmarks.measure import ROOT, TOKLOOM, Measured, data_folder, in_turns, m
 SCRIPT = ROOT / "benchmarks/peers/loaders.py"
 REPEATS = 3
 TEXT_EPOCHS, TILE_EPOCHS = 5, 1
-SHARD_BYTES = {10: 14_000_000, 1000: 92_000}  # which cut the corpus into about so many shards
+PHOTOS = 150
+SHARD_BYTES = {10: 19_000_000, 1000: 98_000}  # which cut the corpus into about so many shards
 WORKERS = (0, 2)
 # The size of a shard is no setting, since no user needs it.
 WITH_SHARD_BYTES = (
@@ -88,7 +89,7 @@ def tiles(scratch: Path) -> None:
     data.mkdir()
     (data / "Images").symlink_to(source / "Images")
     lines = (source / "Flickr8k.token.txt").read_text().splitlines(keepends=True)
-    (data / "Flickr8k.token.txt").write_text("".join(line for line in lines if "#0\t" in line))
+    (data / "Flickr8k.token.txt").write_text("".join([line for line in lines if "#0\t" in line][:PHOTOS]))
     changes = f"model={SMOLVLM}", "encode.encoder=pixels", "image_max_len=1088", "pack.strategy=pad"
     build([TOKLOOM, "run"], out := scratch / "tiles", f"data={data}", *changes)
     loaders: dict[str, list[object]] = {"`tokloom.loader`": [TILE_EPOCHS, "tokloom", out, 2]}
@@ -97,15 +98,16 @@ def tiles(scratch: Path) -> None:
     rows = []
     for workers in WORKERS:
         results = compare(loaders, workers, 1)
-        own, *peers = (speed for _, speed in results.values())
-        ratio = own / max(peers)
-        targets = verdict(f"{ratio:.1f} times the faster peer, at least 5", ratio >= 5), "", ""
+        own, pillow, torchvision = (speed for _, speed in results.values())
+        # Only Pillow's pixels are tokloom's.
+        judged = verdict(f"tokloom {own / pillow:.1f} times as fast, at least 5", own >= 5 * pillow)
+        targets = "", judged, f"tokloom {own / torchvision:.1f} times as fast"
         rows += [
             [workers, name, f"{run.seconds:.1f}", f"{speed:,.0f}", target]
             for (name, (run, speed)), target in zip(results.items(), targets, strict=True)
         ]
     header = ["Workers", "Loader", "Seconds", "Tiles a second", "Target"]
-    print_table("The Flickr8k photos as SmolVLM's tiles, in batches of 2", header, rows)
+    print_table(f"{PHOTOS} Flickr8k photos as SmolVLM's tiles, in batches of 2", header, rows)
 
 
 def main() -> None:

@@ -8,7 +8,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from tokloom.vision import resizing
 from tokloom.vision.resizing import FILTERS, compiled_resize, pillows_order, resize
 
 sides = st.integers(1, 12) | st.integers(1, 300) | st.integers(1, 1500)
@@ -22,8 +21,7 @@ def picture(size, seed, stark=False):
 
 
 @pytest.fixture
-def compiled_at_once(monkeypatch):
-    monkeypatch.setattr(resizing, "FEW_PIXELS", 0)
+def probed_afresh():
     pillows_order.cache_clear()
     yield
     pillows_order.cache_clear()
@@ -43,19 +41,19 @@ def test_every_step_has_pillows_bytes(size, steps, resample, stark):
 
 
 @pytest.mark.parametrize("resample", list(Image.Resampling))
-def test_any_filter_gives_pillows_bytes(compiled_at_once, resample):
+def test_any_filter_gives_pillows_bytes(probed_afresh, resample):
     image = picture((90, 70), 0)
     assert resize(image, [(41, 99)], resample)[0].tobytes() == image.resize((41, 99), resample).tobytes()
 
 
-def test_pillow_resizes_without_numba(compiled_at_once, monkeypatch):
+def test_pillow_resizes_without_numba(probed_afresh, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokloom.vision.resize_kernels", None)
     image = picture((90, 70), 0)
     assert resize(image, [(41, 99)], Image.BICUBIC)[0].tobytes() == image.resize((41, 99)).tobytes()
     assert pillows_order() is None
 
 
-def test_a_pillow_that_computes_otherwise_is_followed(compiled_at_once, monkeypatch):
+def test_a_pillow_that_computes_otherwise_is_followed(probed_afresh, monkeypatch):
     usual = Image.Image.resize
     monkeypatch.setattr(Image.Image, "resize", lambda *given: usual(*given, reducing_gap=1))
     image = picture((900, 700), 0)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from tokloom.dataset.rows import Row
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
 from tokloom.vision.encoding import Encoding, Patches
-from tokloom.vision.reading import model_inputs
+from tokloom.vision.pixels import Grid
+from tokloom.vision.reading import StoredImage, model_inputs
 
 Isolation = Literal["positions", "mask", "flash", "none"]
 Side = Literal["left", "right"]
@@ -31,6 +32,31 @@ class Batch(dict[str, Any]):
             (name, value.to(device, non_blocking=non_blocking) if hasattr(value, "to") else value)
             for name, value in self.items()
         )
+
+
+def _with_images(batch: Batch, encoding: Encoding | None, rows: list[list[StoredImage]]) -> Batch:
+    if encoding and any(rows):
+        from_numpy = require("torch", "torch").from_numpy
+        batch.update({name: from_numpy(array) for name, array in model_inputs(encoding, rows).items()})
+    return batch
+
+
+class _Parcel(NamedTuple):
+    """A batch whose pixels are still bytes. Floats take longer to send to another process than to make."""
+
+    batch: Batch
+    encoding: Encoding | None
+    values: Any  # of all images, as one tensor, which travels in shared memory
+    rows: list[list[tuple[int, Array | Grid]]]  # each image's count of values, and its grid
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _opened, (tuple(self),)
+
+
+def _opened(contents: tuple[Any, ...]) -> Batch:
+    batch, encoding, values, rows = contents
+    parts = iter(values.split([size for row in rows for size, _ in row]))
+    return _with_images(batch, encoding, [[(next(parts).numpy(), grid) for _, grid in row] for row in rows])
 
 
 @dataclass(frozen=True)
@@ -71,6 +97,23 @@ class Collator:
         return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, dtype, encoded)
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
+        return _with_images(self._without_images(rows), self.encoding, self._stored_images(rows))
+
+    def to_send(self, rows: Sequence[Row]) -> Batch | _Parcel:
+        """For a worker: what is the batch once it is unpickled."""
+        batch, images = self._without_images(rows), self._stored_images(rows)
+        if not any(images):
+            return batch
+        joined = np.concatenate([values for row in images for values, _ in row])
+        sizes = [[(len(values), grid) for values, grid in row] for row in images]
+        return _Parcel(batch, self.encoding, require("torch", "torch").from_numpy(joined), sizes)
+
+    def _stored_images(self, rows: Sequence[Row]) -> list[list[StoredImage]]:
+        if self.encoded is not None or self.encoding is None or self.encoding.encoder == "codes":
+            return []
+        return [[(image.values, image.grid) for image in row.images] for row in rows]
+
+    def _without_images(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
         lengths = [[len(row.input_ids)] if self.isolation == "none" else row.lengths for row in rows]
         if self.isolation == "flash":
@@ -93,9 +136,6 @@ class Collator:
         arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
         if self.encoded is not None and not self.packed:
             del arrays["position_ids"]  # which would replace the model's own, for images too
-        if self.encoding and self.encoded is None:
-            entries = [[(image.values, image.grid) for image in row.images] for row in rows]
-            arrays |= model_inputs(self.encoding, entries)
         if self.mrope:
             arrays["position_ids"] = self._rope_positions(positions, stretches, images)
             arrays["mm_token_type_ids"] = ((ids == self.image_token) & real).astype(np.int64)

@@ -62,7 +62,7 @@ class Loader(torch.utils.data.DataLoader[Row]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self.schedule.rewind()
-        schedule, batches = self.schedule, super().__iter__()
+        schedule, batches = self.schedule, self._batches()
         try:
             for batch in batches:
                 schedule.advance()
@@ -78,6 +78,16 @@ class Loader(torch.utils.data.DataLoader[Row]):
             if not self.persistent_workers and hasattr(batches, "_shutdown_workers"):
                 batches._shutdown_workers()
             raise
+
+    def _batches(self) -> Iterator[Batch]:
+        """Only this loader's own workers send parcels: `collate_fn` is also called by trainers and users."""
+        collate = self.collate_fn
+        if self.num_workers and isinstance(collate, Collator):
+            self.collate_fn = collate.to_send
+        try:
+            return super().__iter__()
+        finally:
+            self.collate_fn = collate
 
     @property
     def epoch(self) -> int:

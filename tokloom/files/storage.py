@@ -125,11 +125,11 @@ def revision(path: Location) -> object:
     return None
 
 
-def write_bytes(path: Location, data: bytes) -> None:
+def write_bytes(path: Location, data: bytes | memoryview) -> None:
     """Write a file so that a reader sees all of it or none."""
     if is_url(path):
         with _remote(path, writing=True) as (system, inner):
-            system.pipe_file(inner, data)
+            system.pipe_file(inner, bytes(data))
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -210,9 +210,10 @@ def tree_digest(path: Path) -> str:
     """One digest of a file, or of the names and bytes of a folder's visible files."""
     if path.is_file():
         return sha256(path)
-    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    found = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+    names = sorted(file.removeprefix(f"{path}/") for file in found if os.path.isfile(file))
     visible = [name for name in names if "/." not in f"/{name}" and "__pycache__" not in name]
-    return hashlib.sha256(repr([(name, sha256(path / name)) for name in visible]).encode()).hexdigest()
+    return hashlib.sha256(repr([(name, sha256(f"{path}/{name}")) for name in visible]).encode()).hexdigest()
 
 
 _held: set[int] = set()

@@ -16,7 +16,6 @@ from tokloom.files import storage
 from tokloom.model.choice import choose, fast_encoder
 from tokloom.model.naming import has_own_images, has_pictured_conversations
 from tokloom.model.packing import check_rows
-from tokloom.model.pairing import check_pairing
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
@@ -95,6 +94,8 @@ def _check_models(run: Run) -> None:
     if earlier is None:
         return
     if has_pictured_conversations(run.store("sample/records")):
+        from tokloom.model.pairing import check_pairing  # only conversations pay for importing Jinja
+
         check_pairing(settings, tokenizer)
     if encoder is None and not Checkpoint.of(settings.model or settings.tokenise.tokenizer).image_config():
         return  # a text model, for what may now be text

@@ -14,6 +14,7 @@ import yaml
 
 from tokloom.core.config import choices
 from tokloom.core.settings import ABOUT, DEMO, SHAPING, Settings, read_by
+from tokloom.core.terminal import GC_THRESHOLD
 from tokloom.runner.fingerprints import PIN, ROOT, SHARD_WRITERS, code_files
 
 
@@ -43,6 +44,12 @@ PLOTS = {
     "merges": {"x": "merges", "y": "tokens_per_image", "title": "Visual BPE compression"},
 }
 COMMENT_COLUMN = 29
+STAGES_INIT = f'''"""One script for each stage of dvc.yaml."""
+
+import gc
+
+gc.set_threshold({GC_THRESHOLD:_})  # with Python's own, a stage's imports take a fifth longer
+'''
 
 
 def comment(key: str) -> str:
@@ -148,7 +155,7 @@ def project_files(settings: Settings, *, pinned: bool) -> dict[str, str]:
     return {
         "params.yaml": params_yaml(settings),
         "dvc.yaml": dvc_yaml(pinned=pinned, demo=demo),
-        "stages/__init__.py": '"""One script for each stage of dvc.yaml."""\n',
+        "stages/__init__.py": STAGES_INIT,
         **scripts,
         "models/.gitkeep": "",
     }

@@ -51,23 +51,28 @@ Content: TypeAlias = Array | pa.Table | bytes
 
 
 def serialise(content: Content) -> tuple[bytes, File]:
+    data = _file_bytes(content)
+    form = (content.dtype.name, content.shape) if isinstance(content, np.ndarray) else (None, None)
+    return data, File(hashlib.sha256(data).hexdigest(), len(data), *form)
+
+
+def _file_bytes(content: Content) -> bytes:
     if isinstance(content, np.ndarray):
-        buffer = io.BytesIO()
-        np.save(buffer, np.ascontiguousarray(content), allow_pickle=False)
-        data = buffer.getvalue()
-        return data, File(hashlib.sha256(data).hexdigest(), len(data), content.dtype.name, content.shape)
+        array, header = np.ascontiguousarray(content), io.BytesIO()
+        np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
+        return b"".join([header.getvalue(), array.ravel().view(np.uint8).data])  # `np.save` copies twice
     if isinstance(content, pa.Table):
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, content.schema) as writer:
             writer.write_table(content.combine_chunks())
-        content = sink.getvalue().to_pybytes()
-    return content, File(hashlib.sha256(content).hexdigest(), len(content))
+        return bytes(sink.getvalue())
+    return content
 
 
 def write_files(folder: str, contents: Mapping[str, Content]) -> None:
     """Files outside any store, for `read_file`."""
     for name, content in contents.items():
-        storage.write_bytes(f"{folder}/{name}", serialise(content)[0])
+        storage.write_bytes(f"{folder}/{name}", _file_bytes(content))
 
 
 def file_entry(path: Path) -> File:

@@ -31,6 +31,7 @@ from tokloom.text.tokenizer import (
 
 Engine = Callable[[Sequence[str]], Ragged]
 
+FEW_CHARACTERS = 2**18  # the reference encodes these in less time than fastokens takes to load
 SPOT_CHARACTERS = 1024
 BATCH_SIZE = 1000
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
@@ -52,6 +53,8 @@ AWKWARD = (
     "a" * 300 + " " * 300 + "=" * 300 + "\n" * 70 + "▁_",
 )
 
+_characters_seen = 0
+
 
 class Disagreement(TokloomError):
     """The fast path gave other ids than the reference, so nothing that it made can be trusted."""
@@ -63,13 +66,22 @@ def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int
         return Ragged.of([], np.uint32), []
     backend, path, sha256 = loadable.tokenizer.backend, loadable.place, loadable.tokenizer.sha256
     reference = _reference(backend, path, sha256)
-    quick, refusal = _fast(path, sha256) if fast and backend == "tokenizers" else (None, None)
+    is_fast = fast and backend == "tokenizers" and repays_loading(texts)
+    quick, refusal = _fast(path, sha256) if is_fast else (None, None)
     notes = [refusal] if refusal else []
     if ids := quick and run_fast(quick, reference, texts, batch_size, notes):
         return ids, notes
     if backend == "function":  # nothing is known of what it does, so it gets each text whole
         return reference(texts), notes
     return _run(reference, _batches(texts, batch_size, BATCH_CHARACTERS)), notes
+
+
+def repays_loading(texts: Sequence[str]) -> bool:
+    """Whether this process has been given enough text, with these, for fastokens to save time."""
+    global _characters_seen
+    if _characters_seen <= FEW_CHARACTERS:
+        _characters_seen += sum(map(len, texts))
+    return _characters_seen > FEW_CHARACTERS
 
 
 def run_fast(

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tokloom.store.arrays import Array, Ragged, offsets_of
-from tokloom.text.engines import BATCH_SIZE, Engine, fast_engine, reference_engine, run_fast
+from tokloom.text.engines import BATCH_SIZE, Engine, fast_engine, reference_engine, repays_loading, run_fast
 from tokloom.text.escapes import BREAK, Escaper
 from tokloom.text.rendering import Span
 
@@ -42,7 +42,7 @@ class SpanEncoder:
         """For each text its ids, and which of them lie in its spans. Remarks for the log go to `notes`."""
         done: dict[int, tuple[Array, Array]] = {}
         chosen = [at for at, text in enumerate(texts) if BREAK not in text] if fast else []
-        if chosen:
+        if chosen and repays_loading(texts):
             quick, refusal = self._fast
             notes += [refusal] if refusal else []
             plain = [texts[at] for at in chosen]

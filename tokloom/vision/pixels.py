@@ -25,9 +25,14 @@ class Colours(Struct, frozen=True):
     mean: tuple[float, ...] = (0.0, 0.0, 0.0)
     std: tuple[float, ...] = (1.0, 1.0, 1.0)
 
-    def normalise(self, pixels: Array) -> Array:
-        """uint8 (..., H, W, 3) as float32 (..., 3, H, W)."""
-        return np.stack([table.take(pixels[..., n]) for n, table in enumerate(_tables(self))], axis=-3)
+    def normalise(self, pixels: Array, out: Array | None = None) -> Array:
+        """uint8 (..., H, W, 3) as float32 (..., 3, H, W), in `out` if that is given."""
+        if out is None:
+            out = np.empty((*pixels.shape[:-3], 3, *pixels.shape[-3:-1]), np.float32)
+        for channel, table in enumerate(_tables(self)):
+            # The default mode, which checks the indices, writes to a copy first.
+            table.take(pixels[..., channel], out=out[..., channel, :, :], mode="wrap")
+        return out
 
 
 @cache

@@ -16,12 +16,13 @@ from tokloom.dataset.examples import Dataset, Example, Image
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import Vocabulary
 from tokloom.export.job import Batch, HashedFile, Job, join_parts, mixed_records, records_of
+from tokloom.files import storage
 from tokloom.runner.workers import Shared
 from tokloom.store.arrays import Array
 from tokloom.store.checks import Faults, check_count, check_ids
 from tokloom.store.manifest import to_json
 from tokloom.store.record import TRAIN
-from tokloom.store.store import Store, StoreWriter, write_files
+from tokloom.store.store import Store, StoreWriter
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.reading import positions_shape
 
@@ -155,7 +156,8 @@ def _write_part(shared: Shared[Dataset], shapes: Shapes, task: tuple[Batch, str]
             positions = image.array()
             arrays["img_tokens"][row, : len(positions)] = positions
             arrays["img_lengths"][row], arrays["img_grids"][row] = len(positions), image.grid
-    write_files(folder, {name: array.tobytes() for name, array in arrays.items()})
+    for name, array in arrays.items():
+        storage.write_bytes(f"{folder}/{name}", array.ravel().view(np.uint8).data)
     return folder
 
 

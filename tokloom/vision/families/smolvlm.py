@@ -63,7 +63,8 @@ class Tiles(Struct, frozen=True, tag="tiles"):
         mask = np.zeros((len(rows), most, self.side, self.side), np.int64)
         for number, row in enumerate(rows):
             for slot, tile in enumerate(tile for tiles in row for tile in tiles):
-                padded[number, slot], mask[number, slot] = colours.normalise(tile), 1
+                colours.normalise(tile, padded[number, slot])
+                mask[number, slot] = 1
         return {"pixel_values": padded, "pixel_attention_mask": mask}
 
     def official(self, processor: Any, image: PillowImage) -> Any:
