@@ -81,13 +81,13 @@ def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
     check()
 
 
-@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gpt_oss", "gemma3"])
 def test_the_reference_is_left_only_the_text_that_the_tokens_do_not_spell(models, name, monkeypatch):
     slow, by_reference = [], SpanEncoder._by_reference
     monkeypatch.setattr(
         SpanEncoder, "_by_reference", lambda *given: slow.append(given[1]) or by_reference(*given)
     )
-    answers = "Teal, or 緑.", "cafe\u0301", "👍🏽 \n\n done"
+    answers = "Teal, or 緑.", "cafe\u0301", "👍🏽 \n\n    done"
     batch = [Conversation((Turn("user", ("Well?",)), Turn("assistant", (text,)))) for text in answers]
     _, notes = chat_tokenizer(models / name).encode_all(batch, "assistant", None, True)
     # Qwen's normaliser composes the accent.

@@ -190,3 +190,12 @@ def test_the_users_function_is_a_tokenizer_and_an_edit_to_it_is_seen(tmp_path):
 def test_a_named_eos_has_the_official_id(name, token):
     tokenizer = resolve(TokeniseSettings(tokenizer=name, eos_token=token)).tokenizer
     assert tokenizer.eos_id == official(name).convert_tokens_to_ids(token)
+
+
+def test_the_fast_engine_is_loaded_once_there_is_enough_text(monkeypatch):
+    monkeypatch.setattr(engines, "FEW_CHARACTERS", 25)
+    monkeypatch.setattr(engines, "_characters_seen", 0)
+    monkeypatch.setattr(engines, "_fast", cache(engines._fast.__wrapped__))
+    for is_loaded in (False, False, True):
+        assert ours(GPT2, ["Hello world"])[0] == [[15496, 995]]
+        assert engines._fast.cache_info().currsize == is_loaded

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tokloom
-from tests.runs import GPT2, write_photo
-from tests.training.support import built, pictured
+from tests.runs import GPT2, SMOLVLM, write_photo
+from tests.training.support import ONE_TILE, built, pictured
 
 ROWS = 23
 SHAPES = st.tuples(st.integers(1, 4), st.integers(1, 5))  # ranks, and batch size
@@ -166,3 +166,17 @@ def test_a_changed_or_missing_lazy_image_reaches_the_caller(tmp_path, workers):
     (tmp_path / "data/1.png").unlink()
     with pytest.raises(tokloom.UserError, match=r"1\.png.*data="):
         list(tokloom.loader(tmp_path / "out", num_workers=workers))
+
+
+@pytest.mark.parametrize(
+    "encoder", [{"encode__encoder": "patches", "encode__model": None}, {"model": SMOLVLM}]
+)
+def test_workers_give_the_batches_that_one_process_gives(tmp_path, encoder):
+    built(tmp_path, pictured(7), **ONE_TILE, **encoder, pack__strategy="pad")
+    alone = list(tokloom.loader(tmp_path / "out", batch_size=2))
+    loader = tokloom.loader(tmp_path / "out", batch_size=2, num_workers=2)
+    assert any("pixel_values" in batch for batch in alone)
+    for wanted, batch in zip(alone, loader, strict=True):
+        assert isinstance(batch, tokloom.Batch)
+        torch.testing.assert_close(batch, wanted, rtol=0, atol=0)
+    assert isinstance(loader.collate_fn([loader.dataset[0]]), tokloom.Batch)

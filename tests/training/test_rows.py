@@ -5,9 +5,12 @@ from collections import Counter
 import datasets
 import numpy as np
 import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tokloom
-from tests.runs import GPT2, SMOLVLM, build, read_jsonl, write_jsonl
+from tests.runs import GPT2, SMOLLM2, SMOLVLM, build, read_jsonl, write_jsonl
 from tests.training.support import ONE_TILE, built, chat, pictured
 from tokloom.dataset.rows import Rows
 
@@ -125,3 +128,29 @@ def test_datasets_opens_the_packed_rows(tmp_path, form, compression):
         assert row["position_ids"] == [at for length in row["seq_lengths"] for at in range(length)]
         assert row["images"] == [image.hash for example in members for image in example.images]
         assert row["line"] == [index + 1 for index in row["index"]]
+
+
+def test_a_row_holds_its_pieces_of_the_official_tokens(tmp_path_factory):
+    words = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    texts = st.text("ab é語\n.", min_size=1, max_size=90).map(lambda text: f"x{text}")
+    records = st.builds(lambda text: {"text": text}, texts) | st.builds(chat, texts, texts)
+
+    @settings(max_examples=12, derandomize=True, deadline=None, database=None)
+    @given(
+        st.lists(records, min_size=1, max_size=8), st.integers(8, 200), st.sampled_from(["concat", "best"])
+    )
+    def check(rows, max_len, strategy):
+        keys = {"pack__max_len": max_len, "pack__strategy": strategy, "pack__overflow": "split"}
+        examples = built(tmp_path_factory.mktemp("rows"), rows, **keys)
+        labels = {example.record: example.labels.tolist() for example in examples}
+        for row in Rows(examples):
+            ids, learnt = [], []
+            for record, start, stop, origin in row.pieces:
+                if messages := (source := rows[origin.index]).get("messages"):
+                    whole, own = words.apply_chat_template(messages, return_dict=False), labels[record]
+                else:
+                    whole = own = [*words.encode(source["text"]), words.eos_token_id]
+                ids, learnt = ids + whole[start:stop], [*learnt, -100, *own[start + 1 : stop]]
+            assert (row.input_ids.tolist(), row.labels.tolist()) == (ids, learnt)
+
+    check()

@@ -12,7 +12,6 @@ import json
 import sys
 from contextlib import suppress
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 from tokloom import __version__
@@ -101,6 +100,8 @@ def _defining_file(name: str) -> Path | None:
 @cache
 def version(library: str) -> str:
     """An installed library's version, without importing it or naming its build (`+cpu`)."""
+    from importlib import metadata  # which is slow to import, and most stages do without
+
     try:
         return metadata.version(library).partition("+")[0]
     except metadata.PackageNotFoundError:

@@ -91,7 +91,7 @@ class SpanEncoder:
 
     def _bytes_of(self, number: int) -> bytes:
         """What a token most likely stands for. A wrong reading only leaves its texts to the reference."""
-        if number in self._added:
+        if self._added.get(number, "").strip("▁"):  # Gemma lists its runs of spaces as added tokens too
             return str(self._added[number]).encode()
         token: str = self._reference.id_to_token(number)
         if self._is_byte_level:
