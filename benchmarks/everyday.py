@@ -22,7 +22,7 @@ def row(name: str, runs: list[Measured], seconds: float, megabytes: float | None
 
 
 def stage_share(project: Path, env: dict[str, str], max_len: int) -> tuple[float, float, float]:
-    """The stages' seconds as a share of DVC's own, and both. A `python` in front of the real one times them."""
+    """The stages' seconds over DVC's own, then both. A `python` in front of the real one times them."""
     with tempfile.TemporaryDirectory() as folder:
         timer, times = Path(folder, "python"), Path(folder, "times")
         timer.write_text(TIMER.format(python=shlex.quote(sys.executable), times=shlex.quote(str(times))))

@@ -25,7 +25,7 @@ def tokenise_shard(records: str, loadable: Loadable, options: Options) -> Output
         return tokenise_document_shard(records, loadable, options)
     from tokloom.text.chat import Chat, chat_tokenizer  # only conversations pay for importing Jinja
 
-    texts, plain = table["text"].to_pylist(), np.flatnonzero(~is_chat)
+    texts, plain = table["text"].to_pylist(), np.flatnonzero(~is_chat).tolist()
     ids, cut, notes = tokenise_prefixed([texts[index] for index in plain], loadable, options)
     nothing = np.empty(0, np.int64)
     entries = [Chat(nothing, nothing, nothing)] * len(texts)
