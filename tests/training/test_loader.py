@@ -180,3 +180,15 @@ def test_workers_give_the_batches_that_one_process_gives(tmp_path, encoder):
         assert isinstance(batch, tokloom.Batch)
         torch.testing.assert_close(batch, wanted, rtol=0, atol=0)
     assert isinstance(loader.collate_fn([loader.dataset[0]]), tokloom.Batch)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mrope": True}, {"isolation": "flash"}, {"isolation": "mask", "mask_dtype": torch.bfloat16}],
+)
+def test_workers_give_the_same_batches_of_text(out, options):
+    alone = tokloom.loader(out, batch_size=5, **options)
+    sent = tokloom.loader(out, batch_size=5, num_workers=1, **options)
+    for wanted, batch in zip(alone, sent, strict=True):
+        assert isinstance(batch, tokloom.Batch)
+        torch.testing.assert_close(batch, wanted, rtol=0, atol=0)

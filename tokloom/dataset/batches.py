@@ -20,6 +20,7 @@ from tokloom.vision.reading import StoredImage, model_inputs
 Isolation = Literal["positions", "mask", "flash", "none"]
 Side = Literal["left", "right"]
 
+ROW_INTEGERS = {"input_ids", "labels", "position_ids", "attention_mask", "mm_token_type_ids"}
 SMALL_MASK = 2**28  # bytes; below this the free memory is not worth asking for
 MAX_MASK = 2**35  # even a machine that has more could not move it to a GPU and attend through it
 
@@ -42,11 +43,15 @@ def _with_images(batch: Batch, encoding: Encoding | None, rows: list[list[Stored
 
 
 class _Parcel(NamedTuple):
-    """A batch whose pixels are still bytes. Floats take longer to send to another process than to make."""
+    """A batch in the form that is quickest to send to another process.
 
-    batch: Batch
+    Each tensor needs shared memory and a connection of its own, which cost more than copying a row's ids.
+    Floats take longer to send than to make from the pixels' bytes.
+    """
+
+    batch: dict[str, Any]  # with int32 arrays for the tensors of ROW_INTEGERS
     encoding: Encoding | None
-    values: Any  # of all images, as one tensor, which travels in shared memory
+    values: Any  # of all images, as one tensor; None without images
     rows: list[list[tuple[int, Array | Grid]]]  # each image's count of values, and its grid
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,7 +59,14 @@ class _Parcel(NamedTuple):
 
 
 def _opened(contents: tuple[Any, ...]) -> Batch:
-    batch, encoding, values, rows = contents
+    sent, encoding, values, rows = contents
+    from_numpy = require("torch", "torch").from_numpy
+    batch = Batch(
+        (name, from_numpy(value.astype(np.int64)) if isinstance(value, np.ndarray) else value)
+        for name, value in sent.items()
+    )
+    if values is None:
+        return batch
     parts = iter(values.split([size for row in rows for size, _ in row]))
     return _with_images(batch, encoding, [[(next(parts).numpy(), grid) for _, grid in row] for row in rows])
 
@@ -99,14 +111,17 @@ class Collator:
     def __call__(self, rows: Sequence[Row]) -> Batch:
         return _with_images(self._without_images(rows), self.encoding, self._stored_images(rows))
 
-    def to_send(self, rows: Sequence[Row]) -> Batch | _Parcel:
+    def to_send(self, rows: Sequence[Row]) -> _Parcel:
         """For a worker: what is the batch once it is unpickled."""
+        torch = require("torch", "torch")
         batch, images = self._without_images(rows), self._stored_images(rows)
-        if not any(images):
-            return batch
-        joined = np.concatenate([values for row in images for values, _ in row])
+        for name in batch.keys() & ROW_INTEGERS:
+            if batch[name].dtype == torch.int64 and (array := batch[name].numpy()).max(initial=0) < 2**31:
+                batch[name] = array.astype(np.int32)
+        stored = [values for row in images for values, _ in row]
         sizes = [[(len(values), grid) for values, grid in row] for row in images]
-        return _Parcel(batch, self.encoding, require("torch", "torch").from_numpy(joined), sizes)
+        joined = torch.from_numpy(np.concatenate(stored)) if stored else None
+        return _Parcel(batch, self.encoding, joined, sizes)
 
     def _stored_images(self, rows: Sequence[Row]) -> list[list[StoredImage]]:
         if self.encoded is not None or self.encoding is None or self.encoding.encoder == "codes":
