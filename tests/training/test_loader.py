@@ -169,12 +169,17 @@ def test_a_changed_or_missing_lazy_image_reaches_the_caller(tmp_path, workers):
 
 
 @pytest.mark.parametrize(
-    "encoder", [{"encode__encoder": "patches", "encode__model": None}, {"model": SMOLVLM}]
+    ("encoder", "context"),
+    [
+        ({"encode__encoder": "patches", "encode__model": None}, "spawn"),
+        ({"model": SMOLVLM}, None),
+        ({"model": SMOLVLM, "encode__lazy": True}, None),
+    ],
 )
-def test_workers_give_the_batches_that_one_process_gives(tmp_path, encoder):
+def test_workers_give_the_batches_that_one_process_gives(tmp_path, encoder, context):
     built(tmp_path, pictured(7), **ONE_TILE, **encoder, pack__strategy="pad")
     alone = list(tokloom.loader(tmp_path / "out", batch_size=2))
-    loader = tokloom.loader(tmp_path / "out", batch_size=2, num_workers=2)
+    loader = tokloom.loader(tmp_path / "out", batch_size=2, num_workers=2, multiprocessing_context=context)
     assert any("pixel_values" in batch for batch in alone)
     for wanted, batch in zip(alone, loader, strict=True):
         assert isinstance(batch, tokloom.Batch)

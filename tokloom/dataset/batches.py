@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -14,13 +14,11 @@ from tokloom.dataset.rows import Row
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
 from tokloom.vision.encoding import Encoding, Patches
-from tokloom.vision.pixels import Grid
 from tokloom.vision.reading import StoredImage, model_inputs
 
 Isolation = Literal["positions", "mask", "flash", "none"]
 Side = Literal["left", "right"]
 
-ROW_INTEGERS = {"input_ids", "labels", "position_ids", "attention_mask", "mm_token_type_ids"}
 SMALL_MASK = 2**28  # bytes; below this the free memory is not worth asking for
 MAX_MASK = 2**35  # even a machine that has more could not move it to a GPU and attend through it
 
@@ -35,40 +33,11 @@ class Batch(dict[str, Any]):
         )
 
 
-def _with_images(batch: Batch, encoding: Encoding | None, rows: list[list[StoredImage]]) -> Batch:
+def with_images(batch: Batch, encoding: Encoding | None, rows: list[list[StoredImage]]) -> Batch:
     if encoding and any(rows):
         from_numpy = require("torch", "torch").from_numpy
         batch.update({name: from_numpy(array) for name, array in model_inputs(encoding, rows).items()})
     return batch
-
-
-class _Parcel(NamedTuple):
-    """A batch in the form that is quickest to send to another process.
-
-    Each tensor needs shared memory and a connection of its own, which cost more than copying a row's ids.
-    Floats take longer to send than to make from the pixels' bytes.
-    """
-
-    batch: dict[str, Any]  # with int32 arrays for the tensors of ROW_INTEGERS
-    encoding: Encoding | None
-    values: Any  # of all images, as one tensor; None without images
-    rows: list[list[tuple[int, Array | Grid]]]  # each image's count of values, and its grid
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _opened, (tuple(self),)
-
-
-def _opened(contents: tuple[Any, ...]) -> Batch:
-    sent, encoding, values, rows = contents
-    from_numpy = require("torch", "torch").from_numpy
-    batch = Batch(
-        (name, from_numpy(value.astype(np.int64)) if isinstance(value, np.ndarray) else value)
-        for name, value in sent.items()
-    )
-    if values is None:
-        return batch
-    parts = iter(values.split([size for row in rows for size, _ in row]))
-    return _with_images(batch, encoding, [[(next(parts).numpy(), grid) for _, grid in row] for row in rows])
 
 
 @dataclass(frozen=True)
@@ -109,26 +78,18 @@ class Collator:
         return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, dtype, encoded)
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
-        return _with_images(self._without_images(rows), self.encoding, self._stored_images(rows))
+        images: list[list[StoredImage]] = [
+            [(image.values, image.grid) for image in row] for row in self.images_to_add(rows)
+        ]
+        return with_images(self.without_images(rows), self.encoding, images)
 
-    def to_send(self, rows: Sequence[Row]) -> _Parcel:
-        """For a worker: what is the batch once it is unpickled."""
-        torch = require("torch", "torch")
-        batch, images = self._without_images(rows), self._stored_images(rows)
-        for name in batch.keys() & ROW_INTEGERS:
-            if batch[name].dtype == torch.int64 and (array := batch[name].numpy()).max(initial=0) < 2**31:
-                batch[name] = array.astype(np.int32)
-        stored = [values for row in images for values, _ in row]
-        sizes = [[(len(values), grid) for values, grid in row] for row in images]
-        joined = torch.from_numpy(np.concatenate(stored)) if stored else None
-        return _Parcel(batch, self.encoding, joined, sizes)
-
-    def _stored_images(self, rows: Sequence[Row]) -> list[list[StoredImage]]:
+    def images_to_add(self, rows: Sequence[Row]) -> list[list[Image]]:
+        """Empty if they are codes, which are among the ids, or go through the model's own processor."""
         if self.encoded is not None or self.encoding is None or self.encoding.encoder == "codes":
             return []
-        return [[(image.values, image.grid) for image in row.images] for row in rows]
+        return [row.images for row in rows]
 
-    def _without_images(self, rows: Sequence[Row]) -> Batch:
+    def without_images(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
         lengths = [[len(row.input_ids)] if self.isolation == "none" else row.lengths for row in rows]
         if self.isolation == "flash":

@@ -15,6 +15,8 @@ from tokloom.dataset.schedule import FILLER, Schedule
 
 try:
     import torch
+
+    from tokloom.dataset.parcels import Sender
 except ImportError as error:
     raise missing_extra("torch", "torch") from error
 
@@ -83,7 +85,7 @@ class Loader(torch.utils.data.DataLoader[Row]):
         """Only this loader's own workers send parcels: `collate_fn` is also called by trainers and users."""
         collate = self.collate_fn
         if self.num_workers and isinstance(collate, Collator):
-            self.collate_fn = collate.to_send
+            self.collate_fn = Sender(collate, self.rows.dataset.stores.encoded)
         try:
             return super().__iter__()
         finally:
