@@ -43,12 +43,12 @@ def write_rows(result: Path, path: Path) -> None:
         writer.write_table(table, 1000)
 
 
-def compare(loaders: dict[str, list[object]], workers: int, rounds: int) -> dict[str, tuple[Measured, float]]:
+def compare(loaders: dict[str, list[object]], workers: int) -> dict[str, tuple[Measured, float]]:
     """Each loader's whole process, and the tokens or tiles a second from its first batch to its last."""
     jobs = {
         name: partial(measure, [sys.executable, SCRIPT, workers, *words]) for name, words in loaders.items()
     }
-    runs = in_turns(jobs, rounds)
+    runs = in_turns(jobs, REPEATS)
     counts, seconds = zip(*(run.output.split() for run in runs.values()), strict=True)
     assert len(set(counts)) == 1, f"the loaders gave different amounts: {counts}"
     return {
@@ -69,7 +69,7 @@ def text(scratch: Path) -> None:
     loaders["`DataLoader` over `datasets`"] = [TEXT_EPOCHS, "datasets", scratch / "rows.arrow", 8]
     rows = []
     for workers in WORKERS:
-        results = compare(loaders, workers, REPEATS)
+        results = compare(loaders, workers)
         few, many, peer = (speed for _, speed in results.values())
         targets = (
             verdict(f"{few / peer:.2f} times the peer, at least 1", few >= peer),
@@ -97,7 +97,7 @@ def tiles(scratch: Path) -> None:
         loaders[f"a collator that calls the processor, `{backend}`"] = [TILE_EPOCHS, backend, data, 2]
     rows = []
     for workers in WORKERS:
-        results = compare(loaders, workers, 1)
+        results = compare(loaders, workers)
         own, pillow, torchvision = (speed for _, speed in results.values())
         # Only Pillow's pixels are tokloom's.
         judged = verdict(f"tokloom {own / pillow:.1f} times as fast, at least 5", own >= 5 * pillow)
