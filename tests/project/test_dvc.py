@@ -104,7 +104,7 @@ def test_an_edited_caption_or_edited_text_code_encodes_no_image(project):
     examples = tokloom.load(project / "intermediate")
     assert examples.decode(examples[0].text_ids) == "Reworded."
 
-    edit(project / "tokloom/text/documents.py", "BATCH_SIZE = ", "BATCH_SIZE = 1 + ")
+    edit(project / "tokloom/text/engines.py", "BATCH_SIZE = ", "BATCH_SIZE = 1 + ")
     done = dvc(project, "repro")
     assert "tokenise" in ran(done)
     assert not ran(done) & {"sample", "encode", "vbpe"}

@@ -212,7 +212,7 @@ def test_the_pin_follows_the_code_and_not_only_its_version(tmp_path):
     cli("init", "--preset", "corpus", "--data", "data", cwd=project)
     pin = (project / "tokloom.version").read_text()
     command(sys.executable, "-m", "stages.sample", cwd=project, env=other)
-    edit(tmp_path / "other/tokloom/text/documents.py", "BATCH_SIZE = ", "BATCH_SIZE = 1 + ")
+    edit(tmp_path / "other/tokloom/text/engines.py", "BATCH_SIZE = ", "BATCH_SIZE = 1 + ")
     refused = command(sys.executable, "-m", "stages.sample", cwd=project, env=other, status=2)
     assert "tokloom init --upgrade" in the_error(refused)
     cli("init", "--upgrade", cwd=project, env=other)
