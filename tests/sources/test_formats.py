@@ -11,7 +11,7 @@ import unicodedata
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.sources.saving import (
@@ -59,6 +59,8 @@ def pairs(folder, path="auto", **more):
 @pytest.mark.parametrize("name", WRITERS)
 @seeded
 @given(st.lists(TEXT.filter(str.strip), min_size=1, max_size=8))
+@example(['".JPG'])
+@example([" see cat.png", "dog.jpg#1", "words"])
 def test_random_documents_come_back_unaltered(name, documents):
     with tempfile.TemporaryDirectory() as folder:
         save(
@@ -71,6 +73,7 @@ def test_random_documents_come_back_unaltered(name, documents):
 @pytest.mark.parametrize("name", WRITERS)
 @seeded
 @given(st.lists(TEXT.map(str.strip).filter(bool), min_size=1, max_size=8))
+@example(["#1", ",\t,"])
 def test_random_captions_come_back_with_their_images(name, captions):
     expected = [(f"{index}.jpg", caption) for index, caption in enumerate(captions)]
     with tempfile.TemporaryDirectory() as folder:

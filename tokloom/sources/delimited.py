@@ -16,13 +16,15 @@ from msgspec.structs import replace
 from tokloom.core.errors import RecordError
 from tokloom.core.terminal import plural
 from tokloom.sources import plain
-from tokloom.sources.fields import USUAL, given_names, plain_name
+from tokloom.sources.fields import USUAL, given_names, plain_name, roles
 from tokloom.sources.jsons import parsed
 from tokloom.sources.layout import IMAGE_SUFFIXES, MAX_RECORD, End, FileLayout, LineRows, is_image
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar", " ": "space"}
 _TITLE_ROWS = 20
 _NUMBERED = re.compile(rf"(\.(?:{IMAGE_SUFFIXES})(?:\.\d)?)#\d+\s*$", re.IGNORECASE)
+# A quote that opens no cell, or a row of Flickr's lists, which never quote.
+_NOT_QUOTED = re.compile(rf'"|\.(?i:{IMAGE_SUFFIXES})(?:\.\d)?#\d+\t'.encode())
 _SENTENCE_END = re.compile(r"\w \w+[.!]\s*$|[。！]")
 _LIST = re.compile(r"""\[\s*(?:(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')\s*+(?:,\s*+|(?=\])))+\]""")
 
@@ -157,6 +159,7 @@ def _guess(head: bytes, layout: FileLayout) -> Guess | None:
     if header is not None:
         names, body = table[header], table[header + 1 :]
         skip = ends(layout)(head, layout.skip + lines[header].start, True)
+        has_images = has_images and _has_image_column(_distinct(names), body, layout)
     elif has_images or width > 1 or layout.delimiter == ",":
         # What cannot be parsed is no title, but a bad row to be counted. Nor is a row with a sentence.
         is_row = [
@@ -217,6 +220,16 @@ def _distinct(names: list[str]) -> tuple[str, ...]:
     return tuple(columns)
 
 
+def _has_image_column(columns: tuple[str, ...], body: list[list[str]], layout: FileLayout) -> bool:
+    """What the header calls text is text, even if it ends like an image's name."""
+    text = roles(columns, layout.fields, layout.text_only).text
+    others = (
+        [cell for name, cell in itertools.zip_longest(columns, cells, fillvalue="") if name not in text]
+        for cells in body
+    )
+    return any(_names_an_image(cells, layout) for cells in others)
+
+
 def _names_an_image(cells: list[str], layout: FileLayout) -> bool:
     names = (_value(cell.strip()) for cell in (cells[:1] if layout.delimiter == " " else cells))
     firsts = (name[0] if isinstance(name, list) else name for name in names)
@@ -231,4 +244,4 @@ def _is_quoted(head: bytes, delimiter: str) -> bool:
     cell = re.compile(rb'(?m)(?:^|%s) *+"((?:""|[^"]++)*+)(?:" *(?=%s|\r?$)|\Z)' % (mark, mark))
     head = head.removeprefix(b"\xef\xbb\xbf")
     doubled = any(b'""' in inside for inside in cell.findall(head))
-    return doubled or not re.search(rb'"|#\d+\t', cell.sub(b"", head))
+    return doubled or not _NOT_QUOTED.search(cell.sub(b"", head))
