@@ -1,6 +1,8 @@
 import hashlib
+import itertools
 import json
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -57,3 +59,34 @@ def test_a_newer_or_edited_manifest_is_refused(folder, old, new, error, words):
     manifest.write_text(manifest.read_text().replace(old, new))
     with pytest.raises(error, match=words):
         Store(folder)
+
+
+def test_a_file_may_be_evicted_by_another_thread_at_any_point_of_a_read(tmp_path, monkeypatch):
+    """A loader's pinning thread reads the image store while its owner may read it too."""
+    with StoreWriter.replace(tmp_path / "store", "tokenise") as writer:
+        for shard in range(2):
+            writer.write_shard(1, {"ids.npy": np.array([shard])})
+    monkeypatch.setattr("tokloom.store.store.MAPPED_FILES", 1)
+    store = Store(tmp_path / "store")
+
+    def switch_at(step):
+        steps = itertools.count()
+
+        def trace(frame, event, argument):
+            if frame.f_globals["__name__"] != Store.__module__:
+                return None
+            if next(steps) == step:
+                store.read(1, "ids.npy")
+            return trace
+
+        return trace
+
+    earlier = sys.gettrace()
+    for step in range(50):
+        store.read(0, "ids.npy")
+        sys.settrace(switch_at(step))
+        try:
+            ids = store.read(0, "ids.npy")
+        finally:
+            sys.settrace(earlier)
+        assert ids.tolist() == [0]

@@ -180,9 +180,11 @@ class Store(Generic[Meta]):
 
     def read(self, shard: int, name: str) -> Any:
         """One of a shard's arrays or tables."""
-        if (content := self._open.get(key := (shard, name))) is not None:
-            self._open.move_to_end(key)
-            return content
+        try:
+            self._open.move_to_end(key := (shard, name))
+            return self._open[key]
+        except KeyError:  # not open, or just evicted by another thread
+            pass
         return self._content(shard_file(shard, name), self.shards[shard].files.get(name), key)
 
     def array(self, name: str) -> Array:
