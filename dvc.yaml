@@ -42,6 +42,7 @@ stages:
     - tokloom/store/tables.py
     - tokloom/text/adapting.py
     - tokloom/text/answers.py
+    - tokloom/text/bundle_shard.py
     - tokloom/text/chat.py
     - tokloom/text/dates.py
     - tokloom/text/document_shard.py
@@ -119,8 +120,10 @@ stages:
     - tokloom/runner/workers.py
     - tokloom/sources/account.py
     - tokloom/sources/advice.py
+    - tokloom/sources/bundles.py
     - tokloom/sources/columns.py
     - tokloom/sources/containers.py
+    - tokloom/sources/contrasts.py
     - tokloom/sources/conversations.py
     - tokloom/sources/delimited.py
     - tokloom/sources/detect.py
@@ -142,7 +145,9 @@ stages:
     - tokloom/sources/pictures.py
     - tokloom/sources/piece.py
     - tokloom/sources/plain.py
+    - tokloom/sources/preferences.py
     - tokloom/sources/probe.py
+    - tokloom/sources/prompts.py
     - tokloom/sources/records.py
     - tokloom/sources/selection.py
     - tokloom/sources/source.py
@@ -166,6 +171,7 @@ stages:
     - sample_size
     - seed
     - sample
+    - objective
     outs:
     - intermediate/sample
   tokenise:
@@ -195,6 +201,7 @@ stages:
     - tokloom/store/tables.py
     - tokloom/text/adapting.py
     - tokloom/text/answers.py
+    - tokloom/text/bundle_shard.py
     - tokloom/text/chat.py
     - tokloom/text/dates.py
     - tokloom/text/document_shard.py
@@ -358,6 +365,7 @@ stages:
     - tokloom/dataset/planning.py
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
+    - tokloom/dataset/trl.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
     - tokloom/files/encodings.py
@@ -369,6 +377,7 @@ stages:
     - tokloom/packing/histogram.py
     - tokloom/packing/mix.py
     - tokloom/packing/plan.py
+    - tokloom/packing/sequences.py
     - tokloom/packing/strategies.py
     - tokloom/pipeline/pack.py
     - tokloom/runner/workers.py
@@ -378,10 +387,20 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
+    - tokloom/text/adapting.py
+    - tokloom/text/answers.py
+    - tokloom/text/chat.py
     - tokloom/text/dates.py
+    - tokloom/text/engines.py
+    - tokloom/text/escapes.py
     - tokloom/text/findings.py
+    - tokloom/text/long_texts.py
+    - tokloom/text/losses.py
     - tokloom/text/rendering.py
     - tokloom/text/sandbox.py
+    - tokloom/text/spans.py
+    - tokloom/text/template.py
+    - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
@@ -417,11 +436,14 @@ stages:
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/curation/meta.py
+    - tokloom/dataset/batches.py
     - tokloom/dataset/examples.py
     - tokloom/dataset/layout.py
     - tokloom/dataset/meta.py
+    - tokloom/dataset/processed.py
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
+    - tokloom/dataset/trl.py
     - tokloom/dataset/vocabulary.py
     - tokloom/export/documents.py
     - tokloom/export/formats/__init__.py
@@ -434,6 +456,7 @@ stages:
     - tokloom/export/formats/tensors.py
     - tokloom/export/job.py
     - tokloom/export/meta.py
+    - tokloom/export/rows.py
     - tokloom/export/streams.py
     - tokloom/export/tables.py
     - tokloom/files/columnar.py
@@ -456,10 +479,20 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
+    - tokloom/text/adapting.py
+    - tokloom/text/answers.py
+    - tokloom/text/chat.py
     - tokloom/text/dates.py
+    - tokloom/text/engines.py
+    - tokloom/text/escapes.py
     - tokloom/text/findings.py
+    - tokloom/text/long_texts.py
+    - tokloom/text/losses.py
     - tokloom/text/rendering.py
     - tokloom/text/sandbox.py
+    - tokloom/text/spans.py
+    - tokloom/text/template.py
+    - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/meta.py
     - tokloom/vision/encoding.py
@@ -472,6 +505,7 @@ stages:
     - tokloom/vision/families/table.py
     - tokloom/vision/geometry.py
     - tokloom/vision/meta.py
+    - tokloom/vision/own_processor.py
     - tokloom/vision/pixels.py
     - tokloom/vision/processed.py
     - tokloom/vision/reading.py
@@ -492,6 +526,7 @@ stages:
     - tokenise
     - encode
     - model
+    - objective
     - save_tensors
     - export
     outs:
@@ -509,6 +544,7 @@ stages:
     - tokloom/dataset/meta.py
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
+    - tokloom/dataset/trl.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
     - tokloom/files/encodings.py
@@ -537,10 +573,20 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
+    - tokloom/text/adapting.py
+    - tokloom/text/answers.py
+    - tokloom/text/chat.py
     - tokloom/text/dates.py
+    - tokloom/text/engines.py
+    - tokloom/text/escapes.py
     - tokloom/text/findings.py
+    - tokloom/text/long_texts.py
+    - tokloom/text/losses.py
     - tokloom/text/rendering.py
     - tokloom/text/sandbox.py
+    - tokloom/text/spans.py
+    - tokloom/text/template.py
+    - tokloom/text/tiktokens.py
     - tokloom/text/tokenizer.py
     - tokloom/vbpe/being_file.py
     - tokloom/vbpe/kernels.py
@@ -582,6 +628,7 @@ stages:
     - pack
     - export
     - model
+    - objective
     outs:
     - intermediate/report.html
     - intermediate/plots/padding

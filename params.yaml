@@ -7,6 +7,7 @@ text_max_len: 128            # text tokens kept for each record, from its start;
 image_max_len: 256           # positions for each image, resized to fit; null is the model's size
 batch_size: 2                # rows in an encoder's or decoder's batch
 save_tensors: true           # also write ids and images as dense .npy files
+objective: next_token        # what the data trains: contrastive | next_token | preference | prompt
 
 sample:
   val_share: 0.0             # both 0: the source's own splits, else all train
@@ -24,6 +25,7 @@ tokenise:
   trust_remote_code: false   # run a tokenizer's code, or your module:function
   template_kwargs: []        # such as enable_thinking=false
   special_tokens: []         # added if missing, and matched in your text
+  passage_prefix: null       # before positives and negatives; null is the model's
 
 encode:
   encoder: patches           # codes | features | patches | pixels

@@ -4,13 +4,12 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tokloom.core.errors import UserError, nearest
+from tokloom.core.errors import UserError
 from tokloom.dataset.batches import Isolation
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Dataset, checked_split
 from tokloom.export.corpus import open_corpus_result
 from tokloom.files import storage
 from tokloom.store.publish import stored_kind
-from tokloom.store.record import SPLITS
 
 if TYPE_CHECKING:
     import torch
@@ -29,9 +28,7 @@ def load(
     test, or None for all. `data` is the data folder, needed only with `encode.lazy`, and only if it is no
     longer where the settings say.
     """
-    if split is not None and split not in SPLITS:
-        raise UserError(f"there is no split {split!r}; {nearest(split, SPLITS)}")
-    path = storage.absolute(str(folder))
+    path, split = storage.absolute(str(folder)), checked_split(split)
     if not storage.exists(path):
         raise UserError(f"{folder}: no such folder; give {RESULT}")
     kind = stored_kind(path)
@@ -52,7 +49,7 @@ def loader(
     shuffle: bool | None = None,
     seed: int | None = None,
     isolation: Isolation = "positions",
-    padding_side: Literal["left", "right"] = "right",
+    padding_side: Literal["left", "right"] | None = None,
     trim: bool = False,
     mrope: bool | None = None,
     mask_dtype: "torch.dtype | None" = None,
@@ -69,14 +66,20 @@ def loader(
     FlashAttention's cumulative lengths. `trim` pads a batch only to its longest row. `mrope` gives
     Qwen-VL's positions (4, B, L), by default if the data was made for it. `rank` and `world_size` default to
     those of torch.distributed. Other options, such as num_workers and prefetch_factor, are the DataLoader's.
+
+    Under `objective: prompt` a batch is what `generate` takes, padded on the left. Under `preference` and
+    `contrastive` it holds such a batch for each role, and `batch_size` counts records.
     """
     from tokloom.dataset.batches import Collator
+    from tokloom.dataset.distinct import DistinctSchedule
     from tokloom.dataset.loader import Loader, distributed_rank
-    from tokloom.dataset.rows import Rows
+    from tokloom.dataset.roles import RoleCollator
+    from tokloom.dataset.rows import Bundles, Rows
     from tokloom.dataset.schedule import Schedule
 
     dataset = load(folder, split, data)
-    rows, meta = Rows(dataset), dataset.pack.meta
+    meta, objective = dataset.pack.meta, dataset.stores.tokens.meta.objective
+    rows = Bundles(dataset) if dataset.stores.has_bundles else Rows(dataset)
     if not rows:
         filled = ", ".join(name for name, figures in meta.splits.items() if figures.rows)
         raise UserError(f"{folder}: no rows in split {split!r}; there are some in {filled or 'none'}")
@@ -90,5 +93,10 @@ def loader(
         seed=meta.seed if seed is None else seed,
         drop_last=drop_last,
     )
-    collator = Collator.of(dataset, trim, padding_side, isolation, mrope, mask_dtype)
-    return Loader(rows, schedule, collator, **options)
+    side = padding_side or ("left" if objective == "prompt" else "right")
+    collator = Collator.of(dataset, trim, side, isolation, mrope, mask_dtype)
+    if isinstance(rows, Rows):
+        return Loader(rows, schedule, collator, **options)
+    if objective == "contrastive":
+        schedule = DistinctSchedule(schedule, dataset.sequence_sizes.take(rows.records))
+    return Loader(rows, schedule, RoleCollator.of(dataset, collator), **options)

@@ -104,7 +104,12 @@ def taken_keys(values: Mapping[str, Any], pipeline: Mapping[str, Any]) -> set[st
     """Those of tokloom's newer keys that an older project has for a purpose of its own."""
     listed, used = tokloom_names(pipeline), used_names(pipeline)
     unlisted = (name for name in NEWER_KEYS if listed and name in values and name not in listed)
-    return {name for name in unlisted if name in used or isinstance(values[name], dict | list)}
+    return {name for name in unlisted if name in used or not _could_be_ours(name, values[name])}
+
+
+def _could_be_ours(key: str, value: Any) -> bool:
+    words = choices(key)
+    return value in words if words else not isinstance(value, dict | list)
 
 
 def _without_users_keys(values: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -1,11 +1,20 @@
 """Refuses settings that are each valid, but conflict with one another or would have no effect."""
 
+import json
 from operator import attrgetter
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Compression, Settings
 
 COMPRESSIONS = {"parquet": ("none", "gzip", "snappy", "zstd"), "arrow": ("none", "zstd")}
+# The keys of `source.fields` that only some objectives read.
+OBJECTIVE_FIELDS = {
+    **dict.fromkeys(("chosen", "rejected", "label"), ("preference",)),
+    **dict.fromkeys(("anchor", "positive", "negative"), ("contrastive",)),
+    **dict.fromkeys(("answer", "reasoning"), ("next_token", "preference")),
+    **dict.fromkeys(("conversation", "system", "tools"), ("next_token", "preference", "prompt")),
+    "text": ("next_token", "contrastive"),
+}
 
 
 def check_together(settings: Settings) -> None:
@@ -14,6 +23,7 @@ def check_together(settings: Settings) -> None:
         if form in COMPRESSIONS:
             check_compression("export.compression", settings.export.compression, form)
     _check_effects(settings)
+    _check_objective(settings)
 
 
 def check_compression(key: str, compression: Compression, form: str) -> None:
@@ -32,14 +42,38 @@ def _check_effects(settings: Settings) -> None:
         (encode.encoder == "features" or (codes and encode.model), "a neural encoder", "encode.dtype"),
         (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
         (codes, "encode.encoder: codes", "pack.vocab_pad pack.vocab_end"),
+        (settings.objective == "contrastive", "objective: contrastive", "tokenise.passage_prefix"),
+        (settings.objective == "next_token", "objective: next_token", "pack.append_eos"),
     ]
     defaults = Settings()
     for effective, what, keys in needs:
         for key in () if effective else keys.split():
             default = attrgetter(key)(defaults)
             if attrgetter(key)(settings) != default:
-                shown = "null" if default is None else default
+                shown = default if isinstance(default, str) else json.dumps(default)
                 raise UserError(f"{key}: it has no effect without {what}; set it back to {shown}")
+
+
+def _check_objective(settings: Settings) -> None:
+    objective, pack = settings.objective, settings.pack
+    for source in settings.sources:
+        for role, readers in OBJECTIVE_FIELDS.items():
+            if getattr(source.fields, role) and objective not in readers:
+                fix = f"set objective to {' or '.join(readers)}, or take it out"
+                raise UserError(f"source.fields.{role}: objective {objective} does not read it; {fix}")
+    if objective == "next_token":
+        return
+    alone = f"objective {objective} keeps each sequence whole, in a row of its own"
+    if pack.strategy not in ("auto", "pad", "fixed"):
+        raise UserError(f"pack.strategy: {alone}; set it to auto, pad or fixed")
+    if pack.overflow == "split":
+        raise UserError(f"pack.overflow: {alone}; set it to drop")
+    if others := [form for form in settings.export.formats if form not in COMPRESSIONS]:
+        raise UserError(f"export.formats: {others[0]} cannot hold {objective} data; use parquet or arrow")
+    if settings.tokenise.train_on not in ("assistant", "last" if objective == "preference" else ""):
+        raise UserError(
+            f"tokenise.train_on: objective {objective} decides the loss mask; set it to assistant"
+        )
 
 
 def _check_conflicts(settings: Settings) -> None:

@@ -21,6 +21,7 @@ Names = Name | Annotated[tuple[Name, ...], Meta(min_length=1)]
 Assignment = Annotated[str, Meta(pattern=r"^\s*[A-Za-z_]\w*\s*=")]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 
+Objective = Literal["next_token", "preference", "prompt", "contrastive"]
 Documents = Literal["auto", "file", "line", "paragraph", "separator"]
 Strategy = Literal["pad", "fixed", "greedy", "binpack", "balanced", "best", "concat"]
 OwnSplits = Literal["replace", "keep"]
@@ -57,6 +58,12 @@ class Fields(Section, frozen=True):
     system: Names | None = None
     tools: Names | None = None
     reasoning: Names | None = None
+    chosen: Names | None = None
+    rejected: Names | None = None
+    label: Name | None = None
+    anchor: Names | None = None
+    positive: Names | None = None
+    negative: Names | None = None
 
 
 class SourceSettings(Section, frozen=True):
@@ -88,6 +95,7 @@ class TokeniseSettings(Section, frozen=True):
     trust_remote_code: Annotated[bool, About("run a tokenizer's code, or your module:function")] = False
     template_kwargs: Annotated[tuple[Assignment, ...], About("such as enable_thinking=false")] = ()
     special_tokens: Annotated[tuple[Name, ...], About("added if missing, and matched in your text")] = ()
+    passage_prefix: Annotated[str | None, About("before positives and negatives; null is the model's")] = None
 
 
 class EncodeSettings(Section, frozen=True):
@@ -166,6 +174,7 @@ class Settings(Section, frozen=True):
         Name | None,
         About("a hub name or folder; wins over tokenise.tokenizer and encode.model", "tokenise encode"),
     ] = None
+    objective: Annotated[Objective, About("what the data trains", "sample")] = "next_token"
 
     @property
     def sources(self) -> list[SourceSettings]:
@@ -194,7 +203,7 @@ def read_by(*stages: str) -> list[str]:
 SHAPING = tuple(key for key in read_by("sample", "tokenise", "encode") if key != "source")
 
 # Top-level keys that the first release lacked, so that its projects may use those names themselves.
-NEWER_KEYS = ("model",)
+NEWER_KEYS = ("model", "objective")
 
 _WHOLE = {"sample_size": "all", "text_max_len": None, "save_tensors": False}
 

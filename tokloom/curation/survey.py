@@ -85,7 +85,12 @@ def survey_piece(piece: Piece, whole: bool) -> Output:
     identities = [xxh3_64_intdigest(name.encode()) if name else text for name, text in names]
     fates = [Fate.KEPT if error is None else Fate.REJECTED for error in rows["error"].to_pylist()]
     described = rows.select(["file", "line", "split", "images", "error"])
-    for name, values in {"hash": hashes[:, 0], "hash_rest": hashes[:, 1], "identity": identities}.items():
+    # A bundle's name stands for its prompt or its anchor, whose records have to share a split.
+    groups = np.where(
+        numbers(rows["kind"]) > Kind.CONVERSATION, np.array(identities, np.uint64), hashes[:, 0]
+    )
+    keys = {"hash": hashes[:, 0], "hash_rest": hashes[:, 1], "identity": identities, "group": groups}
+    for name, values in keys.items():
         described = described.append_column(name, column(values, pa.uint64()))
     files = {ROWS: described.append_column("fate", column(fates, pa.uint8()))}
     summary: dict[str, object] = {
@@ -112,11 +117,11 @@ def select_records(surveyed: Surveyed, chosen: Array, image_hashes: list[list[st
 def _records_shard(records: pa.Table, hashes: Array) -> Output:
     # `tokenise` keys its work on this, so that a changed image tokenises nothing.
     text = hashlib.sha256(hashes.tobytes()).hexdigest()
-    kinds = np.bincount(numbers(records["kind"]), minlength=len(Kind)).tolist()
+    kinds = np.bincount(numbers(records["kind"]), minlength=Kind.CONVERSATION + 1).tolist()
     summary: dict[str, object] = {"text": text, "kinds": kinds}
-    if kinds[Kind.CONVERSATION]:
+    if any(kinds[Kind.CONVERSATION : Kind.CONTRASTIVE]):
         listed = zip(records["kind"].to_pylist(), records["images"].to_pylist(), strict=True)
-        summary["pictured"] = any(images for kind, images in listed if kind == Kind.CONVERSATION)
+        summary["pictured"] = any(images for kind, images in listed if kind >= Kind.CONVERSATION)
     return Output(len(records), {RECORDS: records}, summary)
 
 

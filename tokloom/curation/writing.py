@@ -104,7 +104,7 @@ def _kept(
     """Origins shift with every insertion, so unlike the content they are not kept in the work cache."""
     surveyed, chosen, checks = selection
     rows = surveyed.result.read(ROWS)
-    given, keys = own_splits(rows), numbers(rows["hash"]).copy()
+    given, keys = own_splits(rows), numbers(rows["group"]).copy()
     if checks:
         grouped = zip(selection.of_images(rows, "key"), keys[chosen].tolist(), strict=True)
         keys[chosen] = [image_keys[0] if image_keys else key for image_keys, key in grouped]

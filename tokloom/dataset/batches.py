@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from types import MappingProxyType
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -26,11 +27,17 @@ MAX_MASK = 2**35  # even a machine that has more could not move it to a GPU and 
 class Batch(dict[str, Any]):
     """A model's keyword arguments. Not all are tensors, so `to` moves those that are."""
 
+    # For the objectives other than the next token: each `keep` column's values, one for each record.
+    fields: Mapping[str, list[Any]] = MappingProxyType({})
+    is_filler = False  # it only keeps this rank in step with the others, and is not to be learnt from
+
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
-        return Batch(
+        moved = Batch(
             (name, value.to(device, non_blocking=non_blocking) if hasattr(value, "to") else value)
             for name, value in self.items()
         )
+        vars(moved).update(vars(self))
+        return moved
 
 
 def with_images(batch: Batch, encoding: Encoding | None, rows: list[list[StoredImage]]) -> Batch:
@@ -129,6 +136,21 @@ class Collator:
             edges, most = torch.from_numpy(offsets_of(lengths[0])).int(), max(lengths[0])
             batch.update(cu_seq_lens_q=edges, cu_seq_lens_k=edges, max_length_q=most, max_length_k=most)
         return batch
+
+    def image_arrays(self, row: Row) -> dict[str, Array]:
+        """What a batch of this row alone holds because of its images. Only a processor needs torch."""
+        if self.encoded is not None:
+            from tokloom.dataset.processed import processor_inputs
+
+            tensors = processor_inputs(self.encoded, [row], len(row.input_ids), False)
+            return {name: np.asarray(tensor) for name, tensor in tensors.items()}
+        assert self.encoding
+        arrays = model_inputs(self.encoding, [[(image.values, image.grid) for image in row.images]])
+        if self.mrope and arrays:
+            positions = np.concatenate(list(map(np.arange, row.lengths)))[None]
+            arrays["mrope_position_ids"] = self._rope_positions(positions, [row.lengths], [row.images])
+            arrays["mm_token_type_ids"] = (row.input_ids == self.image_token).astype(np.int64)[None]
+        return arrays
 
     def check_mask(self, rows: int, width: int) -> None:
         """Refuse a 4D mask that could not be held: it grows with the square of the row."""

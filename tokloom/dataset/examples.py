@@ -13,12 +13,12 @@ from typing import Any, overload
 
 import numpy as np
 
-from tokloom.core.errors import RecordError, UserError
+from tokloom.core.errors import RecordError, UserError, nearest
 from tokloom.dataset.layout import ExampleLayout
 from tokloom.dataset.meta import PackMeta
 from tokloom.dataset.stores import Stores
 from tokloom.files.storage import Location
-from tokloom.store.arrays import Array, Ragged
+from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.store.store import Store
 from tokloom.text.tokenizer import from_definition
@@ -26,6 +26,12 @@ from tokloom.vision import reading
 from tokloom.vision.encoding import CODEBOOK, Encoding
 
 IGNORE = -100
+
+
+def checked_split(split: str | None) -> str | None:
+    if split is not None and split not in SPLITS:
+        raise UserError(f"there is no split {split!r}; {nearest(split, SPLITS)}")
+    return split
 
 
 @dataclass(frozen=True)
@@ -103,6 +109,8 @@ class Example:
     cut: int  # the tokens that text_max_len cut off
     record: int  # its entry in the record store
     layout: ExampleLayout = field(repr=False)
+    # For the other objectives, by role. The ids, labels and images above are then those of the first.
+    sequences: dict[str, "Example"] = field(default_factory=dict, repr=False)
 
     def __getitem__(self, name: str) -> Any:
         """`example["input_ids"]`, for code that expects a dict."""
@@ -174,6 +182,11 @@ class Dataset(Sequence[Example]):
         """For each record, its images' entries in the image store."""
         return Ragged(self.pack_array("images"), self.pack_array("images_offsets"))
 
+    @cached_property
+    def sequence_sizes(self) -> Ragged:
+        """For each record of bundles, int64 (n, 3): its sequences' tokens, their images, and their hashes."""
+        return Ragged(self.pack_array("sequences"), self.pack_array("sequences_offsets"))
+
     def __len__(self) -> int:
         return len(self.records)
 
@@ -217,17 +230,42 @@ class Dataset(Sequence[Example]):
 
     def example(self, record: int) -> Example:
         """The example of an entry of the record store."""
-        stores, layout = self.stores, self.layout
+        stores = self.stores
         shard, at = stores.tokens.locate(record)
         kind, cut = Kind(stores.kinds(shard)[at]), int(stores.tokens.read(shard, "cut.npy")[at])
+        if stores.has_bundles:
+            count = len(stores.tokens.entry(record, "sequences"))
+            sequences = {role: self.sequence(record, at) for at, role in enumerate(kind.roles(count))}
+            return replace(next(iter(sequences.values())), kind=kind, sequences=sequences)
         length, entries = len(stores.tokens.entry(record, "ids")), self.image_entries.entry(record).tolist()
-        input_ids, labels = self.stretch(record, 0, length + layout.ends_with_eos(kind, cut))
-        text, head = input_ids[: length - stores.holds_eos], len(stores.tokenizer.head)
-        is_chat = kind == Kind.CONVERSATION
+        is_chat, head = kind == Kind.CONVERSATION, len(stores.tokenizer.head)
         slots = stores.tokens.entry(record, "slots").tolist() if is_chat else [head] * len(entries)
+        return self._built(record, range(length), kind, cut, slots, entries)
 
+    def role_at(self, record: int, start: int) -> tuple[int, str]:
+        """The number and the role of the sequence that has `start` tokens of its bundle before it."""
+        lengths = self.sequence_sizes.entry(record)[:, 0]
+        number = int(offsets_of(lengths).searchsorted(start))
+        return number, Kind(self.stores.field(record, "kind")).roles(len(lengths))[number]
+
+    def sequence(self, record: int, number: int) -> Example:
+        """One sequence of a bundle."""
+        described = self.stores.tokens.entry(record, "sequences")
+        start, first = described[:number, :2].sum(axis=0).tolist()
+        length, count, kind, cut = described[number].tolist()
+        slots = self.stores.tokens.entry(record, "slots")[first : first + count].tolist()
+        entries = self.image_entries.entry(record)[first : first + count].tolist()
+        return self._built(record, range(start, start + length), Kind(kind), cut, slots, entries)
+
+    def _built(
+        self, record: int, span: range, kind: Kind, cut: int, slots: list[int], entries: list[int]
+    ) -> Example:
+        """The example of a span of a record's ids, with these entries of the image store at the slots."""
+        stores, layout, head = self.stores, self.layout, len(self.stores.tokenizer.head)
+        input_ids, labels = self.stretch(record, span.start, span.stop + layout.ends_with_eos(kind, cut))
+        text = input_ids[: len(span) - stores.holds_eos]
         blocks = [layout.block(entry, len(entries) > 1) for entry in entries]
-        inserts = list(zip(slots, blocks, entries, strict=True))
+        inserts: list[tuple[int, Array, int | None]] = list(zip(slots, blocks, entries, strict=True))
         if kind == Kind.CAPTION and entries:
             inserts = [(head, layout.frame[0], None), *inserts, (head, layout.frame[1], None)]
         images, shift = [], 0
@@ -244,6 +282,16 @@ class Dataset(Sequence[Example]):
         labels[:1] = IGNORE
         origin, split = stores.origin(record), SPLITS[self.splits[record]]
         return Example(input_ids, labels, images, origin, split, kind, text, cut, record, layout)
+
+    def to_datasets(self, split: str | None = None) -> Any:
+        """A memory-mapped `datasets.Dataset`, in the columns that TRL's trainer for the objective takes.
+
+        `split` defaults to the one that was loaded, or else train. The first call writes the rows into the
+        cache of `datasets`, in one pass; later ones only open them. docs/training.md lists the columns.
+        """
+        from tokloom.dataset.trl import to_datasets
+
+        return to_datasets(Dataset(self.stores, self.pack, checked_split(split or self.split or "train")))
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         """The ids as text, with codes as `<code:N>` and merges as `<merge:N>`. Labels of -100 are skipped."""

@@ -12,6 +12,12 @@ from tokloom.store.arrays import Array
 from tokloom.store.record import Kind
 
 
+def stacked(patches: Sequence[Array]) -> Array:
+    """float32 (images, most patches, D), padded with zeros: Jina's form of the images' patches."""
+    most = max(map(len, patches))
+    return np.stack([np.pad(one, ((0, most - len(one)), (0, 0))) for one in patches])
+
+
 def prepare_decoder_inputs(
     batch: Sequence[Example], *, separate: bool = False, flat: bool = False
 ) -> dict[str, Any]:
@@ -43,9 +49,7 @@ def prepare_decoder_inputs(
         arrays = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
         if images := [image for example in examples for image in example.images if pictured]:
             patches = [image.array() for image in images]
-            most = max(map(len, patches))
-            padded = (np.pad(one, ((0, most - len(one)), (0, 0))) for one in patches)
-            arrays["pixel_values"] = np.concatenate(patches) if flat else np.stack(list(padded))
+            arrays["pixel_values"] = np.concatenate(patches) if flat else stacked(patches)
             arrays["image_grid_thw"] = np.stack([image.grid for image in images])
             if flat:
                 arrays["mm_token_type_ids"] = (ids == vocabulary.image_token).astype(np.int64)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from tokloom.core.settings import PackSettings
 from tokloom.dataset.stores import Stores
@@ -31,11 +32,17 @@ class Sizes(NamedTuple):
     spans: Ragged  # values int64 (images, 2): each image's start and stop in its example
     images: Ragged  # each image's entry in the image store; not those that truncation cut off
     failures: dict[int, str]  # the records that a stage could not process, by their entry in the store
+    # For bundles, whose sequences lie end to end: int64 (n, 3), each one's tokens, its images, and a hash.
+    sequences: Ragged | None = None
 
     def files(self) -> dict[str, Array]:
         """The arrays under their names in the pack store."""
         arrays = {"lengths.npy": self.lengths, "splits.npy": self.splits, "spans.npy": self.spans.values}
-        return arrays | self.images.files("images")
+        return (
+            arrays
+            | self.images.files("images")
+            | (self.sequences.files("sequences") if self.sequences else {})
+        )
 
 
 class ExampleLayout:
@@ -45,7 +52,7 @@ class ExampleLayout:
         """`fresh` is a `stores.new_reference()` that the caller has no more use for."""
         self._fresh = fresh
         self.stores, self.vocabulary = stores, vocabulary
-        self.append_eos = settings.append_eos and not stores.tokenizer.adds_own_eos
+        self.append_eos = settings.append_eos and not (stores.tokenizer.adds_own_eos or stores.has_bundles)
         self._image_prompt = settings.image_prompt
         self.processed = stores.encoding.processed if stores.encoding else None
         self._placeholders: dict[tuple[int, ...], Array] = {}
@@ -144,7 +151,7 @@ class ExampleLayout:
 
     def _slots(self, shard: int, kinds: Array, counts: Array) -> Ragged:
         """For a shard's records with `counts` images each: the token that each image precedes."""
-        tokens, is_chat = self.stores.tokens, kinds == Kind.CONVERSATION
+        tokens, is_chat = self.stores.tokens, kinds >= Kind.CONVERSATION
         stored = tokens.ragged(shard, "slots") if is_chat.any() else None
         counts = np.where(is_chat, stored.lengths, counts) if stored else counts
         slots = np.full(counts.sum(), len(self.stores.tokenizer.head), np.int64)
@@ -165,21 +172,44 @@ class ExampleLayout:
             slots.append(self._slots(shard, kinds[-1], listed[-1].lengths))
         kind, length, cut, split = map(np.concatenate, (kinds, lengths, cuts, splits))
         slot, entries = Ragged.join(slots, np.int64), Ragged.join(listed, np.int64)
-        counts = slot.lengths
-        images = Ragged(entries.values[ranges(entries.offsets[:-1], counts)], slot.offsets)
+        images = Ragged(entries.values[ranges(entries.offsets[:-1], slot.lengths)], slot.offsets)
 
+        records = np.repeat(tokens.starts[shards.start] + np.arange(len(kind)), slot.lengths)
+        bad = np.flatnonzero(np.isin(images.values, list(self._failed_images)))
+        failures = {int(records[at]): self._failed_images[int(images.values[at])] for at in bad}
+        failures |= tokens.failures(shards)
+        if stores.has_bundles:
+            length, spans, sequences = self._bundle_sizes(shards, slot, images.values)
+            return Sizes(length, split, Ragged(spans, slot.offsets), images, failures, sequences)
+        length, spans = self._with_images(kind, length + self.ends_with_eos(kind, cut), slot, images.values)
+        return Sizes(length, split, Ragged(spans, slot.offsets), images, failures)
+
+    def _bundle_sizes(self, shards: range, slot: Ragged, images: Array) -> tuple[Array, Array, Ragged]:
+        """As `_with_images` for records whose sequences lie end to end, and `Sizes.sequences`."""
+        tokens = self.stores.tokens
+        described = [tokens.ragged(shard, "sequences") for shard in shards]
+        texts, counts, kinds, _ = np.concatenate([part.values for part in described]).T
+        firsts = offsets_of(np.concatenate([part.lengths for part in described]))
+        pictured = Ragged(images, offsets_of(counts))
+        lengths, spans = self._with_images(kinds, texts, Ragged(slot.values, pictured.offsets), images)
+        edges = offsets_of(lengths)
+        starts = edges[:-1] - np.repeat(edges[firsts[:-1]], np.diff(firsts))
+        ids = Ragged(np.concatenate([tokens.read(shard, "ids.npy") for shard in shards]), offsets_of(texts))
+        contents = (ids.entry(at).tobytes() + pictured.entry(at).tobytes() for at in range(len(texts)))
+        hashes = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64).view(np.int64)
+        sequences = Ragged(np.column_stack([lengths, counts, hashes]), firsts)
+        return np.diff(edges[firsts]), spans + np.repeat(starts, counts)[:, None], sequences
+
+    def _with_images(self, kind: Array, length: Array, slot: Ragged, images: Array) -> tuple[Array, Array]:
+        """The lengths of some texts once their images are in them, and int64 (images, 2), where those are."""
+        counts = slot.lengths
         if self.processed:
-            blocks = self._processed_lengths[np.repeat(counts > 1, counts).astype(int), images.values]
+            blocks = self._processed_lengths[np.repeat(counts > 1, counts).astype(int), images]
         else:
-            blocks = self._block_lengths[images.values]
+            blocks = self._block_lengths[images]
         before = offsets_of(blocks)
         framed = (kind == Kind.CAPTION) & (counts > 0)
         lead, trail = map(len, self.frame)
         starts = slot.values + before[:-1] + np.repeat(lead * framed - before[slot.offsets[:-1]], counts)
-        length += np.diff(before[slot.offsets]) + (lead + trail) * framed + self.ends_with_eos(kind, cut)
-
-        records = np.repeat(tokens.starts[shards.start] + np.arange(len(kind)), counts)
-        bad = np.flatnonzero(np.isin(images.values, list(self._failed_images)))
-        failures = {int(records[at]): self._failed_images[int(images.values[at])] for at in bad}
-        spans = Ragged(np.column_stack([starts, starts + blocks]), slot.offsets)
-        return Sizes(length, split, spans, images, failures | tokens.failures(shards))
+        added = np.diff(before[slot.offsets]) + (lead + trail) * framed
+        return length + added, np.column_stack([starts, starts + blocks])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tokloom.core.errors import UserError, require
 from tokloom.core.terminal import plural
 from tokloom.dataset.batches import Batch, Collator, embed
-from tokloom.dataset.rows import Row
+from tokloom.dataset.rows import Bundles, Row, Rows
 
 if TYPE_CHECKING:
     from tokloom.dataset.loader import Loader
@@ -49,9 +49,13 @@ def check_packing(model: Any, loader: "Loader", *, batches: int = 1) -> PackingC
     the model's mode as they were. In float32 it finds leaks 500 times smaller than in bfloat16.
     """
     torch = require("torch", "torch")
+    if isinstance(getattr(loader, "rows", None), Bundles):
+        raise UserError(
+            "check_packing: this objective gives each sequence a row of its own, so none can leak"
+        )
     if not isinstance(collator := getattr(loader, "collate_fn", None), Collator) or batches < 1:
         raise UserError("check_packing: give the model, then what tokloom.loader returned")
-    rows, size = loader.rows, loader.schedule.batch_size
+    rows, size = Rows(loader.rows.dataset), loader.schedule.batch_size
     chosen = sorted(range(min(len(rows), SEARCHED)), key=lambda row: rows.piece_count(row) < 2)[
         : batches * size
     ]

@@ -9,8 +9,10 @@ import numpy as np
 
 from tokloom.core.errors import UserError, missing_extra
 from tokloom.dataset.batches import Batch, Collator
-from tokloom.dataset.examples import IGNORE
-from tokloom.dataset.rows import Row, Rows
+from tokloom.dataset.distinct import DistinctSchedule
+from tokloom.dataset.examples import IGNORE, Example
+from tokloom.dataset.roles import Filler, RoleCollator
+from tokloom.dataset.rows import Bundles, Row, Rows
 from tokloom.dataset.schedule import FILLER, Schedule
 
 try:
@@ -21,10 +23,10 @@ except ImportError as error:
     raise missing_extra("torch", "torch") from error
 
 
-class RowDataset(torch.utils.data.Dataset[Row]):
-    """The rows as a map-style data set, for this loader or the transformers `Trainer`."""
+class RowDataset(torch.utils.data.Dataset[Row | Example]):
+    """The rows, or the bundles, as a map-style data set, for this loader or the transformers `Trainer`."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows | Bundles) -> None:
         self.rows = rows
         for store in rows.dataset.stores.by_name().values():
             store.expect_random_reads()
@@ -32,25 +34,28 @@ class RowDataset(torch.utils.data.Dataset[Row]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> Row | Example:
         return self.rows[index]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Row | Example]:
         if list(indices) == [FILLER]:
-            row = self.rows[0]
+            if isinstance(row := self.rows[0], Example):
+                return [Filler(**vars(row))]
             return [replace(row, labels=np.full_like(row.labels, IGNORE))]
         return [self.rows[index] for index in indices]
 
 
-class Loader(torch.utils.data.DataLoader[Row]):
+class Loader(torch.utils.data.DataLoader[Row | Example]):
     """Each pass is one epoch, or what a loaded state left of it. After a whole pass comes the next epoch."""
 
-    def __init__(self, rows: Rows, schedule: Schedule, collator: Collator, **options: Any) -> None:
+    def __init__(
+        self, rows: Rows | Bundles, schedule: Schedule, collator: Collator | RoleCollator, **options: Any
+    ) -> None:
         if not options.get("in_order", True):
             raise UserError("in_order: batches out of order could not be resumed; leave it true")
         if schedule.batch_size < 1 or not 0 <= schedule.rank < schedule.world_size:
             raise UserError("batch_size must be at least 1, and rank from 0 to world_size - 1")
-        if collator.isolation == "mask":
+        if isinstance(collator, Collator) and isinstance(rows, Rows) and collator.isolation == "mask":
             collator.check_mask(min(schedule.batch_size, len(rows)), collator.width or rows.longest())
         super().__init__(RowDataset(rows), batch_sampler=schedule, collate_fn=collator, **options)
         self.rows, self.schedule = rows, schedule
@@ -61,6 +66,8 @@ class Loader(torch.utils.data.DataLoader[Row]):
             "seed": schedule.seed,
             "shuffle": schedule.shuffle,
         }
+        if isinstance(schedule, DistinctSchedule):  # whose order depends on the size of a step
+            self._identity |= {"step_rows": schedule.step_rows, "drop_last": schedule.drop_last}
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self.schedule.rewind()

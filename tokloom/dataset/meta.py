@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokloom.core.settings import PackSettings
+from tokloom.core.settings import Objective, PackSettings
 from tokloom.dataset.vocabulary import Vocabulary
 from tokloom.store.ledger import Reason
 from tokloom.text.findings import Tally
@@ -18,6 +18,8 @@ class TokeniseMeta(Struct, frozen=True):
     versions: dict[str, str]
     inputs: dict[str, str]
     findings: list[Tally] = []  # what the chat template dropped, and what tokloom wrote itself
+    objective: Objective = "next_token"
+    passage_prefix: str = ""
 
 
 class SplitRows(Struct, frozen=True):

@@ -16,6 +16,7 @@ from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.dataset.stores import Stores, shard_groups
 from tokloom.packing.mix import mix
 from tokloom.packing.plan import Plan, widths
+from tokloom.packing.sequences import plan_sequences, role_widths
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import Ledger
@@ -42,21 +43,24 @@ def _measure(layout: Shared[ExampleLayout], task: tuple[range, str]) -> Measured
     return folder, sizes.failures
 
 
-def _joined(measured: list[Measured]) -> Sizes:
+def _joined(measured: list[Measured], has_bundles: bool) -> Sizes:
     def column(name: str, convert: Callable[[Array], Array] = np.copy) -> Array:
         return np.concatenate([convert(read_file(f"{folder}/{name}.npy")) for folder, _ in measured])
 
     offsets = offsets_of(column("images_offsets", np.diff))
     failures = {record: reason for _, failed in measured for record, reason in failed.items()}
     spans, images = Ragged(column("spans"), offsets), Ragged(column("images"), offsets)
-    return Sizes(column("lengths"), column("splits"), spans, images, failures)
+    sequences = None
+    if has_bundles:
+        sequences = Ragged(column("sequences"), offsets_of(column("sequences_offsets", np.diff)))
+    return Sizes(column("lengths"), column("splits"), spans, images, failures, sequences)
 
 
 def _plan_splits(
     shared: Shared[ExampleLayout], settings: Settings, writer: StoreWriter, measured: list[Measured]
 ) -> PackMeta:
-    layout, sizes, pack = shared.get(), _joined(measured), settings.pack
-    stores = layout.stores
+    layout, pack = shared.get(), settings.pack
+    stores, sizes = layout.stores, _joined(measured, layout.stores.has_bundles)
     _check_failures(stores, sizes.failures, settings.sample.max_rejected)
     usable = np.ones(len(sizes.lengths), bool)
     usable[list(sizes.failures)] = False
@@ -75,6 +79,8 @@ def _plan_splits(
         writer.write_shard(len(lengths), pieces.files("pieces"))
         assert pack.strategy != "auto"
         padded = widths(lengths, pack.strategy, settings.batch_size, pack.max_len)
+        if stores.has_bundles and pack.strategy == "pad":
+            padded = role_widths(pieces.values, settings.batch_size)
         splits[split] = SplitRows(len(lengths), int(lengths.sum()), int(padded.sum()))
 
     with open(writer.folder / "dropped.jsonl", "wb") as file:
@@ -117,8 +123,13 @@ def _check_failures(stores: Stores, failures: dict[int, str], limit: float) -> N
 
 def _plan(settings: PackSettings, sizes: Sizes, members: Array) -> Plan:
     """The plan of these records, in terms of all records."""
-    spans = sizes.spans.take(members) if len(sizes.spans.values) else None
-    pieces, offsets, dropped = plan_rows(settings, sizes.lengths[members], spans)
+    if sizes.sequences:
+        sequences = sizes.sequences.take(members)
+        lengths, images = Ragged(sequences.values[:, 0], sequences.offsets), sequences.values[:, 1]
+        pieces, offsets, dropped = plan_sequences(lengths, images, settings.max_len, settings.max_images)
+    else:
+        spans = sizes.spans.take(members) if len(sizes.spans.values) else None
+        pieces, offsets, dropped = plan_rows(settings, sizes.lengths[members], spans)
     pieces[:, 0] = members[pieces[:, 0]]
     return Plan(pieces, offsets, {int(members[at]): reason for at, reason in dropped.items()})
 

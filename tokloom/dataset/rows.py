@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from tokloom.core.settings import PackSettings
-from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.stores import Stores
 from tokloom.packing.plan import Plan, plan
 from tokloom.store.arrays import Array, Ragged, offsets_of
@@ -64,6 +64,12 @@ class Row:
     pieces: Sequence[Piece]
     split: str
 
+    @classmethod
+    def of(cls, example: Example, start: int = 0) -> "Row":
+        """A row of one sequence, which has `start` tokens of its record before it."""
+        piece = Piece(example.record, start, start + len(example.input_ids), example.origin)
+        return cls(example.input_ids, example.labels, example.images, [piece], example.split)
+
     @property
     def lengths(self) -> list[int]:
         plan = self.pieces.plan if isinstance(self.pieces, Pieces) else self.pieces
@@ -93,6 +99,13 @@ class Rows(Sequence[Row]):
     def piece_count(self, index: int) -> int:
         return len(self.dataset.pack.entry(self._entries[index], "pieces"))
 
+    def of_records(self, wanted: Array) -> list[int]:
+        """The rows that hold a record at which a boolean mask is true."""
+        plans = [self.dataset.pack.ragged(shard, "pieces") for shard in self._shards]
+        counts = (np.diff(offsets_of(wanted[pieces.values[:, 0]])[pieces.offsets]) for pieces in plans)
+        rows: list[int] = np.flatnonzero(np.concatenate(list(counts))).tolist()
+        return rows
+
     def longest(self) -> int:
         plans = (self.dataset.pack.ragged(shard, "pieces") for shard in self._shards)
         return max(int(row_lengths(pieces).max(initial=0)) for pieces in plans)
@@ -109,6 +122,9 @@ class Rows(Sequence[Row]):
     def _row(self, entry: int) -> Row:
         dataset, (shard, at) = self.dataset, self.dataset.pack.locate(entry)
         plan = dataset.pack.ragged(shard, "pieces").entry(at).tolist()
+        if dataset.stores.has_bundles:
+            ((record, start, _),) = plan
+            return Row.of(dataset.sequence(record, dataset.role_at(record, start)[0]), start)
         size, filled, images = sum([stop - start for _, start, stop in plan]), 0, []
         ids, labels = np.empty(size, np.int64), np.empty(size, np.int64)
         for record, start, stop in plan:
@@ -121,6 +137,32 @@ class Rows(Sequence[Row]):
                 dataset.fill(record, start, ids[span], labels[span])
             labels[filled : filled + 1], filled = IGNORE, span.stop
         return Row(ids, labels, images, Pieces(plan, dataset.stores), SPLITS[shard])
+
+
+class Bundles(Sequence[Example]):
+    """The records that have rows, in the rows' order, for an objective whose records are batched whole."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset, self.records = dataset, records_with_rows(dataset)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        if isinstance(index, slice):
+            return list(map(self.dataset.example, self.records[index].tolist()))
+        return self.dataset.example(int(self.records[operator.index(index)]))
+
+
+def records_with_rows(dataset: Dataset) -> Array:
+    """int64: the records in the order of their first rows, with the repeats of `pack.mix`."""
+    shards = (at for at, split in enumerate(SPLITS) if dataset.split in (None, split))
+    plans = (dataset.pack.ragged(shard, "pieces").values for shard in shards)
+    return np.concatenate([pieces[pieces[:, 1] == 0, 0] for pieces in plans])
 
 
 def row_lengths(pieces: Ragged) -> Array:

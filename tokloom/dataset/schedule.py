@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokloom.store.arrays import scramble
+from tokloom.store.arrays import Array, scramble
 
 FILLER = -1  # stands for a row with nothing to learn
 
@@ -40,20 +40,28 @@ class Schedule:
 
     def __iter__(self) -> Iterator[list[int]]:
         """This rank's batches from the present position on, however far ahead of it they are read."""
-        order = np.arange(self.rows)
-        if self.shuffle:
-            order = np.argsort(scramble(scramble(order, self.seed), self.epoch))
-        steps = order[self.done :][: self.steps_left * self.step_rows]
-        parts = (steps[start : start + self.step_rows] for start in range(0, len(steps), self.step_rows))
+        parts = self._steps_to_come()
         return (np.array_split(part, self.world_size)[self.rank].tolist() or [FILLER] for part in parts)
+
+    def _order(self, count: int) -> Array:
+        order = np.arange(count)
+        return np.argsort(scramble(scramble(order, self.seed), self.epoch)) if self.shuffle else order
+
+    def _steps_to_come(self) -> Iterator[Array]:
+        """The rows of each step, for all ranks together."""
+        steps = self._order(self.rows)[self.done :][: self.steps_left * self.step_rows]
+        return (steps[start : start + self.step_rows] for start in range(0, len(steps), self.step_rows))
 
     @property
     def sampler(self) -> "Schedule":
         """Where Accelerate looks for `set_epoch` when it shares batches out."""
         return self
 
+    def _after_step(self) -> int:
+        return min(self.rows, self.done + self.step_rows)
+
     def advance(self) -> None:
-        self.done = min(self.rows, self.done + self.step_rows)
+        self.done = self._after_step()
         if not self.steps_left:
             self.resumed = (0, 0)
 

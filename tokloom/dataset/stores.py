@@ -83,6 +83,11 @@ class Stores:
         return self.tokens.meta.tokenizer
 
     @property
+    def has_bundles(self) -> bool:
+        """Whether the objective is another than the next token, so that a record is made of sequences."""
+        return self.tokens.meta.objective != "next_token"
+
+    @property
     def encoding(self) -> Encoding | None:
         return self.encoded.meta.encoding
 
@@ -160,6 +165,5 @@ class Stores:
                 for base in (*folder.parents, Path.cwd(), *demo):
                     if (path := base / Path(name).expanduser()).is_dir():
                         return path
-        raise UserError(
-            f"{folder}: made with encode.lazy, so it needs its images; give their folder as data="
-        )
+        why = "made with encode.lazy, so it needs" if self.encoding and self.encoding.lazy else "this needs"
+        raise UserError(f"{folder}: {why} its images; give their folder as data=")

@@ -1,6 +1,6 @@
 """What Arrow and Parquet files of token ids have in common. `datasets` opens them as they are.
 
-A pipeline writes its packed rows, and `tokloom tokenise` a row for each document or part of a long one.
+A pipeline writes the lines of rows.py, and `tokloom tokenise` a row for each document or part of a long one.
 Each SPLIT-00000.FORMAT is written whole by one worker.
 """
 
@@ -17,30 +17,21 @@ from msgspec.structs import replace
 from tokloom.core.errors import DamagedError, first_line
 from tokloom.core.settings import Compression, Settings
 from tokloom.dataset.examples import Dataset
-from tokloom.dataset.rows import Row, Rows
 from tokloom.export.documents import Batcher, Documents, StoredDocuments, lists, split_files
 from tokloom.export.job import Job
 from tokloom.export.meta import FormatMeta, SplitCounts
+from tokloom.export.rows import BATCH_TOKENS, IDS, Lines
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.checks import Faults, check_budget, check_count, check_ids
-from tokloom.store.kept import TYPES, as_type
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import ORIGINS, SPLITS, Origin
 from tokloom.store.store import Store, StoreWriter
 from tokloom.store.tables import numbers, table, take
 
-IDS = pa.list_(pa.int32())
 DOCUMENTS = pa.schema([("input_ids", IDS), ("length", pa.int32()), ("part", pa.int32()), *list(ORIGINS)[:4]])
-# `seq_lengths` are the lengths of a row's examples, and the last four columns their origins.
-PACKED = pa.schema(
-    [
-        *((name, IDS) for name in ("input_ids", "labels", "position_ids", "seq_lengths")),
-        ("images", pa.list_(pa.string())),
-        *((field.name, pa.list_(field.type)) for field in list(ORIGINS)[:4]),
-    ]
-)
-BATCH_TOKENS, ROW_TOKENS = 2**20, 16  # in a record batch, and what a row's other columns count as
+ROW_TOKENS = 16  # what a row's other columns count as in a record batch
+TOKEN_BYTES = 32  # of a row's tensors, which count as one token
 
 # A file's name, and a function that gives its rows.
 FileTask = tuple[str, Callable[[], Iterator[pa.Table]]]
@@ -54,15 +45,14 @@ class TableFormat:
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         dataset, settings = job.dataset.get(), job.settings.export
-        splits, tasks, kept = {}, list[FileTask](), dataset.stores.sample.meta.kept
-        for shard, split in enumerate(SPLITS):
-            entries, size = range(*dataset.pack.starts[shard : shard + 2]), settings.chunk_size
-            for number, start in enumerate(range(0, len(entries), size)):
-                rows = partial(_packed_rows, job.dataset, kept, entries[start : start + size])
+        splits, tasks, size = {}, list[FileTask](), settings.chunk_size
+        schema, counts = job.workers.call(_schema, job.dataset)
+        for split, entries in zip(SPLITS, map(range, counts), strict=True):
+            for number, start in enumerate(entries[::size]):
+                rows = partial(_lines, job.dataset, split, entries[start : start + size])
                 tasks.append((f"{split}-{number:05d}.{self.name}", rows))
             if entries:
                 splits[split] = SplitCounts(rows=len(entries), tokens=dataset.pack.meta.splits[split].tokens)
-        schema = _packed_schema(kept)
         job.workers.write(writer, partial(self._write_file, schema, settings.compression), tasks)
         return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)
 
@@ -99,8 +89,9 @@ class TableFormat:
         with self.new_writer(str(writer.folder / name), schema, codec) as file:
             batcher = Batcher(file.write_table, BATCH_TOKENS)
             for rows in tables():
-                lengths = lists(rows["input_ids"].chunk(0)).lengths
-                batcher.add(rows, lengths + ROW_TOKENS)
+                lengths = np.sum([ids.lengths for ids in _id_columns(rows).values()], axis=0)
+                has_tensors = len(rows) == 1 and any(name.endswith("images") for name in schema.names)
+                batcher.add(rows, lengths + ROW_TOKENS + has_tensors * rows.nbytes // TOKEN_BYTES)
                 tokens += int(lengths.sum())
             batcher.flush()
         writer.adopt_file(name)
@@ -140,21 +131,28 @@ class TableFormat:
 
     def _check_file(self, store: Store[FormatMeta], name: str) -> tuple[list[str], Counter[str]]:
         path, faults, counts = f"{store.folder}/{name}", list[str](), Counter[str]()
+        limit = store.meta.max_seq_length
         for batch in self._batches(store, name, None):
-            ids, limit = lists(batch["input_ids"]), store.meta.max_seq_length
-            counts.update(rows=len(batch), tokens=len(ids.values))
-            faults += check_ids(path, ids.values, store.meta.vocab_size)
-            faults += check_budget(path, ids.lengths, "tokens in a row", "--max-seq-length", limit)
-            if "part" in batch.schema.names:
+            counts.update(rows=len(batch))
+            if is_documents := batch.schema.names == DOCUMENTS.names:
                 counts.update(documents=int(np.count_nonzero(numbers(batch["part"]) == 0)))
-                lengths = [numbers(batch["length"])]
-            else:
-                pieces = lists(batch["seq_lengths"])
-                lengths = [np.diff(offsets_of(pieces.values)[pieces.offsets])]
-                lengths += [lists(batch[column]).lengths for column in ("labels", "position_ids")]
-            if not all(np.array_equal(ids.lengths, column) for column in lengths):
-                faults.append(f"{path}: a row's columns disagree about its length")
+            for role, ids in _id_columns(batch).items():
+                counts.update(tokens=len(ids.values))
+                faults += check_ids(path, ids.values, store.meta.vocab_size)
+                faults += check_budget(path, ids.lengths, "tokens in a row", "--max-seq-length", limit)
+                stated = [numbers(batch["length"])] if is_documents else _stated_lengths(batch, role)
+                if not all(np.array_equal(ids.lengths, lengths) for lengths in stated):
+                    faults.append(f"{path}: a row's columns disagree about its length")
         return faults, counts
+
+
+def _stated_lengths(batch: pa.RecordBatch, role: str) -> list[Array]:
+    """Each row's tokens, by each of its other columns."""
+    if role:
+        return [lists(batch[name]).lengths for name in batch.schema.names if name == f"{role}labels"]
+    pieces = lists(batch["seq_lengths"])
+    listed = [lists(batch[name]).lengths for name in ("labels", "position_ids")]
+    return [np.diff(offsets_of(pieces.values)[pieces.offsets]), *listed]
 
 
 def _chunks(parts: Iterable[Documents], size: int) -> Iterator[tuple[str, int, list[Documents]]]:
@@ -190,40 +188,26 @@ def _document_rows(chunk: list[Documents], max_len: int) -> Iterator[pa.Table]:
         yield table(DOCUMENTS, columns | {name: repeated[name] for name in Origin._fields})
 
 
-def _packed_schema(kept: dict[str, str]) -> pa.Schema:
-    """PACKED, then a list for each `keep` column, as `kept_NAME` where its own name is taken."""
-    schema = PACKED
-    for name, kind in kept.items():
-        while name in schema.names:
-            name = f"kept_{name}"
-        schema = schema.append(pa.field(name, pa.list_(TYPES[kind])))
-    return schema
+def _schema(shared: Shared[Dataset]) -> tuple[pa.Schema, list[int]]:
+    """That of a pipeline's lines, and how many each split has."""
+    splits = [Lines(shared.get(), split) for split in SPLITS]
+    return splits[0].schema, [len(lines.items) for lines in splits]
 
 
-def _packed_rows(shared: Shared[Dataset], kept: dict[str, str], entries: range) -> Iterator[pa.Table]:
-    dataset = shared.get()
-    rows, step = Rows(dataset), max(1, BATCH_TOKENS // dataset.settings.max_len)
-    for start in entries[::step]:
-        yield _packed_table(dataset, kept, rows[start : min(start + step, entries.stop)])
+def _lines(shared: Shared[Dataset], split: str, entries: range) -> Iterator[pa.Table]:
+    return Lines(shared.get(), split).tables(entries)
 
 
-def _packed_table(dataset: Dataset, kept: dict[str, str], rows: list[Row]) -> pa.Table:
-    lengths = [np.array(row.lengths) for row in rows]
-    arrays = {
-        "input_ids": [row.input_ids for row in rows],
-        "labels": [row.labels for row in rows],
-        "position_ids": [ranges(np.zeros_like(pieces), pieces) for pieces in lengths],
-        "seq_lengths": lengths,
+def _id_columns(rows: pa.Table | pa.RecordBatch) -> dict[str, Ragged]:
+    """`input_ids`, or those of each role, by what their names start with."""
+    names = (
+        name for name in rows.schema.names if name.endswith("input_ids") and not name.startswith("kept_")
+    )
+    columns = {name.removesuffix("input_ids"): rows[name] for name in names if rows[name].type == IDS}
+    return {
+        role: lists(ids.chunk(0) if isinstance(ids, pa.ChunkedArray) else ids)
+        for role, ids in columns.items()
     }
-    columns = {name: _id_lists(Ragged.of(values, np.int32)) for name, values in arrays.items()}
-    columns["images"] = [[image.hash for image in row.images] for row in rows]
-    for name in Origin._fields:
-        columns[name] = [[getattr(piece.origin, name) for piece in row.pieces] for row in rows]
-    schema = _packed_schema(kept)
-    fields = [[dataset.stores.kept(piece.record) for piece in row.pieces] for row in rows] if kept else []
-    for column, (name, kind) in zip(schema.names[len(PACKED) :], kept.items(), strict=True):
-        columns[column] = [[as_type(values.get(name), kind) for values in row] for row in fields]
-    return table(schema, columns)
 
 
 def _id_lists(rows: Ragged) -> pa.Array:

@@ -48,6 +48,17 @@ def open_image(data: bytes) -> "Image":
         return flat.transpose(Transpose(_TRANSPOSES[orientation])) if orientation > 1 else flat
 
 
+def as_plain_rgb(data: bytes) -> bytes:
+    """A file that any reader opens to the pixels of `open_image`: this one if it will do, or else a PNG."""
+    with _opened(data) as image:
+        if image.mode == "RGB" and not image.has_transparency_data and _orientation(image) == 1:
+            return data
+    picture = open_image(data)
+    picture.info.clear()  # with the EXIF that would turn it once more
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 def check_image(data: bytes) -> tuple[int, int]:
     """The upright width and height, if `open_image` would succeed; else its error."""
     if not data.startswith(b"\xff\xd8"):

@@ -10,12 +10,13 @@ from tokloom.curation.meta import SampleMeta
 from tokloom.dataset.meta import TokeniseMeta
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
-from tokloom.pipeline.tokenise import tokenise
+from tokloom.pipeline.tokenise import objective_hints, tokenise
+from tokloom.store.arrays import Array
 from tokloom.store.ledger import origin_at, quiet_lines, warning_lines
-from tokloom.store.record import Conversation, Kind
+from tokloom.store.record import Bundle, Conversation, Kind, Turn
 from tokloom.store.store import Store
 
-SHOWN = 3
+SHOWN, TURNS = 3, 4
 WIDTH = 160
 PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 
@@ -43,37 +44,65 @@ def check(run: Run) -> str:
         shard, at = records.locate(first := min(failed))
         origin = origin_at(records.read(shard, "origins.arrow"), at)
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
+        problems += objective_hints(failed, len(records))
     problems += [tally.line for tally in tokens.meta.findings]
     if images.in_two_splits:
         first_image = images.in_two_splits_first[0]
         problems.append(f"{plural(images.in_two_splits, 'image')} in two splits, like {first_image}")
     lines += ["", "Problems", *(f"  {problem}" for problem in problems or ["none"])]
 
-    lengths = np.concatenate([tokens.ragged(at, "ids").lengths for at in range(len(tokens.shards))])
+    lengths = np.concatenate([_longest_sequences(tokens, at) for at in range(len(tokens.shards))])
     lengths = np.delete(lengths, list(failed))
     if len(lengths):
         marks = np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")
         spread = dict(zip(PERCENTILES, map(int, marks), strict=True))
-        lines += ["", f"Text tokens in a record, by {tokens.meta.name}"]
+        unit = "a record" if tokens.meta.objective == "next_token" else "a record's longest sequence"
+        lines += ["", f"Text tokens in {unit}, by {tokens.meta.name}"]
         lines.append("  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
         lines.append(f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole")
     return "\n".join(lines)
 
 
+def _longest_sequences(tokens: Store[TokeniseMeta], shard: int) -> Array:
+    """For each record, the length that text_max_len is held against."""
+    if tokens.meta.objective == "next_token":
+        return tokens.ragged(shard, "ids").lengths
+    sequences = tokens.ragged(shard, "sequences")
+    return np.maximum.reduceat(sequences.values[:, 0], sequences.offsets[:-1])
+
+
 def _shown(records: Store[Any], entry: int) -> list[str]:
     shard, at = records.locate(entry)
     (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
-    kind, texts = Kind(record["kind"]), [record["text"]]
+    kind, texts, images = Kind(record["kind"]), [record["text"]], len(record["images"])
     if kind == Kind.CONVERSATION:
-        turns = msgspec.json.decode(record["text"], type=Conversation).turns
-        texts = [
-            f"{turn.role}{' (not supervised)' if turn.supervised is False else ''}: "
-            + ("<reasoning>" if turn.reasoning else "")
-            + "".join("<image>" if part is None else part for part in turn.parts)
-            + "".join(f"<calls {call.name}>" for call in turn.calls)
-            for turn in turns[:4]
-        ]
+        texts = list(map(_spoken, msgspec.json.decode(record["text"], type=Conversation).turns[:TURNS]))
+    elif kind > Kind.CONVERSATION:
+        texts = _bundle_lines(kind, msgspec.json.decode(record["text"], type=Bundle))
+        images = len(set(record["images"]))
     origin = origin_at(records.read(shard, "origins.arrow"), at)
     cut = (text[:WIDTH].replace("\n", "\\n") + ("..." if len(text) > WIDTH else "") for text in texts if text)
-    heading = f"  {origin}: {kind.name.lower()}, {plural(len(record['images']), 'image')}"
+    heading = f"  {origin}: {kind.name.lower()}, {plural(images, 'image')}"
     return [heading, *(f"    {text}" for text in cut)]
+
+
+def _spoken(turn: Turn, speaker: str = "") -> str:
+    return (
+        f"{speaker or turn.role}{' (not supervised)' if turn.supervised is False else ''}: "
+        + ("<reasoning>" if turn.reasoning else "")
+        + "".join("<image>" if part is None else part for part in turn.parts)
+        + "".join(f"<calls {call.name}>" for call in turn.calls)
+    )
+
+
+def _bundle_lines(kind: Kind, bundle: Bundle) -> list[str]:
+    """The end of the prompt, and then the start of each role."""
+    members = dict(zip(kind.roles(len(bundle.members)), bundle.members, strict=True))
+    if not (talk := bundle.members[0].conversation):
+        return [f"{role}: {'<image>' * one.images}{one.text}" for role, one in members.items()][:TURNS]
+    if kind == Kind.PROMPT:
+        return list(map(_spoken, talk.turns[-TURNS:]))
+    lines = list(map(_spoken, talk.turns[: talk.prompt][-2:]))
+    label = "" if bundle.label is None else f" (label {str(bundle.label).lower()})"
+    answers = ((role, one.conversation) for role, one in members.items())
+    return lines + [_spoken(own.turns[own.prompt], role + label) for role, own in answers if own]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -18,14 +19,14 @@ from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.rows import Piece, Row, Rows
 from tokloom.export.formats import STREAM_FORMATS
 from tokloom.export.meta import CorpusMeta, FormatMeta
-from tokloom.report.account import fates, metrics, warnings
+from tokloom.report.account import fates, metrics, objective_line, warnings
 from tokloom.report.statistics import statistics
 from tokloom.report.tokens import image_tokens, token_name, visible, words
 from tokloom.runner.workers import Workers
 from tokloom.store.arrays import offsets_of
 from tokloom.store.ledger import Reason, origin_at
 from tokloom.store.publish import stored_kind
-from tokloom.store.record import Origin
+from tokloom.store.record import Kind, Origin
 from tokloom.store.store import Store
 
 STYLES = {"supervised": "green", "context": "default", "image": "yellow", "gap": "dim"}
@@ -63,6 +64,8 @@ def summary(folder: str) -> View:
     lines += [f"  and {plural(len(sources) - LISTED, 'more source')}"] if sources[LISTED:] else []
     lines += _reason_lines(reasons)
     lines.append(f"text: {counted(figures['text'])}, by {facts['tokenizer']}")
+    if stores.has_bundles:
+        lines.append(f"objective: {stores.tokens.meta.objective}; {objective_line(totals)}")
     if stores.encoding:
         lines.append(f"images: {len(stores.images):,} distinct, as {stores.encoding.encoder}")
     lines.append(f"vocabulary: {plural(dataset.vocabulary.size, 'id')}")
@@ -100,15 +103,40 @@ def _reason_lines(reasons: dict[str, list[Reason]]) -> list[str]:
 def example(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
     """All of it, or the token at `position`."""
     item = dataset[checked("--example", index, len(dataset), "example")]
+    if item.sequences:
+        return _bundle(dataset, item, index, position, limit)
     if position is not None:
         checked("--token", position, len(item.input_ids), "token")
         piece = Piece(item.record, 0, len(item.input_ids), item.origin)
         return _traced(dataset, item, {"example": index}, position, piece, position)
     facts = {"example": index, "origin": item.origin._asdict(), "offset": 0, "kind": item.kind.name.lower()}
-    cut = f"; text_max_len cut off {item.cut:,} more" if item.cut else ""
-    lines = [f"example {index}: {_heading(item)}{cut}", f"{item.origin}, a {facts['kind']}"]
+    lines = [f"example {index}: {_heading(item)}{_cut(item)}", f"{item.origin}, a {facts['kind']}"]
     table = _table(dataset, item, 0, len(item.input_ids), limit)
     return View(facts | {"cut": item.cut} | _contents(item), [*lines, *table])
+
+
+def _bundle(dataset: Dataset, item: Example, index: int, position: int | None, limit: int) -> View:
+    """A `position` counts through the sequences, one after another."""
+    starts = offsets_of([len(sequence.input_ids) for sequence in item.sequences.values()]).tolist()
+    if position is not None:
+        at = bisect_right(starts, checked("--token", position, starts[-1], "token")) - 1
+        (role, sequence), offset = list(item.sequences.items())[at], position - starts[at]
+        piece = Piece(item.record, starts[at], starts[at + 1], item.origin)
+        facts, said = _traced(dataset, sequence, {"example": index}, offset, piece, offset)
+        return View(facts | {"role": role}, [*said, f"in its sequence {role}"])
+    kind = item.kind.name.lower()
+    facts = {"example": index, "origin": item.origin._asdict(), "offset": 0, "kind": kind, "cut": item.cut}
+    label = f", label {str(item.fields['label']).lower()}" if item.kind == Kind.LABELLED else ""
+    lines: list[str | Text] = [f"example {index}: {item.origin}, {kind}{label}"]
+    for role, sequence in item.sequences.items():
+        lines += [f"{role}: {_heading(sequence)}{_cut(sequence)}"]
+        lines += _table(dataset, sequence, 0, len(sequence.input_ids), limit)
+    sequences = {role: _contents(one) | {"cut": one.cut} for role, one in item.sequences.items()}
+    return View(facts | _contents(item) | {"sequences": sequences, "fields": item.fields}, lines)
+
+
+def _cut(item: Example) -> str:
+    return f"; text_max_len cut off {item.cut:,} more" if item.cut else ""
 
 
 def row(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
@@ -126,6 +154,8 @@ def row(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
         stop, number = start + piece.stop - piece.start, _number(dataset, piece.record)
         length = int(dataset.pack_array("lengths")[piece.record])
         part = f", its tokens {piece.start}:{piece.stop} of {length:,}" if stop - start < length else ""
+        if dataset.stores.has_bundles:
+            part = f", {dataset.role_at(piece.record, piece.start)[1]}"
         lines += [f"{piece.origin}, example {number}{part}", *_table(dataset, item, start, stop, limit)]
         span = {"start": start, "stop": stop}
         pieces.append(span | {"example": number, "offset": piece.start, "origin": piece.origin._asdict()})

@@ -27,7 +27,7 @@ from tokloom.shortcuts.status import read_status
 from tokloom.sources.origins import Numbering, ending_of
 from tokloom.sources.source import Source, open_source, pieces, read
 from tokloom.store.arrays import Array, scramble
-from tokloom.store.record import Conversation, Kind, Origin
+from tokloom.store.record import Bundle, Conversation, Kind, Member, Origin
 from tokloom.text.chat import ChatTokenizer
 from tokloom.text.dates import official_date
 from tokloom.text.official import Keys, add_tokens, auto_tokenizer, describe
@@ -103,8 +103,13 @@ class _Official:
         cut = {"truncation": max_len is not None, "max_length": max_len}
         return list(self.tokenizer.encode(text, **options, **cut, verbose=False))
 
-    def conversations(self, conversation: Conversation, chat: ChatTokenizer) -> Iterator[list[int]]:
-        """The ids without the images: of all turns, and then of those up to each earlier answer."""
+    def conversations(
+        self, conversation: Conversation, chat: ChatTokenizer, prompt: bool
+    ) -> Iterator[list[int]]:
+        """The ids without the images: of all turns, and then of those up to each earlier answer.
+
+        `prompt` adds the generation prompt.
+        """
         prepared, (before, after) = chat.prepare(conversation, []), self.used.around_image
         template, turns = prepared.template, prepared.turns
         self.tokenizer.add_tokens([OWN_IMAGE], special_tokens=True)
@@ -116,6 +121,7 @@ class _Official:
                         list(map(dict, template.messages(turns[:end]))),
                         prepared.tools,
                         chat_template=template.renderer.source,
+                        add_generation_prompt=prompt,
                         tokenize=False,
                         **self.used.template_variables,
                     )
@@ -155,7 +161,8 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
     model = settings.model or settings.encode.model
     model = model and _in_project(Path(folder), model)
     examples = [dataset[number] for number in sampling.draw(len(dataset))]
-    has_chats, seen = any(example.kind == Kind.CONVERSATION for example in examples), set()
+    sequences = (sequence for example in examples for sequence in _sequences(example))
+    has_chats, seen = any(sequence.kind == Kind.CONVERSATION for sequence in sequences), set()
     chat = _chat_tokenizer(stores, settings, official) if has_chats else None
     processor = _own_processor(str(model), dataset.layout.processed) if dataset.layout.processed else None
 
@@ -174,13 +181,19 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
                 continue
             _compare_text(example, row["text"], official, chat, outcome)
             if processor:
-                _compare_processed(example, processor, outcome)
+                for sequence in _sequences(example):
+                    _compare_processed(sequence, processor, outcome)
                 continue
-            for image, content in zip(example.images, contents, strict=False):
+            images = (image for sequence in _sequences(example) for image in sequence.images)
+            for image, content in zip(images, contents, strict=False):
                 if image.entry not in seen:
                     seen.add(image.entry)
                     _compare_image(image, content, model, outcome)
     return outcome
+
+
+def _sequences(example: Example) -> list[Example]:
+    return list(example.sequences.values()) or [example]
 
 
 def _chat_tokenizer(stores: Stores, settings: Settings, official: _Official) -> ChatTokenizer:
@@ -225,7 +238,9 @@ def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
     if len(names) != len(settings.sources):
         raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
     named = zip(names, settings.sources, strict=True)
-    return [open_source(replace(source, name=name), data) for name, source in named]
+    return [
+        open_source(replace(source, name=name), data, objective=settings.objective) for name, source in named
+    ]
 
 
 def _contents(data: str, places: list[str]) -> list[bytes] | None:
@@ -250,23 +265,44 @@ def _in_project(folder: Path, name: str) -> str:
 def _compare_text(
     example: Example, text: str, official: _Official, chat: ChatTokenizer | None, outcome: Outcome
 ) -> None:
-    tokens, ids = example.layout.stores.tokens, example.text_ids.tolist()
-    if chat and example.kind == Kind.CONVERSATION:
-        conversation = msgspec.json.decode(text, type=Conversation)
-        try:
-            whole = next(versions := official.conversations(conversation, chat))
-        except TemplateError:  # it removes a null content, which DeepSeek V3's template needs beside a call
-            outcome.counts[UNRENDERED] += 1
-            return
-        equal = len(whole) == len(ids) + example.cut and (whole[: len(ids)] == ids or ids in versions)
+    tokens = example.layout.stores.tokens
+    if example.sequences:
+        members = msgspec.json.decode(text, type=Bundle).members
+    elif example.kind == Kind.CONVERSATION:
+        members = (Member(msgspec.json.decode(text, type=Conversation)),)
     else:
-        text = text and tokens.meta.prefix + text
-        equal = official.text(text, tokens.meta.text_max_len) == ids
-    if not equal and official.spells_special(text):
+        members = (Member(text=text),)
+    try:
+        pairs = enumerate(zip(_sequences(example), members, strict=True))
+        equal = all(_is_official(*pair, example.kind, at > 0, official, chat) for at, pair in pairs)
+    except TemplateError:  # it removes a null content, which DeepSeek V3's template needs beside a call
+        outcome.counts[UNRENDERED] += 1
+        return
+    if not equal and official.spells_special(f"{tokens.meta.prefix}{tokens.meta.passage_prefix}{text}"):
         outcome.counts[SPELT] += 1
     else:
         path = tokens.path(tokens.locate(example.record)[0], "ids.npy")
         outcome.note(equal, "texts", f"{path}: not the official ids of {example.origin}")
+
+
+def _is_official(
+    sequence: Example,
+    member: Member,
+    kind: Kind,
+    is_passage: bool,
+    official: _Official,
+    chat: ChatTokenizer | None,
+) -> bool:
+    """`kind` is the whole record's."""
+    meta, ids = sequence.layout.stores.tokens.meta, list[int](sequence.text_ids.tolist())
+    if member.conversation and chat:
+        whole = next(versions := official.conversations(member.conversation, chat, kind == Kind.PROMPT))
+        return len(whole) == len(ids) + sequence.cut and (whole[: len(ids)] == ids or ids in versions)
+    if kind == Kind.PAIR:
+        eos = [] if meta.tokenizer.adds_own_eos or meta.tokenizer.eos_id is None else [meta.tokenizer.eos_id]
+        return [*official.text(member.text, None), *eos][: meta.text_max_len] == ids
+    prefix = meta.passage_prefix if is_passage else meta.prefix
+    return official.text(member.text and prefix + member.text, meta.text_max_len) == ids
 
 
 def _compare_image(image: Image, content: bytes, model: str | None, outcome: Outcome) -> None:

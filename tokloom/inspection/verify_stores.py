@@ -78,7 +78,14 @@ def _check_tokens(dataset: Dataset, shard: int) -> Faults:
     tokens = dataset.stores.tokens
     path, ids = tokens.path(shard, "ids.npy"), tokens.ragged(shard, "ids")
     yield from check_ids(path, ids.values, tokens.meta.tokenizer.vocab_size)
-    yield from check_budget(path, ids.lengths, "tokens", "text_max_len", tokens.meta.text_max_len)
+    lengths = ids.lengths
+    if dataset.stores.has_bundles:
+        sequences = tokens.ragged(shard, "sequences")
+        lengths = sequences.values[:, 0]
+        for column, whole in ((0, ids), (1, tokens.ragged(shard, "slots"))):
+            if not np.array_equal(offsets_of(sequences.values[:, column])[sequences.offsets], whole.offsets):
+                yield f"{tokens.path(shard, 'sequences.npy')}: the sequences do not add up to their records"
+    yield from check_budget(path, lengths, "tokens", "text_max_len", tokens.meta.text_max_len)
     if "slots.npy" in tokens.shards[shard].files:
         slots = tokens.ragged(shard, "slots")
         if ((slots.values < 0) | (slots.values > np.repeat(ids.lengths, slots.lengths))).any():
@@ -150,7 +157,12 @@ def _check_sizes(shared: Shared[Dataset], shards: range) -> str | None:
     records = slice(starts[shards.start], starts[shards.stop])
     offsets = dataset.image_entries.offsets[records.start : records.stop + 1]
     images, usable = slice(offsets[0], offsets[-1]), ~np.isin(np.r_[records], list(sizes.failures))
+    bundled = []
+    if sizes.sequences:
+        first, last = dataset.sequence_sizes.offsets[[records.start, records.stop]]
+        bundled.append(("sequences", slice(first, last), sizes.sequences.values))
     for name, span, wanted in (
+        *bundled,
         ("lengths", records, sizes.lengths),
         ("splits", records, sizes.splits),
         ("usable", records, usable),
@@ -190,6 +202,11 @@ def _check_rows(dataset: Dataset, split: int, rows: Ragged) -> Faults:
     # With all examples end to end, pieces and images are stretches of one line.
     edges = offsets_of(lengths)
     starts, stops = starts + edges[records], stops + edges[records]
+    if dataset.stores.has_bundles:
+        bounds = offsets_of(dataset.sequence_sizes.values[:, 0])
+        following = bounds[bounds.searchsorted(starts, "right")]
+        if (rows.lengths != 1).any() or not np.isin(starts, bounds).all() or (stops != following).any():
+            yield f"{path}: a row is not one whole sequence"
     images = dataset.pack_array("spans") + np.repeat(edges[:-1], dataset.image_entries.lengths)[:, None]
     begun = np.searchsorted(images[:, 0], stops)
     if (begun != np.searchsorted(images[:, 1], stops, side="right")).any():

@@ -92,16 +92,22 @@ def _crowded(owners: Array, max_images: int) -> tuple[Array, Array]:
     return examples[counts > max_images], counts[counts > max_images]
 
 
+def too_large(lengths: Array, owners: Array, max_len: int, max_images: int | None) -> dict[int, str]:
+    """The examples that no row holds whole, and why. `owners` is each image's example."""
+    reasons = {}
+    for example, count in zip(*_crowded(owners, max_images or len(owners)), strict=True):
+        reasons[int(example)] = f"more images than pack.max_images: {plural(count, 'image')}"
+    for example in np.flatnonzero(lengths > max_len):
+        reasons[int(example)] = f"longer than pack.max_len: {lengths[example]} tokens"
+    return reasons
+
+
 def _dropped(
     lengths: Array, images: Array, owners: Array, max_len: int, max_images: int, overflow: Overflow
 ) -> dict[int, str]:
     """Where several reasons hold, the one that `overflow: split` would not fix is given."""
-    sizes, reasons = images[:, 1] - images[:, 0], {}
-    if overflow == "drop":
-        for example, count in zip(*_crowded(owners, max_images), strict=True):
-            reasons[int(example)] = f"more images than pack.max_images: {plural(count, 'image')}"
-        for example in np.flatnonzero(lengths > max_len):
-            reasons[int(example)] = f"longer than pack.max_len: {lengths[example]} tokens"
+    sizes = images[:, 1] - images[:, 0]
+    reasons = too_large(lengths, owners, max_len, max_images) if overflow == "drop" else {}
     for image in np.flatnonzero(sizes > max_len):
         reasons[int(owners[image])] = f"an image longer than pack.max_len: {sizes[image]} tokens"
     return dict(sorted(reasons.items()))

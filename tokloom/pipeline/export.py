@@ -21,10 +21,14 @@ def export(run: Run) -> str:
     settings, dataset = run.settings, Dataset.open(run.out, data=run.data, unpacked=True)
     inputs, formats = {"pack": dataset.pack.digest}, list[str](dict.fromkeys(settings.export.formats))
     with run.writer("export") as top, Workers.open(run.runner, run.out, dataset.all_stores()) as workers:
-        top.meta, job = ExportMeta(settings.save_tensors, formats, inputs), Job.of(dataset, workers, settings)
-        shapes, lines = tensors.describe_tensors(job)
-        lines.append("saved in tensors/" if settings.save_tensors else "not saved (save_tensors: false)")
-        if settings.save_tensors:
+        job, is_dense = Job.of(dataset, workers, settings), not dataset.stores.has_bundles
+        top.meta = ExportMeta(settings.save_tensors and is_dense, formats, inputs)
+        if is_dense:
+            shapes, lines = tensors.describe_tensors(job)
+            lines.append("saved in tensors/" if settings.save_tensors else "not saved (save_tensors: false)")
+        else:
+            lines = ["no dense arrays, which only objective next_token has; tokloom.loader gives its batches"]
+        if settings.save_tensors and is_dense:
             with top.inner("tensors") as writer:
                 writer.meta = tensors.export(job, shapes, writer)
         for name in formats:

@@ -15,12 +15,15 @@ from tokloom.model.packing import settled
 from tokloom.pipeline.run import Run
 from tokloom.runner.workers import Workers
 from tokloom.store.ledger import listing
-from tokloom.store.record import Kind
+from tokloom.store.record import Kind, kind_counts
 
 
 def pack(run: Run) -> str:
     stores = Stores.open(run.out)
-    settings, why_unpacked = settled(run.settings.pack, stores.tokenizer, stores.encoding)
+    given = run.settings.pack
+    if stores.has_bundles and given.strategy == "auto":
+        given = replace(given, strategy="pad")
+    settings, why_unpacked = settled(given, stores.tokenizer, stores.encoding)
     if settings.image_prompt != IMAGE_PROMPT and not _has_jina_rows(stores):
         log.warning(
             "pack.image_prompt has no effect: it is for captions with Qwen's patches, and there are none"
@@ -40,7 +43,7 @@ def pack(run: Run) -> str:
 
 
 def _has_jina_rows(stores: Stores) -> bool:
-    has_captions = any(shard.summary["kinds"][Kind.CAPTION] for shard in stores.records.shards)
+    has_captions = bool(kind_counts(stores.records.shards).keys() & {Kind.CAPTION, Kind.CONTRASTIVE})
     return has_captions and stores.encoding is not None and stores.encoding.layout == "qwen"
 
 

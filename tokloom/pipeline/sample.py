@@ -20,8 +20,8 @@ from tokloom.sources.source import Source, open_source
 from tokloom.store.arrays import Array
 from tokloom.store.kept import column_types
 from tokloom.store.ledger import Ledger, UnusedField, quiet_lines, warning_lines
-from tokloom.store.manifest import MANIFEST
-from tokloom.store.record import SPLITS
+from tokloom.store.manifest import MANIFEST, Shard
+from tokloom.store.record import SPLITS, Kind, kind_counts
 
 AFRESH = "sample.val_share with sample.own_splits: replace would split the source afresh"
 
@@ -58,9 +58,12 @@ def sample(run: Run, *, hold_out: bool = True, warn: bool = True) -> str:
         if not (survey.fates == Fate.KEPT).any():
             raise UserError(f"source: no record can be used; fix them{rejected.listing()}")
 
-        images.join_groups()
+        # Negatives are other records' positives, so they would join all records into one group.
+        if settings.objective != "contrastive":
+            images.join_groups()
         with writer.inner("records") as record_store:
             splits = write_records(survey, images, settings if hold_out else None, record_store)
+        _refuse_mixed(record_store.shards)
         with writer.inner("images") as image_store:
             image_counts = images.write_images(splits, image_store)
         accounts = [_account(source, survey, splits, unused[source.name]) for source in sources]
@@ -76,9 +79,9 @@ def _open_sources(run: Run) -> list[Source]:
     if not run.data.is_dir():
         fix = "give its folder as `data` and its name as `source`" if run.data.exists() else "check the path"
         raise UserError(f"data: {run.settings.data} is not a folder; {fix}")
-    limit = run.settings.runtime.max_memory_gb
+    limit, objective = run.settings.runtime.max_memory_gb, run.settings.objective
     sources = [
-        open_source(settings, str(run.data), max_memory_gb=limit, runner=run.runner)
+        open_source(settings, str(run.data), objective=objective, max_memory_gb=limit, runner=run.runner)
         for settings in run.settings.sources
     ]
     name, count = Counter(source.name for source in sources).most_common(1)[0]
@@ -92,6 +95,13 @@ def _open_sources(run: Run) -> list[Source]:
                     "after a change there, run `dvc repro -f sample`"
                 )
     return sources
+
+
+def _refuse_mixed(shards: list[Shard]) -> None:
+    kinds = kind_counts(shards)
+    if kinds[Kind.PAIR] and kinds[Kind.LABELLED]:
+        both = f"{plural(kinds[Kind.PAIR], 'pair')} and {plural(kinds[Kind.LABELLED], 'labelled answer')}"
+        raise UserError(f"source: {both}, which no trainer takes together; give each kind a run of its own")
 
 
 def _counts(fates: Array, splits: Array) -> tuple[RecordCounts, dict[str, int]]:
@@ -119,7 +129,12 @@ def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
         lines += quiet_lines(source.unused)
     if wanted != "all" and wanted > records.kept:
         lines.append(f"sample_size is {wanted:,} but only {records.kept:,} can be used, so all were taken")
-    if images.in_two_splits:
+    if images.in_two_splits and run.settings.objective == "contrastive":
+        lines.append(
+            f"{plural(images.in_two_splits, 'image')} in two splits, such as "
+            f"{images.in_two_splits_first[0]}; a record's split follows its first image alone"
+        )
+    elif images.in_two_splits:
         lines.append(
             f"the source puts {plural(images.in_two_splits, 'image')} in two splits, such as "
             f"{images.in_two_splits_first[0]}; {AFRESH}"

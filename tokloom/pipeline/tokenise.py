@@ -1,6 +1,7 @@
 """The tokenise stage: each record's text to ids, with a loss mask and a slot for each image."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, nearest
-from tokloom.core.settings import Settings
+from tokloom.core.settings import Settings, TokeniseSettings
 from tokloom.core.terminal import log, plural
 from tokloom.dataset.meta import TokeniseMeta
 from tokloom.model.naming import has_pictured_conversations, named_tokenizer
@@ -18,23 +19,23 @@ from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.memory import LARGE_TEXT, text_memory
 from tokloom.runner.runner import Runner
-from tokloom.runner.tasks import Task
+from tokloom.runner.tasks import Output, Task
 from tokloom.runner.workers import Workers
-from tokloom.store.arrays import Array
 from tokloom.store.ledger import origin_at
 from tokloom.store.manifest import Shard, shard_file
-from tokloom.store.record import Kind
+from tokloom.store.record import Kind, kind_counts
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
 from tokloom.text.document_shard import tokenise_document_shard
 from tokloom.text.engines import Disagreement
-from tokloom.text.findings import Tally, summed
+from tokloom.text.findings import NO_ANSWER, Tally, summed
 from tokloom.text.resolve import template_kwargs
 from tokloom.text.shard import Options, tokenise_shard
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
 
 T = TypeVar("T")
 
+JINA_PREFIXES = ("Query: ", "Passage: ")
 LIBRARIES = ("tokenizers", "fastokens", "jinja2")
 DEFINITION_MEMORY = 60  # bytes for each of a tokenizer's definition, once both engines have loaded it
 CONVERSATION_MEMORY = 250  # and for each of one conversation, which the reference tokenises whole
@@ -44,9 +45,13 @@ def tokenise(run: Run, *, warn: bool = True) -> str:
     """Without `warn`, the caller tells the user what the chat template dropped, which is in the manifest."""
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
     records = Store(run.out / "sample/records")
-    kinds = np.sum([shard.summary["kinds"] for shard in records.shards], axis=0)
-    loadable = checked_tokenizer(run.settings, conversations=bool(kinds[Kind.CONVERSATION]))
+    kinds = kind_counts(records.shards)
+    objective = max(kinds).objective
+    loadable = checked_tokenizer(run.settings, conversations=bool(_conversations(kinds)))
     _warn_of_unused(run.settings, kinds)
+    prefix, passage_prefix = settings.prefix, ""
+    if objective == "contrastive":
+        prefix, passage_prefix = _prefixes(settings, loadable.tokenizer)
     if has_pictured_conversations(records):
         loadable = _for_images(run.settings, loadable)
     shared = within_reach(run.runner, loadable)
@@ -55,7 +60,7 @@ def tokenise(run: Run, *, warn: bool = True) -> str:
     inputs = {"sample/records": records.digest}
 
     def build(folder: str, fast: bool) -> None:
-        options = Options(max_len, settings.prefix, settings.train_on, fast)
+        options = Options(max_len, prefix, settings.train_on, fast, passage_prefix)
         tasks = (
             Task(
                 [shard.summary["text"], loadable.tokenizer, options],
@@ -67,18 +72,19 @@ def tokenise(run: Run, *, warn: bool = True) -> str:
         with run.writer("tokenise") as writer:
             for name, content in saved_files(loadable).items():
                 writer.write_file(f"tokenizer/{name}", content)
-            function = tokenise_shard if kinds[Kind.CONVERSATION] else tokenise_document_shard
-            for result in run.runner.map(function, tasks, libraries=LIBRARIES):
+            for result in run.runner.map(_shard_function(max(kinds)), tasks, libraries=LIBRARIES):
                 writer.copy_shard(result.shard, result.folder)
             writer.meta = TokeniseMeta(
                 loadable.tokenizer,
                 run.settings.model or settings.tokenizer,
                 max_len,
-                settings.prefix,
+                prefix,
                 settings.train_on,
                 versions,
                 inputs,
                 _findings(writer.shards, records),
+                objective,
+                passage_prefix,
             )
 
     with Workers.open(run.runner, run.out, [records]) as workers:
@@ -88,6 +94,26 @@ def tokenise(run: Run, *, warn: bool = True) -> str:
         if warn and tally.supervised:
             log.warning(tally.line)
     return _summary(run, store)
+
+
+def _shard_function(kind: Kind) -> Callable[..., Output]:
+    """For records up to this kind."""
+    if kind > Kind.CONVERSATION:
+        from tokloom.text.bundle_shard import tokenise_bundle_shard  # only these pay for importing Jinja
+
+        return tokenise_bundle_shard
+    return tokenise_shard if kind == Kind.CONVERSATION else tokenise_document_shard
+
+
+def _conversations(kinds: Counter[Kind]) -> int:
+    """How many records go through the chat template."""
+    return sum(count for kind, count in kinds.items() if Kind.CONVERSATION <= kind < Kind.CONTRASTIVE)
+
+
+def _prefixes(settings: TokeniseSettings, tokenizer: Tokenizer) -> tuple[str, str]:
+    """What stands before an anchor's text, and before a positive's or a negative's."""
+    query, passage = JINA_PREFIXES if tokenizer.is_jina else ("", "")
+    return settings.prefix or query, passage if settings.passage_prefix is None else settings.passage_prefix
 
 
 def _for_images(settings: Settings, loadable: Loadable) -> Loadable:
@@ -113,12 +139,12 @@ def _findings(shards: list[Shard], records: Store[Any]) -> list[Tally]:
 
 def _needs(records: Store[Any], shard: int) -> tuple[int, str]:
     """A shard's memory and, if it holds a very long record, where that is."""
-    size, kinds = records.shards[shard].files["records.arrow"].size, records.shards[shard].summary["kinds"]
-    if size <= (LARGE_TEXT // 4 if kinds[Kind.CONVERSATION] else LARGE_TEXT):
+    size, kinds = records.shards[shard].files["records.arrow"].size, kind_counts([records.shards[shard]])
+    if size <= (LARGE_TEXT // 4 if _conversations(kinds) else LARGE_TEXT):
         return text_memory(size), ""
     table = read_file(records.path(shard, "records.arrow"))
     lengths = np.array(list(map(len, utf8(table["text"]))))
-    whole = np.where(numbers(table["kind"]) == Kind.CONVERSATION, CONVERSATION_MEMORY * lengths, 0)
+    whole = np.where(numbers(table["kind"]) >= Kind.CONVERSATION, CONVERSATION_MEMORY * lengths, 0)
     memory, longest = (
         max(text_memory(size), int(whole.max())),
         int((whole if whole.any() else lengths).argmax()),
@@ -149,10 +175,9 @@ def _check_templates(tokenizer: Tokenizer, given: Iterable[str]) -> None:
             raise UserError(f"tokenise.template_kwargs: the chat template does not read {name}; {fix}")
 
 
-def _warn_of_unused(settings: Settings, kinds: Array) -> None:
-    """`kinds` counts the records of each Kind."""
-    tokenise, conversations = settings.tokenise, kinds[Kind.CONVERSATION]
-    if tokenise.prefix and conversations == kinds.sum():
+def _warn_of_unused(settings: Settings, kinds: Counter[Kind]) -> None:
+    tokenise, conversations = settings.tokenise, _conversations(kinds)
+    if tokenise.prefix and conversations == kinds.total():
         log.warning("tokenise.prefix has no effect: it is for documents and captions, and there are none")
     predicts_codes = tokenise.train_on == "all" and settings.encode.encoder == "codes"
     given = {"chat_template": tokenise.chat_template, "train_on": tokenise.train_on != "assistant"}
@@ -184,6 +209,13 @@ def within_reach(runner: Runner, loadable: Loadable) -> Loadable:
     return loadable._replace(place=runner.cache.path(key))
 
 
+def objective_hints(failures: dict[int, str], records: int) -> list[str]:
+    """What the reasons of the records that could not be tokenised say about `objective`."""
+    if 2 * list(failures.values()).count(NO_ANSWER) <= records:
+        return []
+    return ["most conversations have no answer; for prompts alone, set `objective: prompt`"]
+
+
 def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     tokens, shortest, longest, truncated = 0, sys.maxsize, 0, 0
     for shard in range(len(store.shards)):
@@ -200,10 +232,13 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     ]
     if truncated:
         lines.append(f"  cut {plural(truncated, 'record')} at text_max_len {store.meta.text_max_len}")
-    tokenizer = store.meta.tokenizer
+    tokenizer, prefixes = store.meta.tokenizer, (store.meta.prefix, store.meta.passage_prefix)
+    if store.meta.objective == "contrastive" and any(prefixes):
+        lines.append('  anchors start with "{}", and positives and negatives with "{}"'.format(*prefixes))
     if tokenizer.matched_tokens:
         lines.append(f"  with tokenise.special_tokens the vocabulary has {tokenizer.vocab_size:,} ids")
     lines += [f"  {tally.line}" for tally in store.meta.findings if not tally.supervised]
     if failed := store.failures():
         lines.append(f"  could not use {len(failed):,}, which pack lists as dropped")
+        lines += [f"  {hint}" for hint in objective_hints(failed, len(store))]
     return "\n".join(lines)

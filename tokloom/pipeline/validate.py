@@ -61,6 +61,8 @@ def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
         names = {key: attrgetter(key)(settings) for key in keys if key not in overruled}
         paths = {key: _local(key, name) for key, name in names.items() if name}
         stamps[stage] = {key: storage.tree_digest(path) for key, path in paths.items() if path}
+    if settings.objective != "next_token":  # which a project that was not upgraded does not list
+        stamps["sample"]["objective"] = settings.objective
     # Both stages read these, and a project that was not upgraded does not list `model` for them.
     shared: dict[str, object] = {"own_images": True} if has_own_images(settings) else {}
     if settings.model:

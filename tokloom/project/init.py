@@ -64,7 +64,7 @@ def _with_data(given: Path, folder: Path, preset: str, layers: list[dict[str, An
     name = str(data.relative_to(folder) if data.is_relative_to(folder) else data)
     settings = build_settings(preset, [*layers, {"data": name}])
     sources = [replace(source, path=path) if source.path == "auto" else source for source in settings.sources]
-    opened = [open_source(source, str(data)) for source in sources]
+    opened = [open_source(source, str(data), objective=settings.objective) for source in sources]
     return replace(settings, source=opened[0].name if isinstance(settings.source, str) else tuple(sources))
 
 

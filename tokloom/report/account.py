@@ -41,9 +41,27 @@ def metrics(dataset: Dataset, counted: Statistics) -> dict[str, Any]:
             "dropped": sum(reason.count for reason in packed.dropped),
             "padding": packed.padding,
         },
+        **({dataset.stores.tokens.meta.objective: dict(counted.bundles)} if counted.bundles else {}),
         **({"unused_fields": unused} if unused else {}),
         **{name: kinds for name, kinds in _findings(dataset).items() if kinds},
     }
+
+
+def objective_line(counted: Statistics) -> str:
+    """What the records of an objective other than the next token hold."""
+    figures = counted.bundles
+    if "pairs" in figures:
+        chosen, rejected = (
+            figures[name] / max(figures["pairs"], 1) for name in ("chosen_longer", "rejected_longer")
+        )
+        pairs = plural(figures["pairs"], "pair")
+        return f"of {pairs}, chosen is the longer in {chosen:.0%} and rejected in {rejected:.0%}"
+    if "desirable" in figures:
+        return f"{figures['desirable']:,} desirable and {figures['undesirable']:,} undesirable answers"
+    if "anchors" in figures:
+        negatives = plural(figures["negatives"], "negative")
+        return f"{plural(figures['anchors'], 'anchor')} with a positive, and {negatives}"
+    return plural(figures["prompts"], "prompt")
 
 
 def _findings(dataset: Dataset) -> dict[str, dict[str, Any]]:
@@ -90,14 +108,16 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
     warn(totals["unsupervised"], counted.placed.total(), UNSUPERVISED, what, "pack.append_eos", fix)
     for dropped in packed.dropped[:5]:
         what = f"records were dropped: {dropped.reason}"
-        warn(dropped.count, records.kept, LOST, what, *_drop_fix(dropped))
+        warn(dropped.count, records.kept, LOST, what, *_drop_fix(dropped, dataset.stores.has_bundles))
     what, fix = "records were rejected", "check its format and fields against sample/rejected.jsonl"
     warn(records.rejected, records.read, LOST, what, "source", fix)
     fix = "set it, with sample.own_splits: replace, to split afresh by image"
     warn(images.in_two_splits, images.distinct, 0, "images lie in two splits", "sample.val_share", fix)
 
     # With a few rows the last one's padding dominates, and no parameter would help.
-    may_pack = not (dataset.stores.tokenizer.leaks_through or dataset.layout.processed)
+    may_pack = not (
+        dataset.stores.tokenizer.leaks_through or dataset.layout.processed or dataset.stores.has_bundles
+    )
     if packed.padding >= PADDING and packed.rows >= 10 and may_pack:
         key, fix = "pack.strategy", "try best"
         if dataset.settings.strategy in ("best", "concat"):
@@ -106,17 +126,22 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
     return advice
 
 
-def _drop_fix(dropped: Reason) -> tuple[str, str]:
+def _drop_fix(dropped: Reason, has_bundles: bool) -> tuple[str, str]:
     reason = dropped.reason
     if reason.startswith("an image longer"):
         return "image_max_len", "lower it, or raise pack.max_len"
     for key in ("pack.max_len", "pack.max_images"):
         if key in reason:
-            return key, "raise it, or set pack.overflow: split"
+            return key, "raise it" if has_bundles else "raise it, or set pack.overflow: split"
+    if reason.startswith("prompt longer"):
+        return "text_max_len", "raise it, or set null, since a prompt is never cut"
     if "text_max_len" in dropped.first:
         return "text_max_len", "raise it, so that an answer is left to supervise"
-    if reason == "nothing to learn":
-        return "tokenise.train_on", "set all, to supervise conversations that have no answer"
+    if reason == "nothing to learn" and not has_bundles:
+        return (
+            "tokenise.train_on",
+            "set all, to supervise conversations that have no answer; or set objective: prompt",
+        )
     if "template" in reason:
         return "tokenise.chat_template", "name one that takes these conversations"
     return "source", "fix the records in pack/dropped.jsonl"

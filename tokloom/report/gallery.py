@@ -8,15 +8,15 @@ import numpy as np
 from PIL.Image import Resampling, fromarray
 
 from tokloom.core.terminal import plural
-from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.report.statistics import Statistics, draw
 from tokloom.report.tokens import Word, gap, image_tokens, words
 from tokloom.store.arrays import Array
-from tokloom.store.record import SPLITS, Origin
+from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.vbpe.model import VisualBPE
 from tokloom.vision.encoding import Tiles
 
-EXAMPLES, PICTURES, WORDS = 5, 2, 320
+EXAMPLES, PICTURES, WORDS, SIDES = 5, 2, 320, 4
 SIDE, SHOWN_SIDE = 480, 280  # a picture's longer side in the file, at most, and on the page
 GRID_CELLS = 80 * 80  # finer lines would only hide the picture
 END_TOKENS = 2**16  # of a long text, only so many are read at each end
@@ -33,17 +33,25 @@ class Picture(NamedTuple):
     lines: str = ""  # an SVG path, in cells
 
 
-class Exhibit(NamedTuple):
-    number: int  # for `tokloom show --example`
-    why: str
-    origin: Origin
-    split: str
+class Shown(NamedTuple):
+    """A whole example, one of its sequences, or the prompt or an answer of a pair."""
+
+    role: str
     length: int
     supervised: int
     cut: int
     images: int
     words: list[tuple[Word, list[int]]]  # each with its ids
     pictures: list[Picture]
+
+
+class Exhibit(NamedTuple):
+    number: int  # for `tokloom show --example`
+    why: str
+    origin: Origin
+    split: str
+    whole: Shown | None
+    sides: list[Shown]  # these stand beside each other
 
 
 def exhibits(dataset: Dataset, counted: Statistics) -> list[Exhibit]:
@@ -62,6 +70,9 @@ def exhibits(dataset: Dataset, counted: Statistics) -> list[Exhibit]:
 
 def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) -> Exhibit:
     number, stores = int(np.count_nonzero(dataset.pack_array("fits")[:record])), dataset.stores
+    heading = number, why, stores.origin(record), SPLITS[dataset.splits[record]]
+    if stores.has_bundles:
+        return Exhibit(*heading, *_of_bundle(dataset, dataset.example(record), merges))
     length, (shard, at) = int(dataset.pack_array("lengths")[record]), stores.tokens.locate(record)
     if length > 2 * END_TOKENS and not len(dataset.image_entries.entry(record)):
         ids, labels, supervised = _ends(dataset, record, length)
@@ -70,18 +81,51 @@ def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) 
         example = dataset.example(record)
         ids, labels, images = example.input_ids, example.labels, example.images
         supervised = int(np.count_nonzero(labels != IGNORE))
+    shown = _shown(dataset, ids, labels, images, merges, left_out=length - len(ids))
+    cut = int(stores.tokens.read(shard, "cut.npy")[at])
+    return Exhibit(*heading, shown._replace(supervised=supervised, cut=cut), [])
+
+
+def _of_bundle(
+    dataset: Dataset, example: Example, merges: VisualBPE | None
+) -> tuple[Shown | None, list[Shown]]:
+    """The prompt that answers share, and the first few roles without it."""
+    sequences, prompt, start = list(example.sequences.items())[:SIDES], None, 0
+    if example.kind.objective == "preference":
+        start = min(int((one.labels != IGNORE).argmax()) for _, one in sequences)
+        ids, labels = example.input_ids[:start], example.labels[:start]
+        prompt = _shown(dataset, ids, labels, example.images, merges)._replace(role="prompt")
+    sides = []
+    for role, one in sequences:
+        if example.kind == Kind.LABELLED:
+            role = "desirable answer" if example.fields["label"] else "undesirable answer"
+        shown = _shown(dataset, one.input_ids, one.labels, [] if prompt else one.images, merges, start=start)
+        sides.append(shown._replace(role=role, cut=one.cut))
+    return prompt, sides
+
+
+def _shown(
+    dataset: Dataset,
+    ids: Array,
+    labels: Array,
+    images: list[Image],
+    merges: VisualBPE | None,
+    *,
+    start: int = 0,
+    left_out: int = 0,
+) -> Shown:
+    """Of `ids[start:]`, from whose middle `left_out` tokens are missing."""
     shown, shift = [], 0
-    for word in words(dataset, ids, labels, images, WORDS):
+    for word in words(dataset, ids, labels, images, WORDS, start):
         own = ids[word.start : word.stop].tolist() if word.role in ("supervised", "context") else []
         if word.role == "gap":
-            shift = length - len(ids)
+            shift = left_out
             shown.append((gap(word.start, word.stop + shift), own))
         else:
             shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), own))
     pictures = [_picture(image, image_tokens(dataset, ids, image), merges) for image in images[:PICTURES]]
-    origin, split = stores.origin(record), SPLITS[dataset.splits[record]]
-    cut = int(stores.tokens.read(shard, "cut.npy")[at])
-    return Exhibit(number, why, origin, split, length, supervised, cut, len(images), shown, pictures)
+    supervised = int(np.count_nonzero(labels != IGNORE))
+    return Shown("", len(ids) - start + left_out, supervised, 0, len(images), shown, pictures)
 
 
 def _ends(dataset: Dataset, record: int, length: int) -> tuple[Array, Array, int]:

@@ -16,7 +16,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.packing.plan import widths
 from tokloom.report.statistics import Statistics
-from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.record import SPLITS
 
 # The comparison plans seven times, so it stops at this many rows' worth of tokens.
@@ -71,8 +71,21 @@ def compare(dataset: Dataset, counted: Statistics) -> Comparison:
     budget = SAMPLE_ROWS * dataset.settings.max_len
     drawn = np.sort(drawn[offsets_of(np.minimum(lengths[drawn], budget // 10))[:-1] < budget])
     spans = Ragged(dataset.pack_array("spans"), dataset.image_entries.offsets).take(drawn)
-    packings = [_packing(dataset, strategy, lengths[drawn], spans) for strategy in MEANINGS]
+    lengths, strategies = lengths[drawn], list(MEANINGS)
+    if dataset.stores.has_bundles:
+        (lengths, spans), strategies = _by_role(dataset.sequence_sizes.take(drawn), spans), ["pad", "fixed"]
+    packings = [_packing(dataset, strategy, lengths, spans) for strategy in strategies]
     return Comparison(SPLITS[split], len(drawn), members, packings)
+
+
+def _by_role(sequences: Ragged, spans: Ragged) -> tuple[Array, Ragged]:
+    """The lengths and the images' spans of some bundles' sequences, with those of one role together."""
+    lengths, images, _ = sequences.values.T
+    edges = offsets_of(lengths)
+    starts = edges[:-1] - np.repeat(edges[sequences.offsets[:-1]], sequences.lengths)
+    own = Ragged(spans.values - np.repeat(starts, images)[:, None], offsets_of(images))
+    order = np.argsort(ranges(0 * sequences.lengths, sequences.lengths), kind="stable")
+    return lengths[order], own.take(order)
 
 
 def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:

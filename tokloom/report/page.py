@@ -14,7 +14,7 @@ from tokloom.core.settings import Settings
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
-from tokloom.report.account import LOSSES, fates, metrics, warnings
+from tokloom.report.account import LOSSES, fates, metrics, objective_line, warnings
 from tokloom.report.gallery import exhibits
 from tokloom.report.padding import COLUMNS, MEANINGS, Comparison, compare, pictures
 from tokloom.report.plots import Plot, plots
@@ -50,6 +50,8 @@ def _page(
         "figures": metrics(dataset, counted),
         "packed": dataset.pack.meta,
         "warnings": warnings(dataset, counted),
+        "objective": objective_line(counted) if stores.has_bundles else "",
+        "unit": "sequence" if stores.has_bundles else "",
         "names": [source["source"] for source in sources],
         "sources": _folded(sources),
         "total": _summed(sources, "all sources"),

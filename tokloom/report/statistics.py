@@ -20,6 +20,7 @@ FILL_STEP = 5  # per cent
 @dataclass
 class Statistics:
     totals: Counter[str] = field(default_factory=Counter)  # tokens, truncated, cut and unsupervised
+    bundles: Counter[str] = field(default_factory=Counter)  # of those that have rows; see `_of_bundles`
     text_lengths: Counter[int] = field(default_factory=Counter)  # before any cut: records by length
     lengths: Counter[int] = field(default_factory=Counter)  # with images and markers
     fills: Counter[int] = field(default_factory=Counter)  # rows by how full they are, in steps
@@ -29,7 +30,7 @@ class Statistics:
     most_cut: tuple[int, int] = (0, 0)
 
     def add(self, other: "Statistics", seed: int) -> None:
-        for name in ("totals", "text_lengths", "lengths", "fills", "placed"):
+        for name in ("totals", "bundles", "text_lengths", "lengths", "fills", "placed"):
             getattr(self, name).update(getattr(other, name))
         for split, records in other.drawn.items():
             earlier = self.drawn.get(split, records[:0])
@@ -68,10 +69,12 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
     # A caption with no text and no EOS, or a text of one token. A conversation without a label is dropped.
     no_images = np.diff(dataset.image_entries.offsets[span.start : span.stop + 1]) == 0
     first_label = np.maximum(len(stores.tokenizer.head), no_images)
-    bare = (kinds != Kind.CONVERSATION) & (text + dataset.layout.ends_with_eos(kinds, cut) <= first_label)
+    bare = (kinds < Kind.CONVERSATION) & (text + dataset.layout.ends_with_eos(kinds, cut) <= first_label)
     totals = {"tokens": text, "truncated": cut > 0, "cut": cut, "unsupervised": bare & fits}
     result.totals.update({name: int(values.sum()) for name, values in totals.items()})
     result.text_lengths, result.lengths = _counted((text + cut)[usable]), _counted(lengths[usable])
+    if stores.has_bundles:
+        _of_bundles(dataset, shards, result)
     if len(rows := np.flatnonzero(fits)):
         records = span.start + rows
         pairs = _counted(stores.source_numbers(records) * len(SPLITS) + splits[rows])
@@ -81,6 +84,32 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
         result.longest = int(lengths[rows].max()), -int(records[lengths[rows].argmax()])
         result.most_cut = int(cut[rows].max()), -int(records[cut[rows].argmax()])
     return result
+
+
+def _of_bundles(dataset: Dataset, shards: range, result: Statistics) -> None:
+    """Lengths are those of sequences, since the limits apply to each."""
+    tokens, kind = dataset.stores.tokens, Kind(dataset.stores.kinds(shards.start)[0])
+    first, stop = tokens.starts[shards.start], tokens.starts[shards.stop]
+    offsets = dataset.sequence_sizes.offsets[first : stop + 1]
+    described = np.concatenate([tokens.read(shard, "sequences.npy") for shard in shards])
+    texts, counts = described[:, 0] + described[:, 3], np.diff(offsets)
+    usable, fits = (dataset.pack_array(name)[first:stop] for name in ("usable", "fits"))
+    result.text_lengths = _counted(texts[np.repeat(usable, counts)])
+    result.lengths = _counted(
+        dataset.sequence_sizes.values[offsets[0] : offsets[-1], 0][np.repeat(usable, counts)]
+    )
+    if kind == Kind.PAIR:
+        chosen, rejected = texts.reshape(-1, 2)[fits].T
+        figures = {"pairs": len(chosen), "chosen_longer": (chosen > rejected).sum()}
+        figures["rejected_longer"] = (chosen < rejected).sum()
+    elif kind == Kind.LABELLED:
+        good = sum(dataset.stores.kept(record)["label"] for record in (first + np.flatnonzero(fits)).tolist())
+        figures = {"desirable": good, "undesirable": fits.sum() - good}
+    elif kind == Kind.CONTRASTIVE:
+        figures = {"anchors": fits.sum(), "negatives": (counts[fits] - 2).sum()}
+    else:
+        figures = {"prompts": fits.sum()}
+    result.bundles.update({name: int(figure) for name, figure in figures.items()})
 
 
 def _fills(shared: Shared[Dataset]) -> Counter[int]:

@@ -15,7 +15,7 @@ from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import tokenise
 from tokloom.pipeline.vbpe import vbpe
 from tokloom.store.manifest import MANIFEST, Manifest, seal, to_json
-from tokloom.store.publish import INNER_STORES, publish, refuse_foreign, staging, written_files
+from tokloom.store.publish import INNER_STORES, ExportMeta, publish, refuse_foreign, staging, written_files
 from tokloom.store.store import Store, file_entry
 
 STAGES: tuple[Callable[[Run], str], ...] = (sample, tokenise, encode, vbpe, pack, export, report)
@@ -46,7 +46,8 @@ def _write_top(run: Run) -> None:
     settings = msgspec.to_builtins(run.settings)
     del settings["runtime"]  # which must not change a byte
     (run.out / "config.json").write_bytes(to_json(settings))
-    source = Store(run.out / ("export/tensors" if run.settings.save_tensors else "export")).manifest
+    has_tensors = Store(run.out / "export", ExportMeta).meta.tensors
+    source = Store(run.out / ("export/tensors" if has_tensors else "export")).manifest
     arrays = {name: file for name, file in source.files.items() if name.endswith(".npy")}
     for name in arrays:
         storage.copy(run.out / source.kind / name, run.out / name)

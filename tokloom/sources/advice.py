@@ -68,6 +68,14 @@ class Adviser(NamedTuple):
             return f"set {self.layout.option('fields.text')} to the text's field"
         return f"if {texts[0]} is the text, {self.layout.advise('fields.text', self.path_to_all(texts[0]))}"
 
+    def other_objective(self) -> str:
+        """For rows that gave no record, what may be meant by a prompt without an answer."""
+        if self.layout.text_only or not (asked := PROMPTS & set(map(plain_name, self.seen))):
+            return ""
+        has_images = any("image" in seen.used for seen in self.seen.values())
+        retrieval = "; for queries and their images, set `objective: contrastive`" * ("query" in asked)
+        return f"; for prompts without answers, set `objective: prompt`{retrieval if has_images else ''}"
+
     def path_to_all(self, name: str) -> str:
         return without_indices(name, self.seen[name].path)
 
@@ -83,8 +91,13 @@ class Adviser(NamedTuple):
 
         if seen.traits & INSIDE:
             return None
+        if layout.objective == "contrastive":
+            return None
         if "image" in seen.traits:
             return None if layout.text_only else joined("image")
+        if layout.has_bundles:
+            is_context = "prompt" in used and not (words & ANSWERS or seen.traits & {"dialogue", "reply"})
+            return joined("prompt") if is_context else None
         if not seen.traits & TALKS:
             may_ask = "text" in used and not (layout.text_only or layout.fields.text)
             return self.answering(name) if may_ask and words & ANSWERS else joined("text")

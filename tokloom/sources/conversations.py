@@ -59,14 +59,18 @@ def _spoken(
     else:
         history = take(row, used.history, "history", layout)
         turns = reader.read(history, used.history[0]) if history else []
-        turns += (prompt := _side(row, used, "prompt", layout, reader))
-    answer = _side(row, used, "answer", layout, reader)
+        turns += (prompt := side_turns(row, used, "prompt", layout, reader))
+        if not used.answer:
+            return turns, 0
+    answer = side_turns(row, used, "answer", layout, reader)
     if answer[: len(turns)] == turns:  # as where `chosen` is the whole conversation
         answer = answer[len(turns) :]
     return turns + answer, len(turns) if any(turn.role == "assistant" for turn in prompt) else 0
 
 
-def _side(row: dict[str, Any], used: Roles, role: str, layout: FileLayout, reader: TurnReader) -> list[Turn]:
+def side_turns(
+    row: dict[str, Any], used: Roles, role: str, layout: FileLayout, reader: TurnReader
+) -> list[Turn]:
     """The turns of the prompt or of the answer, which is a text, a message or a list of messages."""
     keys: tuple[str, ...] = getattr(used, role)
     value = take(row, keys, role, layout)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from tokloom.core.errors import RecordError
 from tokloom.core.terminal import plural
 from tokloom.sources import plain
-from tokloom.sources.fields import USUAL, given_names, plain_name, roles
+from tokloom.sources.fields import USUAL, USUAL_IN_BUNDLES, given_names, plain_name, roles
 from tokloom.sources.jsons import parsed
 from tokloom.sources.layout import IMAGE_SUFFIXES, MAX_RECORD, End, FileLayout, LineRows, is_image
 
@@ -187,7 +187,7 @@ def _header(
 ) -> tuple[int | None, int]:
     """Which of the first rows is the header, the others being titles, and how many known names it has."""
     given = [name for names in given_names(layout.fields).values() for name in names]
-    known = USUAL | {
+    known = (USUAL_IN_BUNDLES if layout.has_bundles else USUAL) | {
         plain_name(part) for name in given for part in (name, name.partition(".")[0]) if not part.isdigit()
     }
     counts = [sum(plain_name(cell) in known for cell in cells if len(cell) < 100) for cells in above]

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tokloom.core.errors import RecordError
-from tokloom.core.settings import Fields
+from tokloom.core.settings import Fields, Objective
 from tokloom.sources.layout import ERROR, OUTSIDE, FileLayout
 
 # The usual names of each role, as `plain_name` gives them. An earlier group wins over a later one.
@@ -31,6 +31,25 @@ NAMES = {
     "folder": ("filepath",),
     "media": ("video videos audio audios",),
 }
+# Those of the roles that only the other objectives have.
+BUNDLE_NAMES = {
+    "chosen": (
+        "chosen chosenresponse responsechosen chosenanswer answerchosen chosenmessages",
+        "preferred preferredoutput preferredresponse accepted",
+    ),
+    "rejected": (
+        "rejected rejectedresponse responserejected rejectedanswer answerrejected rejectedmessages",
+        "nonpreferredoutput dispreferred dispreferredresponse",
+    ),
+    "label": ("label ktotag ktolabel desirable",),
+    "anchor": ("anchor query", "question queries"),
+    "positive": ("positive positives pos positivepassages positivectxs positivedocument positiveimage",),
+    "negative": (
+        "negative negatives neg negs negativepassages negativectxs negativedocument negativeimage "
+        "hardnegative hardnegatives hardnegativectxs",
+    ),
+    "passage": ("document passage context", "answer text"),  # a positive, where nothing likelier is there
+}
 # Names that also occur beside plain documents, so that the values decide whether they name images.
 MAYBE_IMAGE = (
     "filename",
@@ -45,8 +64,9 @@ MAYBE_IMAGE = (
     "url",
 )
 EMPTY: tuple[Any, ...] = (None, "", [], {})
-_GROUPS = {role: [frozenset(group.split()) for group in groups] for role, groups in NAMES.items()}
-USUAL = frozenset(MAYBE_IMAGE).union(*(group for groups in _GROUPS.values() for group in groups))
+_GROUPS = {role: [frozenset(one.split()) for one in names] for role, names in (NAMES | BUNDLE_NAMES).items()}
+USUAL = frozenset(MAYBE_IMAGE).union(*(group for role in NAMES for group in _GROUPS[role]))
+USUAL_IN_BUNDLES = USUAL.union(*(group for role in BUNDLE_NAMES for group in _GROUPS[role]))
 
 
 class Roles(NamedTuple):
@@ -67,6 +87,12 @@ class Roles(NamedTuple):
     media: tuple[str, ...]
     document: str | None  # the text's key, where no other role is played
     numbered: bool  # `text` is caption_1, caption_2 and so on, each a record
+    chosen: tuple[str, ...] = ()
+    rejected: tuple[str, ...] = ()
+    label: tuple[str, ...] = ()
+    anchor: tuple[str, ...] = ()
+    positive: tuple[str, ...] = ()
+    negative: tuple[str, ...] = ()  # all of them, not readings of one
 
     def played(self) -> dict[str, tuple[str, ...]]:
         """The keys of the roles that `fields` can name, where a row has them."""
@@ -98,20 +124,23 @@ def joined_key(names: tuple[str, ...]) -> str:
     return " + ".join(names)
 
 
+def _named(keys: tuple[str, ...], wanted: Iterable[str]) -> tuple[str, ...]:
+    return tuple(key for key in keys if plain_name(key) in wanted)
+
+
+def _find(keys: tuple[str, ...], fields: Fields, role: str) -> tuple[str, ...]:
+    """The key that the user gave a role, or else those with a usual name that no given role has."""
+    given = {role: joined_key(listed) for role, listed in given_names(fields).items()}
+    if role in given:
+        return (given[role],) if given[role] in keys else _named(keys, {plain_name(given[role])})
+    taken = set(map(plain_name, given.values()))
+    return next(filter(None, (_named(keys, group - taken) for group in _GROUPS[role])), ())
+
+
 @lru_cache(maxsize=256)
 def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
-    names = {key: plain_name(key) for key in keys}
-    given = {role: joined_key(listed) for role, listed in given_names(fields).items()}
-    taken = set(map(plain_name, given.values()))
-
-    def named(wanted: Iterable[str]) -> tuple[str, ...]:
-        return tuple(key for key, name in names.items() if name in wanted)
-
-    def find(role: str) -> tuple[str, ...]:
-        if role in given:
-            return (given[role],) if given[role] in names else named({plain_name(given[role])})
-        return next(filter(None, (named(group - taken) for group in _GROUPS[role])), ())
-
+    names, given = {key: plain_name(key) for key in keys}, given_names(fields)
+    named, find = partial(_named, keys), partial(_find, keys, fields)
     keys_of = {role: find(role) if role == "text" or not text_only else () for role in NAMES}
     if text_only and "text" not in given:
         keys_of["text"] = named({"text"}) or keys_of["text"]
@@ -142,10 +171,55 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
 
 
 @lru_cache(maxsize=256)
+def bundle_roles(keys: tuple[str, ...], fields: Fields, objective: Objective) -> Roles:
+    """As `roles`, for an objective other than the next token. Here a prompt needs no answer."""
+    find, usual = partial(_find, keys, fields), roles(keys, fields, False)
+    if objective == "contrastive":
+        return _contrastive_roles(keys, fields, usual)
+    prompt = () if fields.conversation else find("prompt")
+    used = usual._replace(text=(), numbered=False, prompt=prompt, answer=())
+    used = used._replace(context=tuple(key for key in find("context") if key not in prompt))
+    used = used._replace(
+        conversation=() if fields.prompt and not fields.conversation else find("conversation")
+    )
+    if objective == "prompt":
+        return used._replace(reasoning=())
+    chosen, rejected = find("chosen"), find("rejected")
+    if rejected and not fields.label:
+        return used._replace(chosen=chosen or find("answer"), rejected=rejected, reasoning=())
+    return used._replace(answer=find("answer"), label=find("label"))
+
+
+def _contrastive_roles(keys: tuple[str, ...], fields: Fields, usual: Roles) -> Roles:
+    """The image field is the anchor or the positive, whichever has no field of its own."""
+    find = partial(_find, keys, fields)
+    anchor, positive = find("anchor"), find("positive")
+    if not fields.anchor and (fields.prompt or fields.text):
+        anchor = find("prompt" if fields.prompt else "text")
+    anchor = anchor or usual.text or find("prompt")
+    if not (positive or usual.image):
+        positive = tuple(key for key in find("passage") if key not in anchor)
+    negative = find("negative")
+    if not fields.negative:
+        negative += tuple(key for key in keys if re.fullmatch(r"(hard)?neg(ative)?\d+", plain_name(key)))
+    unused = dict.fromkeys(NAMES.keys() - {"image", "split", "folder", "media"}, ())
+    return usual._replace(
+        **unused,  # type: ignore[arg-type]
+        image=() if anchor and positive else usual.image,
+        numbered=usual.numbered and anchor == usual.text,
+        anchor=anchor,
+        positive=positive,
+        negative=negative,
+    )
+
+
+@lru_cache(maxsize=256)
 def document_key(keys: tuple[str, ...], layout: FileLayout) -> str | None:
     """The text's key, if a row with these keys is a plain document that needs no more thought."""
     names = (*layout.ignore, *(name for listed in given_names(layout.fields).values() for name in listed))
-    if layout.expects or layout.keep or ERROR in keys or OUTSIDE in keys or "." in "".join(names):
+    if layout.expects or layout.keep or layout.has_bundles:
+        return None
+    if ERROR in keys or OUTSIDE in keys or "." in "".join(names):
         return None
     ignored = set(map(plain_name, layout.ignore))
     keys = tuple(key for key in keys if plain_name(key) not in ignored)

@@ -27,7 +27,12 @@ Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # `map`
 
 _PROSE = (".md", ".rst", ".text", ".raw", ".tokens", "")
 _ONLY_DATA = (".jsonl", ".ndjson", ".parquet", ".arrow", ".tar")  # unlike .json or .csv, never notes
-_KINDS = {Kind.DOCUMENT: "documents", Kind.CAPTION: "images and captions", Kind.CONVERSATION: "conversations"}
+_KINDS = {
+    Kind.DOCUMENT: "documents",
+    Kind.CAPTION: "images and captions",
+    Kind.CONVERSATION: "conversations",
+    Kind.CONTRASTIVE: "anchors and positives",
+}
 FIGURES = 20  # fewer images than this beside other data are taken for its illustrations
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from tokloom.core.settings import Documents, Fields
+from tokloom.core.settings import Documents, Fields, Objective
 from tokloom.files.columnar import ALL_ROWS
 
 MAX_RECORD = 64 * 2**20
@@ -44,6 +44,7 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
     fields: Fields = field(default_factory=Fields)
     keep: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
+    objective: Objective = "next_token"
     text_only: bool = False
     images: bool = True
     split: int = -1
@@ -66,6 +67,10 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
     folder: str = ""  # an image's path is this, its name without `prefix`, and `suffix`
     prefix: str = ""
     suffix: str = ""
+
+    @property
+    def has_bundles(self) -> bool:
+        return self.objective != "next_token"
 
     def option(self, key: str) -> str:
         """A setting, as this user would give it."""

@@ -14,12 +14,22 @@ from tokloom.files.encodings import UTF8
 from tokloom.files.places import is_embedded
 from tokloom.sources import delimited, parts
 from tokloom.sources.account import FieldAccount
+from tokloom.sources.bundles import OtherData
 from tokloom.sources.conversations import conversation
-from tokloom.sources.fields import MAYBE_IMAGE, Ambiguous, given_names, plain_name, roles, two_readings
+from tokloom.sources.fields import (
+    MAYBE_IMAGE,
+    Ambiguous,
+    Roles,
+    bundle_roles,
+    given_names,
+    plain_name,
+    roles,
+    two_readings,
+)
 from tokloom.sources.formats import COLUMNAR
 from tokloom.sources.image_fields import image_path, take_images
 from tokloom.sources.layout import ERROR, MEMBER, OUTSIDE, FileEntry, FileLayout, is_image, media_of
-from tokloom.sources.records import NoText, convert, is_conversation
+from tokloom.sources.records import NoText, convert, is_conversation, read_bundles
 from tokloom.sources.selection import leaves, path_name, select, split_off
 from tokloom.sources.speakers import is_turns
 from tokloom.sources.splits import split_of_value
@@ -63,25 +73,36 @@ def probe_rows(entry: FileEntry, rows: Rows) -> Probe:
     _check_given(rows, entry.file, layout)
     selected = [select(row, layout) for row in rows]
     keys = _keys(selected)
-    if not layout.text_only:
+    if layout.has_bundles:
+        layout = _with_conversation(selected, keys, layout)
+        layout = _with_image_field(selected, keys, entry.file, layout, _roles(keys, layout))
+    elif not layout.text_only:
         _refuse_interleaved(selected, entry.file, layout)
         layout = _with_images(selected, keys, entry.file, _with_conversation(selected, keys, layout))
     _check_readable(rows, entry, layout)
-    used = roles(keys, layout.fields, layout.text_only)
-    talks = bool(used.conversation or used.prompt)
+    used = _roles(keys, layout)
+    talks = bool(used.conversation or used.prompt or used.rejected)
     if layout.format in COLUMNAR and layout.ignore:
         layout = replace(layout, columns=_needed(rows, layout))
     talk = ("conversation", "prompt", "context", "reasoning", "answer", "system", "tools")
-    named = {role: getattr(used, role) for role in (*(talk if talks else ["text"]), "image", "split")}
+    shown = (*(talk if talks else ["text"]), "chosen", "rejected", "label", "anchor", "positive", "negative")
+    named = {role: getattr(used, role) for role in (*shown, "image", "split")}
     notes["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
     values = (str(row[key]) for row in selected for key in used.split if row.get(key) not in (None, ""))
     if unknown := sorted({value[:40] for value in values if split_of_value(value) < 0}):
         notes["split values that name no split"] = ", ".join(unknown[:5])
-    images = [_images(row, layout) for row in selected]
+    images = [_images(row, layout) for row in (rows if layout.has_bundles else selected)]
     paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
     pictured = sum(map(bool, images)) * 2 > len(rows)
     kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
+    kind = Kind.CONTRASTIVE if used.anchor or used.positive else kind
     return Probe(entry._replace(layout=layout), kind, tuple(notes.items()), tuple(paths)[:50], pictured)
+
+
+def _roles(keys: tuple[str, ...], layout: FileLayout) -> Roles:
+    if layout.has_bundles:
+        return bundle_roles(keys, layout.fields, layout.objective)
+    return roles(keys, layout.fields, layout.text_only)
 
 
 def _keys(rows: Rows) -> tuple[str, ...]:
@@ -100,7 +121,7 @@ def _check_given(rows: Rows, file: str, layout: FileLayout) -> None:
     keys = _keys(rows)
     for role, names in given_names(layout.fields).items():
         # Many rows may pass before one has a system prompt, tools or reasoning.
-        for name in () if role in ("system", "tools", "reasoning") else names:
+        for name in () if role in ("system", "tools", "reasoning", "negative") else names:
             if plain_name(name) in map(plain_name, keys) or any(
                 split_off(row, name)[0] is not None for row in rows
             ):
@@ -146,18 +167,26 @@ def _is_message(value: Any) -> bool:
     return is_turns(value) or (isinstance(value, dict) and "parts" in value)
 
 
+def _with_image_field(
+    rows: Rows, keys: tuple[str, ...], file: str, layout: FileLayout, used: Roles
+) -> FileLayout:
+    """With the field whose values are images, if no name says which that is."""
+    if used.image or (used.anchor and used.positive):
+        return layout
+    taken = used.text + used.anchor + used.positive + used.negative
+    pictures = [key for key in keys if key not in taken and _mostly(rows, key, _is_picture)]
+    usual = [key for name in MAYBE_IMAGE for key in pictures if plain_name(key) == name]
+    has_caption = "caption" in map(plain_name, keys)
+    ids = [key for key in keys if has_caption and plain_name(key) in ("imageid", "imageurl")]
+    if len(pictures) > 1 and not usual:
+        raise UserError(f"{file}: {two_readings(pictures, 'image', layout)}")
+    return replace(layout, fields=replace(layout.fields, image=next(iter(usual + pictures + ids), None)))
+
+
 def _with_images(rows: Rows, keys: tuple[str, ...], file: str, layout: FileLayout) -> FileLayout:
     """Settles, by their values, the fields that their names leave open."""
-    used, fields = roles(keys, layout.fields, False), layout.fields
-    if not used.image:
-        pictures = [key for key in keys if key not in used.text and _mostly(rows, key, _is_picture)]
-        usual = [key for name in MAYBE_IMAGE for key in pictures if plain_name(key) == name]
-        has_caption = "caption" in map(plain_name, keys)
-        ids = [key for key in keys if has_caption and plain_name(key) in ("imageid", "imageurl")]
-        if len(pictures) > 1 and not usual:
-            raise UserError(f"{file}: {two_readings(pictures, 'image', layout)}")
-        fields = replace(fields, image=next(iter(usual + pictures + ids), None))
-        used = roles(keys, fields, False)
+    fields = _with_image_field(rows, keys, file, layout, roles(keys, layout.fields, False)).fields
+    used = roles(keys, fields, False)
     has_text = used.text or used.conversation or used.prompt
     if not has_text and layout.format == "csv" and not used.image and keys[:1] == ("1",):
         wordy = [key for key in keys if _is_wordy(rows, key)]  # of a table without a header
@@ -208,6 +237,8 @@ def _check_readable(rows: Rows, entry: FileEntry, layout: FileLayout) -> None:
             faults[type(error)].append(error)
     if len(faults[Ambiguous]) * 2 > len(rows):
         raise UserError(f"{file}: {faults[Ambiguous][0]}")
+    if len(faults[OtherData]) == len(rows):
+        raise NotData(f"{file}: objective {layout.objective} finds {faults[OtherData][0]}")
     if len(faults[NoText]) == len(rows):
         account = FieldAccount(entry.layout)
         try:
@@ -216,13 +247,16 @@ def _check_readable(rows: Rows, entry: FileEntry, layout: FileLayout) -> None:
             raise NotData(refusal) from None
         image = roles(_keys(rows), layout.fields, layout.text_only).image
         alone = f"; for the images alone, {layout.advise('fields.image', image[0])}" if image else ""
-        raise NotData(f"{file}: {faults[NoText][0]}; {account.adviser.naming_text()}{alone}")
+        fixes = f"{account.adviser.naming_text()}{alone}{account.adviser.other_objective()}"
+        raise NotData(f"{file}: {faults[NoText][0]}; {fixes}")
 
 
 def _images(row: dict[str, Any], layout: FileLayout) -> list[Any]:
     used, rest, listed = roles(tuple(row), layout.fields, layout.text_only), dict(row), []
-    with suppress(RecordError, RecursionError):
+    with suppress(RecordError, RecursionError, UnicodeError):
         listed = take_images(rest, used, layout)
+        if layout.has_bundles:
+            return [image for bundled in read_bundles(row, layout, [])[0] for image in bundled.images]
         if is_conversation(rest, used, layout):
             return conversation(rest, used, listed, layout, [])[1]
     return listed

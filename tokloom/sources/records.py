@@ -1,4 +1,4 @@
-"""Turns a row of any format into records: documents, captions, conversations, or rejected ones.
+"""Turns a row of any format into records: documents, captions, conversations, bundles, or rejected ones.
 
 Reading takes each field that it uses out of a copy of the row. What is left goes to the FieldLog.
 """
@@ -8,21 +8,35 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tokloom.core.errors import RecordError
+from tokloom.sources.bundles import Bundled, OtherData
+from tokloom.sources.contrasts import contrasts
 from tokloom.sources.conversations import conversation
-from tokloom.sources.fields import EMPTY, Ambiguous, Roles, document_key, plain_name, roles, take
+from tokloom.sources.fields import (
+    EMPTY,
+    Ambiguous,
+    Roles,
+    bundle_roles,
+    document_key,
+    plain_name,
+    roles,
+    take,
+)
 from tokloom.sources.image_fields import image_leftovers, locate, take_images, without_bytes
 from tokloom.sources.layout import ERROR, OUTSIDE, TOO_DEEP, FileLayout
+from tokloom.sources.preferences import preferences
+from tokloom.sources.prompts import prompts
 from tokloom.sources.selection import select, split_off
 from tokloom.sources.splits import split_of_value
 from tokloom.sources.unused import Context, FieldLog, Leftover
 from tokloom.store.record import Conversation, Kind
 
 MAX_TEXTS = 10_000  # in one row's list
+READERS = {"preference": preferences, "prompt": prompts, "contrastive": contrasts}
 
 
 class Record(NamedTuple):
     kind: int
-    text: str | bytes  # a conversation is JSON in UTF-8
+    text: str | bytes  # a conversation or a bundle is JSON in UTF-8
     images: tuple[str, ...] = ()
     original: bytes | None = None
     fields: bytes | None = None
@@ -55,6 +69,8 @@ def records(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
 
 def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Record]:
     """As `records`, but it raises for a row that gives none."""
+    if isinstance(row, str) and layout.has_bundles:
+        row = {"prompt" if layout.objective == "prompt" else "text": row}
     if isinstance(row, str) and not layout.expects:
         return [_text_record(row, Record(Kind.DOCUMENT, "", split=layout.split))]
     if not isinstance(row, dict):
@@ -65,6 +81,8 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
             log.add(name, [value], "outside", {})
     if ERROR in row:
         raise RecordError(str(row[ERROR]))
+    if layout.has_bundles:
+        return _bundle_records(row, file, layout, log)
     rest, left = select(row, layout), list[Leftover]()
     used = roles(tuple(rest), layout.fields, layout.text_only)
     split, given = _split(rest, used, layout), take_images(rest, used, layout)
@@ -90,8 +108,46 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
         for field in (*map(Leftover, rest, rest.values()), *left):
             log.add(field.name, [field.value], field.context or context, played, texts)
     if not made:
-        names = ", ".join(key[:40] for key in list(row)[:12])
-        raise NoText(f"no text field: the row has {names or 'no fields'}")
+        raise NoText(f"no text field: the row has {_names(row)}")
+    return made
+
+
+def _names(row: dict[str, Any]) -> str:
+    return ", ".join(key[:40] for key in list(row)[:12]) or "no fields"
+
+
+def read_bundles(
+    row: dict[str, Any], layout: FileLayout, left: list[Leftover]
+) -> tuple[list[Bundled], Roles, int]:
+    """A row's bundles, the keys that played each role, and its split. What is unused is added to `left`."""
+    rest = select(row, layout)
+    if isinstance(request := rest.get("input"), dict) and "messages" in request:  # OpenAI's layout
+        rest = {key: value for key, value in rest.items() if key != "input"} | request
+    used = bundle_roles(tuple(rest), layout.fields, layout.objective)
+    split, listed = _split(rest, used, layout), take_images(rest, used, layout)
+    try:
+        bundles = READERS[layout.objective](rest, used, listed, layout, left)
+    except OtherData as error:
+        problem, _, fix = str(error).partition("; ")
+        raise OtherData(f"{problem}: the row has {_names(row)}; {fix}") from None
+    left += [*image_leftovers(listed, used), *map(Leftover, rest, rest.values())]
+    return bundles, used, split
+
+
+def _bundle_records(row: dict[str, Any], file: str, layout: FileLayout, log: FieldLog) -> list[Record]:
+    bundles, used, split = read_bundles(row, layout, left := list[Leftover]())
+    made, fields = [], _kept(row, layout, log, bundles[0].fields)
+    for kind, bundle, given, group, _ in bundles:
+        located = [locate(image, file, layout) for image in given]
+        images = tuple([path for path, _ in located]) if layout.images else ()
+        name = located[0][1] if located else group
+        made.append(Record(kind, msgspec.json.encode(bundle), images, None, fields, name, split))
+    members = [member for one in bundles for member in one.bundle.members] if left else []
+    texts = [
+        text for one in members for text in (_texts(one.conversation) if one.conversation else [one.text])
+    ]
+    for field in left:
+        log.add(field.name, [field.value], field.context or "answered", used.played(), texts)
     return made
 
 
@@ -164,10 +220,16 @@ def _rejected(reason: str, split: int, name: str = "") -> Record:
     return Record(Kind.DOCUMENT, "", name=name, split=split, error=reason)
 
 
-def _kept(row: dict[str, Any], layout: FileLayout, log: FieldLog) -> bytes | None:
-    if not layout.keep:
+def _kept(
+    row: dict[str, Any], layout: FileLayout, log: FieldLog, more: dict[str, Any] | None = None
+) -> bytes | None:
+    """The `keep` columns, and `more` that the objective itself carries along."""
+    if not (layout.keep or more):
         return None
     fields = {name: without_bytes(split_off(row, name)[0]) for name in layout.keep}
+    for name, value in (more or {}).items():
+        is_taken = fields.get(name) is not None and name != "label"
+        fields[f"own_{name}" if is_taken else name] = value
     log.add_kept(fields)
     return msgspec.json.encode(fields)
 

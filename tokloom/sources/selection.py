@@ -18,7 +18,7 @@ from tokloom.sources.speakers import is_turns
 Path = tuple[str | int, ...]
 
 _INDEX = re.compile(r"-?[0-9]{1,9}")
-_LIST_ROLES = ("image", "conversation", "tools")
+_LIST_ROLES = ("image", "negative", "conversation", "tools")
 
 
 def select(row: dict[str, Any], layout: FileLayout) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def _key(mapping: dict[str, Any], name: str) -> str | None:
 def _joined(values: list[Any], role: str) -> Any:
     values = [value for value in values if value not in EMPTY]
     if role in _LIST_ROLES or any(map(is_turns, values)):
-        values = values if role == "image" else list(map(parsed, values))
+        values = values if role in ("image", "negative") else list(map(parsed, values))
         return [item for value in values for item in (value if isinstance(value, list) else [value])]
     return "\n".join(str(leaf) for value in values for _, leaf in leaves(value)) or None
 

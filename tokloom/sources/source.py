@@ -14,7 +14,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, nearest
-from tokloom.core.settings import SourceSettings
+from tokloom.core.settings import Objective, SourceSettings
 from tokloom.core.terminal import log
 from tokloom.files.columnar import SMALL_FILE, reader_memory
 from tokloom.files.encodings import CERTAIN, codec_name
@@ -57,6 +57,7 @@ def open_source(
     settings: SourceSettings,
     data: str,
     *,
+    objective: Objective = "next_token",
     text_only: bool = False,
     max_memory_gb: float = math.inf,
     runner: Runner | None = None,
@@ -66,7 +67,7 @@ def open_source(
     With `text_only` every record is a document, and messages name flags instead of parameters.
     It reads the start of every file; with a `runner`, its workers do that if there are many.
     """
-    layout = _given_layout(settings, text_only)
+    layout = replace(_given_layout(settings, text_only), objective=objective)
     auto = settings.path == "auto"
     given, sizes = listing(data, "." if auto else settings.path)
     readers = {file: reader_memory(f"{data}/{file}") for file, size in sizes.items() if size > SMALL_FILE}
@@ -88,7 +89,7 @@ def open_source(
         for key, note in probe.notes:
             notes[key][note] = None
         sections = probe.sections or [probe.entry]
-        may_have_images = probe.paths or probe.kind == Kind.CONVERSATION or probe.entry.layout.fields.image
+        may_have_images = probe.paths or probe.kind >= Kind.CONVERSATION or probe.entry.layout.fields.image
         if layout.images and may_have_images:
             settled = folders.settle(probe)
             sections = [entry._replace(layout=settled) for entry in sections]

@@ -7,12 +7,11 @@ import re
 from typing import NoReturn
 
 from tokloom.core.errors import UserError
+from tokloom.core.settings import Objective
 from tokloom.sources.advice import PROMPTS, Adviser
-from tokloom.sources.fields import given_names, plain_name
+from tokloom.sources.fields import bundle_roles, given_names, plain_name
 from tokloom.sources.speakers import FLAGS
 from tokloom.sources.unused import INSIDE, METADATA, TALKS, Seen, word_set, words_of
-
-PREFERENCE = "that needs `objective: preference`, which this release does not have"
 
 _BETTER = word_set("chosen preferred winner winning win accepted positive pos good better")
 _WORSE = word_set("rejected reject dispreferred loser losing lose negative neg bad worse wrong incorrect")
@@ -32,13 +31,17 @@ _MASKS = {*FLAGS, "mask", "traindetail", "traindetails", "trainingdetail"}
 
 
 def check_fields(adviser: Adviser) -> None:
-    _check_preference(adviser)
-    not_kept = adviser.not_kept()
+    objective, not_kept = adviser.layout.objective, adviser.not_kept()
+    if objective == "next_token":
+        _check_contrastive(adviser)
+        _check_preference(adviser)
     for name, seen in adviser.seen.items():
         _check_flag(adviser, name, seen)
-        if _is_label(name, seen, name in not_kept):
+        if objective in ("next_token", "contrastive") and _is_label(name, seen, name in not_kept):
             fix = f"Remove the bad answers from the data or, to train on all, {adviser.ignoring(name)}"
-            _stop(seen, f"{name} seems to mark answers as good or bad; {PREFERENCE}. {fix}")
+            is_column = objective == "next_token" and seen.traits & TALKS
+            other = f". {_switching(adviser, 'preference', 'KTO', label=name)}" if is_column else ""
+            _stop(seen, f"{name} seems to mark answers as good or bad. {fix}{other}")
     for name, seen in not_kept.items():
         _check_answer(adviser, name, seen)
         _check_kind(adviser, name, seen)
@@ -46,6 +49,29 @@ def check_fields(adviser: Adviser) -> None:
 
 def _stop(seen: Seen, message: str) -> NoReturn:
     raise UserError(f"{seen.where}: {message}")
+
+
+def _switching(adviser: Adviser, objective: Objective, purpose: str, **names: str) -> str:
+    """How to read the data under another objective, with the fields that it would not find by their names."""
+    layout = adviser.layout
+    if layout.text_only:
+        return f"For {purpose}, use `tokloom run` with `objective: {objective}`"
+    used = bundle_roles(tuple(adviser.seen), layout.fields, objective)
+    unknown = {role: name for role, name in names.items() if name not in getattr(used, role)}
+    settings = [layout.advise(f"fields.{role}", name) for role, name in unknown.items()]
+    return " and ".join([f"For {purpose}, set `objective: {objective}`", *settings])
+
+
+def _check_contrastive(adviser: Adviser) -> None:
+    """An anchor or a query with a positive, which no other objective reads."""
+    layout, seen = adviser.layout, adviser.seen
+    unread = tuple(name for name in seen if "unread" in seen[name].traits and "text" in seen[name].traits)
+    used = bundle_roles(unread, layout.fields, "contrastive")
+    is_positive = bool(used.positive) and bool(words_of(used.positive[0]) & _BETTER)
+    if used.anchor and is_positive and not layout.text_only:
+        problem = f"{used.anchor[0]} and {used.positive[0]} look like data for an embedding model"
+        alone = f"To train on {used.positive[0]} as text, {layout.advise('fields.text', used.positive[0])}"
+        _stop(seen[used.anchor[0]], f"{problem}. {alone}. {_switching(adviser, 'contrastive', 'embeddings')}")
 
 
 def _check_preference(adviser: Adviser) -> None:
@@ -65,7 +91,12 @@ def _check_preference(adviser: Adviser) -> None:
         role = "conversation" if "dialogue" in seen.traits else "answer" if has_prompt else "text"
         role, name = ("text", adviser.path_to_all(chosen)) if adviser.layout.text_only else (role, chosen)
         fix = f"To train on {chosen} alone, {adviser.layout.advise(f'fields.{role}', name)}"
-    _stop(adviser.seen[sides[0]], f"preference data in {' and '.join(sides[:4])}; {PREFERENCE}. {fix}")
+    rejected = next((name for name in sides if name != chosen), sides[0])
+    names = (
+        {"chosen": chosen, "rejected": rejected} if chosen and chosen != rejected else {"rejected": rejected}
+    )
+    other = _switching(adviser, "preference", "DPO", **names)
+    _stop(adviser.seen[sides[0]], f"preference data in {' and '.join(sides[:4])}. {fix}. {other}")
 
 
 def _sides(adviser: Adviser) -> list[str]:

@@ -201,6 +201,11 @@ def _verdict(value: Any) -> str:
     return "text" if isinstance(value, dict | list) else "other"
 
 
+def is_good(label: Any) -> bool | None:
+    """What a label says of an answer; None if it is no verdict."""
+    return {"true": True, "one": True, "false": False, "zero": False}.get(_verdict(label))
+
+
 def _contents(name: str, value: Any, texts: Sequence[str]) -> Iterator[tuple[str, Path, Any]]:
     """Each prose or image in a value, and its path."""
     if name in _NEVER_PROSE or (isinstance(value, list) and isinstance(value[0], int | float)):

@@ -18,12 +18,14 @@ from tokloom.store.record import Conversation, Turn
 from tokloom.text.adapting import adapt
 from tokloom.text.answers import Answers, Edges, edges_of
 from tokloom.text.escapes import BREAK, Escaper, with_slot
-from tokloom.text.findings import Changed, Finding
+from tokloom.text.findings import NO_ANSWER, Changed, Finding
 from tokloom.text.losses import dropped
 from tokloom.text.rendering import Rendered, Span, Tools
 from tokloom.text.spans import SpanEncoder
 from tokloom.text.template import OWN_IMAGE, Template, compile_template
 from tokloom.text.tokenizer import Loadable, Tokenizer, read_definition
+
+PROMPT = "prompt"  # in place of a `train_on`: nothing is supervised, and the generation prompt is added
 
 _NO_SLOTS = np.empty(0, np.int64)
 
@@ -128,7 +130,9 @@ class ChatTokenizer:
         for at, whole in wholes.items():
             chat = shortened.get(at, whole)
             if isinstance(chat, Chat) and isinstance(whole, Chat):
-                chat = _finished(chat, whole, max_len, prepared[at].turns, findings[at])
+                chat = _finished(chat, whole, max_len, findings[at])
+                if train_on != PROMPT and not np.count_nonzero(chat.mask[1:]):
+                    chat = _nothing_to_learn(whole, prepared[at].turns)
             results[at] = chat
         return [results[at] for at in range(len(results))], job.notes
 
@@ -154,7 +158,7 @@ class ChatTokenizer:
                     best[at], untried[at] = best[at] if at in fitting else chat, ends[:middle]
         return best
 
-    def rendered(self, prepared: Prepared) -> tuple[Answers, str]:
+    def rendered(self, prepared: Prepared, prompt: bool = False) -> tuple[Answers, str]:
         """The text, with OWN_IMAGE for each image, and the stop token that was appended to it."""
         template, edges, turns, tools = prepared
         messages, (before, after) = template.messages(turns), self.tokenizer.around_image
@@ -164,7 +168,7 @@ class ChatTokenizer:
         def prefixes(count: int, prompt: bool) -> Rendered:
             return template.renderer.render(messages[:count], tools, prompt, replacements)
 
-        answers = Answers(edges, turns, prefixes(len(turns), False), prefixes)
+        answers = Answers(edges, turns, prefixes(len(turns), prompt), prefixes)
         if stop := answers.missing_stop():
             answers.close(stop)
         return answers, stop
@@ -183,7 +187,7 @@ class ChatTokenizer:
         return results
 
     def _draft(self, prepared: Prepared, train_on: str) -> _Draft:
-        turns, (answers, stop) = prepared.turns, self.rendered(prepared)
+        turns, (answers, stop) = prepared.turns, self.rendered(prepared, train_on == PROMPT)
         findings = [Finding(Changed.STOP_APPENDED, stop)] if stop else []
         spans, exceptions = [], _exceptions(turns, train_on)
         if not all(_is_blank(turns[at]) for at in exceptions):
@@ -212,20 +216,21 @@ class ChatTokenizer:
         return Chat(ids[~is_slot], mask[~is_slot], slots, 0, draft.findings)
 
 
-def _finished(
-    chat: Chat, whole: Chat, max_len: int | None, turns: list[Turn], findings: list[Finding]
-) -> Chat | RecordError:
+def _finished(chat: Chat, whole: Chat, max_len: int | None, findings: list[Finding]) -> Chat:
     """`chat` is `whole` or its first exchanges, and `findings` are those from before it was rendered."""
     ids, mask, slots = chat[:3]
     if max_len is not None and len(whole.ids) > max_len:
         ids, mask, slots = ids[:max_len], mask[:max_len], slots[slots < max_len]
-    if not np.count_nonzero(mask[1:]):
-        why = "text_max_len ends before the first answer" if whole.mask[1:].any() else "no answer"
-        is_marked = any(turn.role == "assistant" and turn.supervised is False for turn in turns)
-        why = "no answer is marked as supervised" if why == "no answer" and is_marked else why
-        return RecordError(f"nothing to learn: {why}")
     shown = [one._replace(example=one.example.replace(BREAK, "")) for one in (*findings, *chat.findings)]
     return Chat(ids, mask, slots, len(whole.ids) - len(ids), tuple(shown))
+
+
+def _nothing_to_learn(whole: Chat, turns: list[Turn]) -> RecordError:
+    if whole.mask[1:].any():
+        return RecordError("nothing to learn: text_max_len ends before the first answer")
+    if any(turn.role == "assistant" and turn.supervised is False for turn in turns):
+        return RecordError("nothing to learn: no answer is marked as supervised")
+    return RecordError(NO_ANSWER)
 
 
 def _exchange_ends(turns: list[Turn]) -> list[int]:
@@ -242,8 +247,16 @@ def _flagged(conversation: Conversation, train_on: str) -> Conversation:
     return Conversation((*(replace(turn, supervised=False) for turn in prompt), *rest), conversation.tools)
 
 
+def supervised_answers(conversation: Conversation, train_on: str) -> list[int]:
+    """The indices of the assistant's turns that are supervised, under `assistant` or `last`."""
+    turns = list(_flagged(conversation, train_on).turns)
+    return [at for at in _exceptions(turns, train_on) if turns[at].role == "assistant"]
+
+
 def _exceptions(turns: list[Turn], train_on: str) -> list[int]:
     """The turns that are supervised or, under `all`, those that are not."""
+    if train_on == PROMPT:
+        return []
     if train_on == "all":
         return [at for at, turn in enumerate(turns) if turn.supervised is False]
     flags = (turn.role == "assistant" if turn.supervised is None else turn.supervised for turn in turns)

@@ -19,6 +19,7 @@ class Options(NamedTuple):
     prefix: str
     train_on: str
     fast: bool
+    passage_prefix: str = ""  # before a positive or a negative
 
 
 def tokenise_document_shard(records: str, loadable: Loadable, options: Options) -> Output:

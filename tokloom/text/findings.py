@@ -9,6 +9,7 @@ from msgspec import Struct
 from tokloom.core.wording import plural
 
 EXAMPLE = 60  # characters
+NO_ANSWER = "nothing to learn: no answer"  # the reason for a conversation that is only a prompt
 
 
 class Dropped(StrEnum):

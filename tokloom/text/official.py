@@ -139,7 +139,8 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None, tokens: S
         },
         matched_tokens=tuple(tokens),
         has_images=any("image" in key for key in processor),
-        leaks_through=leaking_layers(_model_config(paths)),
+        leaks_through=leaking_layers(config := _model_config(paths)),
+        is_jina="JinaEmbeddingsV4Model" in (config.get("architectures") or ()),
     )
     return Described(tokenizer, definition, note, unknown)
 

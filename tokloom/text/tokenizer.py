@@ -43,6 +43,7 @@ class Tokenizer(Struct, frozen=True):
     around_image: tuple[str, str] = ("", "")  # the text that the model's processor writes round an image
     has_images: bool = False  # its model has an image processor
     leaks_through: str | None = None  # its model's layers that no mask keeps packed examples apart in
+    is_jina: bool = False  # its model is Jina Embeddings v4, or a fine-tuned copy
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -17,7 +17,10 @@ def new_writer(path: str, schema: pa.Schema, compression: str | None) -> Any:
 def read_batches(file: BinaryIO, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
     from pyarrow import parquet
 
-    yield from parquet.ParquetFile(file).iter_batches(1024, columns=columns, use_threads=False)
+    opened = parquet.ParquetFile(file)
+    # One row group at a time, since a row with images can hold many megabytes.
+    for group in range(opened.num_row_groups):
+        yield from opened.iter_batches(1024, [group], columns, use_threads=False)
 
 
 FORMAT = TableFormat("parquet", new_writer, read_batches)

@@ -1,0 +1,142 @@
+"""A pipeline's result as the lines of a table: packed rows, or for the other objectives whole records.
+
+A line with images also holds the tensors that the loader would give for a batch of that line alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tokloom.dataset.batches import Collator
+from tokloom.dataset.examples import Dataset
+from tokloom.dataset.rows import Bundles, Row, Rows
+from tokloom.store.arrays import Array, offsets_of, ranges
+from tokloom.store.kept import TYPES, as_type
+from tokloom.store.record import ORIGINS, Origin, kind_counts
+from tokloom.store.tables import column, table
+
+IDS = pa.list_(pa.int32())
+BATCH_TOKENS = 2**20  # in a record batch
+
+Values = dict[str, Any]  # by column; an array may have any number of axes
+
+
+class Lines:
+    """The lines of one split. All splits have the same `schema`."""
+
+    def __init__(self, dataset: Dataset, split: str) -> None:
+        self._all = Dataset(dataset.stores, dataset.pack, None)
+        self._own = Dataset(dataset.stores, dataset.pack, split)
+        self._kept, self._has_bundles = dataset.stores.sample.meta.kept, dataset.stores.has_bundles
+        self._has_images = len(dataset.stores.images) > 0
+        self.items: Rows | Bundles = Bundles(self._own) if self._has_bundles else Rows(self._own)
+
+    @cached_property
+    def _collator(self) -> Collator:
+        return replace(Collator.of(self._all, True, "right", "positions", None, None), packed=True)
+
+    @cached_property
+    def _tensor_types(self) -> dict[str, pa.DataType]:
+        """From the first row with an image."""
+        dataset, rows = self._all, Rows(self._all)
+        pictured = (rows[at] for at in rows.of_records(dataset.image_entries.lengths > 0))
+        row = next((row for row in pictured if row.images), None)
+        arrays = self._tensors(row) if row else {}
+        return {name: _type_of(array) for name, array in arrays.items()}
+
+    def _tensors(self, row: Row) -> dict[str, Array]:
+        return self._collator.image_arrays(row) if row.images else {}
+
+    @cached_property
+    def _roles(self) -> list[str]:
+        kind = max(kind_counts(self._all.stores.records.shards))
+        return kind.roles(int(self._all.sequence_sizes.lengths.max()))
+
+    def _row_types(self) -> dict[str, pa.DataType]:
+        names = ["input_ids", "labels", "position_ids", "seq_lengths"]
+        if self._has_bundles:
+            names = names[: 2 if self._all.stores.tokens.meta.objective == "preference" else 1]
+        return dict.fromkeys(names, IDS) | ({"images": pa.list_(pa.string())} if self._has_images else {})
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """The tokens, the origins, the `keep` columns, and last the tensors. A taken name gets `kept_`."""
+        tensors = self._tensor_types if self._has_images else {}
+        types, origins = self._row_types(), {name: ORIGINS.field(name).type for name in Origin._fields}
+        if self._has_bundles:
+            types = {f"{role}_{name}": kind for role in self._roles for name, kind in types.items()}
+            tensors = {f"{role}_{name}": kind for role in self._roles for name, kind in tensors.items()}
+        scalars = dict(origins)
+        for name, kind in self._kept.items():
+            while name in types or name in tensors or name in scalars:
+                name = f"kept_{name}"
+            scalars[name] = TYPES[kind]
+        # A packed row has a value for each of its examples.
+        described = scalars if self._has_bundles else {name: pa.list_(kind) for name, kind in scalars.items()}
+        self._described = list(described)
+        return pa.schema(types | described | tensors)
+
+    def tables(self, entries: range) -> Iterator[pa.Table]:
+        """These lines, some at a time. Tensors are so large that a line with them comes alone."""
+        schema, has_tensors = self.schema, self._has_images and self._tensor_types
+        step = 1 if has_tensors else max(1, BATCH_TOKENS // self._all.settings.max_len)
+        for start in entries[::step]:
+            lines = [self._line(item) for item in self.items[start : min(start + step, entries.stop)]]
+            columns = {
+                field.name: _column([line.get(field.name) for line in lines], field.type) for field in schema
+            }
+            yield table(schema, columns)
+
+    def _line(self, item: Any) -> Values:
+        if self._has_bundles:
+            rows = {role: self._of_row(Row.of(sequence)) for role, sequence in item.sequences.items()}
+            tokens = {f"{role}_{name}": value for role, row in rows.items() for name, value in row.items()}
+            return tokens | dict(zip(self._described, self._describe(item.record, item.origin), strict=True))
+        described = zip(*(self._describe(piece.record, piece.origin) for piece in item.pieces), strict=True)
+        return self._of_row(item) | dict(zip(self._described, described, strict=True))
+
+    def _of_row(self, row: Row) -> Values:
+        lengths = np.array(row.lengths)
+        values = {"input_ids": row.input_ids, "labels": row.labels, "seq_lengths": lengths}
+        values["position_ids"] = ranges(np.zeros_like(lengths), lengths)
+        return values | {"images": [image.hash for image in row.images]} | self._tensors(row)
+
+    def _describe(self, record: int, origin: Origin) -> list[Any]:
+        fields = self._all.stores.kept(record) if self._kept else {}
+        return [*origin, *(as_type(fields.get(name), kind) for name, kind in self._kept.items())]
+
+
+def _type_of(array: Array) -> pa.DataType:
+    """Lists within lists, one for each axis."""
+    number = pa.float32() if array.dtype.kind == "f" else pa.int32()
+    return reduce(lambda inner, _: pa.list_(inner), array.shape, number)
+
+
+def _column(values: Sequence[Any], kind: pa.DataType) -> Any:
+    arrays = [value for value in values if isinstance(value, np.ndarray)]
+    if not arrays:
+        return pa.nulls(len(values), kind) if all(value is None for value in values) else column(values, kind)
+    return nested_lists(values, kind)
+
+
+def nested_lists(values: Sequence[Array | None], kind: pa.DataType) -> pa.Array:
+    """A column of arrays with the same number of axes, without a Python object for each number."""
+    arrays, kinds = [value for value in values if value is not None], [kind]
+    while pa.types.is_list(kinds[-1]):
+        kinds.append(kinds[-1].value_type)
+    inner = column(np.concatenate(arrays, axis=None), kinds.pop())
+    for axis in reversed(range(len(kinds))):
+        if axis:
+            counts = [int(np.prod(array.shape[:axis])) for array in arrays]
+            lengths, valid = np.repeat([array.shape[axis] for array in arrays], counts), None
+        else:
+            lengths = np.array([0 if value is None else len(value) for value in values])
+            present = np.packbits([value is not None for value in values], bitorder="little")
+            valid = pa.py_buffer(present) if len(arrays) < len(values) else None
+        offsets = pa.py_buffer(offsets_of(lengths).astype(np.int32))
+        inner = pa.Array.from_buffers(kinds[axis], len(lengths), [valid, offsets], children=[inner])
+    return inner

@@ -1,0 +1,25 @@
+"""What the readers of preference, prompt and contrastive rows give: a bundle of sequences, and its images."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from tokloom.core.errors import RecordError
+from tokloom.store.record import Bundle, Kind
+
+
+class Bundled(NamedTuple):
+    kind: Kind
+    bundle: Bundle
+    images: list[Any]  # as the row gives them, member by member
+    group: str  # equal for the records that have to share a split; images come before it
+    fields: dict[str, Any] | None = None  # for `example.fields`, besides the `keep` columns
+
+
+class OtherData(RecordError):
+    """A row that lacks the objective's fields. The message names the setting that would supply them."""
+
+
+def group_of(value: Any) -> str:
+    return xxh3_64_hexdigest(msgspec.json.encode(value))
