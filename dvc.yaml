@@ -18,6 +18,21 @@ stages:
     - tokloom/core/dvc_file.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
+    - tokloom/curation/filters/benchmarks.py
+    - tokloom/curation/filters/conditions.py
+    - tokloom/curation/filters/contamination.py
+    - tokloom/curation/filters/datatrove_filters.py
+    - tokloom/curation/filters/languages.py
+    - tokloom/curation/filters/lengths.py
+    - tokloom/curation/filters/rules.py
+    - tokloom/curation/filters/steps.py
+    - tokloom/curation/filters/user_code.py
+    - tokloom/curation/filters/views.py
+    - tokloom/curation/hashes.py
+    - tokloom/curation/measures.py
+    - tokloom/curation/survey.py
+    - tokloom/curation/texts.py
+    - tokloom/curation/words.py
     - tokloom/dataset/meta.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
@@ -33,8 +48,49 @@ stages:
     - tokloom/pipeline/tokenise.py
     - tokloom/pipeline/validate.py
     - tokloom/pipeline/vbpe.py
+    - tokloom/runner/boundaries.py
     - tokloom/runner/workers.py
+    - tokloom/sources/account.py
+    - tokloom/sources/advice.py
+    - tokloom/sources/bundles.py
+    - tokloom/sources/columns.py
+    - tokloom/sources/containers.py
+    - tokloom/sources/contrasts.py
+    - tokloom/sources/conversations.py
+    - tokloom/sources/delimited.py
+    - tokloom/sources/detect.py
+    - tokloom/sources/features.py
+    - tokloom/sources/fields.py
+    - tokloom/sources/folders.py
+    - tokloom/sources/formats.py
+    - tokloom/sources/image_fields.py
+    - tokloom/sources/image_folder.py
+    - tokloom/sources/jsons.py
+    - tokloom/sources/keys.py
+    - tokloom/sources/layout.py
+    - tokloom/sources/listing.py
+    - tokloom/sources/mapping.py
+    - tokloom/sources/markers.py
+    - tokloom/sources/origins.py
+    - tokloom/sources/outputs.py
+    - tokloom/sources/parts.py
+    - tokloom/sources/pictures.py
+    - tokloom/sources/piece.py
+    - tokloom/sources/plain.py
+    - tokloom/sources/preferences.py
+    - tokloom/sources/probe.py
+    - tokloom/sources/prompts.py
+    - tokloom/sources/records.py
+    - tokloom/sources/selection.py
+    - tokloom/sources/source.py
+    - tokloom/sources/speakers.py
+    - tokloom/sources/splits.py
+    - tokloom/sources/stops.py
+    - tokloom/sources/tools.py
+    - tokloom/sources/turns.py
+    - tokloom/sources/unused.py
     - tokloom/store/arrays.py
+    - tokloom/store/kept.py
     - tokloom/store/ledger.py
     - tokloom/store/manifest.py
     - tokloom/store/record.py
@@ -101,14 +157,35 @@ stages:
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/curation/buckets.py
+    - tokloom/curation/choosing.py
     - tokloom/curation/decoding.py
     - tokloom/curation/duplicates.py
+    - tokloom/curation/filters/benchmarks.py
+    - tokloom/curation/filters/conditions.py
+    - tokloom/curation/filters/contamination.py
+    - tokloom/curation/filters/datatrove_filters.py
+    - tokloom/curation/filters/languages.py
+    - tokloom/curation/filters/lengths.py
+    - tokloom/curation/filters/rules.py
+    - tokloom/curation/filters/sizes.py
+    - tokloom/curation/filters/steps.py
+    - tokloom/curation/filters/user_code.py
+    - tokloom/curation/filters/views.py
+    - tokloom/curation/groups.py
     - tokloom/curation/hashes.py
     - tokloom/curation/images.py
+    - tokloom/curation/listing.py
+    - tokloom/curation/looks.py
+    - tokloom/curation/measures.py
     - tokloom/curation/meta.py
+    - tokloom/curation/minhash.py
     - tokloom/curation/sampling.py
+    - tokloom/curation/selections.py
+    - tokloom/curation/similar.py
     - tokloom/curation/splits.py
     - tokloom/curation/survey.py
+    - tokloom/curation/texts.py
+    - tokloom/curation/words.py
     - tokloom/curation/writing.py
     - tokloom/files/columnar.py
     - tokloom/files/encodings.py
@@ -172,6 +249,7 @@ stages:
     - seed
     - sample
     - objective
+    - filter
     outs:
     - intermediate/sample
   tokenise:
@@ -456,6 +534,7 @@ stages:
     - tokloom/export/formats/tensors.py
     - tokloom/export/job.py
     - tokloom/export/meta.py
+    - tokloom/export/parts.py
     - tokloom/export/rows.py
     - tokloom/export/streams.py
     - tokloom/export/tables.py
@@ -527,6 +606,7 @@ stages:
     - encode
     - model
     - objective
+    - filter
     - save_tensors
     - export
     outs:
@@ -629,6 +709,7 @@ stages:
     - export
     - model
     - objective
+    - filter
     outs:
     - intermediate/report.html
     - intermediate/plots/padding

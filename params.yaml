@@ -12,7 +12,7 @@ objective: next_token        # what the data trains: contrastive | next_token | 
 sample:
   val_share: 0.0             # both 0: the source's own splits, else all train
   test_share: 0.0
-  dedup: false               # keep only the first of exact duplicates
+  dedup: false               # false, true for exact duplicates, or near
   max_rejected: 0.05         # share of bad records above which the run fails
   own_splits: replace        # with a share set, the source's val and test: keep | replace
 
@@ -54,6 +54,8 @@ pack:
   vocab_pad: null            # the first code's id; null follows the tokenizer
   vocab_end: null            # the first merge's id; null follows the codes
   image_prompt: "Describe the image." # after a caption's image, with Qwen's patches
+  repeat: []                 # passes over each source, in place of mix
+  max_tokens: null           # a budget for the training split
 
 export:
   formats: []                # arrow | being_vl | bin | llmc | megatron | parquet
@@ -62,6 +64,8 @@ export:
   mode: sft                  # being_vl: the first exchange, or all: pt | sft
   name: dataset              # being_vl: the NAME of NAME_base.jsonl
   max_dense_gb: 4.0          # save_tensors refuses larger arrays
+  shuffle: false             # the documents of bin, llmc and megatron, by seed
+  part_tokens: null          # start a new file after about this many tokens
 
 runtime:                     # these never change a result
   workers: auto
@@ -69,3 +73,13 @@ runtime:                     # these never change a result
   scheduler: null            # a Dask scheduler's address, or local
   work_dir: null             # the work cache, a folder or a URL; null is .work
   work_max_gb: 50.0
+
+filter:
+  min_chars: null            # characters in a record's text
+  max_chars: null
+  min_image_side: null       # pixels on an image's shorter side
+  max_image_aspect: null     # its longer side over its shorter
+  languages: []              # ISO 639-1 codes, such as en
+  where: []                  # conditions on columns, such as "score >= 0.3"
+  steps: []                  # module:function, or datatrove:GopherQualityFilter
+  decontaminate: []          # benchmark files in the data folder

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from tests.pipeline.test_sample import Sampled, chat
 from tests.runs import write_jsonl, write_photo
-from tokloom.curation import buckets, survey, writing
+from tokloom.curation import buckets, selections, survey
 from tokloom.curation.hashes import hash_texts, text_hashes
 
 
@@ -20,7 +20,7 @@ from tokloom.curation.hashes import hash_texts, text_hashes
 def texts(tmp_path, monkeypatch):
     """A compressed file of several pieces. None stands for a broken line."""
     monkeypatch.setattr(buckets, "BUCKET_RECORDS", 700)
-    monkeypatch.setattr(writing, "RUN_BYTES", 2**21)
+    monkeypatch.setattr(selections, "RUN_BYTES", 2**21)
     draw = random.Random(0)
     texts = draw.choices([None, "", *(f"{n} " * 200 for n in range(2000))], [40, 40, *[1] * 2000], k=5000)
     lines = ("{broken" if text is None else json.dumps({"text": text}) for text in texts)

@@ -18,7 +18,7 @@ from msgspec import inspect as types
 from tokloom.core.dvc_file import tokloom_names, used_names
 from tokloom.core.errors import UserError
 from tokloom.core.rules import check_together
-from tokloom.core.settings import DEMO, DEMO_PRESETS, NEWER_KEYS, PRESETS, Settings
+from tokloom.core.settings import DEMO, DEMO_PRESETS, EVERYDAY_NAMES, NEWER_KEYS, PRESETS, Settings
 from tokloom.core.terminal import log
 from tokloom.core.wording import nearest
 
@@ -108,6 +108,8 @@ def taken_keys(values: Mapping[str, Any], pipeline: Mapping[str, Any]) -> set[st
 
 
 def _could_be_ours(key: str, value: Any) -> bool:
+    if isinstance(_TYPES[key], types.StructType):
+        return value is None or (isinstance(value, dict) and any(f"{key}.{name}" in _TYPES for name in value))
     words = choices(key)
     return value in words if words else not isinstance(value, dict | list)
 
@@ -119,11 +121,14 @@ def _without_users_keys(values: dict[str, Any], path: Path) -> dict[str, Any]:
     unheard_of = set(NEWER_KEYS) - tokloom_names(pipeline)  # in this project, so nobody meant them
     for name, value in values.items():
         meant = name not in known and _resembles(name, value)
-        if meant and meant not in unheard_of and name not in used_names(pipeline):
-            raise UserError(
+        if meant and meant.partition(".")[0] not in unheard_of and name not in used_names(pipeline):
+            message = (
                 f"{name}: unknown key; did you mean {meant}? If it is your own, list it in the `params` "
                 "of your stage in dvc.yaml"
             )
+            if not meant.startswith(EVERYDAY_NAMES):
+                raise UserError(message)
+            log.warning(f"params.yaml: {message}")
     return {name: value for name, value in values.items() if name in known}
 
 
@@ -243,5 +248,9 @@ def _explain(message: str, values: Any) -> str:
     words = choices(key)
     hint = f"; {nearest(values, words)}" if words else ""
     if len(words) == 1 and not hint.endswith("?"):
-        hint = f"; give a whole number from 1 up, or {words[0]}"
+        hint = (
+            f"; give {'true, false' if key == 'sample.dedup' else 'a whole number from 1 up'}, or {words[0]}"
+        )
+    if values is False and key == "filter.languages":
+        hint = '; YAML reads no as false, so write "no" for Norwegian'
     return f"{path}: expected {expected}, not {shown}{hint}"

@@ -7,6 +7,7 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import Compression, Settings
 
 COMPRESSIONS = {"parquet": ("none", "gzip", "snappy", "zstd"), "arrow": ("none", "zstd")}
+STREAMS = {"bin", "llmc", "megatron"}
 # The keys of `source.fields` that only some objectives read.
 OBJECTIVE_FIELDS = {
     **dict.fromkeys(("chosen", "rejected", "label"), ("preference",)),
@@ -38,6 +39,8 @@ def _check_effects(settings: Settings) -> None:
     # Whether some keys take effect, what they need for that, and the keys.
     needs = [
         (tables, "parquet or arrow in export.formats", "export.compression export.chunk_size"),
+        (formats & STREAMS, "bin, llmc or megatron in export.formats", "export.shuffle"),
+        (formats - {"being_vl"}, "a format other than being_vl in export.formats", "export.part_tokens"),
         ("being_vl" in formats, "being_vl in export.formats", "export.mode export.name"),
         (encode.encoder == "features" or (codes and encode.model), "a neural encoder", "encode.dtype"),
         (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
@@ -97,6 +100,11 @@ def _check_conflicts(settings: Settings) -> None:
         raise UserError("vbpe: merges are made of codes; set encode.encoder: codes, or vbpe.num_merges: 0")
     if "being_vl" in settings.export.formats and not codes:
         raise UserError("export.formats: being_vl holds codes; set encode.encoder: codes")
-    if pack.mix and (len(pack.mix) != len(settings.sources) or not sum(pack.mix)):
-        sources = len(settings.sources)
-        raise UserError(f"pack.mix: give one share for each entry of `source` ({sources}), not all 0")
+    if pack.mix and pack.repeat:
+        raise UserError("pack.mix and pack.repeat both say how much of each source to use; set one to []")
+    for key, noun, weights in (("mix", "share", pack.mix), ("repeat", "number of passes", pack.repeat)):
+        if weights and (len(weights) != (sources := len(settings.sources)) or not sum(weights)):
+            raise UserError(f"pack.{key}: give one {noun} for each entry of `source` ({sources}), not all 0")
+    least, most = settings.filter.min_chars, settings.filter.max_chars
+    if least is not None and most is not None and least > most:
+        raise UserError("filter.min_chars is above filter.max_chars, which leaves no record; lower it")

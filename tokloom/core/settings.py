@@ -15,6 +15,9 @@ Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Gigabytes = Annotated[float, Meta(gt=0, le=1e9)]
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
+Aspect = Annotated[float, Meta(ge=1, le=1e9)]
+Passes = Annotated[float, Meta(ge=0, le=1000)]
+Tokens = Annotated[int, Meta(ge=1, le=2**62)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1)]
 Names = Name | Annotated[tuple[Name, ...], Meta(min_length=1)]
@@ -81,9 +84,20 @@ class SourceSettings(Section, frozen=True):
 class SampleSettings(Section, frozen=True):
     val_share: Annotated[Share, About("both 0: the source's own splits, else all train")] = 0.0
     test_share: Share = 0.0
-    dedup: Annotated[bool, About("keep only the first of exact duplicates")] = False
+    dedup: Annotated[bool | Literal["near"], About("false, true for exact duplicates, or near")] = False
     max_rejected: Annotated[Share, About("share of bad records above which the run fails", "pack")] = 0.05
     own_splits: Annotated[OwnSplits, About("with a share set, the source's val and test")] = "replace"
+
+
+class FilterSettings(Section, frozen=True):
+    min_chars: Annotated[Natural | None, About("characters in a record's text")] = None
+    max_chars: Natural | None = None
+    min_image_side: Annotated[Positive | None, About("pixels on an image's shorter side")] = None
+    max_image_aspect: Annotated[Aspect | None, About("its longer side over its shorter")] = None
+    languages: Annotated[tuple[Name, ...], About("ISO 639-1 codes, such as en")] = ()
+    where: Annotated[tuple[Name, ...], About('conditions on columns, such as "score >= 0.3"')] = ()
+    steps: Annotated[tuple[Name, ...], About("module:function, or datatrove:GopherQualityFilter")] = ()
+    decontaminate: Annotated[tuple[Name, ...], About("benchmark files in the data folder")] = ()
 
 
 class TokeniseSettings(Section, frozen=True):
@@ -127,6 +141,13 @@ class PackSettings(Section, frozen=True):
     vocab_pad: Annotated[Natural | None, About("the first code's id; null follows the tokenizer")] = None
     vocab_end: Annotated[Natural | None, About("the first merge's id; null follows the codes")] = None
     image_prompt: Annotated[str, About("after a caption's image, with Qwen's patches")] = IMAGE_PROMPT
+    repeat: Annotated[tuple[Passes, ...], About("passes over each source, in place of mix")] = ()
+    max_tokens: Annotated[Tokens | None, About("a budget for the training split")] = None
+
+    @property
+    def has_recipe(self) -> bool:
+        """Whether the training split is anything but each example once."""
+        return bool(self.mix or self.repeat or self.max_tokens)
 
 
 class ExportSettings(Section, frozen=True):
@@ -136,6 +157,8 @@ class ExportSettings(Section, frozen=True):
     mode: Annotated[Literal["pt", "sft"], About("being_vl: the first exchange, or all")] = "sft"
     name: Annotated[FileName, About("being_vl: the NAME of NAME_base.jsonl")] = "dataset"
     max_dense_gb: Annotated[Gigabytes, About("save_tensors refuses larger arrays")] = 4.0
+    shuffle: Annotated[bool, About("the documents of bin, llmc and megatron, by seed")] = False
+    part_tokens: Annotated[Tokens | None, About("start a new file after about this many tokens")] = None
 
 
 class RuntimeSettings(Section, frozen=True):
@@ -175,6 +198,7 @@ class Settings(Section, frozen=True):
         About("a hub name or folder; wins over tokenise.tokenizer and encode.model", "tokenise encode"),
     ] = None
     objective: Annotated[Objective, About("what the data trains", "sample")] = "next_token"
+    filter: Annotated[FilterSettings, About(stages="sample")] = FilterSettings()
 
     @property
     def sources(self) -> list[SourceSettings]:
@@ -203,7 +227,9 @@ def read_by(*stages: str) -> list[str]:
 SHAPING = tuple(key for key in read_by("sample", "tokenise", "encode") if key != "source")
 
 # Top-level keys that the first release lacked, so that its projects may use those names themselves.
-NEWER_KEYS = ("model", "objective")
+NEWER_KEYS = ("model", "objective", "filter")
+# Newer keys whose names, such as `steps` and `shuffle`, such a project may well have at its top level.
+EVERYDAY_NAMES = ("filter", "pack.repeat", "pack.max_tokens", "export.shuffle", "export.part_tokens")
 
 _WHOLE = {"sample_size": "all", "text_max_len": None, "save_tensors": False}
 

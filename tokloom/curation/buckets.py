@@ -43,7 +43,11 @@ def map_buckets(
 def partition_keys(results: list[Result], start: int, columns: list[str], count: int) -> Output:
     tables = (result.read(ROWS) for result in results)
     keys = np.hstack([np.array([numbers(rows[name]) for name in columns], np.uint64) for rows in tables])
-    keys = np.vstack([keys, np.arange(start, start + keys.shape[1], dtype=np.uint64)])
+    return partitioned(np.vstack([keys, np.arange(start, start + keys.shape[1], dtype=np.uint64)]), count)
+
+
+def partitioned(keys: Array, count: int) -> Output:
+    """A file for each bucket, with the columns of uint64 (k, n) whose first row belongs there, in order."""
     bucket = (keys[0] % np.uint64(count)).astype(np.int32)
     ends = np.cumsum(np.bincount(bucket, minlength=count))
     parts = np.hsplit(keys[:, np.argsort(bucket, kind="stable")], ends[:-1])

@@ -1,4 +1,4 @@
-"""The records' images: which are valid, which have the same bytes, and the store `sample/images`.
+"""The records' images: which are valid, which are the same, and the store `sample/images`.
 
 The main process holds one Arrow row for each checked path. Only images that are asked for are opened.
 """
@@ -8,10 +8,17 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from tokloom.core.settings import FilterSettings
 from tokloom.curation.decoding import CHECKS, check_images, stamp_batches
+from tokloom.curation.filters.sizes import failing_sizes
+from tokloom.curation.groups import Groups
+from tokloom.curation.looks import perceptual_hashes, same_photos
 from tokloom.curation.meta import ImageCounts
+from tokloom.curation.similar import similar_groups
+from tokloom.curation.splits import own_splits
 from tokloom.curation.survey import ROWS, Fate, Survey
 from tokloom.runner.boundaries import SHARD_IMAGES, spans
+from tokloom.runner.runner import Result
 from tokloom.runner.tasks import Task
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
 from tokloom.store.record import IMAGES
@@ -22,10 +29,12 @@ STAMPS_AT_ONCE = 2**15
 
 
 class Images:
-    def __init__(self, survey: Survey, data: str) -> None:
-        self._runner, self._fates, self._data = survey.runner, survey.fates, data
+    def __init__(self, survey: Survey, data: str, limits: FilterSettings) -> None:
+        self._survey, self._runner, self._fates, self._data = survey, survey.runner, survey.fates, data
         self.pieces = [piece for piece in survey.pieces if piece.result.shard.summary["images"]]
-        self.checks = table(CHECKS, dict.fromkeys(CHECKS.names, ()))
+        self.checks, self.limits = table(CHECKS, dict.fromkeys(CHECKS.names, ())), limits
+        self._batches: list[Result] = []  # whose rows `checks` holds
+        self._hashed: list[Result] = []  # the perceptual hashes of the first of those
 
     def records(self, fate: Fate) -> Array:
         """int64, rising: the records of this fate in the pieces that have images."""
@@ -62,40 +71,61 @@ class Images:
             for batches in stamped
             for start, length, key in batches
         )
-        results = self._runner.map(check_images, tasks, libraries=("pillow",))
+        results = list(self._runner.map(check_images, tasks, libraries=("pillow",)))
+        self._batches += results
         checks = [result.read("checks.arrow") for result in results]
         self.checks = pa.concat_tables([self.checks, *checks]).combine_chunks()
 
-    def valid(self, records: Array) -> Array:
-        """bool (N,): whether all of each record's images decode."""
-        rows = self.rows(records)
-        is_bad = numbers(self.checks["width"])[rows.values] < 0
-        valid: Array = np.diff(offsets_of(is_bad)[rows.offsets]) == 0
-        return valid
+    def verdicts(self, records: Array) -> Array:
+        """uint8 (N,): each record's fate by its images, which all have to decode and to pass the filters."""
+        rows, fates = self.rows(records), np.full(len(records), Fate.KEPT, np.uint8)
+        failing = [(fails, Fate.FILTERED) for fails in failing_sizes(self.checks, self.limits).values()]
+        for fails, fate in (*failing, (numbers(self.checks["width"]) < 0, Fate.REJECTED)):
+            fates[np.diff(offsets_of(fails[rows.values])[rows.offsets]) > 0] = fate
+        return fates
 
-    def content_keys(self, records: Array) -> Array:
-        """int64 (N,): equal for records whose images have the same bytes in the same order."""
+    def content_keys(self, records: Array, *, by_look: bool = False) -> Array:
+        """int64 (N,): equal for records whose images have the same bytes or look, in the same order."""
         rows = self.rows(records)
         positions = ranges(np.zeros(len(records), np.int64), rows.lengths)
-        terms = scramble((positions << 32) + self._contents()[rows.values], 0)
+        terms = scramble((positions << 32) + (self._looks() if by_look else self._contents())[rows.values], 0)
         return np.diff(offsets_of(terms.view(np.int64))[rows.offsets])
 
     def _contents(self) -> Array:
         """For each row of `checks`, a number that only rows with the same bytes share."""
         return numbers(self.checks["hash"].combine_chunks().dictionary_encode().indices)
 
-    def join_groups(self) -> None:
-        """Give images that kept records link, however indirectly, their lowest key, and so one split."""
-        rows, contents = self.rows(self.records(Fate.KEPT)), self._contents()
-        links = contents[[rows.values, rows.values[np.repeat(rows.offsets[:-1], rows.lengths)]]]
-        roots = np.arange(len(contents))
-        while (links := links[:, roots[links[0]] != roots[links[1]]]).size:
-            np.minimum.at(roots, roots[links].max(axis=0), roots[links].min(axis=0))
-            while (roots != roots[roots]).any():
-                roots = roots[roots]
-        groups, keys = roots[contents], np.full(len(roots), 2**64 - 1, np.uint64)
+    def _looks(self) -> Array:
+        """The same for copies of one photo too."""
+        if not self._batches:
+            return self._contents()
+        tasks = (Task(batch.key, (self._data, batch)) for batch in self._batches[len(self._hashed) :])
+        self._hashed += self._runner.map(perceptual_hashes, tasks, libraries=("pillow",))
+        return similar_groups(self._runner, self._hashed, numbers(self.checks["width"]) > 0, same_photos)
+
+    def share_splits(self, *, linked: bool, by_look: bool, own_splits_kept: bool) -> int:
+        """Give the images of a group its lowest key, and so one split.
+
+        With `linked`, a group has the images that kept records link, however indirectly. With `by_look` it
+        has the copies of a photo, and also follows any that its source holds out; this returns how many
+        records that moves.
+        """
+        records = self.records(Fate.KEPT)
+        rows, joined = self.rows(records), Groups(len(self.checks))
+        same = self._looks() if by_look else self._contents()
+        if linked:
+            joined.join(same[[rows.values, rows.values[np.repeat(rows.offsets[:-1], rows.lengths)]]])
+        groups, keys = joined.of(same), np.full(len(same), 2**64 - 1, np.uint64)
         np.minimum.at(keys, groups, numbers(self.checks["key"]))
-        self.checks = self.checks.drop_columns("key").append_column("key", column(keys[groups], pa.uint64()))
+        held, moved = np.zeros(len(same), np.uint8), 0
+        if by_look and own_splits_kept:
+            given = own_splits(self._survey.values("split", records[rows.lengths > 0]))
+            firsts = groups[rows.values[rows.offsets[:-1][rows.lengths > 0]]]
+            np.maximum.at(held, firsts, given)
+            moved = int(np.count_nonzero(held[firsts] != given))
+        columns = {name: self.checks[name] for name in CHECKS.names}
+        self.checks = table(CHECKS, columns | {"key": keys[groups], "held": held[groups]})
+        return moved
 
     def write_images(self, splits: Array, writer: StoreWriter) -> ImageCounts:
         """Each distinct image of the kept records once, where it first appears, given all records' splits."""

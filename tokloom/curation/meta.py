@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from tokloom.core.wording import plural
 from tokloom.store.ledger import Reason, UnusedField
 
 
@@ -13,6 +14,25 @@ class RecordCounts(Struct, frozen=True):
     rejected: int
     duplicates: int
     not_sampled: int
+    filtered: int = 0
+
+
+class Excerpt(Struct, frozen=True):
+    origin: str
+    detail: str  # what the filter found
+    text: str
+
+
+class FilterCount(Struct, frozen=True):
+    """The records that one filter dropped, and the first few of them."""
+
+    name: str
+    count: int
+    examples: list[Excerpt]
+
+    @property
+    def line(self) -> str:
+        return f"{self.count:,} by {self.name}, like {self.examples[0].origin}: {self.examples[0].detail}"
 
 
 class SourceMeta(Struct, frozen=True):
@@ -37,3 +57,29 @@ class SampleMeta(Struct, frozen=True):
     images: ImageCounts
     inputs: dict[str, str]  # the digests of the two stores inside it
     kept: dict[str, str] = {}  # each `keep` column's type, a key of `store.kept.TYPES`
+    filtered: list[FilterCount] = []
+    contaminated: dict[str, int] = {}  # the training records that overlapped each benchmark
+    rewritten: int = 0  # by `filter.steps`, whatever became of them afterwards
+    near_duplicates: int = 0  # those of the duplicates that are not exact
+
+    def curation_lines(self) -> list[str]:
+        """What the filters and de-duplication did."""
+        records, lines = self.records, []
+        if self.rewritten:
+            lines.append(f"filter.steps rewrote {plural(self.rewritten, 'record')}")
+        if records.filtered:
+            listing = filter_listing(self.filtered)
+            lines.append(f"filtered {records.filtered:,}, listed in sample/filtered.jsonl:{listing}")
+        for name, count in self.contaminated.items():
+            lines.append(f"{name} overlaps {plural(count, 'training record')}")
+        if records.duplicates:
+            near = f" ({self.near_duplicates:,} of them near)" if self.near_duplicates else ""
+            lines.append(
+                f"left out {plural(records.duplicates, 'duplicate')}{near}, listed in sample/duplicates.jsonl"
+            )
+        return lines
+
+
+def filter_listing(filtered: list[FilterCount]) -> str:
+    """Each filter on a new indented line."""
+    return "".join(f"\n    {one.line}" for one in filtered)

@@ -10,8 +10,8 @@ from tokloom.runner.tasks import Output
 from tokloom.store.arrays import Array, scramble
 
 
-def take_sample(survey: Survey, images: Images, size: int, seed: int) -> None:
-    """The main process reads only as much of the order as the sample needs."""
+def take_sample(survey: Survey, images: Images | None, size: int, seed: int) -> None:
+    """The main process reads only as much of the order as is needed. Without `images` none is opened."""
     buckets = list(map_buckets(survey, ["identity"], rank_records, seed))
     fates, rounds, share = survey.fates, 0, size / len(survey.fates)
     fates[fates == Fate.KEPT] = Fate.NOT_SAMPLED
@@ -22,9 +22,10 @@ def take_sample(survey: Survey, images: Images, size: int, seed: int) -> None:
         while size and len(order):
             # Where round after round is spent on bad records, look further ahead than is sure to be needed.
             tried = order[: size << max(0, rounds - 8)]
-            valid = images.valid(tried)
+            verdicts = images.verdicts(tried) if images else np.full(len(tried), Fate.KEPT)
+            valid = verdicts == Fate.KEPT
             used = int(np.searchsorted(np.cumsum(valid), size)) + 1
-            fates[tried[:used]] = np.where(valid[:used], Fate.KEPT, Fate.REJECTED)
+            fates[tried[:used]] = verdicts[:used]
             size, order, rounds = size - int(valid[:used].sum()), order[len(tried) :], rounds + 1
         if share == 1:
             break

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from tokloom.core.settings import SampleSettings, Settings
 from tokloom.core.terminal import plural
-from tokloom.store.arrays import Array, scramble
+from tokloom.store.arrays import Array, offsets_of, scramble
 from tokloom.store.record import TEST, TRAIN, VAL
 from tokloom.store.tables import numbers
 
@@ -24,10 +24,20 @@ def splits_by_share(keys: Array, seed: int, val_share: float, test_share: float)
     return np.select([position < val_share, position >= 1 - test_share], [VAL, TEST], TRAIN).astype(np.uint8)
 
 
-def own_splits(rows: pa.Table) -> Array:
-    """uint8 (N,): the split that the source gives each record, or train."""
-    given = numbers(rows["split"])
+def own_splits(given: Array) -> Array:
+    """uint8 (N,): the split that the source gives each record, or train where it gives -1."""
     return np.where(given < 0, TRAIN, given).astype(np.uint8)
+
+
+def keeps_own_splits(settings: SampleSettings) -> bool:
+    return settings.own_splits == "keep" or not (settings.val_share or settings.test_share)
+
+
+def follow_images(given: Array, keys: Array, records: Array, lengths: Array, checks: pa.Table) -> None:
+    """Give these records, which have `lengths` of the checked images, their first one's key and split."""
+    pictured, firsts = records[lengths > 0], offsets_of(lengths)[:-1][lengths > 0]
+    keys[pictured] = numbers(checks["key"])[firsts]
+    given[pictured] = np.maximum(given[pictured], numbers(checks["held"])[firsts])
 
 
 def merged_splits(given: Array, drawn: Array, settings: SampleSettings) -> Array:

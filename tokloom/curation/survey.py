@@ -4,7 +4,7 @@ The main process keeps one byte for each record, its fate. Records are numbered 
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
@@ -38,6 +38,7 @@ class Fate(IntEnum):
     REJECTED = 1
     DUPLICATE = 2
     NOT_SAMPLED = 3
+    FILTERED = 4
 
 
 class Surveyed(NamedTuple):
@@ -49,12 +50,35 @@ class Surveyed(NamedTuple):
     span: slice  # its records' numbers
     numbering: Numbering
 
+    def content(self) -> pa.Table:
+        """With the columns of CONTENT. Reading a source twice spares a copy of all that is not sampled."""
+        return self.result.read(RECORDS) if RECORDS in self.result.shard.files else read(self.piece)
+
+    def origins(self, chosen: Array, splits: Array | None = None) -> pa.Table:
+        """Of these rows, which are rising. `splits` has one for every row."""
+        rows = self.result.read(ROWS)
+        splits = np.zeros(len(rows), np.uint8) if splits is None else splits
+        return self.numbering.origins(rows, self.piece.first_line, splits, chosen)
+
 
 class Survey(NamedTuple):
     runner: Runner
     pieces: list[Surveyed]
     fates: Array  # uint8 (records,)
     fields: dict[str, FieldAccount]  # by source
+
+    def having(self, fate: Fate) -> Callable[[slice], Array]:
+        """Marks the records of this fate in a span."""
+        return lambda span: self.fates[span] == fate
+
+    def values(self, name: str, records: Array) -> Array:
+        """One column of ROWS for these records, which are rising."""
+        parts: list[Array] = []
+        for piece in self.pieces:
+            own = records[slice(*records.searchsorted([piece.span.start, piece.span.stop]))]
+            if len(own) or not parts:
+                parts.append(numbers(piece.result.read(ROWS)[name])[own - piece.span.start])
+        return np.concatenate(parts)
 
 
 def survey_sources(runner: Runner, sources: list[Source], whole: bool) -> Survey:
@@ -77,8 +101,12 @@ def survey_sources(runner: Runner, sources: list[Source], whole: bool) -> Survey
 
 
 def survey_piece(piece: Piece, whole: bool) -> Output:
+    output = describe(read(piece, log := FieldLog()), whole)
+    return Output(output.entries, output.files, {**output.summary, "fields": log.summary()})
+
+
+def describe(rows: pa.Table, whole: bool, filtered: Array | None = None) -> Output:
     """With `whole`, a piece without images also becomes a shard at once, to spare a second reading."""
-    rows = read(piece, log := FieldLog())
     hashes = text_hashes(rows)
     # A record is sampled by its images' names, which outlast a rewording, or else by its text.
     names = zip(rows["name"].to_pylist(), hashes[:, 0].tolist(), strict=True)
@@ -92,13 +120,13 @@ def survey_piece(piece: Piece, whole: bool) -> Output:
     keys = {"hash": hashes[:, 0], "hash_rest": hashes[:, 1], "identity": identities, "group": groups}
     for name, values in keys.items():
         described = described.append_column(name, column(values, pa.uint64()))
-    files = {ROWS: described.append_column("fate", column(fates, pa.uint8()))}
+    marked = fates if filtered is None else np.where(filtered, Fate.FILTERED, fates)
+    files = {ROWS: described.append_column("fate", column(marked, pa.uint8()))}
     summary: dict[str, object] = {
         "errors": any(fates),
         "images": any(len(chunk.values) for chunk in rows["images"].chunks),
-        "fields": log.summary(),
+        "ending": ending_of(rows),
     }
-    summary["ending"] = ending_of(rows)
     if not whole or summary["images"]:
         return Output(len(rows), files, summary)
     shard = _records_shard(rows.select(CONTENT.names), hashes)
@@ -106,10 +134,8 @@ def survey_piece(piece: Piece, whole: bool) -> Output:
 
 
 def select_records(surveyed: Surveyed, chosen: Array, image_hashes: list[list[str]]) -> Output:
-    """A shard of the chosen rows. Reading a source twice spares a copy of all that is not sampled."""
-    stored = RECORDS in surveyed.result.shard.files
-    rows = surveyed.result.read(RECORDS) if stored else read(surveyed.piece)
-    rows = rows.select(["kind", "text", "original", "fields"]).take(column(chosen))
+    """A shard of the chosen rows."""
+    rows = surveyed.content().select(["kind", "text", "original", "fields"]).take(column(chosen))
     records = rows.add_column(2, "images", column(image_hashes, CONTENT.field("images").type))
     return _records_shard(records, text_hashes(records))
 

@@ -8,6 +8,8 @@ from tokloom.store.ledger import Reason
 from tokloom.text.findings import Tally
 from tokloom.text.tokenizer import Tokenizer
 
+USEFUL_PASSES = 4  # Muennighoff and others (2023), Scaling Data-Constrained Language Models
+
 
 class TokeniseMeta(Struct, frozen=True):
     tokenizer: Tokenizer
@@ -29,12 +31,21 @@ class SplitRows(Struct, frozen=True):
 
 
 class MixShare(Struct, frozen=True):
-    """What `pack.mix` did to one source."""
+    """What `pack.mix`, `pack.repeat` and `pack.max_tokens` did to one source."""
 
     source: str
     share: float
     repeated: int
     left_out: int
+    passes: float | None = None  # its tokens in the rows, over those that it has; the first release had none
+
+    def line(self, settings: PackSettings) -> str:
+        key = "mix" if settings.mix else "repeat" if settings.repeat else "max_tokens"
+        passes = "" if self.passes is None else f", {self.passes:g} pass{'es' * (self.passes != 1)}"
+        return (
+            f"pack.{key} gives {self.source} {self.share:.1%} of the training tokens: "
+            f"{self.repeated:,} repeated, {self.left_out:,} left out{passes}"
+        )
 
 
 class PackMeta(Struct, frozen=True):
@@ -49,3 +60,21 @@ class PackMeta(Struct, frozen=True):
     dropped: list[Reason]
     mix: list[MixShare]
     inputs: dict[str, str]
+
+    def overused(self) -> list[tuple[str, str]]:
+        """For each source that is repeated too often to help: the finding, and the key to lower."""
+        key = (
+            "pack.repeat"
+            if self.settings.repeat
+            else "pack.max_tokens"
+            if self.settings.max_tokens
+            else "pack.mix"
+        )
+        return [
+            (
+                f"{one.source} is seen {one.passes:g} times, and passes beyond {USEFUL_PASSES} teach little",
+                key,
+            )
+            for one in self.mix
+            if one.passes and one.passes > USEFUL_PASSES
+        ]

@@ -14,7 +14,7 @@ from tokloom.dataset.layout import ExampleLayout, Sizes
 from tokloom.dataset.meta import MixShare, PackMeta, SplitRows
 from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.dataset.stores import Stores, shard_groups
-from tokloom.packing.mix import mix
+from tokloom.packing.mix import follow_recipe
 from tokloom.packing.plan import Plan, widths
 from tokloom.packing.sequences import plan_sequences, role_widths
 from tokloom.runner.workers import Shared, Workers
@@ -71,7 +71,7 @@ def _plan_splits(
         members = np.flatnonzero(usable & (sizes.lengths > 0) & (sizes.splits == number))
         planned = _plan(pack, sizes, members)
         dropped |= planned.dropped
-        if pack.mix and number == TRAIN:
+        if pack.has_recipe and number == TRAIN:
             members, shares = _mixed(stores, settings, sizes, np.setdiff1d(members, list(planned.dropped)))
             planned = _plan(pack, sizes, members)
         pieces = Ragged(planned.pieces.astype(np.int64, copy=False), planned.offsets)
@@ -135,15 +135,20 @@ def _plan(settings: PackSettings, sizes: Sizes, members: Array) -> Plan:
 
 
 def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> tuple[Array, list[MixShare]]:
-    """The training records in the shares of `pack.mix`, and what that did to each source."""
+    """The training records by the recipe, and what that did to each source."""
     sources, lengths = stores.source_numbers(members), sizes.lengths[members]
-    picks = mix(lengths, sources, settings.pack.mix, settings.seed)
+    picks = follow_recipe(lengths, sources, settings.pack, settings.seed)
     if len(members) and not len(picks):
-        raise UserError("pack.mix: every source with training records has a share of 0; give one more")
+        key, weights = ("mix", settings.pack.mix) if settings.pack.mix else ("repeat", settings.pack.repeat)
+        if settings.pack.max_tokens and not (weights and not np.array(weights)[sources].any()):
+            raise UserError(
+                f"pack.max_tokens: no example fits in {settings.pack.max_tokens:,} tokens; raise it"
+            )
+        raise UserError(f"pack.{key}: every source with training records has a share of 0; give one more")
     uses, total, shares = np.bincount(picks, minlength=len(members)), max(lengths[picks].sum(), 1), []
     for number, source in enumerate(stores.sample.meta.sources):
-        used = uses[sources == number]
-        share = round(float((used * lengths[sources == number]).sum() / total), 6)
+        used, own = uses[sources == number], lengths[sources == number]
+        share, passes = round(float(used @ own / total), 6), round(float(used @ own / max(own.sum(), 1)), 2)
         repeated, left_out = int(np.maximum(used - 1, 0).sum()), int((used == 0).sum())
-        shares.append(MixShare(source.name, share, repeated, left_out))
+        shares.append(MixShare(source.name, share, repeated, left_out, passes))
     return members[picks], shares

@@ -106,9 +106,12 @@ class Rows(Sequence[Row]):
         rows: list[int] = np.flatnonzero(np.concatenate(list(counts))).tolist()
         return rows
 
+    def lengths(self) -> Array:
+        """int64: the tokens of each row."""
+        return np.concatenate([row_lengths(self.dataset.pack.ragged(at, "pieces")) for at in self._shards])
+
     def longest(self) -> int:
-        plans = (self.dataset.pack.ragged(shard, "pieces") for shard in self._shards)
-        return max(int(row_lengths(pieces).max(initial=0)) for pieces in plans)
+        return int(self.lengths().max(initial=0))
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -159,7 +162,7 @@ class Bundles(Sequence[Example]):
 
 
 def records_with_rows(dataset: Dataset) -> Array:
-    """int64: the records in the order of their first rows, with the repeats of `pack.mix`."""
+    """int64: the records in the order of their first rows, with the repeats of a recipe."""
     shards = (at for at, split in enumerate(SPLITS) if dataset.split in (None, split))
     plans = (dataset.pack.ragged(shard, "pieces").values for shard in shards)
     return np.concatenate([pieces[pieces[:, 1] == 0, 0] for pieces in plans])

@@ -11,9 +11,9 @@ import numpy as np
 from tokloom.core.settings import Settings
 from tokloom.dataset.examples import Dataset
 from tokloom.files import storage
-from tokloom.packing.mix import mix
+from tokloom.packing.mix import follow_recipe
 from tokloom.runner.workers import Shared, Workers
-from tokloom.store.arrays import Array, offsets_of
+from tokloom.store.arrays import Array, offsets_of, scramble
 from tokloom.store.manifest import File
 from tokloom.store.record import TRAIN
 from tokloom.store.store import StoreWriter
@@ -33,9 +33,9 @@ class Job(NamedTuple):
         reopen = partial(Dataset.open, data=dataset.stores.data_folder, unpacked=True)
         return cls(workers.share(dataset, reopen), workers, settings)
 
-    def batches(self, size: int | None = None) -> list[Batch]:
+    def batches(self, size: int | None = None, *, shuffled: bool = False) -> list[Batch]:
         """All records in the export's order, in batches of `size`, or else of some million tokens."""
-        return self.workers.call(_batches, self.dataset, size)
+        return self.workers.call(_batches, self.dataset, size, shuffled)
 
 
 def records_of(dataset: Dataset, batch: Batch) -> Array:
@@ -43,13 +43,13 @@ def records_of(dataset: Dataset, batch: Batch) -> Array:
 
 
 def mixed_records(dataset: Dataset, records: Array) -> Array:
-    """Ascending records in an export's order: with `pack.mix`, the mixed training ones, then the others."""
-    if not dataset.settings.mix:
+    """Ascending records in an export's order: with a recipe, its training ones, then the others."""
+    if not dataset.settings.has_recipe:
         return records
     lengths, trained = dataset.pack_array("lengths"), dataset.splits[records] == TRAIN
     members = records[trained & (lengths[records] > 0)]
     sources = dataset.stores.source_numbers(members)
-    picks = mix(lengths[members], sources, dataset.settings.mix, dataset.pack.meta.seed)
+    picks = follow_recipe(lengths[members], sources, dataset.settings, dataset.pack.meta.seed)
     return np.concatenate([members[picks], records[~trained]])
 
 
@@ -60,10 +60,16 @@ def in_batches(dataset: Dataset, records: Array, size: int | None = None) -> lis
     return np.split(records, np.flatnonzero(np.diff(numbers)) + 1) if len(records) else []
 
 
-def _batches(shared: Shared[Dataset], size: int | None) -> list[Batch]:
+def _batches(shared: Shared[Dataset], size: int | None, shuffled: bool) -> list[Batch]:
+    """Only the records' numbers are shuffled. Each batch then fetches its own tokens."""
     dataset = shared.get()
-    batches = in_batches(dataset, mixed_records(dataset, dataset.records), size)
-    return [batch if dataset.settings.mix else range(batch[0], batch[-1] + 1) for batch in batches]
+    records = mixed_records(dataset, dataset.records)
+    if shuffled:
+        order = np.argsort(scramble(np.arange(len(records)), dataset.pack.meta.seed))
+        records = records[order[np.argsort(dataset.splits[records[order]], kind="stable")]]
+    is_reordered = shuffled or dataset.settings.has_recipe
+    batches = in_batches(dataset, records, size)
+    return [batch if is_reordered else range(batch[0], batch[-1] + 1) for batch in batches]
 
 
 class HashedFile:

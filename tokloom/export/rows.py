@@ -35,6 +35,12 @@ class Lines:
         self._has_images = len(dataset.stores.images) > 0
         self.items: Rows | Bundles = Bundles(self._own) if self._has_bundles else Rows(self._own)
 
+    def lengths(self) -> Array:
+        """int64: the tokens of each line."""
+        if isinstance(self.items, Bundles):
+            return np.asarray(self._own.pack_array("lengths")[self.items.records], np.int64)
+        return self.items.lengths()
+
     @cached_property
     def _collator(self) -> Collator:
         return replace(Collator.of(self._all, True, "right", "positions", None, None), packed=True)

@@ -4,7 +4,7 @@ SPLIT.origins is an Arrow stream with a row for each document, which leads from 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from tokloom.export.documents import (
 )
 from tokloom.export.job import HashedFile, Job
 from tokloom.export.meta import FormatMeta, SplitCounts
+from tokloom.export.parts import part_starts
 from tokloom.runner.workers import Workers
 from tokloom.store.arrays import Array, id_dtype, offsets_of
 from tokloom.store.checks import Faults, check_count, check_ids
@@ -50,7 +51,9 @@ class StreamFormat:
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         size, parts = job.dataset.get().vocabulary.size, exported_documents(job)
-        (meta,) = job.workers.write(writer, partial(self._write, map, size), [parts])
+        (meta,) = job.workers.write(
+            writer, partial(self._write_parts, size, job.settings.export.part_tokens), [parts]
+        )
         return meta
 
     def write_documents(
@@ -62,7 +65,17 @@ class StreamFormat:
         writer: StoreWriter,
     ) -> FormatMeta:
         """`parts` are copied into their places while later ones are still being made."""
-        return self._write(workers.map_nearby, vocab_size, writer, parts)
+        return self._write(workers.map_nearby, vocab_size, writer, parts, {})
+
+    def _write_parts(
+        self, vocab_size: int, part_tokens: int | None, writer: StoreWriter, parts: list[Documents]
+    ) -> FormatMeta:
+        ends = {}
+        for split in {part.split for part in parts} if part_tokens else ():
+            own = (numbers(part.load_origins()["tokens"]).copy() for part in parts if part.split == split)
+            lengths = np.concatenate(list(own))
+            ends[split] = offsets_of(lengths)[part_starts(lengths, part_tokens)[1:]].tolist()
+        return self._write(map, vocab_size, writer, parts, ends)
 
     def _write(
         self,
@@ -70,7 +83,9 @@ class StreamFormat:
         vocab_size: int,
         writer: StoreWriter,
         parts: Iterable[Documents],
+        ends: Mapping[str, list[int]],
     ) -> FormatMeta:
+        """`ends` has, for a split in numbered files, the position at which each but the last ends."""
         narrow = id_dtype(vocab_size)
         dtype = narrow if narrow == np.uint16 else np.dtype(self.wide_dtype)
         splits: dict[str, _SplitWriter] = {}
@@ -78,7 +93,7 @@ class StreamFormat:
         def copies() -> Iterator[_Copy]:
             for part in parts:
                 if part.split not in splits:
-                    splits[part.split] = _SplitWriter(self, dtype, writer, part.split)
+                    splits[part.split] = _SplitWriter(self, dtype, writer, part.split, ends.get(part.split))
                 yield from splits[part.split].place(part)
 
         deque(spread(_Copy.make, copies()), maxlen=0)
@@ -89,10 +104,9 @@ class StreamFormat:
 
     def read(self, store: Store[Any], split: str) -> list[StoredDocuments]:
         origins = store.table(f"{split}.origins")
+        name = split_files(store.manifest.files, split, "bin")[0]
         return [
-            StoredDocuments(
-                f"{split}.bin", origins, numbers(origins["tokens"]), partial(self.tokens, store, split)
-            )
+            StoredDocuments(name, origins, numbers(origins["tokens"]), partial(self.tokens, store, split))
         ]
 
     def tokens(self, store: Store[Any], split: str) -> "Tokens":
@@ -125,13 +139,21 @@ class StreamFormat:
             with store.open(name) as file:
                 if file.read(tokens.header) != self.header(tokens.dtype, len(held)):
                     faults.append(f"{folder}/{name}: its header does not describe its {len(held):,} tokens")
-        if self.index:
-            with store.open(f"{split}.idx") as file:
-                if any(file.read(len(block)) != block for block in self.index(tokens.dtype, lengths)):
-                    faults.append(
-                        f"{folder}/{split}.idx: its lengths and offsets are not those of the documents"
-                    )
+        sizes = {name: len(held) for name, held in tokens.files.items()}
+        for name, blocks in self.indices(tokens.dtype, lengths, sizes):
+            with store.open(name) as file:
+                if any(file.read(len(block)) != block for block in blocks):
+                    faults.append(f"{folder}/{name}: its lengths and offsets are not those of the documents")
         return faults
+
+    def indices(
+        self, dtype: np.dtype[Any], lengths: Array, sizes: Mapping[str, int]
+    ) -> Iterator[tuple[str, Iterator[bytes]]]:
+        """The name and content of the .idx beside each .bin, whose tokens `sizes` has, if there is one."""
+        if self.index:
+            firsts = offsets_of(lengths).searchsorted(offsets_of(list(sizes.values()))[1:-1])
+            for name, own in zip(sizes, np.split(lengths, firsts), strict=True):
+                yield f"{name.removesuffix('.bin')}.idx", self.index(dtype, own)
 
 
 @dataclass(frozen=True)
@@ -182,12 +204,20 @@ class _Copy(NamedTuple):
 class _SplitWriter:
     """Writes a split's origins and headers, and says where its ids belong."""
 
-    def __init__(self, form: StreamFormat, dtype: np.dtype[Any], writer: StoreWriter, split: str) -> None:
+    def __init__(
+        self,
+        form: StreamFormat,
+        dtype: np.dtype[Any],
+        writer: StoreWriter,
+        split: str,
+        ends: list[int] | None,
+    ) -> None:
         self._form, self._dtype, self._writer, self._split = form, dtype, writer, split
         self._origins = pa.ipc.new_stream(str(writer.folder / f"{split}.origins"), INDEX)
         self._batcher, self._documents = Batcher(self._origins.write_table, INDEX_ROWS), 0
         self.tokens: dict[Path, int] = {}  # of each .bin file
-        self._start_file(f"{split}.bin")
+        self._ends, self._placed = deque(ends or ()), 0
+        self._start_file(f"{split}.bin" if ends is None else f"{split}_000000.bin")
 
     def _start_file(self, name: str) -> None:
         self._path = self._writer.folder / name
@@ -200,10 +230,14 @@ class _SplitWriter:
         self._documents += len(origins)
         start, total, part = 0, int(numbers(origins["tokens"]).sum()), part._replace(origins=None)
         while start < total:
-            if self.tokens[self._path] == self._form.max_tokens:
+            if is_end := bool(self._ends) and self._ends[0] == self._placed:
+                self._ends.popleft()
+            if is_end or self.tokens[self._path] == self._form.max_tokens:
                 self._start_file(f"{self._split}_{len(self.tokens):06d}.bin")
             filled = self.tokens[self._path]
-            stop = min(total, start + self._form.max_tokens - filled)
+            room = min(self._form.max_tokens - filled, self._ends[0] - self._placed if self._ends else total)
+            stop = min(total, start + room)
+            self._placed += stop - start
             yield _Copy(
                 part, slice(start, stop), self._dtype, self._path, header + filled * self._dtype.itemsize
             )
@@ -217,10 +251,12 @@ class _SplitWriter:
         self._origins.close()
         self._writer.adopt_file(name := f"{self._split}.origins")
         if self._form.index:
-            index = HashedFile(self._writer, f"{self._split}.idx")
             with pa.ipc.open_stream(str(self._writer.folder / name)) as batches:
                 lengths = np.concatenate([numbers(batch["tokens"]).astype(np.int32) for batch in batches])
-            for block in self._form.index(self._dtype, lengths):
-                index.write(block)
-            index.close()
+            sizes = {path.name: tokens for path, tokens in self.tokens.items()}
+            for name, blocks in self._form.indices(self._dtype, lengths, sizes):
+                index = HashedFile(self._writer, name)
+                for block in blocks:
+                    index.write(block)
+                index.close()
         return SplitCounts(documents=self._documents, tokens=sum(self.tokens.values()))

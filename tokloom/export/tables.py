@@ -20,6 +20,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.export.documents import Batcher, Documents, StoredDocuments, lists, split_files
 from tokloom.export.job import Job
 from tokloom.export.meta import FormatMeta, SplitCounts
+from tokloom.export.parts import part_starts
 from tokloom.export.rows import BATCH_TOKENS, IDS, Lines
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
@@ -45,14 +46,15 @@ class TableFormat:
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         dataset, settings = job.dataset.get(), job.settings.export
-        splits, tasks, size = {}, list[FileTask](), settings.chunk_size
-        schema, counts = job.workers.call(_schema, job.dataset)
-        for split, entries in zip(SPLITS, map(range, counts), strict=True):
-            for number, start in enumerate(entries[::size]):
-                rows = partial(_lines, job.dataset, split, entries[start : start + size])
-                tasks.append((f"{split}-{number:05d}.{self.name}", rows))
-            if entries:
-                splits[split] = SplitCounts(rows=len(entries), tokens=dataset.pack.meta.splits[split].tokens)
+        splits, tasks = {}, list[FileTask]()
+        schema, files = job.workers.call(_files, job.dataset, settings.chunk_size, settings.part_tokens)
+        for split, own in zip(SPLITS, files, strict=True):
+            for number, entries in enumerate(own):
+                tasks.append(
+                    (f"{split}-{number:05d}.{self.name}", partial(_lines, job.dataset, split, entries))
+                )
+            if own:
+                splits[split] = SplitCounts(rows=own[-1].stop, tokens=dataset.pack.meta.splits[split].tokens)
         job.workers.write(writer, partial(self._write_file, schema, settings.compression), tasks)
         return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)
 
@@ -188,10 +190,16 @@ def _document_rows(chunk: list[Documents], max_len: int) -> Iterator[pa.Table]:
         yield table(DOCUMENTS, columns | {name: repeated[name] for name in Origin._fields})
 
 
-def _schema(shared: Shared[Dataset]) -> tuple[pa.Schema, list[int]]:
-    """That of a pipeline's lines, and how many each split has."""
-    splits = [Lines(shared.get(), split) for split in SPLITS]
-    return splits[0].schema, [len(lines.items) for lines in splits]
+def _files(
+    shared: Shared[Dataset], size: int, part_tokens: int | None
+) -> tuple[pa.Schema, list[list[range]]]:
+    """The schema of a pipeline's lines, and for each split the lines of each file."""
+    splits, files = [Lines(shared.get(), split) for split in SPLITS], []
+    for lines in splits:
+        edges = [*(part_starts(lines.lengths(), part_tokens) if part_tokens else [0]), len(lines.items)]
+        parts = map(range, edges, edges[1:])
+        files.append([part[start : start + size] for part in parts for start in range(0, len(part), size)])
+    return splits[0].schema, files
 
 
 def _lines(shared: Shared[Dataset], split: str, entries: range) -> Iterator[pa.Table]:

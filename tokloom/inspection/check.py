@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tokloom.core.settings import FilterSettings
 from tokloom.core.terminal import plural
 from tokloom.curation.meta import SampleMeta
 from tokloom.dataset.meta import TokeniseMeta
@@ -23,7 +24,7 @@ PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 
 def check(run: Run) -> str:
     """`run` should allow any share of bad records and cut no text."""
-    sample(run, warn=False)
+    sample(run, warn=False, preview=True)
     tokenise(run, warn=False)
     meta, tokens = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "tokenise", TokeniseMeta)
     records, counts, images, lines = Store(run.out / "sample/records"), meta.records, meta.images, []
@@ -35,7 +36,7 @@ def check(run: Run) -> str:
     if counts.not_sampled:
         lines.append(f"  images, splits and lengths are those of a sample of {counts.kept:,} (--sample-size)")
     lines.append("  " + ", ".join(f"{count:,} {split}" for split, count in meta.splits.items() if count))
-    lines += [f"  {plural(images.distinct, 'distinct image')}", "", "First records"]
+    lines += [f"  {plural(images.distinct, 'distinct image')}", *_preview(run, meta), "", "First records"]
     lines += [line for entry in range(min(SHOWN, len(records))) for line in _shown(records, entry)]
 
     problems = [f"warning: {line}" for source in meta.sources for line in warning_lines(source.unused)]
@@ -63,6 +64,26 @@ def check(run: Run) -> str:
     return "\n".join(lines)
 
 
+def _preview(run: Run, meta: SampleMeta) -> list[str]:
+    """What the filters and de-duplication would leave out, with the text of some."""
+    counts, has_filters = meta.records, run.settings.filter != FilterSettings()
+    if not (has_filters or run.settings.sample.dedup):
+        return []
+    is_sample = has_filters and counts.not_sampled > 0
+    seen = counts.read - counts.rejected - counts.not_sampled * is_sample
+    lines = ["", f"Filters and duplicates, in {'a sample of ' * is_sample}{plural(seen, 'record')}"]
+    for one in meta.filtered:
+        lines.append(f"  {one.name} would drop {one.count:,} ({one.count / seen:.1%})")
+        lines += [f"    {shown.origin} ({shown.detail}): {_cut(shown.text)}" for shown in one.examples]
+    lines += ["  the filters would drop none"] * (has_filters and not meta.filtered)
+    lines += [f"  filter.steps would rewrite {meta.rewritten:,}"] * bool(meta.rewritten)
+    return lines + [f"  sample.dedup would drop {counts.duplicates:,}"] * bool(run.settings.sample.dedup)
+
+
+def _cut(text: str) -> str:
+    return text[:WIDTH].replace("\n", "\\n") + ("..." if len(text) > WIDTH else "")
+
+
 def _longest_sequences(tokens: Store[TokeniseMeta], shard: int) -> Array:
     """For each record, the length that text_max_len is held against."""
     if tokens.meta.objective == "next_token":
@@ -81,9 +102,8 @@ def _shown(records: Store[Any], entry: int) -> list[str]:
         texts = _bundle_lines(kind, msgspec.json.decode(record["text"], type=Bundle))
         images = len(set(record["images"]))
     origin = origin_at(records.read(shard, "origins.arrow"), at)
-    cut = (text[:WIDTH].replace("\n", "\\n") + ("..." if len(text) > WIDTH else "") for text in texts if text)
     heading = f"  {origin}: {kind.name.lower()}, {plural(images, 'image')}"
-    return [heading, *(f"    {text}" for text in cut)]
+    return [heading, *(f"    {_cut(text)}" for text in texts if text)]
 
 
 def _spoken(turn: Turn, speaker: str = "") -> str:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import asdict
 from rich.text import Text
 
 from tokloom.api import load
@@ -63,6 +62,7 @@ def summary(folder: str) -> View:
     lines += [f"  {source['source']}: {counted(source)}" for source in sources[:LISTED]]
     lines += [f"  and {plural(len(sources) - LISTED, 'more source')}"] if sources[LISTED:] else []
     lines += _reason_lines(reasons)
+    lines += [f"  filtered {one.line}" for one in stores.sample.meta.filtered[:LISTED]]
     lines.append(f"text: {counted(figures['text'])}, by {facts['tokenizer']}")
     if stores.has_bundles:
         lines.append(f"objective: {stores.tokens.meta.objective}; {objective_line(totals)}")
@@ -76,9 +76,7 @@ def summary(folder: str) -> View:
     for name, split in packed.splits.items():
         if split.rows:
             lines.append(f"  {name}: {plural(split.rows, 'row')}, {plural(split.tokens, 'token')}")
-    for mixed in packed.mix[:LISTED]:
-        changes = counted(asdict(mixed)) or "each example once"
-        lines.append(f"  pack.mix gives {mixed.source} {mixed.share:.1%}: {changes}")
+    lines += [f"  {mixed.line(packed.settings)}" for mixed in packed.mix[:LISTED]]
     lines += [f"exports: {', '.join(exports)}"] if exports else []
     return View(facts, lines + [f"warning: {one.finding} {one.key}: {one.cure}." for one in advice])
 
@@ -182,6 +180,7 @@ def file_token(folder: str, name: str, position: int) -> View:
     paths += map(str, sorted(Path(folder).glob("export/*/*.bin")))
     given = {os.path.abspath(f"{folder}/{name}"), os.path.abspath(name)}
     named = [path for path in paths if os.path.basename(path) == name or os.path.abspath(path) in given]
+    named = named or [path for path in paths if os.path.basename(path) == name.replace(".bin", "_000000.bin")]
     if not named:
         among = ", ".join(path.removeprefix(f"{folder}/") for path in paths)
         others = f", or --bin and one of {among}: {folder} has no file {name}" if paths else ""

@@ -43,6 +43,7 @@ from tokloom.vision.reading import model_inputs
 TRUST = "--trust-remote-code"
 SPELT = "texts skipped for spelling a special token"
 UNRENDERED = "conversations skipped that transformers cannot render"
+REWRITTEN = "texts taken as stored, since filter.steps may have rewritten them"
 UNOFFICIAL = "images skipped for having no official pixels"
 
 
@@ -176,10 +177,14 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
                 continue
             # A corpus keeps no text to compare with.
             now = [row["text"], [hashlib.sha256(content).hexdigest() for content in contents]]
-            if not is_corpus and now != [stores.field(example.record, name) for name in ("text", "images")]:
+            stored = now if is_corpus else [stores.field(example.record, name) for name in ("text", "images")]
+            if now[0] != stored[0] and stores.sample.meta.rewritten:
+                outcome.counts[REWRITTEN] += 1
+                now[0] = stored[0]
+            if now != stored:
                 outcome.faults.append(f"{origin}: changed since it was sampled")
                 continue
-            _compare_text(example, row["text"], official, chat, outcome)
+            _compare_text(example, str(now[0]), official, chat, outcome)
             if processor:
                 for sequence in _sequences(example):
                     _compare_processed(sequence, processor, outcome)

@@ -39,6 +39,9 @@ def _check_counts(dataset: Dataset) -> Faults:
         by_source = sum(getattr(source.records, fate) for source in sampled.meta.sources)
         yield from check_count(path, f"records {fate} over all sources", by_source, count)
     yield from check_lines(sampled, "rejected.jsonl", counts["rejected"])
+    for fate in ("filtered", "duplicates"):
+        if f"{fate}.jsonl" in sampled.manifest.files:  # the first release listed neither
+            yield from check_lines(sampled, f"{fate}.jsonl", counts[fate])
     for number, split in enumerate(SPLITS):
         in_split = int(np.count_nonzero(dataset.splits == number))
         yield from check_count(path, f"records in {split}", in_split, sampled.meta.splits[split])
@@ -129,7 +132,7 @@ def _check_merged(dataset: Dataset, shard: int) -> Faults:
 
 
 def check_plan(dataset: Dataset, workers: Workers) -> Faults:
-    """The rows hold every token of every example that fits exactly once, but for what pack.mix changes."""
+    """The rows hold every token of every example that fits exactly once, but for what a recipe changes."""
     shared, pack = workers.share(dataset, Dataset.open), dataset.pack
     checked = workers.map(partial(_check_sizes, shared), shard_groups(dataset.stores.records))
     if faults := list(filter(None, checked)):
@@ -218,5 +221,8 @@ def _check_rows(dataset: Dataset, split: int, rows: Ragged) -> Faults:
     opens, closes = starts == edges[records], stops == edges[records + 1]
     joined = np.array_equal(np.sort(starts[~opens]), np.sort(stops[~closes]))
     uses = np.bincount(records[opens], minlength=len(members))
+    if split == TRAIN:
+        trained = np.array([(stops - starts).sum()])
+        yield from check_budget(path, trained, "tokens", "pack.max_tokens", settings.max_tokens)
     if not joined or not (mixed or np.array_equal(uses, members)):
         yield f"{path}: the rows do not hold each example's tokens exactly once"

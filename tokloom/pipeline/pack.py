@@ -39,6 +39,8 @@ def pack(run: Run) -> str:
     with run.writer("pack") as writer, Workers.open(run.runner, run.out, inputs) as workers:
         shared = workers.share(layout, partial(ExampleLayout.open, vocabulary, settings))
         writer.meta = meta = write_plan(workers, shared, replace(run.settings, pack=settings), writer)
+    for finding, key in meta.overused():
+        log.warning(f"{finding}; change {key}, or add data")
     return _summary(meta) + (f"\n  not packed: {why_unpacked}" if why_unpacked else "")
 
 
@@ -59,11 +61,7 @@ def _summary(meta: PackMeta) -> str:
         lines.append(
             f"  the vocabulary grows from {vocabulary.text_size:,} to {vocabulary.size:,}: {', '.join(added)}"
         )
-    for mixed in meta.mix:
-        lines.append(
-            f"  pack.mix gives {mixed.source} {mixed.share:.1%} of the training tokens: "
-            f"{mixed.repeated:,} repeated, {mixed.left_out:,} left out"
-        )
+    lines += [f"  {mixed.line(settings)}" for mixed in meta.mix]
     if dropped := sum(reason.count for reason in meta.dropped):
         lines.append(f"  dropped {dropped:,}, listed in pack/dropped.jsonl:{listing(meta.dropped)}")
     return "\n".join(lines)

@@ -44,7 +44,8 @@ def _losses(figures: dict[str, Any], settings: Settings) -> list[str]:
     losses = {
         f"not sampled (sample_size: {settings.sample_size})": records["not_sampled"],
         "rejected (sample.max_rejected; see sample/rejected.jsonl)": records["rejected"],
-        "left out as duplicates (sample.dedup)": records["duplicates"],
+        "filtered (filter; see sample/filtered.jsonl)": records["filtered"],
+        "left out as duplicates (sample.dedup; see sample/duplicates.jsonl)": records["duplicates"],
         f"truncated (text_max_len: {settings.text_max_len})": figures["text"]["truncated"],
         "dropped (pack.max_len, pack.max_images, pack.overflow; see pack/dropped.jsonl)": dropped,
     }

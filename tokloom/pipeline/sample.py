@@ -1,78 +1,100 @@
-"""The sample stage: reads the sources, and checks, de-duplicates, samples and splits their records."""
+"""The sample stage: reads, checks, filters, de-duplicates, samples and splits the sources' records."""
 
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
 
 import numpy as np
 
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import log, plural
-from tokloom.curation.duplicates import drop_duplicates
-from tokloom.curation.images import Images
-from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta
-from tokloom.curation.sampling import take_sample
+from tokloom.curation.choosing import choose
+from tokloom.curation.filters.rules import Filters
+from tokloom.curation.listing import list_duplicates, list_filtered, list_rejected
+from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, filter_listing
 from tokloom.curation.survey import Fate, Survey, survey_sources, unchanged
-from tokloom.curation.writing import list_rejected, write_records
+from tokloom.curation.writing import write_records
 from tokloom.files.storage import sha256
 from tokloom.files.streams import forget_cursors
 from tokloom.pipeline.run import Run
+from tokloom.sources.account import FieldAccount
+from tokloom.sources.fields import plain_name
 from tokloom.sources.source import Source, open_source
 from tokloom.store.arrays import Array
 from tokloom.store.kept import column_types
 from tokloom.store.ledger import Ledger, UnusedField, quiet_lines, warning_lines
 from tokloom.store.manifest import MANIFEST, Shard
 from tokloom.store.record import SPLITS, Kind, kind_counts
+from tokloom.store.store import StoreWriter
 
 AFRESH = "sample.val_share with sample.own_splits: replace would split the source afresh"
 
 
-def sample(run: Run, *, hold_out: bool = True, warn: bool = True) -> str:
+def sample(run: Run, *, hold_out: bool = True, warn: bool = True, preview: bool = False) -> str:
     """Without `hold_out` every record is in train, for an output that has no splits.
 
     Without `warn`, the caller tells the user of the unused fields, which are in the manifest.
+    With `preview` the filters see only the sample.
     """
     settings, sources = run.settings, _open_sources(run)
+    filters = Filters(settings, str(run.data))
     reading = run.runner.reading(max(source.reader_memory for source in sources), in_workers=True)
     with reading, run.writer("sample") as writer, unchanged(sources):
         survey = survey_sources(run.runner, sources, settings.sample_size == "all")
-        unused = {name: account.unused(name) for name, account in survey.fields.items()}
+        unused = {name: _unused(account, name, filters) for name, account in survey.fields.items()}
         for fields in unused.values() if warn else ():
             for line in warning_lines(fields):
                 log.warning(line)
-        images = Images(survey, str(run.data))
-        if settings.sample.dedup:
-            drop_duplicates(survey, images)
-        if settings.sample_size == "all":
-            records = images.records(Fate.KEPT)
-            survey.fates[records[~images.valid(records)]] = Fate.REJECTED
-        else:
-            take_sample(survey, images, settings.sample_size, settings.seed)
+        images, duplicates = choose(survey, filters, settings, str(run.data), hold_out, preview)
         forget_cursors()  # the second pass may open the same files again
 
-        with open(writer.folder / "rejected.jsonl", "wb") as file:
+        with _listing(writer, "rejected") as file:
             list_rejected(survey, images, rejected := Ledger(file))
-        writer.adopt_file("rejected.jsonl")
         rejected.check_share(
             len(rejected), len(survey.fates), settings.sample.max_rejected, "sample.max_rejected"
         )
+        with _listing(writer, "filtered") as file:
+            filtered = list_filtered(survey, images, filters, file)
+        with _listing(writer, "duplicates") as file:
+            list_duplicates(survey, duplicates, file)
         if not (survey.fates == Fate.KEPT).any():
+            if filtered:
+                raise UserError(f"filter: no record is left; loosen it{filter_listing(filtered)}")
             raise UserError(f"source: no record can be used; fix them{rejected.listing()}")
 
-        # Negatives are other records' positives, so they would join all records into one group.
-        if settings.objective != "contrastive":
-            images.join_groups()
         with writer.inner("records") as record_store:
             splits = write_records(survey, images, settings if hold_out else None, record_store)
         _refuse_mixed(record_store.shards)
         with writer.inner("images") as image_store:
             image_counts = images.write_images(splits, image_store)
-        accounts = [_account(source, survey, splits, unused[source.name]) for source in sources]
-        inputs = {store.kind: sha256(store.folder / MANIFEST) for store in (record_store, image_store)}
-        kept = column_types([account.kept for account in survey.fields.values()])
         writer.meta = SampleMeta(
-            *_counts(survey.fates, splits), accounts, rejected.reasons, image_counts, inputs, kept
+            *_counts(survey.fates, splits),
+            sources=[_account(source, survey, splits, unused[source.name]) for source in sources],
+            rejected=rejected.reasons,
+            images=image_counts,
+            inputs={store.kind: sha256(store.folder / MANIFEST) for store in (record_store, image_store)},
+            kept=column_types([account.kept for account in survey.fields.values()]),
+            filtered=filtered,
+            contaminated=filters.contaminated,
+            rewritten=filters.rewritten,
+            near_duplicates=int(np.count_nonzero(~duplicates.is_exact)),
         )
     return _summary(run, writer.meta, rejected)
+
+
+@contextmanager
+def _listing(writer: StoreWriter, name: str) -> Iterator[BinaryIO]:
+    with open(writer.folder / f"{name}.jsonl", "wb") as file:
+        yield file
+    writer.adopt_file(f"{name}.jsonl")
+
+
+def _unused(account: FieldAccount, source: str, filters: Filters) -> list[UnusedField]:
+    """A column that a condition reads is used."""
+    read = {plain_name(condition.column) for condition in filters.conditions}
+    return [field for field in account.unused(source) if plain_name(field.name) not in read]
 
 
 def _open_sources(run: Run) -> list[Source]:
@@ -141,6 +163,7 @@ def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
         )
     if not meta.splits["train"]:
         lines.append(f"no record is in train; {AFRESH}")
+    lines += meta.curation_lines()
     if rejected:
         lines.append(f"rejected {len(rejected):,}, listed in sample/rejected.jsonl:{rejected.listing()}")
     return "\n  ".join(lines)

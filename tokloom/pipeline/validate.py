@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tokloom.core.config import read_mapping
 from tokloom.core.dvc_file import is_tokloom_stage, listed_keys, stages_of
-from tokloom.core.errors import TokloomError, UserError
-from tokloom.core.settings import Settings
+from tokloom.core.errors import TokloomError, UserError, require
+from tokloom.core.settings import FilterSettings, Settings
 from tokloom.core.terminal import log
 from tokloom.files import storage
 from tokloom.model.choice import choose, fast_encoder
@@ -46,6 +46,7 @@ def validate(run: Run) -> str:
         log.warning("runtime.work_dir lies in `data`, so DVC will see new data after each run; move it out")
     _check_listed_keys()
     stamps = _stamps(run.settings)
+    stamps["sample"] |= _filter_stamp(run)
     _check_models(run)
     for stage, stamp in stamps.items():
         storage.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
@@ -69,6 +70,32 @@ def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
         path = _local("model", settings.model)
         shared["model"] = [settings.model, path and storage.tree_digest(path)]
     return stamps | {stage: stamps[stage] | shared for stage in ("tokenise", "encode")}
+
+
+def _filter_stamp(run: Run) -> dict[str, object]:
+    """The filters themselves, which a project that was not upgraded does not list, and their code."""
+    if run.settings.sample.dedup == "near":
+        require("rensa", "curation")
+    if run.settings.filter == FilterSettings():
+        return {}
+    from tokloom.curation.filters.rules import Filters
+    from tokloom.curation.filters.user_code import UserFunction
+
+    steps = Filters(run.settings, str(run.data) if run.data.is_dir() else None).steps
+    for step in steps:
+        if isinstance(step, UserFunction):
+            _check_tracked(step.name, step.files())
+        step.load()
+    return {"filter": run.settings.filter, "code": [step.digest for step in steps]}
+
+
+def _check_tracked(name: str, files: list[Path]) -> None:
+    for path in (file.relative_to(Path.cwd()) for file in files if file.is_relative_to(Path.cwd())):
+        if path.parts[:1] != MODELS.parts:
+            raise UserError(
+                f"filter.steps: {name} needs {path}, and DVC would not see a change to that; move it to "
+                f"{MODELS / path}, and name it {'.'.join((MODELS / path).with_suffix('').parts)}"
+            )
 
 
 def _check_listed_keys() -> None:

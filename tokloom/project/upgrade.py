@@ -50,7 +50,7 @@ def upgrade(folder: Path) -> list[str]:
             if key in stage.get("params", ()):
                 stage["params"].remove(key)
     edits: dict[str, Callable[[Any], Iterator[str]]] = {
-        "params.yaml": lambda document: _add_parameters(document, settings),
+        "params.yaml": lambda document: _add_parameters(document, settings, taken),
         "dvc.yaml": lambda document: _add_stages(document, pipeline),
     }
     for name, edit in edits.items():
@@ -111,10 +111,12 @@ def _is_block(value: Any) -> bool:
     return isinstance(value, CommentedMap) and not value.fa.flow_style()
 
 
-def _add_parameters(document: CommentedMap, settings: Settings) -> Iterator[str]:
+def _add_parameters(document: CommentedMap, settings: Settings, taken: set[str]) -> Iterator[str]:
     """Each missing key gets the value that it had while it was missing, so no result changes."""
     for key, value in parameter_values(settings).items():
         section, _, name = key.rpartition(".")
+        if section in taken:
+            continue
         if section and document.get(section) is None:
             document[section] = CommentedMap()
         mapping = document[section] if section else document

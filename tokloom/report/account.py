@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
+from tokloom.core.settings import FilterSettings
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report.statistics import Statistics
@@ -11,8 +12,8 @@ from tokloom.store.ledger import SHOWN_FIELDS, Reason
 from tokloom.store.record import SPLITS
 
 # The shares from which a warning is given.
-TRUNCATED, UNKNOWN, LOST, UNSUPERVISED, PADDING = 0.1, 0.01, 0.02, 0.02, 0.3
-LOSSES = ("dropped", "rejected", "duplicates", "not_sampled")
+TRUNCATED, UNKNOWN, LOST, UNSUPERVISED, PADDING, FILTERED = 0.1, 0.01, 0.02, 0.02, 0.3, 0.5
+LOSSES = ("dropped", "rejected", "filtered", "duplicates", "not_sampled")
 
 
 class Advice(NamedTuple):
@@ -32,8 +33,20 @@ def metrics(dataset: Dataset, counted: Statistics) -> dict[str, Any]:
         for source in sources
         if source.unused
     }
+    sampled, records = dataset.stores.sample, asdict(dataset.stores.sample.meta.records)
+    if (
+        "filtered.jsonl" not in sampled.manifest.files
+    ):  # of the first release, whose metrics.json has to verify
+        del records["filtered"]
+    curation = {
+        "filtered": {one.name: one.count for one in sampled.meta.filtered},
+        "contaminated": sampled.meta.contaminated,
+        "rewritten": sampled.meta.rewritten,
+        "near_duplicates": sampled.meta.near_duplicates,
+    }
     return {
-        "records": asdict(dataset.stores.sample.meta.records),
+        "records": records,
+        **{name: figures for name, figures in curation.items() if figures},
         "text": {"tokens": counted.totals["tokens"], "truncated": counted.totals["truncated"]},
         "images": {"distinct": len(dataset.stores.images)},
         "pack": {
@@ -111,6 +124,18 @@ def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
         warn(dropped.count, records.kept, LOST, what, *_drop_fix(dropped, dataset.stores.has_bundles))
     what, fix = "records were rejected", "check its format and fields against sample/rejected.jsonl"
     warn(records.rejected, records.read, LOST, what, "source", fix)
+    for one in sampled.filtered:
+        what, key = f"records were filtered by {one.name}", one.name.partition(" ")[0]
+        key = key if key in FilterSettings.__struct_fields__ else "steps"
+        warn(
+            one.count,
+            records.read,
+            FILTERED,
+            what,
+            f"filter.{key}",
+            "check its examples, and loosen it if need be",
+        )
+    advice += [Advice(f"{finding}.", key, "change it, or add data") for finding, key in packed.overused()]
     fix = "set it, with sample.own_splits: replace, to split afresh by image"
     warn(images.in_two_splits, images.distinct, 0, "images lie in two splits", "sample.val_share", fix)
 

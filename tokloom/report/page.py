@@ -57,6 +57,7 @@ def _page(
         "total": _summed(sources, "all sources"),
         "fates": (*SPLITS, *LOSSES),
         "reasons": {"rejected": stores.sample.meta.rejected, "dropped": dataset.pack.meta.dropped},
+        "sampled": stores.sample.meta,
         "unused": [(source.name, field) for source in stores.sample.meta.sources for field in source.unused],
         "findings": stores.tokens.meta.findings,
         "text": text | {"cut": counted.totals["cut"]},

@@ -23,7 +23,7 @@ from tokloom.runner.fingerprints import fingerprint
 T = TypeVar("T")
 
 # A child forked after one of these started its threads waits for ever on threads that it does not have.
-_THREADED = ("torch", "tokenizers", "fastokens", "numba", "fsspec")
+_THREADED = ("torch", "tokenizers", "fastokens", "numba", "fsspec", "rensa")
 # The workers are the parallelism: threads inside each would only fight over the cores.
 _ONE_THREAD = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 _MALLOC = {-1: 2**25, -3: 2**23}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD

@@ -37,6 +37,7 @@ from tokloom.sources.source import Source, open_source
 from tokloom.store.ledger import Ledger, origin_at
 from tokloom.store.record import SPLITS, Origin
 from tokloom.store.store import StoreWriter
+from tokloom.store.tables import numbers
 from tokloom.text.engines import BATCH_SIZE
 from tokloom.text.resolve import FLAGS, resolve
 from tokloom.text.tokenizer import Loadable, saved_files
@@ -113,7 +114,7 @@ class _Described(NamedTuple):
 def _describe(settings: Settings, shard: tuple[Result, int, Numbering]) -> _Described:
     result, first_line, numbering = shard
     rows, errors = result.read("rows.arrow"), dict(result.shard.summary["errors"])
-    lengths, own = np.diff(result.read("ids_offsets.npy")), own_splits(rows)
+    lengths, own = np.diff(result.read("ids_offsets.npy")), own_splits(numbers(rows["split"]))
     splits, valid = assign_splits(own, result.read("keys.npy"), settings), np.ones(len(rows), bool)
     valid[list(errors)] = False
     origins, parts = partial(numbering.origins, rows, first_line, splits), []

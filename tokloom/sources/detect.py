@@ -47,8 +47,11 @@ class Unsupported(UserError):
     """Data of a kind that tokloom cannot read. Skipping it would lose records."""
 
 
-def probe_file(data: str, entry: FileEntry) -> Probe:
-    """`entry.layout` holds the user's settings; the result's holds all else but where the images are."""
+def probe_file(data: str, entry: FileEntry, *, fields: bool = True) -> Probe:
+    """`entry.layout` holds the user's settings; the result's holds all else but where the images are.
+
+    Without `fields` its rows may hold anything.
+    """
     with parts.opened(data, entry) as file:
         raw, whole = _head(streams.blocks(file))
         layout = _binary(raw[: streams.HEAD], entry)
@@ -70,7 +73,7 @@ def probe_file(data: str, entry: FileEntry) -> Probe:
             layout = replace(layout, encoding=members_encoding(texts))
     entry = entry._replace(layout=replace(layout, split=split_of_file(entry.file)))
     try:
-        return _with_fields(data, entry)
+        return _with_fields(data, entry) if fields else Probe(entry, Kind.DOCUMENT, ())
     except NotData:
         if stem_and_suffix(entry.file)[1] == ".txt" and layout.format.startswith("json"):
             return probe_file(data, entry._replace(layout=replace(entry.layout, format="txt")))

@@ -113,6 +113,15 @@ def read_texts(piece: Piece, log: FieldLog | None = None) -> tuple[list[str], pa
     return texts if isinstance(texts, list) else texts.to_pylist(), table(DESCRIBED, columns)
 
 
+def read_rows(piece: Piece) -> list[Any]:
+    """For each record of `read`, the row of its file that it came from."""
+    rows, log = [], FieldLog()
+    for part in piece.parts:
+        for _, row in parts.rows(parts.loaded(piece.data, part)):
+            rows += [row] * len(records(row, part.entry.file, part.entry.layout, log))
+    return rows
+
+
 def _columns(piece: Piece, log: FieldLog) -> dict[str, Any]:
     """The values for RAW's columns. `text` is a list of str, or Arrow."""
     loaded = [parts.loaded(piece.data, part) for part in piece.parts]

@@ -1,4 +1,4 @@
-"""Dense arrays for a notebook: row i of each is the same record, in source order or in that of `pack.mix`."""
+"""Dense arrays for a notebook: row i of each is the same record, in source order or in that of a recipe."""
 
 import io
 import math

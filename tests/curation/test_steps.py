@@ -1,0 +1,165 @@
+"""`filter.steps`: the user's functions, and datatrove's filters against datatrove's own pipeline."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+
+import tokloom
+from tests.curation.support import Curated
+from tests.objectives.support import pairs
+from tests.runs import GPT2, build, cli, read_jsonl, write_jsonl, write_photo
+from tests.training.support import chat
+from tokloom import UserError
+
+TRUSTED = {"tokenise__trust_remote_code": True, "filter__steps": ["models.clean:step"]}
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch):
+    """Saves the body of a function of `record` as models/clean.py."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "models").mkdir()
+
+    def save(body):
+        body = textwrap.indent(textwrap.dedent(body), "    ")
+        (tmp_path / "models/clean.py").write_text(f"def step(record):\n{body}\n")
+
+    return save
+
+
+@pytest.mark.parametrize("size", ["all", 9])
+def test_a_step_keeps_drops_and_rewrites_before_the_other_filters(tmp_path, step, size):
+    step("""
+        if record["row"].get("spam"):
+            return False, "spam"
+        if "none" not in record["text"]:
+            return record["text"] == "kept" or {"text": record["text"].replace("ad ", "")}
+    """)
+    rows = ["kept", {"text": "buy", "spam": True}, "ad word", "word", "ad a", "none", "ad "]
+    done = Curated(tmp_path, rows, filter__min_chars=2, sample__dedup=True, sample_size=size, **TRUSTED)
+    assert done.texts == ["kept", "word"] and done.repeats == {4: 3} and done.meta["rewritten"] == 2
+    assert done.reasons == {
+        2: "models.clean:step: spam",
+        5: "min_chars: 1 character",
+        6: "models.clean:step: it returned None",
+        7: "models.clean:step: no text is left",
+    }
+
+
+def test_messages_are_rewritten_with_their_images_calls_and_flags(tmp_path, step):
+    step("""
+        record["messages"] = record["messages"][1:]
+        for message in record["messages"]:
+            message["content"] = message["content"].replace("Ada", "NAME")
+        return record
+    """)
+    write_photo(tmp_path / "data/a.png", 0)
+
+    def row(name):
+        made = chat(f"Is <image> {name}?", f"It is {name}.", "Sure?", "Yes.", image="a.png")
+        made["messages"][1] |= {"weight": 0, "tool_calls": [{"name": "look", "arguments": {"far": 0.3}}]}
+        return made
+
+    given = row("Ada")
+    given["messages"].insert(0, {"role": "system", "content": "Be kind."})
+    (done,), (wanted,) = (
+        Curated(tmp_path, [given], **TRUSTED).records,
+        Curated(tmp_path, [row("NAME")]).records,
+    )
+    assert (done["text"], done["images"]) == (wanted["text"], wanted["images"])
+    assert "Ada" not in done["original"]
+
+
+def test_a_pairs_prompt_is_rewritten_on_both_sides(tmp_path, step):
+    step('record["prompt"][0]["content"] = "Why?"\nreturn "It is" in record["text"]')
+    done = Curated(tmp_path, pairs(2), objective="preference", **TRUSTED)
+    assert done.texts == Curated(tmp_path, pairs(2, prompt="Why?"), objective="preference").texts
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return 1 / 0", r"rows.jsonl:2: the step models.clean:step raised ZeroDivisionError at clean.py:4"),
+        ("return record['text']", "returned str; return True to keep it"),
+        ("return {'text': 'new'}", "set text, but here only messages can be rewritten"),
+        ("record['row']['id'] = 1\nreturn True", "set row"),
+        ("return {'messages': []}", "without a list of messages"),
+        ("return {'messages': [{'role': 'gpt', 'content': 'a'}]}", "role is not one of"),
+        ("return {'messages': [{'role': 'user', 'content': 'a'}]}", "with 0 of <image> in place of 1"),
+        ("return (", r"clean.py:4: .*never closed"),
+    ],
+)
+def test_a_faulty_step_is_named_with_the_record(tmp_path, step, body, message):
+    step(f"if not record['images']:\n    return True\n{body}")
+    write_photo(tmp_path / "data/a.png", 0)
+    with pytest.raises(UserError, match=message):
+        Curated(tmp_path, [chat("A?", "B."), chat("<image>A?", "B.", image="a.png")], **TRUSTED)
+
+
+def test_untrusted_code_is_not_even_imported(tmp_path, step):
+    (tmp_path / "models/clean.py").write_text("open('ran', 'w')")
+    with pytest.raises(UserError, match=r"allow it with tokenise\.trust_remote_code"):
+        Curated(tmp_path, ["a"], filter__steps=["models.clean:step"])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_change_to_the_code_its_imports_or_its_files_is_seen_and_nothing_else_runs_it(tmp_path, step):
+    step("""
+        from helper import word
+        open("calls", "a").write(".")
+        return record["text"] not in (word, open("models/blocked.txt").read())
+    """)
+    for word, blocked, kept in [("a", "b", "c"), ("c", "b", "a"), ("c", "a", "b")]:
+        (tmp_path / "helper.py").write_text(f"word = {word!r}")
+        (tmp_path / "models/blocked.txt").write_text(blocked)
+        assert Curated(tmp_path, list("abc"), **TRUSTED).texts == [kept]
+    Curated(tmp_path, filter__min_chars=1, **TRUSTED)
+    assert (tmp_path / "calls").read_text() == "." * 9
+
+
+def test_the_rewritten_text_is_what_is_tokenised_and_verified(tmp_path, step):
+    step("return {'text': record['text'].lower()}")
+    write_jsonl(tmp_path / "data/corpus.jsonl", [{"text": "LOUD"}, {"text": "quiet"}])
+    build(tmp_path / "out", "corpus", data=tmp_path / "data", tokenise__tokenizer=GPT2, **TRUSTED)
+    examples = tokloom.load(tmp_path / "out")
+    assert examples.tokenizer().decode(examples[0].input_ids) == "loud<|endoftext|>"
+    assert "1 texts taken as stored" in cli("verify", tmp_path / "out", "--against-source").stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("GopherQualityFilter", {}), ("C4QualityFilter", {"min_num_sentences": 3})],
+)
+def test_datatroves_filters_give_what_its_own_pipeline_does(tmp_path, data, name, arguments):
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline import filters
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+
+    rows = read_jsonl(data / "text/c4_demo.jsonl")
+    written = "(" + ", ".join(f"{key}={value}" for key, value in arguments.items()) + ")" if arguments else ""
+    done = Curated(tmp_path, rows, filter__steps=[f"datatrove:{name}{written}"])
+    writer = JsonlWriter(str(tmp_path / "theirs"), compression=None)
+    pipeline = [JsonlReader(str(tmp_path / "data")), getattr(filters, name)(**arguments), writer]
+    LocalPipelineExecutor(pipeline, logging_dir=str(tmp_path / "logs")).run()
+    theirs = list(map(json.loads, (tmp_path / "theirs/00000.jsonl").read_bytes().splitlines()))
+    assert done.texts == [row["text"] for row in theirs] and 100 < len(theirs) < len(rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("datatrove:GopherQuality", "did you mean GopherQualityFilter"),
+        ("datatrove:LanguageFilter", "use filter.languages"),
+        ("datatrove:RegexFilter(regex_exp=open('x'))", "cannot read"),
+        ("datatrove:GopherQualityFilter(words=3)", "unexpected keyword argument 'words'"),
+        ("models/clean.py:step", "models.clean:keep for models/clean.py"),
+        ("absent:step", "save it as models/absent.py, and give models.absent:step"),
+    ],
+)
+def test_a_wrong_name_is_explained(tmp_path, name, message):
+    with pytest.raises(UserError, match=message):
+        Curated(tmp_path, ["a"], **TRUSTED | {"filter__steps": [name]})

@@ -1,0 +1,1 @@
+"""The keys of `filter`. Each module measures records on the workers; rules.py applies the thresholds."""

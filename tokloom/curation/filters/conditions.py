@@ -1,0 +1,130 @@
+"""`filter.where`: conditions on a row's columns. They are parsed, and never run as code."""
+
+import itertools
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokloom.core.errors import UserError
+from tokloom.curation.measures import VALUES, OpenPiece, strings
+from tokloom.runner.tasks import Output
+from tokloom.sources.fields import plain_name
+from tokloom.sources.piece import read_rows
+from tokloom.sources.selection import split_off
+
+Literal = str | int | float | bool | None
+
+ORDERS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+FORM = "write COLUMN OPERATOR VALUE, such as score >= 0.3, with ==, !=, <, <=, >, >=, in, not in or contains"
+LISTED_COLUMNS = 50
+
+_QUOTED = r""""[^"]*"|'[^']*'"""
+_VALUE = rf"{_QUOTED}|[\w.:/@+-]+"
+_CONDITION = re.compile(
+    rf"""\s*(?P<column>{_QUOTED}|[^<>=!"'()]+?)
+    (?:\s*(?P<sign>[<>=!]=|[<>=])\s*|\s+(?P<word>(?:not\s+)?(?:in|contains))(?:\s+|(?=\[)))
+    (?:(?P<value>{_VALUE})|\[\s*(?P<values>(?:{_VALUE})(?:\s*,\s*(?:{_VALUE}))*)\s*\])\s*""",
+    re.VERBOSE,
+)
+_INTEGER, _DECIMAL = re.compile(r"[-+]?[0-9]{1,300}"), re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WITH_COMMA = re.compile(r"[-+]?\d[\d.,]*,[\d.]+")
+_WORDS: dict[str, Literal] = {"true": True, "false": False, "null": None}
+
+
+class Condition(NamedTuple):
+    text: str  # as the user wrote it
+    column: str
+    operator: str  # one of ORDERS, `in` or `contains`
+    values: tuple[Literal, ...]
+    negated: bool
+
+    def holds(self, cell: Any) -> bool:
+        """A cell is read as what it is compared with, since every cell of a CSV file is a string."""
+        value = self.values[0]
+        if self.operator in ORDERS:
+            own = _like(value, cell)
+            return own is not None and ORDERS[self.operator](own, value)
+        if self.operator == "in":
+            return any(_equal(value, cell) for value in self.values) != self.negated
+        if isinstance(cell, list):
+            return any(_equal(value, item) for item in cell) != self.negated
+        return (isinstance(cell, str) and str(value) in cell) != self.negated
+
+
+def parse(text: str) -> Condition:
+    match = _CONDITION.fullmatch(text)
+    if not match or bool(match["values"]) != (match["word"] or "").endswith("in"):
+        fix = FORM
+        if re.search(r"(?i)\s(and|or)\s|&|\|", text):
+            fix = "give each condition an entry of its own, since all must hold; for a choice, use in [a, b]"
+        elif re.search(r"[<>=]\s*\w+\s+\w", text):
+            fix = "put a value with spaces in quotes"
+        raise UserError(f"filter.where: cannot read `{text}`; {fix}")
+    name = match["sign"] or match["word"].split()[-1]
+    values = tuple(map(_literal, re.findall(_VALUE, match["values"] or match["value"])))
+    is_word = isinstance(values[0], str) and (match["value"] or "")[:1].isalpha()
+    if name in ORDERS and (is_word or isinstance(values[0], bool | None)):
+        raise UserError(f"filter.where: `{text}` has no order; compare with a number, a date or quoted text")
+    negated = name == "!=" or (match["word"] or "").startswith("not")
+    name = name if name in (*ORDERS, "contains") else "in"
+    return Condition(" ".join(text.split()), match["column"].strip("\"'"), name, values, negated)
+
+
+def _literal(word: str) -> Literal:
+    if word[0] in "\"'":
+        return word[1:-1]
+    number = _number(word)
+    return _WORDS.get(word.lower(), word) if number is None else number
+
+
+def _number(text: str) -> int | float | None:
+    return int(text) if _INTEGER.fullmatch(text) else float(text) if _DECIMAL.fullmatch(text) else None
+
+
+def _like(value: Literal, cell: Any) -> Any:
+    """The cell as the same type as the value, or None if it is no such thing."""
+    if not isinstance(cell, str | int | float):
+        return None
+    word = cell.strip() if isinstance(cell, str) else str(cell).lower()
+    if isinstance(value, bool):
+        return {"true": True, "1": True, "false": False, "0": False}.get(word.lower())
+    if isinstance(value, str):
+        return word
+    if _WITH_COMMA.fullmatch(word):
+        raise ValueError(word)
+    return int(cell) if isinstance(cell, bool) else _number(word)
+
+
+def _equal(value: Literal, cell: Any) -> bool:
+    return cell in (None, "") if value in (None, "") else bool(_like(value, cell) == value)
+
+
+def check_conditions(piece: OpenPiece, conditions: Sequence[Condition]) -> Output:
+    """Each condition's column of VALUES shows the cell of a record that fails it."""
+    rows = [row if isinstance(row, dict) else {} for row in read_rows(piece.surveyed.piece)]
+    names = dict.fromkeys(itertools.chain.from_iterable(rows))
+    columns, found = [], []
+    for condition in conditions:
+        cells = [split_off(row, condition.column)[0] for row in rows]
+        is_named = plain_name(condition.column) in map(plain_name, names)
+        found.append(is_named or any(cell is not None for cell in cells))
+        columns.append([_failure(piece, condition, at, cell) for at, cell in enumerate(cells)])
+    summary = {"found": found, "columns": list(names)[:LISTED_COLUMNS]}
+    return Output(len(rows), {VALUES: strings(columns)}, summary)
+
+
+def _failure(piece: OpenPiece, condition: Condition, row: int, cell: Any) -> str | None:
+    try:
+        if not piece.wanted[row] or condition.holds(cell):
+            return None
+    except ValueError as number:
+        raise UserError(
+            f"{piece.origin(row)}: {condition.column} is {number}, whose comma may mark decimals or "
+            "thousands; for filter.where, save numbers with a decimal point and no commas"
+        ) from None
+    if cell in (None, ""):
+        return "no value"
+    return (cell if isinstance(cell, str) else msgspec.json.encode(cell).decode())[:80]
