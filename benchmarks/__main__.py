@@ -11,6 +11,7 @@ from tokloom.runner.executors import cores
 NAMES = (
     "corpus",
     "workers",
+    "curation",
     "conversations",
     "images",
     "loader",

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 import tarfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -116,7 +117,9 @@ def test_a_project_of_the_first_release_runs_as_it_is_and_after_an_upgrade(first
     assert [line for line in lines if line in params.splitlines()] == params.splitlines()
     assert lines[lines.index("tokenise:") - 2].startswith("  own_splits: replace ")
     upgraded = (project / "dvc.yaml").read_text()
-    assert upgraded.replace("    - model\n", "") == pipeline and upgraded.count("    - model\n") == 4
+    added = re.compile(r"    - (model|objective|filter)\n")
+    assert added.sub("", upgraded) == pipeline
+    assert Counter(added.findall(upgraded)) == {"model": 4, "objective": 3, "filter": 3}
     dvc(project, "add", "data/texts")
     assert ran(dvc(project, "repro")) >= WORKING
     assert tree(project / "intermediate/export") == result
@@ -201,6 +204,44 @@ def test_model_in_an_older_project_is_obeyed_if_no_stage_reads_it(first_release)
     params = first_release / "params.yaml"
     params.write_text(f"{params.read_text()}model: models/bytes\n")
     assert read_config(params)["model"] == "models/bytes"
+
+
+@pytest.mark.parametrize("own", ["filter: {size: 3}", "filter: lanczos", "objective: accuracy"])
+def test_a_users_own_filter_or_objective_stays_theirs(first_release, own):
+    params, key = first_release / "params.yaml", own.partition(":")[0]
+    params.write_text(f"{params.read_text()}{own}\nsteps: 1000\nshuffle: true\n")
+    assert key not in read_config(params)
+    assert f"kept your own key {key}" in cli("init", "--upgrade", first_release).stdout
+    assert key not in read_config(params) and f"\n{own}\n" in params.read_text()
+
+
+def test_an_older_project_reruns_sample_for_a_filter_a_steps_code_or_an_objective(first_release):
+    project, params = first_release, first_release / "params.yaml"
+
+    def kept():
+        dvc(project, "repro", "sample")
+        return json.loads((project / "intermediate/sample/manifest.json").read_text())["meta"]["records"][
+            "kept"
+        ]
+
+    assert kept() == 40
+    (step := project / "clean.py").write_text("def keep(record):\n    return '1' in record['text']\n")
+    params.write_text(f"{params.read_text()}filter: {{steps: ['clean:keep']}}\n")
+    edit(params, "trust_remote_code: false", "trust_remote_code: true")
+    refused = command(sys.executable, "-m", "stages.validate", cwd=project, status=2)
+    assert "move it to models/clean.py, and name it models.clean" in the_error(refused)
+    step = step.rename(project / "models/clean.py")
+    edit(params, "clean:keep", "models.clean:keep")
+    assert kept() == 13
+    edit(step, "'1'", "'7'")
+    assert kept() == 4
+    stamp = (project / "intermediate/validate/sample.json").read_text()
+    for old, new in (("concat", "auto"), ("overflow: split", "overflow: drop"), ('["bin"]', "[]")):
+        edit(params, old, new)
+    params.write_text(f"{params.read_text()}objective: prompt\n")
+    cli("init", "--upgrade", project)
+    command(sys.executable, "-m", "stages.validate", cwd=project)
+    assert (project / "intermediate/validate/sample.json").read_text() != stamp
 
 
 def test_the_pin_follows_the_code_and_not_only_its_version(tmp_path):

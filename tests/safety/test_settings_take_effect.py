@@ -66,6 +66,10 @@ CHANGES = [
     ),
     *("pack.image_start=#", "pack.image_end=#", "pack.vocab_pad=400", "pack.vocab_end=500"),
     *("export.compression=zstd", "export.chunk_size=1", "export.mode=pt", "export.name=other"),
+    *("objective=prompt", "filter.min_chars=9", "filter.max_chars=9", "filter.min_image_side=40"),
+    *("filter.max_image_aspect=2", "filter.languages=[de]", 'filter.where=["split == train"]'),
+    *("filter.steps=[\"datatrove:RegexFilter(regex_exp='photo')\"]", "filter.decontaminate=[bench.txt]"),
+    *("pack.repeat=[2, 1]", "pack.max_tokens=200", "export.shuffle=true", "export.part_tokens=100"),
 ]
 # These arrange rows or batches, which only arrow and parquet hold; choose the models; or are limits.
 OTHERS = {
@@ -102,6 +106,8 @@ def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, form):
         rows += [{"image": image, "messages": talk, "split": "test"} for image in images[4:6]]
         rows += [{"image": image, "messages": talk, "split": "train"} for image in images[6:]]
         write_jsonl(Path(f"data/{name}.jsonl"), [*rows, rows[0]])
+    write_photo(Path("data/1.png"), 1, (90, 30))
+    put("data/bench.txt", b"A photo. " * 6)
     put("other.jinja", b"{% for m in messages %}[{{ m.content }}]{{ eos_token }}{% endfor %}")
     base = "source=[a.jsonl, b.jsonl]", "image_max_len=16", "encode.codebook_size=4", "vbpe.num_merges=4"
     base += f"export.formats=[{form}]", "pack.max_len=128"
@@ -113,7 +119,8 @@ def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, form):
     before = files()
     for change in CHANGES:
         done = run(byte_tokenizer, *base, change, preset="vbpe", status=None)
-        assert change.partition("=")[0] in done.stderr or (not done.status and files() != before), change
+        named = "filter: no record" if "languages" in change else change.partition("=")[0]
+        assert named in done.stderr or (not done.status and files() != before), change
 
 
 def test_mix_reaches_being_vls_files(byte_tokenizer):

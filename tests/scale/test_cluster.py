@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
-from tests.runs import ROOT, cli, tree
+from tests.curation.support import prose
+from tests.runs import ROOT, cli, tree, write_jsonl, write_photo
 from tests.scale.support import finish, kill, paused, started, the_error, until
 
 distributed = pytest.importorskip("distributed")
@@ -100,6 +101,33 @@ def test_workers_need_only_the_data_and_the_work_cache(tmp_path, cluster, captio
             (folder := tmp_path / "hidden" / job.words[0]).mkdir(parents=True)
             cli(*job.words, f"{cache}={tmp_path / 'work'}", "--scheduler", cluster.address, cwd=folder)
             assert tree(folder / "out") == job.expected
+
+
+def test_curation_gives_the_bytes_of_one_process(tmp_path, cluster):
+    rows = [{"text": prose(at % 700, 500) + " more" * (at % 3), "score": at % 9} for at in range(1000)]
+    for at in range(40):
+        rows[at]["image"] = write_photo(tmp_path / f"data/{at}.png", at % 30, (8 + at % 5, 9)).name
+    write_jsonl(tmp_path / "data/texts.jsonl", rows[40:])
+    write_jsonl(tmp_path / "data/photos.jsonl", rows[:40])
+    (tmp_path / "data/bench.txt").write_text(prose(50, 12))
+    (tmp_path / "clean.py").write_text("def step(record):\n    return {'text': record['text'].upper()}\n")
+    filters = {"steps": ["clean:step"], "where": ["score > 0"], "decontaminate": ["bench.txt"]}
+    settings = {
+        "source": ["texts.jsonl", "photos.jsonl"],
+        "filter": filters | {"max_chars": 2240, "min_image_side": 9},
+        "sample": {"dedup": "near", "val_share": 0.1},
+        "tokenise": {"trust_remote_code": True},
+        "pack": {"repeat": [1.5, 2], "max_tokens": 300_000},
+        "export": {"shuffle": True, "part_tokens": 100_000},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    words = "run", "--preset", "corpus", "--data", "data", "--config", "config.json"
+    cli(*words, "--out", "one", "-Sruntime.workers=1", cwd=tmp_path)
+    with cluster.workers(2):
+        cli(*words, "--out", "many", "-Sruntime.work_dir=other", "--scheduler", cluster.address, cwd=tmp_path)
+    assert tree(tmp_path / "one") == tree(tmp_path / "many")
+    metrics = json.loads((tmp_path / "one/metrics.json").read_text())
+    assert len(metrics["filtered"]) == 4 and metrics["near_duplicates"] > 100
 
 
 def test_a_worker_with_another_library_version_is_refused(tmp_path, cluster, captions, corpus):
