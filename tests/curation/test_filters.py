@@ -100,6 +100,8 @@ def test_a_new_threshold_computes_no_language_or_signature(tmp_path, monkeypatch
         ("tags contains nsfw", [["a", "nsfw"], "an nsfw page"], [["nsfw2"], None]),
         ("url not contains wiki", ["a.org", None], ["wikipedia.org"]),
         ("date >= 2024-01-31", ["2024-02-01T10:00"], ["2023-12-31"]),
+        ("date <= 2024-01-31", ["2024-01-31 23:59"], ["2024-02-01", "", "unknown"]),
+        ("date > '2024-01-31 10:00'", ["2024-01-31T10:01"], ["2024-01-31 09:00"]),
         ("word count > 2", [3], [2]),
     ],
 )
@@ -116,7 +118,8 @@ def test_a_condition_reads_a_cell_as_what_it_is_compared_with(condition, passing
         ({"where": ["score > other"]}, "has no order"),
         ({"where": ["name == a b"]}, "in quotes"),
         ({"where": ["scroe > 1"]}, "no record has the column scroe; did you mean score"),
-        ({"where": ["price > 1"]}, "rows.jsonl:1: price is 0,5, whose comma"),
+        ({"where": ["price > 1"]}, "rows.jsonl:1: price is 0,5, which is no plain number"),
+        ({"where": ["day < 2024-06-01"]}, "day is 01/02/2024, which is no ISO date"),
         (
             {"where": ["score > 9"]},
             r"no record is left; loosen it\s+1 by where score > 9, like rows.jsonl:1: 2",
@@ -130,7 +133,7 @@ def test_a_condition_reads_a_cell_as_what_it_is_compared_with(condition, passing
 )
 def test_a_mistake_is_named(tmp_path, keys, message):
     with pytest.raises(UserError, match=message):
-        Curated(tmp_path, [{"text": "a", "score": 2, "price": "0,5"}], filter=keys)
+        Curated(tmp_path, [{"text": "a", "score": 2, "price": "0,5", "day": "01/02/2024"}], filter=keys)
 
 
 def save(path, rows):

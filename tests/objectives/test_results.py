@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import tokloom
-from tests.objectives.support import ASK, labelled, made, pairs, questions, triplets
+from tests.curation.support import Curated
+from tests.objectives.support import ASK, PINK, WHITE, labelled, made, pairs, questions, triplets
 from tests.pipeline.test_advice import RUN, tokloom_  # noqa: F401
 from tests.runs import write_jsonl, write_photo
 from tests.training.support import chat, pictured
@@ -151,3 +152,17 @@ def test_an_export_with_images_trains_without_the_result_or_the_data(tmp_path, d
         with torch.no_grad():
             got.append(qwen(**inputs, use_cache=False).loss.item())
     assert len(got) < 6 and got == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("objective", "row"),
+    [
+        ("preference", {"chosen": [ASK, WHITE], "rejected": [ASK, PINK]}),
+        ("prompt", {"prompt": [ASK]}),
+        ("contrastive", {"query": "Snow?", "positive": "White.", "negatives": [{"text": "Pink."}]}),
+    ],
+)
+def test_a_file_that_is_one_indented_record_reads_as_that_record(tmp_path, objective, row):
+    wanted = Curated(tmp_path, [row], objective=objective).texts
+    (tmp_path / "data/one.json").write_text(json.dumps(row, indent=2))
+    assert Curated(tmp_path, source="one.json", objective=objective).texts == wanted

@@ -82,12 +82,12 @@ def measured(survey: Survey, measures: Sequence[Measure], only: Array | None = N
                 run, size = [], 0
 
     memory = 3 * text_memory(max(sizes)) + sum(measure.memory for measure in measures)
-    done = chain.from_iterable(runner.spread(partial(_measure_run, calls), runs(), memory=memory))
-    results = list(runner.deliver(measures[0].function, done))
+    done = chain.from_iterable(runner.spread(partial(_measure_records, calls), runs(), memory=memory))
+    results = list(runner.deliver(_measure_records, done))
     return [results[at :: len(measures)] for at in range(len(measures))]
 
 
-def _measure_run(
+def _measure_records(
     calls: list[tuple[Cached, Measure]], run: list[tuple[Surveyed, Array | None]]
 ) -> list[Result]:
     results = []

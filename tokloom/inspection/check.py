@@ -77,7 +77,10 @@ def _preview(run: Run, meta: SampleMeta) -> list[str]:
         lines += [f"    {shown.origin} ({shown.detail}): {_cut(shown.text)}" for shown in one.examples]
     lines += ["  the filters would drop none"] * (has_filters and not meta.filtered)
     lines += [f"  filter.steps would rewrite {meta.rewritten:,}"] * bool(meta.rewritten)
-    return lines + [f"  sample.dedup would drop {counts.duplicates:,}"] * bool(run.settings.sample.dedup)
+    if run.settings.sample.dedup:
+        unseen = ", and more that repeat records outside the sample" * is_sample
+        lines.append(f"  sample.dedup would drop {counts.duplicates:,}{unseen}")
+    return lines
 
 
 def _cut(text: str) -> str:

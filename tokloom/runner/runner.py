@@ -191,7 +191,7 @@ class Runner:
         calls = ((partial(call.run, task, number), task) for number, task in enumerate(tasks))
         return self._run(calls, call.needs, in_process or None)
 
-    def deliver(self, function: Callable[..., Output], results: Iterable[Result]) -> Iterator[Result]:
+    def deliver(self, function: Callable[..., Any], results: Iterable[Result]) -> Iterator[Result]:
         """Count each result, log its notes and the progress, and remove it after use unless it is kept."""
         last = time.monotonic()
         for done, result in enumerate(results, 1):

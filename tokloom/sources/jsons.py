@@ -17,7 +17,7 @@ from msgspec import Raw
 from tokloom.core.errors import RecordError
 from tokloom.files.streams import Unreadable
 from tokloom.sources import plain
-from tokloom.sources.fields import MAYBE_IMAGE, document_key, plain_name, roles
+from tokloom.sources.fields import MAYBE_IMAGE, bundle_roles, document_key, plain_name, roles
 from tokloom.sources.layout import (
     MAX_NESTING,
     OUTSIDE,
@@ -210,6 +210,8 @@ def _object_rows(whole: bytearray, layout: FileLayout) -> Iterator[Any]:
     elif top and sum(map(is_image, top)) * 2 > len(top):
         for name, value in zip(top, map(load, top.values()), strict=True):
             yield {"image": name, **(value if isinstance(value, dict) else {"caption": value})}
+    elif _is_bundle(top, layout):
+        yield from _record_or_columns({key: load(value) for key, value in top.items()}, False)
     elif used.text or used.conversation or used.prompt or is_turns(load(lists.get("contents", Raw(b"0")))):
         yield from _record_or_columns({key: load(value) for key, value in top.items()}, bool(used.text))
     elif lists:
@@ -218,6 +220,14 @@ def _object_rows(whole: bytearray, layout: FileLayout) -> Iterator[Any]:
         yield from (_keyed(name, load(value), layout) for name, value in top.items())
     else:
         yield {key: load(value) for key, value in top.items()}
+
+
+def _is_bundle(top: dict[str, Raw], layout: FileLayout) -> bool:
+    """A pair is one record under any objective, so that the advice about it is right."""
+    if not layout.has_bundles:
+        return all(key in top and is_turns(parse(bytes(top[key]), layout)) for key in ("chosen", "rejected"))
+    used = bundle_roles(tuple(top), layout.fields, layout.objective)
+    return bool(used.rejected or used.positive or used.prompt)
 
 
 def _keyed(name: str, row: dict[str, Any], layout: FileLayout) -> dict[str, Any]:

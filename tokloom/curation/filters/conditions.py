@@ -30,8 +30,10 @@ _CONDITION = re.compile(
     re.VERBOSE,
 )
 _INTEGER, _DECIMAL = re.compile(r"[-+]?[0-9]{1,300}"), re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_WITH_COMMA = re.compile(r"[-+]?\d[\d.,]*,[\d.]+")
+_DRESSED = re.compile(r"\W*\d[\d\W]*")  # a number with commas, spaces, a currency or a per cent sign
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _WORDS: dict[str, Literal] = {"true": True, "false": False, "null": None}
+_TRUTHS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 
 
 class Condition(NamedTuple):
@@ -46,7 +48,7 @@ class Condition(NamedTuple):
         value = self.values[0]
         if self.operator in ORDERS:
             own = _like(value, cell)
-            return own is not None and ORDERS[self.operator](own, value)
+            return own is not None and ORDERS[self.operator](own, _like(value, value))
         if self.operator == "in":
             return any(_equal(value, cell) for value in self.values) != self.negated
         if isinstance(cell, list):
@@ -85,21 +87,26 @@ def _number(text: str) -> int | float | None:
 
 
 def _like(value: Literal, cell: Any) -> Any:
-    """The cell as the same type as the value, or None if it is no such thing."""
+    """The cell as the same type as the value, or None if it is no such thing. Raises for two readings."""
     if not isinstance(cell, str | int | float):
         return None
     word = cell.strip() if isinstance(cell, str) else str(cell).lower()
     if isinstance(value, bool):
-        return {"true": True, "1": True, "false": False, "0": False}.get(word.lower())
+        return _TRUTHS.get(word.lower())
+    if isinstance(value, str) and _DATE.match(value):
+        if not _DATE.match(word) and any(map(str.isdigit, word)):
+            raise ValueError(f"{word[:40]}, which is no ISO date; for filter.where, save dates as YYYY-MM-DD")
+        return word.replace(" ", "T")[: len(value)] if _DATE.match(word) else None
     if isinstance(value, str):
-        return word
-    if _WITH_COMMA.fullmatch(word):
-        raise ValueError(word)
-    return int(cell) if isinstance(cell, bool) else _number(word)
+        return word or None
+    number = int(cell) if isinstance(cell, bool) else _number(word)
+    if number is None and _DRESSED.fullmatch(word):
+        raise ValueError(f"{word[:40]}, which is no plain number; for filter.where, save numbers as 1234.5")
+    return number
 
 
 def _equal(value: Literal, cell: Any) -> bool:
-    return cell in (None, "") if value in (None, "") else bool(_like(value, cell) == value)
+    return cell in (None, "") if value in (None, "") else bool(_like(value, cell) == _like(value, value))
 
 
 def check_conditions(piece: OpenPiece, conditions: Sequence[Condition]) -> Output:
@@ -120,11 +127,8 @@ def _failure(piece: OpenPiece, condition: Condition, row: int, cell: Any) -> str
     try:
         if not piece.wanted[row] or condition.holds(cell):
             return None
-    except ValueError as number:
-        raise UserError(
-            f"{piece.origin(row)}: {condition.column} is {number}, whose comma may mark decimals or "
-            "thousands; for filter.where, save numbers with a decimal point and no commas"
-        ) from None
+    except ValueError as error:
+        raise UserError(f"{piece.origin(row)}: {condition.column} is {error}") from None
     if cell in (None, ""):
         return "no value"
     return (cell if isinstance(cell, str) else msgspec.json.encode(cell).decode())[:80]
