@@ -143,6 +143,13 @@ def test_plain_texts_are_supervised_from_where_they_differ(tmp_path, smollm2_wor
         assert learnt(example.sequences[side], smollm2_words) == [answer + "<|im_end|>"]
 
 
+def test_answers_that_lost_their_prompt_are_not_taken_for_plain_texts(tmp_path):
+    rows = [{"prompt": "Snow?", **TEXTS}, {"prompt": "", **TEXTS}, {"prompt": None, **TEXTS}, TEXTS]
+    assert len(made(tmp_path, "preference", rows, sample__max_rejected=1)) == 1
+    reasons = [row["reason"].partition(":")[0] for row in read_jsonl(tmp_path / "out/sample/rejected.jsonl")]
+    assert reasons == ["empty prompt", "empty prompt", "no shared prompt"]
+
+
 def test_an_answer_of_several_turns_is_supervised_without_the_tools_result(tmp_path, smollm2_words):
     call = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {}}]}
     rows = [{"messages": [*HISTORY, call, said("tool", "white"), WHITE], "kto_tag": "false"}]

@@ -48,6 +48,11 @@ def _pair(
         texts = tuple(Member(text=text) for text in values.values())
         if texts[0] == texts[1]:
             raise RecordError(EQUAL)
+        # Bare answers whose prompt was lost would otherwise pass for whole texts.
+        if used.prompt or used.conversation:
+            raise RecordError("empty prompt")
+        if texts[0].text[:2] != texts[1].text[:2]:
+            raise RecordError("no shared prompt: the row has none, and the two texts do not start alike")
         return Bundled(Kind.PAIR, Bundle(texts), listed, group_of(texts))
     (chosen, images), (rejected, others) = _sides(row, values, used, listed, layout, left, count=2)
     if images != others:
