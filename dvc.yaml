@@ -536,6 +536,7 @@ stages:
     - tokloom/export/meta.py
     - tokloom/export/parts.py
     - tokloom/export/rows.py
+    - tokloom/export/shuffling.py
     - tokloom/export/streams.py
     - tokloom/export/tables.py
     - tokloom/files/columnar.py

@@ -15,6 +15,7 @@ from scipy.sparse.csgraph import connected_components
 from tests.curation.support import Curated, jaccard, prose, shingles
 from tests.runs import tree, write_jsonl
 from tests.training.support import chat
+from tokloom import UserError
 from tokloom.curation import minhash, similar
 from tokloom.curation.groups import Groups
 from tokloom.curation.words import words_of
@@ -101,6 +102,11 @@ def test_small_buckets_and_more_workers_give_the_same_bytes(tmp_path, monkeypatc
     Curated(tmp_path, runtime__workers=2, runtime__work_dir=tmp_path / "other", **keys)
     assert tree(tmp_path / "out") == whole
     assert len(list((tmp_path / "other").glob("shards/*/pairs.npy"))) > 2
+
+
+def test_a_record_whose_words_would_not_fit_in_memory_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"a record of up to 15 MB needs about 1\.0 GB"):
+        Curated(tmp_path, ["word " * 3_000_000], runtime__max_memory_gb=0.8, **NEAR)
 
 
 @pytest.mark.parametrize(("dedup", "end"), [(True, ""), ("near", " too")])

@@ -15,7 +15,7 @@ from tests.curation.support import prose
 from tests.runs import build, cli, tree, write_jsonl
 from tokloom import UserError
 from tokloom.core.settings import PackSettings
-from tokloom.export import job
+from tokloom.export import job, shuffling
 from tokloom.export.parts import part_starts
 from tokloom.packing.mix import follow_recipe
 
@@ -120,7 +120,8 @@ def test_shuffling_mixes_whole_documents_by_the_seed_alone(tmp_path, made, monke
     (plain,), (one,), (other,) = (exported(tmp_path / out, "bin") for out in ("plain", "one", "other"))
     assert sorted(plain) == sorted(one) == sorted(other) and one != other
     assert abs(np.corrcoef(list(map(plain.index, one)), range(len(one)))[0, 1]) < 0.2
-    monkeypatch.setattr(job, "BATCH_TOKENS", 500)
+    monkeypatch.setattr(job, "BATCH_TOKENS", 100)
+    monkeypatch.setattr(shuffling, "BUCKET_TOKENS", 300)
     made("small", export__shuffle=True, sample__val_share=0)
     assert tree(tmp_path / "small") == tree(tmp_path / "one")
     origin = tokloom.load(tmp_path / "one")[plain.index(one[0])].origin

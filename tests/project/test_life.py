@@ -190,7 +190,8 @@ def test_a_users_own_model_key_stays_theirs_until_they_rename_it(first_release, 
     before = pipeline.read_text()
     assert "model" not in read_config(params)
     assert "kept your own key model" in cli("init", "--upgrade", first_release).stdout
-    assert "model" not in read_config(params) and pipeline.read_text() == before
+    assert "model" not in read_config(params)
+    assert re.sub(r"    - (objective|filter)\n", "", pipeline.read_text()) == before
 
     edit(params, f"model: {value}", f"network: {value}")
     edit(pipeline, f"device{listed}]", "device, network]")

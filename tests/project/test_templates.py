@@ -73,10 +73,11 @@ def test_package_data_is_a_dependency_of_its_stage():
     assert "tokloom/demo_texts" in STAGES["demo"]["deps"]
 
 
-def test_each_stage_lists_the_parameters_that_it_was_released_with_and_model():
+def test_each_stage_lists_the_parameters_that_it_was_released_with_and_the_newer_ones():
     shaping = "sample_size seed text_max_len image_max_len batch_size sample tokenise encode model"
+    shaping += " objective filter"
     released = {
-        "sample": "source sample_size seed sample",
+        "sample": "source sample_size seed sample objective filter",
         "tokenise": "text_max_len tokenise model",
         "encode": "image_max_len batch_size seed encode model",
         "vbpe": "seed vbpe",

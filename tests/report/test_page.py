@@ -235,7 +235,7 @@ def test_the_page_stays_small_and_says_what_the_mix_did(tmp_path, run_command):
     assert "A seeded sample of 10,000" in text_of(out, "padding")
     pieces = np.load(out / "pack/00000.pieces.npy")
     uses = np.count_nonzero((pieces[:, 0] < 2) & (pieces[:, 1] == 0))
-    assert re.search(rf"left out 0\.jsonl \S+% {uses - 2} 0 ", text_of(out, "mix"))
+    assert re.search(rf"left out 0\.jsonl \S+% {uses // 2}\.?\d* {uses - 2} 0 ", text_of(out, "mix"))
     assert "whole" in run_command("verify", out)
 
 

@@ -66,7 +66,7 @@ CHANGES = [
     ),
     *("pack.image_start=#", "pack.image_end=#", "pack.vocab_pad=400", "pack.vocab_end=500"),
     *("export.compression=zstd", "export.chunk_size=1", "export.mode=pt", "export.name=other"),
-    *("objective=prompt", "filter.min_chars=9", "filter.max_chars=9", "filter.min_image_side=40"),
+    *("filter.min_chars=9", "filter.max_chars=9", "filter.min_image_side=40"),
     *("filter.max_image_aspect=2", "filter.languages=[de]", 'filter.where=["split == train"]'),
     *("filter.steps=[\"datatrove:RegexFilter(regex_exp='photo')\"]", "filter.decontaminate=[bench.txt]"),
     *("pack.repeat=[2, 1]", "pack.max_tokens=200", "export.shuffle=true", "export.part_tokens=100"),
@@ -84,6 +84,7 @@ OTHERS = {
     ),
     *("save_tensors", "export.formats", "export.max_dense_gb", "sample.max_rejected"),
     *("tokenise.trust_remote_code", "encode.device", "model"),
+    *("objective", "tokenise.passage_prefix"),  # these need other data, which tests/objectives has
 }
 
 

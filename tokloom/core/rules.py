@@ -72,7 +72,9 @@ def _check_objective(settings: Settings) -> None:
     if pack.overflow == "split":
         raise UserError(f"pack.overflow: {alone}; set it to drop")
     if others := [form for form in settings.export.formats if form not in COMPRESSIONS]:
-        raise UserError(f"export.formats: {others[0]} cannot hold {objective} data; use parquet or arrow")
+        raise UserError(
+            f"export.formats: {others[0]} cannot hold objective {objective}; use parquet or arrow"
+        )
     if settings.tokenise.train_on not in ("assistant", "last" if objective == "preference" else ""):
         raise UserError(
             f"tokenise.train_on: objective {objective} decides the loss mask; set it to assistant"

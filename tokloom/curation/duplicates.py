@@ -61,7 +61,7 @@ def _ranks(survey: Survey, records: Array, is_pictured: Array, settings: Setting
 
 def _similar_texts(survey: Survey, only: Array | None) -> tuple[Array, Array]:
     """The kept records whose text is like another's, rising, and a number for each group of them."""
-    (results,) = measured(survey, [Measure(minhash_signatures, libraries=("rensa",))], only)
+    (results,) = measured(survey, [Measure(minhash_signatures, libraries=("rensa",), by_words=True)], only)
     groups = similar_groups(survey.runner, results, survey.fates == Fate.KEPT, same_texts)
     repeats = groups != np.arange(len(groups))
     repeats[groups[repeats]] = True

@@ -14,7 +14,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.curation.survey import ROWS, Fate, Survey, Surveyed
-from tokloom.runner.memory import text_memory
+from tokloom.runner.memory import check_fits, text_memory
 from tokloom.runner.runner import Cached, Result
 from tokloom.runner.tasks import Output, Task
 from tokloom.store.arrays import Array
@@ -24,6 +24,7 @@ from tokloom.store.tables import column, numbers
 
 VALUES = "values.arrow"  # of a filter's measure, with a row for each record
 RUN_BYTES = 32 * 2**20
+WORD_MEMORY = 4
 
 
 class OpenPiece:
@@ -55,6 +56,7 @@ class Measure(NamedTuple):
     key: Any = None  # all of `args` that decides the result
     libraries: tuple[str, ...] = ()
     memory: int = 0  # bytes, besides those for the text
+    by_words: bool = False  # which takes WORD_MEMORY times as much for the text
 
 
 def strings(columns: Sequence[Sequence[str | None]]) -> pa.Table:
@@ -81,7 +83,11 @@ def measured(survey: Survey, measures: Sequence[Measure], only: Array | None = N
                 yield run
                 run, size = [], 0
 
-    memory = 3 * text_memory(max(sizes)) + sum(measure.memory for measure in measures)
+    largest = survey.pieces[sizes.index(max(sizes))].piece
+    memory = text_memory(largest.size) * (WORD_MEMORY if any(one.by_words for one in measures) else 1)
+    memory += sum(measure.memory for measure in measures)
+    if largest.oversized and not runner.remote:
+        check_fits(memory, runner.runtime.max_memory_gb, largest.oversized, "split it into shorter records")
     done = chain.from_iterable(runner.spread(partial(_measure_records, calls), runs(), memory=memory))
     results = list(runner.deliver(_measure_records, done))
     return [results[at :: len(measures)] for at in range(len(measures))]

@@ -49,8 +49,7 @@ class StoredDocuments(NamedTuple):
 
 def exported_documents(job: Job) -> list[Documents]:
     """A data set's examples in the export's order."""
-    batches = job.batches(shuffled=job.settings.export.shuffle)
-    tasks = ((batch, job.workers.new_folder()) for batch in batches)
+    tasks = ((batch, job.workers.new_folder()) for batch in job.batches())
     return [part for parts in job.workers.map(partial(_gather, job.dataset), tasks) for part in parts]
 
 

@@ -13,7 +13,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.files import storage
 from tokloom.packing.mix import follow_recipe
 from tokloom.runner.workers import Shared, Workers
-from tokloom.store.arrays import Array, offsets_of, scramble
+from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.manifest import File
 from tokloom.store.record import TRAIN
 from tokloom.store.store import StoreWriter
@@ -33,9 +33,9 @@ class Job(NamedTuple):
         reopen = partial(Dataset.open, data=dataset.stores.data_folder, unpacked=True)
         return cls(workers.share(dataset, reopen), workers, settings)
 
-    def batches(self, size: int | None = None, *, shuffled: bool = False) -> list[Batch]:
+    def batches(self, size: int | None = None) -> list[Batch]:
         """All records in the export's order, in batches of `size`, or else of some million tokens."""
-        return self.workers.call(_batches, self.dataset, size, shuffled)
+        return self.workers.call(_batches, self.dataset, size)
 
 
 def records_of(dataset: Dataset, batch: Batch) -> Array:
@@ -60,16 +60,10 @@ def in_batches(dataset: Dataset, records: Array, size: int | None = None) -> lis
     return np.split(records, np.flatnonzero(np.diff(numbers)) + 1) if len(records) else []
 
 
-def _batches(shared: Shared[Dataset], size: int | None, shuffled: bool) -> list[Batch]:
-    """Only the records' numbers are shuffled. Each batch then fetches its own tokens."""
+def _batches(shared: Shared[Dataset], size: int | None) -> list[Batch]:
     dataset = shared.get()
-    records = mixed_records(dataset, dataset.records)
-    if shuffled:
-        order = np.argsort(scramble(np.arange(len(records)), dataset.pack.meta.seed))
-        records = records[order[np.argsort(dataset.splits[records[order]], kind="stable")]]
-    is_reordered = shuffled or dataset.settings.has_recipe
-    batches = in_batches(dataset, records, size)
-    return [batch if is_reordered else range(batch[0], batch[-1] + 1) for batch in batches]
+    batches = in_batches(dataset, mixed_records(dataset, dataset.records), size)
+    return [batch if dataset.settings.has_recipe else range(batch[0], batch[-1] + 1) for batch in batches]
 
 
 class HashedFile:

@@ -26,6 +26,7 @@ from tokloom.export.documents import (
 from tokloom.export.job import HashedFile, Job
 from tokloom.export.meta import FormatMeta, SplitCounts
 from tokloom.export.parts import part_starts
+from tokloom.export.shuffling import shuffled
 from tokloom.runner.workers import Workers
 from tokloom.store.arrays import Array, id_dtype, offsets_of
 from tokloom.store.checks import Faults, check_count, check_ids
@@ -51,6 +52,8 @@ class StreamFormat:
 
     def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
         size, parts = job.dataset.get().vocabulary.size, exported_documents(job)
+        if job.settings.export.shuffle:
+            parts = list(shuffled(job.workers, parts, job.dataset.get().pack.meta.seed))
         (meta,) = job.workers.write(
             writer, partial(self._write_parts, size, job.settings.export.part_tokens), [parts]
         )

@@ -114,7 +114,8 @@ class Filters:
             measures["languages"] = self._languages
         if self._benchmarks:
             indices = index_benchmarks(survey.runner, str(self._data), self._benchmarks)
-            measures["benchmarks"] = Measure(find_contamination, (indices,), [one.key for one in indices])
+            keys = [index.key for index in indices]
+            measures["benchmarks"] = Measure(find_contamination, (indices,), keys, by_words=True)
         return measures
 
     def _rules(self, survey: Survey, results: dict[str, list[Result]]) -> Iterator[Rule]:
