@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from isal import igzip
 
 from benchmarks.corpus import write_ten_copies
@@ -45,6 +46,15 @@ def write_ten_ciphers(folder: Path) -> None:
             (folder / f"{shift}-{file.name}").write_bytes(igzip.compress("\n".join(lines).encode(), 1))
 
 
+def write_short_records(folder: Path) -> None:
+    """Four million, of which a tenth are repeats. Their signatures take twice MEMORY_GB."""
+    random = np.random.default_rng(0)
+    for part in range(8):
+        words = random.integers(0, 10**6, (450_000, 10)).tolist()
+        lines = (json.dumps({"text": " ".join(map(str, own))}) for own in words + words[:50_000])
+        (folder / f"{part}.jsonl").write_text("\n".join(lines))
+
+
 def main() -> None:
     corpus = data_folder() / "text/corpus"
     ours, kept = sampled(corpus)
@@ -73,6 +83,13 @@ def main() -> None:
             row(name, large, kept, f"{growth:.1f}", verdict(f"at most 12, under {MEMORY_GB} GB", met))
         )
     print_table("Ten times the corpus", ["Data", *header, "Times as long", "Target"], rows)
+
+    with tempfile.TemporaryDirectory() as folder:
+        write_short_records(Path(folder))
+        many, kept = sampled(Path(folder), 1)
+    target = verdict(f"under {MEMORY_GB} GB", many.megabytes * 1e6 < MEMORY_GB * 2**30)
+    rows = [row("4,000,000 short records", many, kept, target)]
+    print_table("More signatures than memory", ["Data", *header, "Target"], rows)
 
 
 if __name__ == "__main__":
