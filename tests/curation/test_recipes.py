@@ -138,13 +138,13 @@ def test_parts_hold_whole_documents_and_megatron_reads_each(tmp_path, made):
     for form in FORMATS[:3]:
         parts = exported(out, form)
         assert [one for part in parts for one in part] == whole and len(parts) > 3
-        assert all(1800 <= sum(map(len, part)) <= 2200 for part in parts[:-1])
+        assert all(1334 <= sum(map(len, part)) <= 2700 for part in parts)
     for at, part in enumerate(parts):
         assert np.fromfile(out / f"export/llmc/train_{at:06d}.bin", np.int32, 3)[2] == sum(map(len, part))
         read = IndexedDataset(str(out / f"export/megatron/train_{at:06d}"))
         assert [tuple(read[entry].tolist()) for entry in range(len(read))] == part
     tables = [pq.read_table(path) for path in sorted(out.glob("export/parquet/train-*"))]
-    assert all(1800 <= sum(map(len, table["input_ids"].to_pylist())) <= 2200 for table in tables[:-1])
+    assert all(1334 <= sum(map(len, table["input_ids"].to_pylist())) <= 2730 for table in tables)
     rows = pq.read_table(tmp_path / "whole/export/parquet/train-00000.parquet").to_pylist()
     assert [row for table in tables for row in table.to_pylist()] == rows and len(tables) > 3
     cli("verify", out)
@@ -153,13 +153,21 @@ def test_parts_hold_whole_documents_and_megatron_reads_each(tmp_path, made):
 
 @given(st.lists(st.sampled_from([0, 1, 7, 30, 500]), min_size=1), st.integers(1, 200))
 def test_no_part_is_empty_or_longer_than_it_has_to_be(lengths, size):
-    starts = part_starts(np.array(lengths), size)
+    starts = part_starts(np.array(lengths), np.array(lengths) % 3, size)
     for part in np.split(lengths, starts[1:]):
-        assert (part.sum() or len(starts) == 1) and part.sum() <= 1.1 * size + part.max()
+        assert (part.sum() or len(starts) == 1) and part.sum() <= 4 / 3 * size + part.max()
 
 
-def test_an_insertion_moves_only_the_cuts_near_it():
-    lengths = np.random.default_rng(0).integers(50, 2000, 30_000)
-    before = part_starts(lengths, 10**6)
-    after = part_starts(np.insert(lengths, 100, [700] * 3), 10**6)
-    assert len({start + 3 for start in before} & set(after)) >= len(before) - 3 > 20
+@pytest.mark.parametrize("equal_lengths", [False, True])
+@pytest.mark.parametrize(("inserted", "mean_parts"), [(3, 1.2), (26, 1.3), (300, 2.2)])
+def test_an_insertion_anywhere_changes_only_the_parts_beside_it(inserted, mean_parts, equal_lengths):
+    def parts(hashes):
+        lengths = np.full(len(hashes), 1000) if equal_lengths else 50 + hashes % 1900
+        return {part.tobytes() for part in np.split(hashes, part_starts(lengths, hashes, 10**6)[1:])}
+
+    random, changed = np.random.default_rng(0), []
+    for _ in range(100):
+        before = random.integers(0, 2**62, 30_000)
+        after = np.insert(before, random.integers(30_000), random.integers(0, 2**62, inserted))
+        changed.append(len(parts(after) - parts(before)))
+    assert len(parts(before)) > 25 and np.mean(changed) <= mean_parts and max(changed) <= 5

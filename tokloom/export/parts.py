@@ -1,35 +1,30 @@
 """`export.part_tokens`: where a split's files end.
 
-The content decides, so that a change in one place leaves the files far from it as they were.
+The content decides, and not the distance from the start. So a change in one place leaves the other files as
+they were, and DVC stores them only once.
 """
 
 import numpy as np
 
-from tokloom.store.arrays import Array, offsets_of, scramble
-
-LEEWAY = 0.1  # of part_tokens, either way
+from tokloom.store.arrays import Array, offsets_of
 
 
-def part_starts(lengths: Array, part_tokens: int | None) -> list[int]:
-    """The first document of each file, for documents or rows of these `lengths`. None is ever cut.
+def part_starts(lengths: Array, hashes: Array, part_tokens: int) -> list[int]:
+    """The first entry of each file, for documents or rows with these lengths and content hashes, both (N,).
 
-    Of the boundaries within the leeway, the one whose neighbours' lengths hash lowest is taken.
+    A range is cut before its entry with the lowest hash, among those that leave two thirds of `part_tokens`
+    on both sides. The same is then done to both sides. So a file is within a third of `part_tokens`, unless
+    a long entry is in the way. It takes O(N log files).
     """
-    starts = [0]
-    if not part_tokens:
-        return starts
-    edges, leeway = offsets_of(lengths), int(part_tokens * LEEWAY)
-    while (goal := int(edges[starts[-1]]) + part_tokens) + leeway < edges[-1]:
-        first, last = edges.searchsorted([goal - leeway, goal + leeway + 1])
-        if first == last:  # a long document spans the leeway, so its nearer end has to do
-            first -= edges[first - 1] > edges[starts[-1]]
-            choices = np.arange(first, last + 1)
-            ranks = np.zeros(len(choices))
-        else:
-            choices = np.arange(first, last)
-            ranks = scramble(scramble(lengths[choices - 1], 0) + lengths[choices].astype(np.uint64), 0)
-        best = choices[np.lexsort((np.abs(edges[choices] - goal), ranks))[0]]
-        if edges[best] == edges[-1]:
-            break
-        starts.append(int(best))
-    return starts
+    edges, least = offsets_of(lengths), -(-2 * part_tokens // 3)
+    starts, uncut = [0], [(0, len(lengths))]
+    while uncut:
+        start, stop = uncut.pop()
+        first, last = edges.searchsorted([edges[start] + least, edges[stop] - least + 1]).tolist()
+        if first < last:
+            candidates = hashes[first:last]
+            lowest = np.flatnonzero(candidates == candidates.min())
+            cut = first + int(lowest[len(lowest) // 2])
+            starts.append(cut)
+            uncut += [(start, cut), (cut, stop)]
+    return sorted(starts)

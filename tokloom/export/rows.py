@@ -14,9 +14,9 @@ import pyarrow as pa
 from tokloom.dataset.batches import Collator
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import Bundles, Row, Rows
-from tokloom.store.arrays import Array, offsets_of, ranges
+from tokloom.store.arrays import Array, offsets_of, ranges, scramble
 from tokloom.store.kept import TYPES, as_type
-from tokloom.store.record import ORIGINS, Origin, kind_counts
+from tokloom.store.record import ORIGINS, SPLITS, Origin, kind_counts
 from tokloom.store.tables import column, table
 
 IDS = pa.list_(pa.int32())
@@ -40,6 +40,16 @@ class Lines:
         if isinstance(self.items, Bundles):
             return np.asarray(self._own.pack_array("lengths")[self.items.records], np.int64)
         return self.items.lengths()
+
+    def hashes(self) -> Array:
+        """uint64: for each line, a hash of its first record's ids and of where in them the line starts."""
+        tokens = self._own.stores.tokens
+        by_record = np.concatenate([tokens.ragged(at, "ids").hashes() for at in range(len(tokens.shards))])
+        if isinstance(self.items, Bundles):
+            return scramble(by_record[self.items.records], 0)
+        pieces = self._own.pack.ragged(SPLITS.index(str(self._own.split)), "pieces")
+        records, starts, _ = pieces.values[pieces.offsets[:-1]].T
+        return scramble(by_record[records] + starts.astype(np.uint64), 0)
 
     @cached_property
     def _collator(self) -> Collator:

@@ -74,10 +74,9 @@ class StreamFormat:
         self, vocab_size: int, part_tokens: int | None, writer: StoreWriter, parts: list[Documents]
     ) -> FormatMeta:
         ends = {}
-        for split in {part.split for part in parts} if part_tokens else ():
-            own = (numbers(part.load_origins()["tokens"]).copy() for part in parts if part.split == split)
-            lengths = np.concatenate(list(own))
-            ends[split] = offsets_of(lengths)[part_starts(lengths, part_tokens)[1:]].tolist()
+        if part_tokens:
+            for split in {part.split for part in parts}:
+                ends[split] = _file_ends([part for part in parts if part.split == split], part_tokens)
         return self._write(map, vocab_size, writer, parts, ends)
 
     def _write(
@@ -157,6 +156,14 @@ class StreamFormat:
             firsts = offsets_of(lengths).searchsorted(offsets_of(list(sizes.values()))[1:-1])
             for name, own in zip(sizes, np.split(lengths, firsts), strict=True):
                 yield f"{name.removesuffix('.bin')}.idx", self.index(dtype, own)
+
+
+def _file_ends(parts: list[Documents], part_tokens: int) -> list[int]:
+    """The position at which each file of a split ends, but for the last."""
+    described = [(ids.lengths, ids.hashes()) for ids in map(Documents.load_ids, parts)]
+    lengths, hashes = map(np.concatenate, zip(*described, strict=True))
+    ends: list[int] = offsets_of(lengths)[part_starts(lengths, hashes, part_tokens)[1:]].tolist()
+    return ends
 
 
 @dataclass(frozen=True)

@@ -196,8 +196,8 @@ def _files(
     """The schema of a pipeline's lines, and for each split the lines of each file."""
     splits, files = [Lines(shared.get(), split) for split in SPLITS], []
     for lines in splits:
-        edges = [*(part_starts(lines.lengths(), part_tokens) if part_tokens else [0]), len(lines.items)]
-        parts = map(range, edges, edges[1:])
+        starts = part_starts(lines.lengths(), lines.hashes(), part_tokens) if part_tokens else [0]
+        parts = map(range, starts, [*starts[1:], len(lines.items)])
         files.append([part[start : start + size] for part in parts for start in range(0, len(part), size)])
     return splits[0].schema, files
 

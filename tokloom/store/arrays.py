@@ -1,6 +1,7 @@
 """Ragged arrays: all entries' values end to end, and the offset at which each entry starts."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,18 @@ def scramble(values: Array, seed: int) -> Array:
     return mixed
 
 
+def occurrences(*keys: Array) -> tuple[Array, Array]:
+    """int64 (N,) twice: how many earlier items have an item's keys, and the position of the first of them."""
+    order = np.lexsort(keys)
+    is_first = np.arange(len(order)) == 0
+    for key in keys:
+        is_first[1:] |= np.diff(key[order]) != 0
+    starts = np.flatnonzero(is_first)[np.cumsum(is_first) - 1]
+    earlier, firsts = np.empty_like(order), np.empty_like(order)
+    earlier[order], firsts[order] = np.arange(len(order)) - starts, order[starts]
+    return earlier, firsts
+
+
 def id_dtype(vocab_size: int) -> np.dtype[Any]:
     return np.dtype(np.uint16 if vocab_size <= 2**16 else np.uint32)
 
@@ -62,6 +75,11 @@ class Ragged(NamedTuple):
 
     def entry(self, index: int) -> Array:
         return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    def hashes(self) -> Array:
+        """uint64 (N,): a hash of each entry's bytes."""
+        entries = (self.values[start:stop].data for start, stop in pairwise(self.offsets.tolist()))
+        return np.fromiter(map(xxh3_64_intdigest, entries), np.uint64, len(self.offsets) - 1)
 
     def select(self, keep: Array) -> "Ragged":
         """The entries at which a boolean mask is true."""
