@@ -10,7 +10,7 @@ from tokloom import __version__
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import program
 
-MODULES = ("init", "run", "corpus", "vbpe", "check", "results", "clean")
+MODULES = ("init", "run", "corpus", "vbpe", "check", "results", "diff", "clean")
 
 
 class Parser(argparse.ArgumentParser):

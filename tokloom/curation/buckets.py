@@ -52,15 +52,3 @@ def partitioned(keys: Array, count: int) -> Output:
     ends = np.cumsum(np.bincount(bucket, minlength=count))
     parts = np.hsplit(keys[:, np.argsort(bucket, kind="stable")], ends[:-1])
     return Output(len(bucket), {f"{at}.npy": part for at, part in enumerate(parts)})
-
-
-def occurrences(*keys: Array) -> tuple[Array, Array]:
-    """int64 (N,) twice: how many earlier items have an item's keys, and the position of the first of them."""
-    order = np.lexsort(keys)
-    is_first = np.arange(len(order)) == 0
-    for key in keys:
-        is_first[1:] |= np.diff(key[order]) != 0
-    starts = np.flatnonzero(is_first)[np.cumsum(is_first) - 1]
-    earlier, firsts = np.empty_like(order), np.empty_like(order)
-    earlier[order], firsts[order] = np.arange(len(order)) - starts, order[starts]
-    return earlier, firsts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokloom.core.settings import Settings
-from tokloom.curation.buckets import map_buckets, occurrences
+from tokloom.curation.buckets import map_buckets
 from tokloom.curation.images import Images
 from tokloom.curation.measures import Measure, measured
 from tokloom.curation.minhash import minhash_signatures, same_texts
@@ -17,7 +17,7 @@ from tokloom.curation.splits import assign_splits, keeps_own_splits, own_splits
 from tokloom.curation.survey import Fate, Survey
 from tokloom.runner.runner import Result
 from tokloom.runner.tasks import Output
-from tokloom.store.arrays import Array
+from tokloom.store.arrays import Array, occurrences
 from tokloom.store.record import SPLITS
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tokloom.curation.buckets import map_buckets, occurrences
+from tokloom.curation.buckets import map_buckets
 from tokloom.curation.images import Images
 from tokloom.curation.survey import Fate, Survey
 from tokloom.runner.runner import Result
 from tokloom.runner.tasks import Output
-from tokloom.store.arrays import Array, scramble
+from tokloom.store.arrays import Array, occurrences, scramble
 
 
 def take_sample(survey: Survey, images: Images | None, size: int, seed: int) -> None:

@@ -1,1 +1,1 @@
-"""Looking at a source or a result: check, count, show and verify."""
+"""Looking at a source or a result: check, count, show, verify and diff."""

@@ -1,0 +1,173 @@
+"""One side of a diff: a result, and the settings that made it."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokloom.api import RESULT as A_RESULT
+from tokloom.api import load
+from tokloom.core.config import read_mapping
+from tokloom.core.dvc_file import stages_of
+from tokloom.core.errors import UserError
+from tokloom.core.settings import ABOUT, Settings, SourceSettings
+from tokloom.core.terminal import log
+from tokloom.dataset.examples import Dataset
+from tokloom.export.meta import CorpusMeta
+from tokloom.files import storage
+from tokloom.inspection.diff.revisions import LOCK, PARAMS, RESULT, STORES, Project, is_project
+from tokloom.store.manifest import MANIFEST
+from tokloom.store.store import Store
+
+WORKSPACE = "workspace"
+Values = dict[str, Any]  # by dotted key
+
+
+class Side(NamedTuple):
+    name: str  # as the user gave it
+    commit: str | None
+    folder: str
+    dataset: Dataset
+    settings: Values  # those that are known
+
+
+class Opener:
+    """Opens the sides of one diff. The links to a revision's files are made in `scratch`."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._root = next(filter(is_project, (Path.cwd(), *Path.cwd().parents)), None)
+
+    @cached_property
+    def _project(self) -> Project | None:
+        return Project(self._root) if self._root else None
+
+    def open(self, name: str) -> Side:
+        """A result folder comes first, then a project's folder, then a revision or an experiment."""
+        if _is_result(name):
+            return _side(name, storage.absolute(name))
+        if is_project(Path(name)):
+            return _side(name, storage.absolute(Path(name, RESULT)))
+        if name == WORKSPACE:
+            if not self._project:
+                raise UserError("there is no DVC project here to compare with; give two result folders")
+            self._project.warn_if_not_checked_out()
+            return _side(name, str(self._project.folder / RESULT))
+        if self._project and (commit := self._project.commit(name)):
+            if not (target := self._scratch / commit).exists():
+                self._project.link_result(name, commit, target)
+            return _side(name, str(target / RESULT), commit)
+        if storage.exists(name):
+            raise UserError(f"{name}: not a result; give {A_RESULT}")
+        if self._project:
+            raise UserError(f"{name}: no such folder, Git revision or DVC experiment; see `dvc exp list -A`")
+        raise UserError(f"{name}: no such folder; to name a Git revision, run this in the DVC project")
+
+
+def _is_result(name: str) -> bool:
+    if Path(name).name == RESULT and is_project(Path(name).absolute().parent):
+        return True  # perhaps yet to be pulled, which `load` says
+    return any(storage.exists(f"{name}/{path}") for path in (MANIFEST, f"pack/{MANIFEST}"))
+
+
+def _side(name: str, folder: str, commit: str | None = None) -> Side:
+    if not storage.exists(folder):
+        raise UserError(f"{name}: there is no result yet; run `dvc pull` or `dvc repro`")
+    dataset, path = load(folder), Path(folder)
+    if is_corpus(dataset):
+        settings = _of_corpus(Store(folder, CorpusMeta).meta)
+    elif (path / "config.json").is_file():
+        settings = _with_defaults(read_mapping(path / "config.json"))
+    elif path.name == RESULT and all(os.path.isfile(path.with_name(file)) for file in (LOCK, PARAMS)):
+        settings = _of_project(name, path.parent)
+    else:
+        log.warning(
+            f"{name}: has no config.json, and no {LOCK} beside it, so only some settings are compared"
+        )
+        settings = _of_manifests(dataset)
+    return Side(name, commit, folder, dataset, settings)
+
+
+def is_corpus(dataset: Dataset) -> bool:
+    """Whether it is the OUT of `tokloom tokenise`, which holds no text."""
+    return dataset.pack.manifest.kind == "corpus"
+
+
+def _flat(values: Mapping[str, Any]) -> Values:
+    """tokloom's keys that can change a result. They are not validated, since the rules may be newer."""
+    flat = {}
+    for key, value in values.items():
+        if key == "source":
+            flat[key] = _short_source(value)
+        elif isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": item for inner, item in value.items()}
+        elif value is not None or not any(known.startswith(f"{key}.") for known in ABOUT):
+            flat[key] = value
+    return {key: value for key, value in flat.items() if key in ABOUT and not key.startswith("runtime")}
+
+
+def _plain(value: Any) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+def _with_defaults(values: Mapping[str, Any]) -> Values:
+    return _flat(_plain(Settings())) | _flat(values)
+
+
+def _short_source(source: Any) -> Any:
+    """One spelling for each meaning: no list of one, no defaults, and a bare path where that is all."""
+    if isinstance(source, list):
+        entries = list(map(_short_source, source))
+        return entries[0] if len(entries) == 1 else entries
+    if not isinstance(source, Mapping):
+        return source
+    defaults = _plain(SourceSettings())
+    given = {key: value for key, value in source.items() if value != defaults.get(key) and key != "fields"}
+    if fields := {role: name for role, name in (source.get("fields") or {}).items() if name is not None}:
+        given["fields"] = fields
+    return given if given.keys() - {"path"} else given.get("path", defaults["path"])
+
+
+def _of_project(name: str, folder: Path) -> Values:
+    """dvc.lock has the values that each stage last ran with, which params.yaml may no longer have."""
+    wanted, stages = _with_defaults(read_mapping(folder / PARAMS)), stages_of(read_mapping(folder / LOCK))
+    used = dict(wanted)
+    for stage in ("export", *reversed(STORES)):
+        used |= _flat(stages.get(stage, {}).get("params", {}).get(PARAMS, {}))
+    if stale := [key for key in used if used[key] != wanted[key]]:
+        log.warning(f"{name}: {PARAMS} changed {', '.join(stale)} after the result was made; run `dvc repro`")
+    return used
+
+
+def _of_manifests(dataset: Dataset) -> Values:
+    tokenised, packed = dataset.stores.tokens.meta, dataset.pack.meta
+    values = {
+        "objective": tokenised.objective,
+        "seed": packed.seed,
+        "batch_size": packed.batch_size,
+        "text_max_len": tokenised.text_max_len,
+        "tokenise.train_on": tokenised.train_on,
+        **_flat({"pack": _plain(packed.settings)}),
+    }
+    del values["pack.strategy"]  # which is stored as `auto` was resolved
+    return values
+
+
+def _of_corpus(meta: CorpusMeta) -> Values:
+    values = {
+        "seed": meta.seed,
+        "sample.val_share": meta.val_share,
+        "sample.test_share": meta.test_share,
+        "tokenise.tokenizer": meta.name,
+        "pack.append_eos": meta.appended_eos is not None or meta.tokenizer.adds_own_eos,
+        "export.formats": [meta.format],
+    }
+    where_set = {
+        "sample.own_splits": meta.own_splits,
+        "pack.max_len": meta.max_seq_length,
+        "export.compression": meta.compression,
+    }
+    return values | {key: value for key, value in where_set.items() if value is not None}
