@@ -12,6 +12,7 @@ import tokloom
 from tests.curation.support import Curated
 from tests.objectives.support import ASK, PINK, WHITE, labelled, made, pairs, questions, triplets
 from tests.pipeline.test_advice import RUN, tokloom_  # noqa: F401
+from tests.report.test_metrics import assert_counted
 from tests.runs import write_jsonl, write_photo
 from tests.training.support import chat, pictured
 
@@ -29,6 +30,7 @@ def test_each_objective_is_exported_shown_verified_and_reported(tmp_path, tokloo
     objective, records = RECORDS[kind]
     write_photo(tmp_path / "data/0.png", 0)
     examples = made(tmp_path, objective, records, encode__encoder="patches", encode__model=None, **TABLES)
+    assert_counted(tmp_path / "out")
     for form in ("parquet", "arrow"):
         lines = datasets.load_dataset(f"out/export/{form}")["train"]
         for example, line in zip(examples, lines, strict=True):

@@ -49,6 +49,21 @@ class ImageCounts(Struct, frozen=True):
     in_two_splits_first: list[str]
 
 
+class CopyCounts(Struct, frozen=True):
+    """Of the kept records."""
+
+    repeats: int = 0  # those that equal an earlier one
+    leaked: int = 0  # those of val and test that equal one of train
+    first_leaked: str = ""
+
+    @property
+    def leak_line(self) -> str:
+        return (
+            f"{plural(self.leaked, 'record')} of val or test also in train, such as {self.first_leaked}; "
+            "sample.dedup: true keeps only the held-out copy"
+        )
+
+
 class SampleMeta(Struct, frozen=True):
     records: RecordCounts
     splits: dict[str, int]
@@ -61,6 +76,7 @@ class SampleMeta(Struct, frozen=True):
     contaminated: dict[str, int] = {}  # the training records that overlapped each benchmark
     rewritten: int = 0  # by `filter.steps`, whatever became of them afterwards
     near_duplicates: int = 0  # those of the duplicates that are not exact
+    copies: CopyCounts = CopyCounts()
 
     def curation_lines(self) -> list[str]:
         """What the filters and de-duplication did."""

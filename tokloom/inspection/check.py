@@ -47,6 +47,8 @@ def check(run: Run) -> str:
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
         problems += objective_hints(failed, len(records))
     problems += [tally.line for tally in tokens.meta.findings]
+    if meta.copies.leaked:
+        problems.append(meta.copies.leak_line)
     if images.in_two_splits:
         first_image = images.in_two_splits_first[0]
         problems.append(f"{plural(images.in_two_splits, 'image')} in two splits, like {first_image}")

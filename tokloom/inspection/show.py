@@ -18,7 +18,9 @@ from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.rows import Piece, Row, Rows
 from tokloom.export.formats import STREAM_FORMATS
 from tokloom.export.meta import CorpusMeta, FormatMeta
-from tokloom.report.account import fates, metrics, objective_line, warnings
+from tokloom.report.account import fates, objective_line
+from tokloom.report.advice import warnings
+from tokloom.report.metrics import metrics
 from tokloom.report.statistics import statistics
 from tokloom.report.tokens import image_tokens, token_name, visible, words
 from tokloom.runner.workers import Workers
@@ -56,6 +58,7 @@ def summary(folder: str) -> View:
     exports = sorted(path.parent.name for path in Path(folder).glob("export/*/manifest.json"))
     facts = {"kind": "pipeline", **figures, "sources": sources, "splits": packed.splits, **reasons}
     facts |= {"mix": packed.mix, "tokenizer": stores.tokens.meta.name, "vocabulary": dataset.vocabulary}
+    facts |= {"by_source": figures.get("sources", {}), "by_split": figures.get("splits", {})}
     facts |= {"exports": exports, "warnings": [one._asdict() for one in advice]}
 
     lines = [f"records: {counted(figures['records'])}"]

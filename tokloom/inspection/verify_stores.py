@@ -11,7 +11,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
 from tokloom.dataset.stores import shard_groups
 from tokloom.files import storage
-from tokloom.report.account import metrics
+from tokloom.report.metrics import as_first_released, metrics
 from tokloom.report.statistics import statistics
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Ragged, offsets_of
@@ -150,6 +150,8 @@ def check_plan(dataset: Dataset, workers: Workers) -> Faults:
     path = f"{dataset.stores.folder}/metrics.json"
     if storage.exists(path):
         figures = metrics(dataset, statistics(dataset, workers))
+        if "filtered.jsonl" not in dataset.stores.sample.manifest.files:
+            figures = as_first_released(figures)
         if storage.read_bytes(path) != to_json(figures):
             yield f"{path}: not the figures of the stores beside it"
 

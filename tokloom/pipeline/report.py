@@ -7,7 +7,7 @@ from tokloom.core.settings import Settings
 from tokloom.dataset.examples import Dataset
 from tokloom.files import storage
 from tokloom.pipeline.run import Run
-from tokloom.report.account import metrics
+from tokloom.report.metrics import metrics
 from tokloom.report.page import report_files
 from tokloom.report.statistics import statistics
 from tokloom.runner.workers import Workers

@@ -11,6 +11,7 @@ import numpy as np
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import log, plural
 from tokloom.curation.choosing import choose
+from tokloom.curation.copies import count_copies
 from tokloom.curation.filters.rules import Filters
 from tokloom.curation.listing import list_duplicates, list_filtered, list_rejected
 from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, filter_listing
@@ -29,7 +30,7 @@ from tokloom.store.manifest import MANIFEST, Shard
 from tokloom.store.record import SPLITS, Kind, kind_counts
 from tokloom.store.store import StoreWriter
 
-AFRESH = "sample.val_share with sample.own_splits: replace would split the source afresh"
+SPLIT_AGAIN = "sample.val_share with sample.own_splits: replace would split the source again"
 
 
 def sample(run: Run, *, hold_out: bool = True, warn: bool = True, preview: bool = False) -> str:
@@ -80,6 +81,7 @@ def sample(run: Run, *, hold_out: bool = True, warn: bool = True, preview: bool 
             contaminated=filters.contaminated,
             rewritten=filters.rewritten,
             near_duplicates=int(np.count_nonzero(~duplicates.is_exact)),
+            copies=count_copies(survey, images, splits),
         )
     return _summary(run, writer.meta, rejected)
 
@@ -159,10 +161,12 @@ def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
     elif images.in_two_splits:
         lines.append(
             f"the source puts {plural(images.in_two_splits, 'image')} in two splits, such as "
-            f"{images.in_two_splits_first[0]}; {AFRESH}"
+            f"{images.in_two_splits_first[0]}; {SPLIT_AGAIN}"
         )
+    if meta.copies.leaked:
+        lines.append(meta.copies.leak_line)
     if not meta.splits["train"]:
-        lines.append(f"no record is in train; {AFRESH}")
+        lines.append(f"no record is in train; {SPLIT_AGAIN}")
     lines += meta.curation_lines()
     if rejected:
         lines.append(f"rejected {len(rejected):,}, listed in sample/rejected.jsonl:{rejected.listing()}")

@@ -37,11 +37,17 @@ STAGES = {
     "export": Stage("Write dense tensors and other tools' layouts", _STORES, ("export",)),
     "report": Stage("Write the metrics, the plots and the page", _STORES, ("report.html", "plots/padding")),
 }
+
+
+def _plot(title: str, x: str, x_label: str, y: str, y_label: str) -> dict[str, str]:
+    return {"x": x, "y": y, "title": title, "x_label": x_label, "y_label": y_label}
+
+
 # Small enough for Git, where `dvc plots diff` and `dvc metrics diff` find them without a cache.
 PLOTS = {
-    "lengths": {"x": "tokens", "y": "examples", "title": "Lengths of examples"},
-    "fill": {"x": "percent_full", "y": "rows", "title": "How full the rows are"},
-    "merges": {"x": "merges", "y": "tokens_per_image", "title": "Visual BPE compression"},
+    "lengths": _plot("Lengths of examples", "tokens", "length in tokens", "examples", "examples"),
+    "fill": _plot("How full the rows are", "percent_full", "% of the row that is filled", "rows", "rows"),
+    "merges": _plot("Visual BPE compression", "merges", "merges", "tokens_per_image", "tokens in an image"),
 }
 COMMENT_COLUMN = 29
 STAGES_INIT = f'''"""One script for each stage of dvc.yaml."""

@@ -1,9 +1,9 @@
 """Charts as shares of their frame, so that the page can draw them at any width with text of one size."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from tokloom.report.statistics import FILL_STEP
 from tokloom.store.arrays import Array
 
 BARS = 44
-TICKS = 6
+TICKS, LEVELS = 6, 4  # steps along the two axes, at most
+LOWEST_BAR = 0.015  # so that one record among millions still shows
 
 
 class Bar(NamedTuple):
@@ -26,16 +27,36 @@ class Bar(NamedTuple):
     over: bool = False
 
 
-class Chart(NamedTuple):
+class Axis(NamedTuple):
+    title: str
     ticks: list[tuple[float, str]]
+
+
+class Chart(NamedTuple):
+    x: Axis
+    y: Axis
     bars: Sequence[Bar] = ()
     limit: tuple[float, str] | None = None
     line: str = ""  # the points of a polyline in a square of side 100
-    levels: Sequence[tuple[float, str]] = ()
 
 
-def length_chart(counted: Counter[int], key: str, limit: int | None) -> Chart:
-    """On a logarithmic axis, as lengths span orders of magnitude. A bar's area is its count."""
+def _count_axis(title: str, most: float) -> tuple[Axis, int]:
+    """An axis from 0 in round steps, and the value at its top."""
+    steps = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    step = next(step for step in steps if LEVELS * step >= most)
+    top = max(math.ceil(most / step), 1) * step
+    return Axis(title, [(value / top, _rounded(value)) for value in range(0, top + 1, step)]), top
+
+
+def _rounded(count: int) -> str:
+    for unit, suffix in ((10**9, "B"), (10**6, "M"), (10**3, "k")):
+        if count >= unit:
+            return f"{count / unit:g}{suffix}"
+    return str(count)
+
+
+def length_chart(counted: Counter[int], noun: str, key: str, limit: int | None) -> Chart:
+    """On a logarithmic axis, as lengths span orders of magnitude."""
     lengths = np.maximum(list(counted), 1)
     ends = [int(lengths.min()), int(lengths.max()), *([limit] if limit else [])]
     low, high = min(ends).bit_length() - 1, max(ends).bit_length()
@@ -51,15 +72,16 @@ def length_chart(counted: Counter[int], key: str, limit: int | None) -> Chart:
     bins = np.searchsorted(edges, lengths, side="right") - 1
     counts = np.bincount(bins, list(counted.values()), len(edges) - 1).astype(np.int64)
     widths = np.diff([position(edge) for edge in edges])
-    heights = counts / widths / (counts / widths).max()
+    y, top = _count_axis(f"{noun}s", counts.max())
     bars = []
-    for (start, stop), count, width, height in zip(pairwise(edges), counts, widths, heights, strict=True):
+    for (start, stop), count, width in zip(itertools.pairwise(edges), counts.tolist(), widths, strict=True):
         if count:
             title, over = f"{count:,} of {start:,} to {stop - 1:,} tokens", bool(limit and start > limit)
-            bars.append(Bar(position(start), width, max(height, 0.015), title, over))
+            bars.append(Bar(position(start), width, max(count / top, LOWEST_BAR), title, over))
     powers = range(low, high + 1, math.ceil((high - low) / TICKS))
     ticks = [(position(2**power), _short(2**power)) for power in powers]
-    return Chart(ticks, bars, (position(limit + 1), f"{key} {limit:,}") if limit else None)
+    x = Axis("length in tokens (log scale)", ticks)
+    return Chart(x, y, bars, (position(limit + 1), f"{key} {limit:,}") if limit else None)
 
 
 def _short(count: int) -> str:
@@ -70,22 +92,22 @@ def _short(count: int) -> str:
 
 
 def fill_chart(plot: Plot) -> Chart:
-    most, width = max(rows for _, rows in plot.points), 1 / len(plot.points)
-    bars = tuple(
-        Bar(at * width, width, max(rows / most, 0.015), f"{plural(int(rows), 'row')}, from {percent}% full")
-        for at, (percent, rows) in enumerate(plot.points)
-        if rows
-    )
+    y, top = _count_axis("rows", max(rows for _, rows in plot.points))
+    bars, width = [], 1 / len(plot.points)
+    for at, (percent, rows) in enumerate(plot.points):
+        if rows:
+            title = f"{plural(int(rows), 'row')}, from {percent}% full"
+            bars.append(Bar(at * width, width, max(rows / top, LOWEST_BAR), title))
     ticks = [((percent / FILL_STEP + 0.5) * width, f"{percent}%") for percent in range(0, 101, 25)]
-    return Chart(ticks, bars)
+    return Chart(Axis("share of the row that is filled", ticks), y, bars)
 
 
 def merge_chart(plot: Plot) -> Chart:
-    (_, top), (last, _) = plot.points[0], plot.points[-1]
+    (_, unmerged), (last, _) = plot.points[0], plot.points[-1]
+    y, top = _count_axis("tokens in an image", unmerged)
     line = " ".join(f"{100 * at / last:.2f},{100 - 100 * tokens / top:.2f}" for at, tokens in plot.points)
     ticks = [(at / last, f"{at:,}") for at in sorted({last * part // 4 for part in range(5)})]
-    levels = [(share, f"{top * share:,.0f}") for share in (0.25, 0.5, 0.75, 1)]
-    return Chart(ticks, line=line, levels=levels)
+    return Chart(Axis("merges", ticks), y, line=line)
 
 
 def cell_paths(cells: Array) -> dict[str, str]:
@@ -93,7 +115,7 @@ def cell_paths(cells: Array) -> dict[str, str]:
     paths: dict[str, list[str]] = {}
     for row, line in enumerate(cells.tolist()):
         column = 0
-        for cell, run in groupby(line):
+        for cell, run in itertools.groupby(line):
             length = len(list(run))
             if cell != Cell.BLANK:
                 paths.setdefault(Cell(cell).name.lower(), []).append(f"M{column} {row}h{length}")

@@ -128,12 +128,12 @@ def _cells(sketches: Sequence[Sketch], full_width: int) -> Array:
 
 COLOURS = np.array([(255, 255, 255), (218, 221, 227), (52, 112, 214), (240, 160, 48)], np.uint8)
 INK, FAINT = (28, 32, 40), (96, 104, 118)
-MARGIN, HEADING, PITCH = 16, 30, 10
+MARGIN, HEADING, PITCH, RULER = 16, 30, 10, 14
 
 
 def pictures(comparison: Comparison, max_len: int) -> dict[str, bytes]:
     """PNG files by name: one for each strategy, and `all` with them side by side."""
-    panels = {own.strategy: _panel(*own) for own in comparison.packings}
+    panels = {packing.strategy: _panel(*packing, max_len) for packing in comparison.packings}
     tiles = [*panels.values(), _legend(comparison.examples, max_len)]
     lines = [tiles[at : at + 2] for at in range(0, len(tiles), 2)]
     tops = offsets_of([max(tile.height for tile in line) for line in lines]).tolist()
@@ -146,7 +146,8 @@ def pictures(comparison: Comparison, max_len: int) -> dict[str, bytes]:
 def batch_picture(title: str, rows: Sequence[Sketch]) -> bytes:
     """A PNG file of any rows."""
     padding = 1 - sum(sum(row.lengths) for row in rows) / sum(row.width for row in rows)
-    return _png(_panel(title, len(rows), padding, _cells(rows, max(row.width for row in rows))))
+    width = max(row.width for row in rows)
+    return _png(_panel(title, len(rows), padding, _cells(rows, width), width))
 
 
 def _canvas(height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
@@ -154,8 +155,13 @@ def _canvas(height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
     return image, ImageDraw.Draw(image)
 
 
-def _panel(title: str, rows: int, padding: float, cells: Array) -> Image.Image:
-    image, draw = _canvas(HEADING + PITCH * len(cells))
+def _panel(title: str, rows: int, padding: float, cells: Array, width: int) -> Image.Image:
+    """`width` is the tokens that the cells span."""
+    image, draw = _canvas(HEADING + PITCH * len(cells) + RULER)
+    baseline, small = MARGIN + HEADING + PITCH * len(cells) + RULER, ImageFont.load_default(13)
+    draw.text((MARGIN, baseline), "0", FAINT, small, "ls")
+    draw.text((MARGIN + COLUMNS // 2, baseline), "position in the row, in tokens", FAINT, small, "ms")
+    draw.text((MARGIN + COLUMNS, baseline), f"{width:,}", FAINT, small, "rs")
     drawn = f" ({len(cells)} drawn)" if len(cells) < rows else ""
     figures = f"{plural(rows, 'row')}{drawn}, {padding:.1%} padding"
     draw.text((MARGIN, MARGIN + 18), title, INK, ImageFont.load_default(20), "ls")

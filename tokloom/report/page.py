@@ -3,6 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +16,23 @@ from tokloom.core.settings import Settings
 from tokloom.core.terminal import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
-from tokloom.report.account import LOSSES, fates, metrics, objective_line, warnings
+from tokloom.report.account import LOSSES, fates, objective_line
+from tokloom.report.advice import warnings
 from tokloom.report.gallery import exhibits
+from tokloom.report.metrics import Figures, metrics
 from tokloom.report.padding import COLUMNS, MEANINGS, Comparison, compare, pictures
 from tokloom.report.plots import Plot, plots
 from tokloom.report.statistics import Statistics, percentiles
 from tokloom.report.tokens import visible
 from tokloom.runner.workers import Shared
 from tokloom.store.manifest import to_json
-from tokloom.store.record import SPLITS
+from tokloom.store.record import SPLITS, Kind, Origin, kind_counts
 
 LISTED = 20  # sources or reasons in a table
+DUPLICATES = 5  # that are listed
+# The sections below the warnings. Padding is no concern of a corpus, and the loss mask the first of the rest.
+CORPUS_SECTIONS = ("records", "lengths", "filters", "duplicates", "examples", "padding", "parameters")
+SECTIONS = ("records", "examples", "lengths", "filters", "duplicates", "merges", "padding", "parameters")
 CHARACTERS = 400  # of a name, a reason or a parameter
 UNSHOWN = ("data", "runtime")  # these describe a machine, and the page is the same on all
 
@@ -44,10 +52,23 @@ def _page(
     dataset: Dataset, counted: Statistics, settings: Settings, tables: dict[str, Plot], comparison: Comparison
 ) -> bytes:
     stores, sources = dataset.stores, fates(dataset, counted)
-    text = _lengths(counted.text_lengths, "text_max_len", settings.text_max_len)
+    figures, is_corpus = (
+        metrics(dataset, counted),
+        kind_counts(stores.records.shards).keys() == {Kind.DOCUMENT},
+    )
+    noun = "sequence" if stores.has_bundles else "document" if is_corpus else "record"
+    text = _lengths(counted.text_lengths, noun, "text_max_len", settings.text_max_len)
+    whole = _lengths(
+        counted.lengths, noun if stores.has_bundles else "example", "pack.max_len", dataset.settings.max_len
+    )
     context = {
+        "is_corpus": is_corpus,
+        "sections": CORPUS_SECTIONS if is_corpus else SECTIONS,
+        "headlines": list(_headlines(dataset, figures, is_corpus)),
+        "by_source": _largest_sources(figures),
+        "duplicates": list(_first_duplicates(dataset)),
         "settings": settings,
-        "figures": metrics(dataset, counted),
+        "figures": figures,
         "packed": dataset.pack.meta,
         "warnings": warnings(dataset, counted),
         "objective": objective_line(counted) if stores.has_bundles else "",
@@ -61,7 +82,7 @@ def _page(
         "unused": [(source.name, field) for source in stores.sample.meta.sources for field in source.unused],
         "findings": stores.tokens.meta.findings,
         "text": text | {"cut": counted.totals["cut"]},
-        "whole": _lengths(counted.lengths, "pack.max_len", dataset.settings.max_len),
+        "whole": whole,
         "fill": charts.fill_chart(tables["fill"]),
         "comparison": comparison,
         "exhibits": exhibits(dataset, counted),
@@ -70,15 +91,62 @@ def _page(
         "made_with": dict(_made_with(dataset)),
         "parameters": _parameters(settings),
     }
+    return _template().render(context).encode()
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.globals.update(LISTED=LISTED, COLUMNS=COLUMNS, MEANINGS=MEANINGS)
+    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    environment.globals.update(LISTED=LISTED, COLUMNS=COLUMNS, MEANINGS=MEANINGS, style=style)
     environment.filters.update(n="{:,}".format, share="{:.1%}".format, css="{:.2%}".format)
     environment.filters.update(plural=plural, users=_users_text, cell_paths=charts.cell_paths)
-    template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
-    return environment.from_string(template).render(context, style=style).encode()
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+
+
+def _headlines(dataset: Dataset, figures: Figures, is_corpus: bool) -> Iterator[tuple[str, str, str]]:
+    """The large figures at the top: each one's id in the page, its value and its caption."""
+    records, packed, splits = figures["records"], dataset.pack.meta, figures.get("splits", {})
+    yield (
+        "kept",
+        f"{records['kept']:,}",
+        f"{'documents' if is_corpus else 'records'} kept of {records['read']:,}",
+    )
+    yield "text-tokens", f"{figures['text']['tokens']:,}", "text tokens"
+    if is_corpus:
+        for name, split in splits.items():
+            yield f"{name}-tokens", f"{split['tokens']:,}", f"tokens in {name}"
+        return
+    if images := figures["images"]["distinct"]:
+        yield "images", f"{images:,}", "distinct images"
+    if supervised := sum(split["supervised"] for split in splits.values()):
+        share = supervised / sum(split["tokens"] for split in splits.values())
+        yield "supervised", f"{supervised:,}", f"supervised tokens ({share:.0%})"
+    yield "row-tokens", f"{packed.tokens:,}", "tokens in rows"
+    yield "rows", f"{packed.rows:,}", f"rows of up to {packed.settings.max_len:,}"
+    yield "padding-share", f"{packed.padding:.1%}", f"padding, by {packed.settings.strategy}"
+
+
+def _largest_sources(figures: Figures) -> list[tuple[str, Figures]]:
+    """The figures by split of the sources with the most tokens and, if there are several, of all together."""
+    sources = list(figures.get("sources", {}).items())
+    if len(sources) > LISTED:
+        sources.sort(key=lambda item: -sum(split["tokens"] for split in item[1].values()))
+    return [*sources[:LISTED], ("all sources", figures["splits"])] if len(sources) > 1 else sources
+
+
+def _first_duplicates(dataset: Dataset) -> Iterator[tuple[Origin, str, Origin]]:
+    """Each one's origin, its reason, and the origin that it repeats."""
+    if "duplicates.jsonl" in dataset.stores.sample.manifest.files:
+        with dataset.stores.sample.open("duplicates.jsonl") as file:
+            for line in map(msgspec.json.decode, islice(file, DUPLICATES)):
+                yield (
+                    Origin(*(line[name] for name in Origin._fields)),
+                    line["reason"],
+                    Origin(**line["repeats"]),
+                )
 
 
 def _users_text(value: object) -> str:
@@ -97,10 +165,10 @@ def _folded(sources: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [*ordered[:LISTED], _summed(ordered[LISTED:], plural(len(ordered) - LISTED, "other source"))]
 
 
-def _lengths(lengths: Counter[int], key: str, limit: int | None) -> dict[str, Any]:
+def _lengths(lengths: Counter[int], noun: str, key: str, limit: int | None) -> dict[str, Any]:
     marks = percentiles(lengths, [0, 0.5, 0.99, 1])
     return {
-        "chart": charts.length_chart(lengths, key, limit),
+        "chart": charts.length_chart(lengths, noun, key, limit),
         "marks": dict(zip(("shortest", "median", "99th percentile", "longest"), marks, strict=True)),
         "over": sum(count for length, count in lengths.items() if limit and length > limit),
     }

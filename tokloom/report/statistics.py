@@ -9,29 +9,36 @@ import numpy as np
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
 from tokloom.dataset.stores import shard_groups
+from tokloom.dataset.supervised import supervised_counts
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, scramble
-from tokloom.store.record import SPLITS, Kind
+from tokloom.store.record import SPLITS, TRAIN, Kind
 
 DRAWN = 10_000  # examples of each split
 FILL_STEP = 5  # per cent
+WITH_ANSWERS = (Kind.CONVERSATION, Kind.PAIR, Kind.LABELLED)
 
 
 @dataclass
 class Statistics:
-    totals: Counter[str] = field(default_factory=Counter)  # tokens, truncated, cut and unsupervised
+    totals: Counter[str] = field(default_factory=Counter)  # see `_of_shards`
     bundles: Counter[str] = field(default_factory=Counter)  # of those that have rows; see `_of_bundles`
     text_lengths: Counter[int] = field(default_factory=Counter)  # before any cut: records by length
     lengths: Counter[int] = field(default_factory=Counter)  # with images and markers
     fills: Counter[int] = field(default_factory=Counter)  # rows by how full they are, in steps
-    placed: Counter[tuple[int, int]] = field(default_factory=Counter)  # records in a row, by source and split
+    # The records that have a row, their tokens and their supervised tokens, by source and split.
+    placed: Counter[tuple[int, int]] = field(default_factory=Counter)
+    tokens: Counter[tuple[int, int]] = field(default_factory=Counter)
+    supervised: Counter[tuple[int, int]] = field(default_factory=Counter)
+    mixed: Counter[int] = field(default_factory=Counter)  # with a recipe: tokens in training rows, by source
     drawn: dict[int, Array] = field(default_factory=dict)  # a seeded sample of each split's records
     longest: tuple[int, int] = (-1, 0)  # its tokens, and minus its record, so that the first one wins
     most_cut: tuple[int, int] = (0, 0)
 
     def add(self, other: "Statistics", seed: int) -> None:
-        for name in ("totals", "bundles", "text_lengths", "lengths", "fills", "placed"):
-            getattr(self, name).update(getattr(other, name))
+        for name, counts in vars(other).items():
+            if isinstance(counts, Counter):
+                getattr(self, name).update(counts)
         for split, records in other.drawn.items():
             earlier = self.drawn.get(split, records[:0])
             self.drawn[split] = draw(np.concatenate([earlier, records]), seed, DRAWN)
@@ -54,6 +61,8 @@ def statistics(dataset: Dataset, workers: Workers) -> Statistics:
     for part in workers.map(partial(_of_shards, shared), shard_groups(dataset.stores.records)):
         total.add(part, dataset.pack.meta.seed)
     total.fills = workers.call(_fills, shared)
+    if dataset.settings.has_recipe:
+        total.mixed = workers.call(_mixed, shared)
     return total
 
 
@@ -66,19 +75,27 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
     kinds = np.concatenate([stores.kinds(shard) for shard in shards])
     usable, fits = dataset.pack_array("usable")[span], dataset.pack_array("fits")[span]
     lengths, splits = dataset.pack_array("lengths")[span], dataset.splits[span]
-    # A caption with no text and no EOS, or a text of one token. A conversation without a label is dropped.
-    no_images = np.diff(dataset.image_entries.offsets[span.start : span.stop + 1]) == 0
-    first_label = np.maximum(len(stores.tokenizer.head), no_images)
-    bare = (kinds < Kind.CONVERSATION) & (text + dataset.layout.ends_with_eos(kinds, cut) <= first_label)
-    totals = {"tokens": text, "truncated": cut > 0, "cut": cut, "unsupervised": bare & fits}
+    supervised = np.concatenate([supervised_counts(dataset, shard) for shard in shards])
+    totals = {
+        "tokens": text,
+        "truncated": cut > 0,
+        "cut": cut,
+        "truncated_answers": fits & (cut > 0) & np.isin(kinds, WITH_ANSWERS),
+        # A caption with no text and no EOS, or a text of one token. Such a conversation is dropped.
+        "unsupervised": fits & (kinds < Kind.CONVERSATION) & (supervised == 0),
+    }
     result.totals.update({name: int(values.sum()) for name, values in totals.items()})
     result.text_lengths, result.lengths = _counted((text + cut)[usable]), _counted(lengths[usable])
     if stores.has_bundles:
         _of_bundles(dataset, shards, result)
     if len(rows := np.flatnonzero(fits)):
         records = span.start + rows
-        pairs = _counted(stores.source_numbers(records) * len(SPLITS) + splits[rows])
-        result.placed.update({divmod(pair, len(SPLITS)): count for pair, count in pairs.items()})
+        groups = stores.source_numbers(records) * len(SPLITS) + splits[rows]
+        for group in np.unique(groups).tolist():
+            members, key = rows[groups == group], divmod(group, len(SPLITS))
+            result.placed[key] = len(members)
+            result.tokens[key] = int(lengths[members].sum())
+            result.supervised[key] = int(supervised[members].sum())
         for split in np.unique(splits[rows]).tolist():
             result.drawn[split] = draw(records[splits[rows] == split], dataset.pack.meta.seed, DRAWN)
         result.longest = int(lengths[rows].max()), -int(records[lengths[rows].argmax()])
@@ -95,9 +112,8 @@ def _of_bundles(dataset: Dataset, shards: range, result: Statistics) -> None:
     texts, counts = described[:, 0] + described[:, 3], np.diff(offsets)
     usable, fits = (dataset.pack_array(name)[first:stop] for name in ("usable", "fits"))
     result.text_lengths = _counted(texts[np.repeat(usable, counts)])
-    result.lengths = _counted(
-        dataset.sequence_sizes.values[offsets[0] : offsets[-1], 0][np.repeat(usable, counts)]
-    )
+    lengths = dataset.sequence_sizes.values[offsets[0] : offsets[-1], 0]
+    result.lengths = _counted(lengths[np.repeat(usable, counts)])
     if kind == Kind.PAIR:
         chosen, rejected = texts.reshape(-1, 2)[fits].T
         figures = {"pairs": len(chosen), "chosen_longer": (chosen > rejected).sum()}
@@ -117,6 +133,13 @@ def _fills(shared: Shared[Dataset]) -> Counter[int]:
     plans = (dataset.pack.ragged(split, "pieces") for split in range(len(SPLITS)))
     lengths = np.concatenate([row_lengths(pieces) for pieces in plans])
     return _counted(lengths * 100 // dataset.settings.max_len // FILL_STEP)
+
+
+def _mixed(shared: Shared[Dataset]) -> Counter[int]:
+    dataset = shared.get()
+    records, starts, stops = dataset.pack.ragged(TRAIN, "pieces").values.T
+    tokens = np.bincount(dataset.stores.source_numbers(records), stops - starts)
+    return Counter(dict(enumerate(tokens.astype(np.int64).tolist())))
 
 
 def _counted(values: Array) -> Counter[int]:

@@ -1,0 +1,85 @@
+"""metrics.json: the few figures by which experiments are compared."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tokloom.dataset.examples import Dataset
+from tokloom.report.statistics import Statistics
+from tokloom.store.record import SPLITS, TRAIN
+
+Figures = dict[str, Any]
+
+
+def metrics(dataset: Dataset, counted: Statistics) -> Figures:
+    """DVC shows a column for each number, so what is empty or has not happened is left out."""
+    packed, sampled = dataset.pack.meta, dataset.stores.sample.meta
+    names = [source.name for source in sampled.sources]
+    always = {
+        "records": asdict(sampled.records),
+        "text": {"tokens": counted.totals["tokens"], "truncated": counted.totals["truncated"]},
+        "images": {"distinct": len(dataset.stores.images)},
+        "pack": {
+            "rows": packed.rows,
+            "dropped": sum(reason.count for reason in packed.dropped),
+            "padding": packed.padding,
+        },
+    }
+    leaks = {"records": sampled.copies.leaked, "images": sampled.images.in_two_splits}
+    where_present = {
+        "splits": _by_split(counted, range(len(names))),
+        "sources": _present({name: _by_split(counted, range(at, at + 1)) for at, name in enumerate(names)}),
+        "leaks": _present(leaks),
+        "filtered": {one.name: one.count for one in sampled.filtered},
+        "contaminated": sampled.contaminated,
+        "rewritten": sampled.rewritten,
+        "near_duplicates": sampled.near_duplicates,
+        dataset.stores.tokens.meta.objective: dict(counted.bundles),
+        "unused_fields": _unused_fields(dataset),
+        **_findings(dataset),
+    }
+    return always | _present(where_present)
+
+
+def as_first_released(figures: Figures) -> Figures:
+    """The part of them that the first release wrote, whose metrics.json has to verify."""
+    records = {fate: count for fate, count in figures["records"].items() if fate != "filtered"}
+    return {"records": records, **{name: figures[name] for name in ("text", "images", "pack")}}
+
+
+def _present(figures: Figures) -> Figures:
+    return {name: value for name, value in figures.items() if value}
+
+
+def _by_split(counted: Statistics, sources: range) -> Figures:
+    """The examples of some sources, each once. `mixed_tokens` are those in the rows after a recipe."""
+    splits = {}
+    for split, name in enumerate(SPLITS):
+        counters = {"records": counted.placed, "tokens": counted.tokens, "supervised": counted.supervised}
+        totals = {what: sum(counts[source, split] for source in sources) for what, counts in counters.items()}
+        if split == TRAIN and counted.mixed:
+            totals["mixed_tokens"] = sum(counted.mixed[source] for source in sources)
+        if totals["records"]:
+            splits[name] = totals
+    return splits
+
+
+def _unused_fields(dataset: Dataset) -> Figures:
+    return {
+        source.name: {
+            field.name: {"count": field.count, "example": field.example, "advice": field.advice}
+            for field in source.unused
+        }
+        for source in dataset.stores.sample.meta.sources
+        if source.unused
+    }
+
+
+def _findings(dataset: Dataset) -> dict[str, Figures]:
+    groups: dict[str, Figures] = {"dropped_strings": {}, "own_rendering": {}}
+    for tally in dataset.stores.tokens.meta.findings:
+        figures = {"count": tally.count, "example": tally.example, "first": tally.first}
+        if tally.is_dropped:
+            figures |= {"supervised": tally.supervised, "advice": tally.advice}
+        groups["dropped_strings" if tally.is_dropped else "own_rendering"][tally.kind] = figures
+    return groups
