@@ -158,6 +158,7 @@ stages:
     - tokloom/core/wording.py
     - tokloom/curation/buckets.py
     - tokloom/curation/choosing.py
+    - tokloom/curation/copies.py
     - tokloom/curation/decoding.py
     - tokloom/curation/duplicates.py
     - tokloom/curation/filters/benchmarks.py
@@ -625,6 +626,7 @@ stages:
     - tokloom/dataset/meta.py
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
+    - tokloom/dataset/supervised.py
     - tokloom/dataset/trl.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
@@ -638,8 +640,10 @@ stages:
     - tokloom/packing/strategies.py
     - tokloom/pipeline/report.py
     - tokloom/report/account.py
+    - tokloom/report/advice.py
     - tokloom/report/charts.py
     - tokloom/report/gallery.py
+    - tokloom/report/metrics.py
     - tokloom/report/padding.py
     - tokloom/report/page.css
     - tokloom/report/page.html
@@ -728,12 +732,18 @@ plots:
     x: tokens
     y: examples
     title: Lengths of examples
+    x_label: length in tokens
+    y_label: examples
 - intermediate/plots/fill.csv:
     x: percent_full
     y: rows
     title: How full the rows are
+    x_label: '% of the row that is filled'
+    y_label: rows
 - intermediate/plots/merges.csv:
     x: merges
     y: tokens_per_image
     title: Visual BPE compression
+    x_label: merges
+    y_label: tokens in an image
 - intermediate/plots/padding

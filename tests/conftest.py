@@ -1,10 +1,28 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
+from tokloom.core.terminal import GC_THRESHOLD
+from tokloom.shortcuts import all_stages
 from tokloom.text import engines
 from tokloom.vision import resizing
+
+
+def pytest_configure():
+    gc.set_threshold(GC_THRESHOLD)
+
+
+def pytest_collection_finish():
+    """Or each collection would look through all of torch and transformers."""
+    gc.freeze()
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """For tests that do not read the report, which is the slowest stage of a small run."""
+    monkeypatch.setattr(all_stages, "STAGES", all_stages.STAGES[:-1])
 
 
 @pytest.fixture(autouse=True)

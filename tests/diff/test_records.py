@@ -33,6 +33,8 @@ SETTINGS = {
 }
 PHOTOS = 5
 
+pytestmark = pytest.mark.usefixtures("no_report")
+
 
 def edited(stretches):
     """The captions before and after. Each is so long in its file that a shard holds only a few."""

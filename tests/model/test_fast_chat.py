@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.model.test_text import FAMILIES
+from tests.model.test_text import each_family
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import TokeniseSettings
 from tokloom.sources.turns import TurnReader
 from tokloom.store.record import Conversation, ToolCall, Turn
 from tokloom.text import rendering
-from tokloom.text.chat import ChatTokenizer
+from tokloom.text.chat import chat_tokenizer as loaded
 from tokloom.text.engines import AWKWARD
 from tokloom.text.escapes import RESERVED
 from tokloom.text.resolve import resolve
@@ -60,10 +60,10 @@ def comparable(chat):
 
 
 def chat_tokenizer(model):
-    return ChatTokenizer(resolve(TokeniseSettings(tokenizer=str(model))))
+    return loaded(resolve(TokeniseSettings(tokenizer=str(model))))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@each_family
 def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
     chat = chat_tokenizer(models / name)
 
@@ -94,7 +94,7 @@ def test_the_reference_is_left_only_the_text_that_the_tokens_do_not_spell(models
     assert (notes, [answers[1] in text for text in slow]) == ([], [True] * (name == "qwen3"))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@each_family
 def test_a_template_is_rendered_no_more_often_for_a_longer_conversation(models, name, monkeypatch):
     chat, render, rendered = chat_tokenizer(models / name), rendering.Renderer.render, []
     monkeypatch.setattr(

@@ -128,7 +128,11 @@ def runs_of(labels):
     return np.flatnonzero(np.diff(labels != -100, prepend=False, append=False)).reshape(-1, 2).tolist()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# With this scope the tests of one family run one after another, and so load its tokenizer once.
+each_family = pytest.mark.parametrize("name", FAMILIES, scope="session")
+
+
+@each_family
 def test_ids_equal_the_templates_and_labels_are_what_the_model_generates(tmp_path, models, name):
     words, family = transformers.AutoTokenizer.from_pretrained(models / name), FAMILIES[name]
     if (models / name / "chat_template.json").exists():

@@ -81,7 +81,7 @@ def loss_of(model, batch, labels):
 
 
 @pytest.mark.parametrize("name", [*FAST, *GENERIC])
-def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, models, name):
+def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, models, no_report, name):
     printed = made(tmp_path, model=models / name, pack__max_len=2**14, pack__strategy="pad")
     assert ("through the model's own" in printed) == (name in GENERIC)
     assert "only the pixels" not in printed

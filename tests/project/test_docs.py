@@ -5,6 +5,7 @@ import sys
 import msgspec
 import pytest
 
+from tests.project.environments import lend
 from tests.runs import ROOT, command
 from tokloom.cli.main import build_parser
 from tokloom.core.settings import Fields, Settings, SourceSettings
@@ -20,6 +21,7 @@ def blocks(language):
 def test_the_readmes_commands_run_in_their_order_in_a_fresh_clone(tmp_path, repository):
     """All but `make test`, which would run this test again. This environment stands in for it."""
     command("git", "clone", "--quiet", repository, clone := tmp_path / "clone")
+    lend(clone / ".venv", "tokloom[demo,vbpe]", "pip")
     setting_up, jobs = blocks("sh")
     assert "make test" in setting_up
     env = {"MAKEFLAGS": "", "PIP_NO_COMPILE": "0", "DVC_SITE_CACHE_DIR": str(tmp_path / "site")}

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import tokloom
+from tests.project.environments import lend
 from tests.runs import ROOT, cli, command, tree, write_jsonl
 from tokloom.runner.fingerprints import installed_pin
 
@@ -59,8 +60,7 @@ def test_the_wheel_and_a_git_url_install_into_an_empty_environment_and_run_witho
     pip = sys.executable, "-m", "pip", "--quiet"
     command(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
     (wheel,) = tmp_path.glob("tokloom-*.whl")
-    command(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    scripts = tmp_path / "env/bin"
+    scripts = lend(tmp_path / "env", "tokloom[demo]") / "bin"
     install = (
         *pip,
         "--python",

@@ -97,7 +97,7 @@ def test_every_parameter_is_in_one_of_those_lists():
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, form):
+def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, no_report, form):
     talk = [
         {"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, "QAqa", strict=True)
     ]

@@ -7,7 +7,7 @@ has matched the reference on AWKWARD, once in each process. Each call then ends 
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import accumulate, cycle
 from typing import Any
 
@@ -33,6 +33,7 @@ Engine = Callable[[Sequence[str]], Ragged]
 
 FEW_CHARACTERS = 2**18  # the reference encodes these in less time than fastokens takes to load
 SPOT_CHARACTERS = 1024
+LOADED = 4  # tokenizers that a process keeps; a notebook or a cluster's worker may meet many
 BATCH_SIZE = 1000
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
 
@@ -144,7 +145,7 @@ def _disagreed(text: str) -> str:
     return f"the fast tokenizer disagreed with the reference on {text[:60]!r}"
 
 
-@cache
+@lru_cache(maxsize=LOADED)
 def _fast(folder: str, sha256: str) -> tuple[Engine | None, str | None]:
     return fast_engine(read_definition(folder), _text_tokenizer(folder, sha256))
 
@@ -187,7 +188,7 @@ def _fastokens(definition: str, special_as_text: bool) -> Engine:
     return run
 
 
-@cache
+@lru_cache(maxsize=LOADED)
 def _text_tokenizer(folder: str, sha256: str) -> Any:
     """The reference, set to read every special token's string as text. `sha256` only keys the cache."""
     tokenizer = from_definition(hide_special_pieces(read_definition(folder)))
@@ -200,7 +201,7 @@ def reference_engine(tokenizer: Any) -> Engine:
     return lambda texts: Ragged.of([row.ids for row in batch(texts, add_special_tokens=False)], np.uint32)
 
 
-@cache
+@lru_cache(maxsize=LOADED)
 def _reference(backend: Backend, path: str, sha256: str) -> Engine:
     if backend == "tokenizers":
         return reference_engine(_text_tokenizer(path, sha256))
