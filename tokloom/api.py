@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tokloom.core.errors import UserError
+from tokloom.core.wording import A_RESULT
 from tokloom.dataset.batches import Isolation
 from tokloom.dataset.examples import Dataset, checked_split
 from tokloom.export.corpus import open_corpus_result
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
     import torch
 
     from tokloom.dataset.loader import Loader
-
-RESULT = "intermediate/, the folder of a `tokloom run`, or the OUT of `tokloom tokenise`"
 
 
 def load(
@@ -30,12 +29,12 @@ def load(
     """
     path, split = storage.absolute(str(folder)), checked_split(split)
     if not storage.exists(path):
-        raise UserError(f"{folder}: no such folder; give {RESULT}")
+        raise UserError(f"{folder}: no such folder; give {A_RESULT}")
     kind = stored_kind(path)
     if kind == "corpus":
         return open_corpus_result(path, split)
     if kind not in (None, "run"):
-        raise UserError(f"{folder}: only a part of a result; give {RESULT}")
+        raise UserError(f"{folder}: only a part of a result; give {A_RESULT}")
     if storage.is_url(path):
         raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
     return Dataset.open(Path(path), split, None if data is None else Path(data))

@@ -32,11 +32,16 @@ amount = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
 
 def add_settings(parser: argparse.ArgumentParser, *, config: bool = True) -> None:
     add = parser.add_argument
-    add("--preset", default="captions", choices=list(PRESETS), help="a whole set of parameters")
-    add("--model", metavar="NAME", help="a hub name or folder: its tokenizer, template and image processor")
+    add(
+        "--preset",
+        default="captions",
+        choices=list(PRESETS),
+        help="the defaults for one kind of job (default: captions)",
+    )
+    add("--model", metavar="NAME", help="a hub name or folder; sets tokenizer, chat template and processor")
     if config:
         add("--config", type=Path, metavar="FILE", help="YAML or JSON with the keys of params.yaml")
-    add("-S", "--set-param", action="append", dest="changes", metavar="KEY=VALUE", help="set one parameter")
+    add("-S", "--set-param", action="append", dest="changes", metavar="KEY=VALUE", help="set a parameter")
     parser.set_defaults(changes=[])
 
 

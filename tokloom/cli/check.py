@@ -11,7 +11,7 @@ from tokloom.core.terminal import say
 
 
 def add_commands(commands: Commands) -> None:
-    parser = commands.add_parser("check", help="look at a source before any run")
+    parser = commands.add_parser("check", help="show a source's format, counts and problems, before a run")
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a file, folder or glob")
     add("--data", type=Path, metavar="DIR", help="the folder above SOURCE that also holds its images")

@@ -17,7 +17,7 @@ def add_commands(commands: Commands) -> None:
     add(
         "--tokenizers",
         action="store_true",
-        help="also forget the tokenizers and processors that were resolved",
+        help="also empty the cache of tokenizers and processors",
     )
     parser.set_defaults(run=run)
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, get_args
 from tokloom.cli.arguments import Commands, amount, natural, positive, share
 from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.settings import Compression, Documents, OwnSplits
-from tokloom.core.terminal import log, plural, say
+from tokloom.core.terminal import log, say
+from tokloom.core.wording import plural
 from tokloom.files import storage
 
 if TYPE_CHECKING:
@@ -41,19 +42,21 @@ def add_commands(commands: Commands) -> None:
     add("--no-checkpoint", action="store_true", help="keep no shards for a later run")
     add("--checkpoint-dir", metavar="DIR", help="default: OUT/.tokloom/checkpoints")
     add("--checkpoint-interval", type=positive, metavar="N", help="checkpoint at least every N files")
-    add("--no-rich-ui", action="store_true", help="plain progress lines, as off a terminal")
+    add("--no-rich-ui", action="store_true", help="print plain progress lines instead of a bar")
     add("--report-interval", type=positive, default=1000, metavar="N", help="documents between those lines")
     parser.set_defaults(run=tokenise)
 
     parser = commands.add_parser("count", help="estimate or count a corpus's tokens")
     _add_input(parser)
-    parser.add_argument("--sample-size", type=positive, default=1000, help="documents to draw (1,000)")
+    parser.add_argument("--sample-size", type=positive, default=1000, help="documents to sample (1,000)")
     parser.add_argument("--exact", action="store_true", help="count them all")
     parser.set_defaults(run=count)
 
     parser = commands.add_parser("monitor", help="watch a `tokloom tokenise` from another terminal")
     parser.add_argument("out", metavar="OUT")
-    parser.add_argument("--checkpoint-dir", metavar="DIR", help="the run's, where OUT is out of reach")
+    parser.add_argument(
+        "--checkpoint-dir", metavar="DIR", help="the run's checkpoint folder, if OUT is not readable"
+    )
     parser.add_argument("--continuous", action="store_true", help="keep watching until the run ends")
     parser.set_defaults(run=monitor)
 
@@ -64,16 +67,16 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     meaning = "a hub name, a folder or tiktoken:NAME"
     add("--tokenizer", "--model", default="openai-community/gpt2", help=meaning)
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
-    meaning = "a name or a path such as a.b; given again, the fields are joined (default: found)"
+    meaning = "a name or a path such as a.b; repeat it to join fields (default: detected)"
     add("--text-field", action="append", metavar="NAME", help=meaning)
     add("--ignore", action="append", metavar="NAME", help="a field that is left out on purpose; repeatable")
-    add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: found)")
+    add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: detected)")
     separators = get_args(Documents)
     add("--documents", default="auto", choices=separators, help="what separates the documents of a .txt")
     add("--encoding", help="of text that is not UTF-8, such as cp1250 (default: detected)")
     add("--no-append-eos", action="store_true", help="append no EOS to a document")
-    add("--eos-token", metavar="TOKEN", help="default: the tokenizer's")
-    add("--seed", type=natural, default=42, help="decides the splits, and count's sample")
+    add("--eos-token", metavar="TOKEN", help="the EOS token (default: the tokenizer's)")
+    add("--seed", type=natural, default=42, help="random seed for splitting and sampling")
     add("--num-workers", type=positive, help="default: all cores")
     add("--max-memory-gb", type=amount, help="default: half of the machine's")
 
@@ -202,4 +205,4 @@ def monitor(arguments: argparse.Namespace) -> None:
         return
     print(f"dead: at {status.share:.0%}, after {totals(status)}")
     cause = status.error or "killed"
-    raise TokloomError(f"the run stopped ({cause}); the same command carries on from there")
+    raise TokloomError(f"the run stopped ({cause}); the same command resumes it")

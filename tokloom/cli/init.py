@@ -14,10 +14,10 @@ from tokloom.core.terminal import say
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("init", help="start a DVC project of your own")
     add = parser.add_argument
-    add("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: this one")
+    add("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
     add("--data", type=Path, metavar="PATH", help="your data's folder or file (default: the demo)")
     add_settings(parser, config=False)
-    add("--upgrade", action="store_true", help="bring a project's files and pin up to the installed tokloom")
+    add("--upgrade", action="store_true", help="update a project's files for the installed tokloom")
     parser.set_defaults(run=run)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import plural
 from tokloom.shortcuts.status import Status
 
 REDRAW_SECONDS = 0.1

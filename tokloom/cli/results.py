@@ -1,4 +1,4 @@
-"""`tokloom show` and `tokloom verify`: look at a result, and prove it whole."""
+"""`tokloom show` and `tokloom verify`: look at a result, and check that it is undamaged."""
 
 import argparse
 import json
@@ -8,37 +8,37 @@ import msgspec
 
 from tokloom.cli.arguments import Commands, natural, positive
 from tokloom.core.errors import DamagedError, UserError
-from tokloom.core.terminal import plural, printable, say
+from tokloom.core.terminal import say
+from tokloom.core.wording import A_RESULT, plural, printable
 from tokloom.files import storage
 
 if TYPE_CHECKING:
     from tokloom.inspection.show import View
 
-RESULT = "intermediate/, a run's folder or the OUT of `tokloom tokenise`"
 FAULTS_LISTED = 20
 
 
 def add_commands(commands: Commands) -> None:
-    parser = commands.add_parser("show", help="look at a result: a summary, an example, a row or a token")
-    parser.add_argument("folder", metavar="DIR", help=RESULT)
+    parser = commands.add_parser("show", help="show a result's summary, or an example's tokens and loss mask")
+    parser.add_argument("folder", metavar="DIR", help=A_RESULT)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--example", type=natural, metavar="N", help="an example's tokens; all numbers count from 0")
+    add("--example", type=natural, metavar="N", help="an example's tokens and loss mask; numbers start at 0")
     add("--row", type=natural, metavar="N", help="a row's tokens")
     add("--bin", metavar="FILE", help="the .bin file in DIR that --token counts in (default: train.bin)")
     add = parser.add_argument
-    add("--token", type=natural, metavar="P", help="trace one position of those back to its record")
+    add("--token", type=natural, metavar="P", help="trace the token at position P back to its record")
     add("--split", choices=("train", "val", "test"), help="count examples and rows in this split alone")
     add("--limit", type=positive, default=2048, metavar="N", help="tokens to print of one example (2048)")
     add("--json", action="store_true", help="one JSON object, for scripts")
     parser.set_defaults(run=show)
 
-    parser = commands.add_parser("verify", help="check a result's hashes, offsets, ids, budgets and counts")
+    parser = commands.add_parser("verify", help="check a result's hashes, offsets, ids, limits and counts")
     add = parser.add_argument
-    add("folder", metavar="DIR", help=RESULT)
-    meaning = "redo a sample with the official tokenizer and processor"
+    add("folder", metavar="DIR", help=A_RESULT)
+    meaning = "compare a sample with the model's own tokenizer and processor"
     add("--against-source", action="store_true", help=meaning)
-    add("--sample-size", type=positive, default=50, help="records to redo (50)")
-    add("--seed", type=natural, default=42, help="decides which")
+    add("--sample-size", type=positive, default=50, help="records to tokenise again (50)")
+    add("--seed", type=natural, default=42, help="random seed for choosing them")
     add("--data", metavar="PATH", help="the data folder, or the IN of `tokloom tokenise`, if it has moved")
     add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
     parser.set_defaults(run=verify)
@@ -77,7 +77,7 @@ def verify(arguments: argparse.Namespace) -> None:
     from tokloom.inspection.verify import verify as check
 
     if not storage.exists(folder := arguments.folder.rstrip("/") or "/"):
-        raise UserError(f"{folder}: no such folder; give {RESULT}")
+        raise UserError(f"{folder}: no such folder; give {A_RESULT}")
     verdict = check(folder)
     _refuse(verdict.faults, f"{folder} is damaged; rebuild it, or run `dvc checkout`")
     say(f"{folder}: whole ({plural(verdict.files, 'file')}, {verdict.bytes / 1e6:,.1f} MB)")

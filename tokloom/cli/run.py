@@ -17,13 +17,13 @@ from tokloom.files import storage
 
 # Each of these flags sets one parameter.
 FLAGS = {
-    "--data": ("data", "the folder that every input lies under, or the source's file (default: the demo)"),
+    "--data": ("data", "the data folder, or one source file (default: the demo)"),
     "--source": ("source.path", "a file, folder or glob in it, or auto"),
     "--sample-size": ("sample_size", "records to keep, or all"),
-    "--text-max-length": ("text_max_len", "text tokens kept for each record, or null"),
-    "--image-max-length": ("image_max_len", "positions for each image, or null"),
+    "--text-max-length": ("text_max_len", "truncate each record's text to this many tokens, or null"),
+    "--image-max-length": ("image_max_len", "resize each image to at most this many positions, or null"),
     "--batch-size": ("batch_size", "rows in a batch"),
-    "--seed": ("seed", "decides the sample and the splits"),
+    "--seed": ("seed", "random seed for sampling and splitting"),
     "--scheduler": ("runtime.scheduler", "a Dask scheduler's address, or local"),
 }
 

@@ -1,4 +1,4 @@
-"""`tokloom vbpe images|train|dataset`: the visual BPE steps on loose files, with Being-VL's flags."""
+"""`tokloom vbpe images|train|dataset`: the visual BPE steps without a pipeline, with Being-VL's flags."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from typing import Any
 
 from tokloom.cli.arguments import Commands, natural, positive, share
 from tokloom.core.errors import UserError
-from tokloom.core.terminal import log, printable
+from tokloom.core.terminal import log
+from tokloom.core.wording import printable
 
 # The parameter that each flag sets.
 KEYS = {
@@ -32,7 +33,7 @@ KEYS = {
 
 
 def add_commands(subparsers: Commands) -> None:
-    parser = subparsers.add_parser("vbpe", help="the visual BPE steps on loose files")
+    parser = subparsers.add_parser("vbpe", help="run the visual BPE steps on files, without a pipeline")
     steps = parser.add_subparsers(title="steps", metavar="STEP", required=True)
 
     def step(name: str, summary: str) -> ArgumentParser:

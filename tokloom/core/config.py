@@ -248,9 +248,8 @@ def _explain(message: str, values: Any) -> str:
     words = choices(key)
     hint = f"; {nearest(values, words)}" if words else ""
     if len(words) == 1 and not hint.endswith("?"):
-        hint = (
-            f"; give {'true, false' if key == 'sample.dedup' else 'a whole number from 1 up'}, or {words[0]}"
-        )
+        others = "true, false" if key == "sample.dedup" else "a whole number from 1 up"
+        hint = f"; give {others}, or {words[0]}"
     if values is False and key == "filter.languages":
         hint = '; YAML reads no as false, so write "no" for Norwegian'
     return f"{path}: expected {expected}, not {shown}{hint}"

@@ -5,6 +5,8 @@ import json
 from types import ModuleType
 
 from tokloom import __version__
+
+# The first release had these two here.
 from tokloom.core.wording import first_line as first_line
 from tokloom.core.wording import nearest as nearest
 

@@ -50,9 +50,9 @@ def _check_effects(settings: Settings) -> None:
     ]
     defaults = Settings()
     for effective, what, keys in needs:
-        for key in () if effective else keys.split():
+        for key in keys.split():
             default = attrgetter(key)(defaults)
-            if attrgetter(key)(settings) != default:
+            if not effective and attrgetter(key)(settings) != default:
                 shown = default if isinstance(default, str) else json.dumps(default)
                 raise UserError(f"{key}: it has no effect without {what}; set it back to {shown}")
 

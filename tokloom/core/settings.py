@@ -105,7 +105,7 @@ class TokeniseSettings(Section, frozen=True):
     prefix: Annotated[str, About("put before each caption or document")] = ""
     eos_token: Annotated[Name | None, About("null is the tokenizer's own")] = None
     chat_template: Annotated[Name | None, About("a file in models/; null is the model's own")] = None
-    train_on: Literal["assistant", "last", "all"] = "assistant"
+    train_on: Annotated[Literal["assistant", "last", "all"], About("the loss mask")] = "assistant"
     trust_remote_code: Annotated[bool, About("run a tokenizer's code, or your module:function")] = False
     template_kwargs: Annotated[tuple[Assignment, ...], About("such as enable_thinking=false")] = ()
     special_tokens: Annotated[tuple[Name, ...], About("added if missing, and matched in your text")] = ()
@@ -133,7 +133,7 @@ class PackSettings(Section, frozen=True):
     max_len: Annotated[Positive, About("tokens in a row")] = 2048
     max_images: Annotated[Positive | None, About("images in a row")] = None
     overflow: Annotated[Overflow, About("for an example longer than a row")] = "drop"
-    append_eos: Annotated[bool, About("after a whole document or caption")] = True
+    append_eos: Annotated[bool, About("add EOS after each whole document or caption")] = True
     mix: Annotated[tuple[Weight, ...], About("each source's share of the training tokens")] = ()
     image_start: Annotated[Name | None, About("markers around codes; null finds or appends them")] = None
     image_end: Name | None = None
@@ -170,15 +170,15 @@ class RuntimeSettings(Section, frozen=True):
 
 
 class Settings(Section, frozen=True):
-    data: Annotated[Name, About("the folder DVC tracks; every input lies under it")] = DEMO
+    data: Annotated[Name, About("the folder that DVC tracks; every input is in it")] = DEMO
     source: Annotated[
         Name | SourceSettings | tuple[Name | SourceSettings, ...],
         About("a file, folder or glob in it, or auto; or a list of them", "sample"),
     ] = "captions.jsonl"
     sample_size: Annotated[Positive | Literal["all"], About("records, or all", "sample")] = 50
-    seed: Annotated[Seed, About("decides every random choice", "sample encode vbpe pack")] = 42
+    seed: Annotated[Seed, About("for every random choice", "sample encode vbpe pack")] = 42
     text_max_len: Annotated[
-        Positive | None, About("text tokens kept for each record, from its start; null keeps all", "tokenise")
+        Positive | None, About("truncate each record's text to so many tokens; null keeps all", "tokenise")
     ] = 128
     image_max_len: Annotated[
         Positive | None,

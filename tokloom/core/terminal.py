@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokloom.core.errors import TokloomError
+
+# The first release had these two here.
 from tokloom.core.wording import plural as plural
 from tokloom.core.wording import printable as printable
 
@@ -47,7 +49,7 @@ def program() -> Iterator[None]:
     except TokloomError as error:
         _fail(str(error), error.exit_status)
     except KeyboardInterrupt:
-        _fail("interrupted; finished shards are kept, so run it again to carry on", 130)
+        _fail("interrupted; finished shards are kept, so run it again to resume", 130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(1) from None

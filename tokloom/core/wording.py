@@ -7,6 +7,8 @@ from collections.abc import Iterable
 # Control characters but tab and line feed, direction overrides, and the surrogates of undecodable names.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+A_RESULT = "intermediate/, the folder of a `tokloom run`, or the OUT of `tokloom tokenise`"
+
 
 def printable(text: str) -> str:
     """The text with everything that a terminal would obey spelt out instead."""

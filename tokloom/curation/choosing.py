@@ -3,7 +3,8 @@
 from functools import partial
 
 from tokloom.core.settings import FilterSettings, Settings
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import plural
 from tokloom.curation.duplicates import Duplicates, drop_duplicates
 from tokloom.curation.filters.rules import Filters
 from tokloom.curation.images import Images
@@ -19,16 +20,16 @@ def choose(
     """A `preview` takes the sample first, so that slow filters look at no more than that."""
     images, size = Images(survey, data, settings.filter), settings.sample_size
     splits = partial(splits_of, survey, images, settings if hold_out else None)
-    is_partial = (
-        preview and size != "all" and size < len(survey.fates) and settings.filter != FilterSettings()
-    )
+    is_sampled = size != "all" and size < len(survey.fates)
+    is_partial = preview and is_sampled and settings.filter != FilterSettings()
     if is_partial:
         take_sample(survey, None, int(size), settings.seed)
-    filters.apply(survey, only := survey.fates == Fate.KEPT if is_partial else None)
+    only = survey.fates == Fate.KEPT if is_partial else None
+    filters.apply(survey, only)
     filters.decontaminate(survey, splits)
-    duplicates = (
-        drop_duplicates(survey, images, settings, hold_out, only) if settings.sample.dedup else Duplicates()
-    )
+    duplicates = Duplicates()
+    if settings.sample.dedup:
+        duplicates = drop_duplicates(survey, images, settings, hold_out, only)
     if size == "all" or is_partial:
         records = images.records(Fate.KEPT)
         survey.fates[records] = images.verdicts(records)

@@ -48,9 +48,8 @@ class Images:
         for piece in self.pieces:
             span = slice(*np.searchsorted(rising, [piece.span.start, piece.span.stop]))
             if span.stop > span.start:
-                lists = (
-                    piece.result.read(ROWS)["images"].chunk(0).take(column(rising[span] - piece.span.start))
-                )
+                in_piece = column(rising[span] - piece.span.start)
+                lists = piece.result.read(ROWS)["images"].chunk(0).take(in_piece)
                 lengths[span] = numbers(lists.value_lengths())
                 paths.append(lists.flatten().cast(pa.large_string()).dictionary_encode())
         if not paths:
@@ -140,9 +139,8 @@ class Images:
         # What is held out anywhere must not shape a codebook or merges.
         np.maximum.at(used_in, firsts[image[clashes]], used_in[clashes])
         firsts.sort()
-        distinct = self.checks.take(column(rows.values[firsts])).append_column(
-            "split", column(used_in[firsts])
-        )
+        distinct = self.checks.take(column(rows.values[firsts]))
+        distinct = distinct.append_column("split", column(used_in[firsts]))
         (shards,) = self._runner.spread(_image_shards, [distinct.select(IMAGES.names)], in_worker=True)
         for entries, content in shards:
             writer.write_shard(entries, {"images.arrow": content})

@@ -73,13 +73,13 @@ def list_filtered(survey: Survey, images: Images, filters: Filters, file: Binary
         return filters.dropped_by(span), rules, checks, np.diff(rows.offsets[start : stop + 1])
 
     counts, firsts = Counter[str](), defaultdict[str, list[_Dropped]](list)
-    for lines, own, first in map_selections(
-        survey, partial(_filtered, images.limits), is_filtered, None, extra
-    ):
+    listed = map_selections(survey, partial(_filtered, images.limits), is_filtered, None, extra)
+    for lines, piece_counts, first in listed:
         file.write(lines)
-        counts += own
+        counts += piece_counts
         for dropped in first:
-            firsts[dropped.rule] += [dropped] * (len(firsts[dropped.rule]) < EXAMPLES)
+            if len(firsts[dropped.rule]) < EXAMPLES:
+                firsts[dropped.rule].append(dropped)
     texts = _excerpts(survey, sorted(dropped.record for shown in firsts.values() for dropped in shown))
     return [
         FilterCount(
@@ -98,9 +98,10 @@ def _filtered(limits: FilterSettings, selection: Selection) -> tuple[bytes, Coun
     lines, counts, firsts = [], Counter[str](), []
     for row, origin in zip(chosen, _origins(selection.origins()), strict=True):
         at = int(dropped_by[row])
-        rule, detail = (
-            next(by_size) if at == BY_IMAGE else (rules[at].name, rules[at].detail(values[at][row]))
-        )
+        if at == BY_IMAGE:
+            rule, detail = next(by_size)
+        else:
+            rule, detail = rules[at].name, rules[at].detail(values[at][row])
         lines.append(_line(origin, reason=f"{rule}: {detail}"))
         counts[rule] += 1
         if counts[rule] <= EXAMPLES:
@@ -111,8 +112,8 @@ def _filtered(limits: FilterSettings, selection: Selection) -> tuple[bytes, Coun
 def _size_reasons(checks: pa.Table, lengths: Array, limits: FilterSettings) -> Iterator[tuple[str, str]]:
     """For records that have `lengths` of these images each: the key that drops one of them, and which."""
     failing, images = failing_sizes(checks, limits), checks.to_pylist()
-    for own in np.split(np.arange(len(checks)), np.cumsum(lengths)[:-1]):
-        key, image = next((key, images[at]) for key in failing for at in own if failing[key][at])
+    for rows in np.split(np.arange(len(checks)), np.cumsum(lengths)[:-1]):
+        key, image = next((key, images[at]) for key in failing for at in rows if failing[key][at])
         yield key, f"{image['width']}x{image['height']}, {image['place'][:200]}"
 
 
@@ -149,9 +150,9 @@ def list_duplicates(survey: Survey, duplicates: Duplicates, file: BinaryIO) -> N
 
     def extra(number: int) -> tuple[dict[int, tuple[str, str]], Array, Array]:
         span = survey.pieces[number].span
-        own = slice(*duplicates.records.searchsorted([span.start, span.stop]))
-        place = joined[:, which[own]]
-        return {at: listed[at] for at in np.unique(place[0]).tolist()}, place, duplicates.is_exact[own]
+        entries = slice(*duplicates.records.searchsorted([span.start, span.stop]))
+        place = joined[:, which[entries]]
+        return {at: listed[at] for at in np.unique(place[0]).tolist()}, place, duplicates.is_exact[entries]
 
     file.writelines(map_selections(survey, _duplicates, _among(duplicates.records), None, extra))
 

@@ -78,6 +78,10 @@ class SampleMeta(Struct, frozen=True):
     near_duplicates: int = 0  # those of the duplicates that are not exact
     copies: CopyCounts = CopyCounts()
 
+    def unused_content(self) -> list[UnusedField]:
+        """The fields of all sources that hold prose or images, and were not used."""
+        return [field for source in self.sources for field in source.unused if field.warning]
+
     def curation_lines(self) -> list[str]:
         """What the filters and de-duplication did."""
         records, lines = self.records, []

@@ -30,9 +30,9 @@ def minhash_signatures(piece: OpenPiece) -> Output:
     """
     parts = [text_parts(kind, text, system=False) + _label(kind, text) for kind, text in piece.records]
     counts = np.array(list(map(len, parts)), np.int64)
-    each = signatures_of([part for record in parts for part in record])
-    each *= 2 * ranges(0 * counts, counts).astype(np.uint32)[:, None] + 1
-    signatures = np.add.reduceat(each, offsets_of(counts)[:-1], dtype=np.uint32)
+    by_part = signatures_of([part for record in parts for part in record])
+    by_part *= 2 * ranges(0 * counts, counts).astype(np.uint32)[:, None] + 1
+    signatures = np.add.reduceat(by_part, offsets_of(counts)[:-1], dtype=np.uint32)
     salted = scramble((np.arange(HASHES, dtype=np.uint64) << np.uint64(32)) + signatures, 0)
     keys = salted.reshape(-1, BANDS, BAND_HASHES).sum(axis=2)
     return Output(len(parts), {SIGNATURES: signatures, KEYS: keys})

@@ -103,6 +103,7 @@ def _confirmed(same: Same, candidates: _Candidates) -> Array:
     pairs, folders, starts = candidates
     items = np.unique(pairs)
     held = zip(folders, starts, np.split(items, items.searchsorted(starts[1:])), strict=True)
-    signatures = np.concatenate([read_file(f"{at}/{SIGNATURES}")[own - start] for at, start, own in held])
+    parts = [read_file(f"{folder}/{SIGNATURES}")[members - start] for folder, start, members in held]
+    signatures = np.concatenate(parts)
     first, second = signatures[items.searchsorted(pairs)]
     return pairs[:, same(first, second)]

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.core.settings import SampleSettings, Settings
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.store.arrays import Array, offsets_of, scramble
 from tokloom.store.record import TEST, TRAIN, VAL
 from tokloom.store.tables import numbers

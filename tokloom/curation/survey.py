@@ -75,9 +75,9 @@ class Survey(NamedTuple):
         """One column of ROWS for these records, which are rising."""
         parts: list[Array] = []
         for piece in self.pieces:
-            own = records[slice(*records.searchsorted([piece.span.start, piece.span.stop]))]
-            if len(own) or not parts:
-                parts.append(numbers(piece.result.read(ROWS)[name])[own - piece.span.start])
+            inside = records[slice(*records.searchsorted([piece.span.start, piece.span.stop]))]
+            if len(inside) or not parts:
+                parts.append(numbers(piece.result.read(ROWS)[name])[inside - piece.span.start])
         return np.concatenate(parts)
 
 

@@ -50,8 +50,8 @@ def in_batches(texts: Sequence[str]) -> Iterator[Words]:
 
 
 def words_of(texts: Sequence[str]) -> Words:
-    each = [unicodedata.normalize("NFKC", text).casefold() + " " for text in texts]
-    folded = "".join(each)
+    normalised = [unicodedata.normalize("NFKC", text).casefold() + " " for text in texts]
+    folded = "".join(normalised)
     points = np.frombuffer(folded.encode("utf-32-le", "surrogatepass"), "<u4")
     classes = _classify(points)
     inside = classes != GAP
@@ -63,7 +63,8 @@ def words_of(texts: Sequence[str]) -> Words:
     factors = scramble(np.arange(lengths.max(initial=0)), 0)  # for each position in a word
     terms = factors[ranges(np.zeros_like(lengths), lengths)] * points[inside]
     hashes = scramble(np.add.reduceat(terms, offsets_of(lengths)[:-1]), 1)
-    return Words(folded, starts, stops, Ragged(hashes, starts.searchsorted(offsets_of(list(map(len, each))))))
+    firsts = starts.searchsorted(offsets_of(list(map(len, normalised))))
+    return Words(folded, starts, stops, Ragged(hashes, firsts))
 
 
 def _classify(points: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,17 @@ from tokloom.store.arrays import Array
 from tokloom.store.manifest import Shard
 from tokloom.store.store import StoreWriter, serialise
 from tokloom.store.tables import numbers, take
+
+
+class _Written(NamedTuple):
+    """The kept records of one piece."""
+
+    shard: Shard
+    folder: str  # in the work cache
+    origins: bytes
+    span: slice
+    splits: Array  # for every record in that span
+    leaked: int  # from the source's own val or test into train
 
 
 def write_records(survey: Survey, images: Images, settings: Settings | None, writer: StoreWriter) -> Array:
@@ -42,9 +54,7 @@ def splits_of(survey: Survey, images: Images, settings: Settings | None, records
     return assign_splits(given, keys, settings)
 
 
-def _kept(
-    cache: Cache, settings: Settings | None, selection: Selection
-) -> tuple[Shard, str, bytes, slice, Array, int]:
+def _kept(cache: Cache, settings: Settings | None, selection: Selection) -> _Written:
     """Origins shift with every insertion, so unlike the content they are not kept in the work cache."""
     surveyed, chosen, checks, _ = selection
     rows = surveyed.result.read(ROWS)
@@ -54,13 +64,8 @@ def _kept(
         follow_images(given, keys, np.flatnonzero(chosen), lengths, checks)
     splits = assign_splits(given, keys, settings) if settings else np.zeros_like(given)
     origins, _ = serialise(selection.origins(splits))
-    return (
-        *_content(cache, selection, rows),
-        origins,
-        surveyed.span,
-        splits,
-        leaks(given[chosen], splits[chosen]),
-    )
+    shard, folder = _content(cache, selection, rows)
+    return _Written(shard, folder, origins, surveyed.span, splits, leaks(given[chosen], splits[chosen]))
 
 
 def _content(cache: Cache, selection: Selection, rows: pa.Table) -> tuple[Shard, str]:

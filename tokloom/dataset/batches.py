@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from tokloom.core.errors import UserError, nearest, require
-from tokloom.core.terminal import plural
+from tokloom.core.errors import UserError, require
+from tokloom.core.wording import nearest, plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.dataset.rows import Row
 from tokloom.store.arrays import Array, offsets_of
@@ -29,7 +29,7 @@ class Batch(dict[str, Any]):
 
     # For the objectives other than the next token: each `keep` column's values, one for each record.
     fields: Mapping[str, list[Any]] = MappingProxyType({})
-    is_filler = False  # it only keeps this rank in step with the others, and is not to be learnt from
+    is_filler = False  # it only keeps this rank in step with the others, and is not to be trained on
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
         moved = Batch(

@@ -59,11 +59,11 @@ def _of_one_shape(sizes: Ragged, records: list[int], size: int) -> list[list[int
     steps: list[list[int]] = []
     onward: list[int] = []  # from each step to itself or, once it is full, to a later one
     # By hash: the step after the last that holds it as an anchor or a positive, and that holds it at all.
-    after_own, after_any = dict[int, int](), dict[int, int]()
+    after_pair, after_any = dict[int, int](), dict[int, int]()
     for record in records:
         hashes = sizes.entry(record)[:, 2].tolist()
-        own, negatives = hashes[:2], hashes[2:]
-        at = max([after_any.get(key, 0) for key in own] + [after_own.get(key, 0) for key in negatives])
+        pair, negatives = hashes[:2], hashes[2:]
+        at = max([after_any.get(key, 0) for key in pair] + [after_pair.get(key, 0) for key in negatives])
         full = []
         while at < len(steps) and onward[at] != at:
             full.append(at)
@@ -75,6 +75,6 @@ def _of_one_shape(sizes: Ragged, records: list[int], size: int) -> list[list[int
             onward.append(at)
         steps[at].append(record)
         onward[at] += len(steps[at]) == size
-        after_own.update(dict.fromkeys(own, at + 1))
+        after_pair.update(dict.fromkeys(pair, at + 1))
         after_any.update({key: max(after_any.get(key, 0), at + 1) for key in hashes})
     return steps

@@ -13,7 +13,8 @@ from typing import Any, overload
 
 import numpy as np
 
-from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.core.errors import RecordError, UserError
+from tokloom.core.wording import nearest
 from tokloom.dataset.layout import ExampleLayout
 from tokloom.dataset.meta import PackMeta
 from tokloom.dataset.stores import Stores
@@ -132,6 +133,11 @@ class Example:
         return self.layout.stores.field(self.record, "original")  # type: ignore[no-any-return]
 
 
+def sequences_of(example: Example) -> list[Example]:
+    """Its roles' examples or, under the objective `next_token`, itself."""
+    return list(example.sequences.values()) or [example]
+
+
 class Dataset(Sequence[Example]):
     """The examples in source order, without those that `pack` lists as dropped.
 
@@ -156,6 +162,11 @@ class Dataset(Sequence[Example]):
 
     def all_stores(self) -> list[Store[Any]]:
         return [self.stores.sample, *self.stores.by_name().values(), self.pack]
+
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether it is the OUT of `tokloom tokenise`, which holds ids and no text."""
+        return self.pack.manifest.kind == "corpus"
 
     @property
     def splits(self) -> Array:

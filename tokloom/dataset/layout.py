@@ -18,7 +18,7 @@ from tokloom.store.tables import numbers
 from tokloom.vision.processed import BLOCKS, block_lengths, from_runs
 from tokloom.vision.reading import placeholder
 
-# Round a caption's images and pack.image_prompt, these make the row of Jina Embeddings v4's decoder.
+# Around a caption's images and pack.image_prompt, these make the row of Jina Embeddings v4's decoder.
 JINA_FRAME = ("<|im_start|>user\n", "<|im_end|>\n")
 # Loading a tokenizer takes longer than a small stage, and the stages of one run all need the same.
 _latest: dict[object, Any] = {}
@@ -38,11 +38,9 @@ class Sizes(NamedTuple):
     def files(self) -> dict[str, Array]:
         """The arrays under their names in the pack store."""
         arrays = {"lengths.npy": self.lengths, "splits.npy": self.splits, "spans.npy": self.spans.values}
-        return (
-            arrays
-            | self.images.files("images")
-            | (self.sequences.files("sequences") if self.sequences else {})
-        )
+        if self.sequences:
+            arrays |= self.sequences.files("sequences")
+        return arrays | self.images.files("images")
 
 
 class ExampleLayout:

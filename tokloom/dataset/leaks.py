@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tokloom.core.errors import UserError, require
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.batches import Batch, Collator, embed
 from tokloom.dataset.rows import Bundles, Row, Rows
 
@@ -56,18 +56,17 @@ def check_packing(model: Any, loader: "Loader", *, batches: int = 1) -> PackingC
     if not isinstance(collator := getattr(loader, "collate_fn", None), Collator) or batches < 1:
         raise UserError("check_packing: give the model, then what tokloom.loader returned")
     rows, size = Rows(loader.rows.dataset), loader.schedule.batch_size
-    chosen = sorted(range(min(len(rows), SEARCHED)), key=lambda row: rows.piece_count(row) < 2)[
-        : batches * size
-    ]
+    packed_first = sorted(range(min(len(rows), SEARCHED)), key=lambda row: rows.piece_count(row) < 2)
+    chosen = packed_first[: batches * size]
     together = replace(collator, width=None)
     apart = replace(together, packed=False, isolation="none")
     difference, largest, examples, modes = 0.0, 0.0, 0, {part: part.training for part in model.modules()}
 
     def logits_of(batch: Batch) -> Any:
         batch = Batch((name, value) for name, value in batch.to(model.device).items() if name != "labels")
-        return model(
-            **embed(model, batch, collator.image_token) if "image_features" in batch else batch
-        ).logits
+        if "image_features" in batch:
+            batch = embed(model, batch, collator.image_token)
+        return model(**batch).logits
 
     try:
         model.eval()
@@ -79,12 +78,10 @@ def check_packing(model: Any, loader: "Loader", *, batches: int = 1) -> PackingC
                     alone = apart([example])
                     if "image_features" not in alone:
                         alone.pop("position_ids", None)  # so that the model makes its own
-                    own = logits_of(alone)[0].float()
-                    gaps = (logits[place].float() - own).abs().nan_to_num(torch.inf)
-                    difference, largest = (
-                        max(difference, float(gaps.max())),
-                        max(largest, float(own.abs().max())),
-                    )
+                    wanted = logits_of(alone)[0].float()
+                    gaps = (logits[place].float() - wanted).abs().nan_to_num(torch.inf)
+                    difference = max(difference, float(gaps.max()))
+                    largest = max(largest, float(wanted.abs().max()))
                     examples += 1
     finally:
         for part, mode in modes.items():

@@ -113,11 +113,11 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume at the exact next row, with any batch size and any number of workers or ranks."""
-        for key, own in self._identity.items():
-            if state.get(key) != own:
+        for key, current in self._identity.items():
+            if state.get(key) != current:
                 raise UserError(
-                    f"this state was saved with another {key} ({state.get(key)!r}, not {own!r}); "
-                    "make the loader as it was then, or start afresh"
+                    f"this state was saved with another {key} ({state.get(key)!r}, not {current!r}); "
+                    "make the loader as it was then, or start without the state"
                 )
         self.schedule.epoch, self.schedule.done = self.schedule.resumed = state["epoch"], state["row"]
 

@@ -63,18 +63,9 @@ class PackMeta(Struct, frozen=True):
 
     def overused(self) -> list[tuple[str, str]]:
         """For each source that is repeated too often to help: the finding, and the key to lower."""
-        key = (
-            "pack.repeat"
-            if self.settings.repeat
-            else "pack.max_tokens"
-            if self.settings.max_tokens
-            else "pack.mix"
-        )
-        return [
-            (
-                f"{one.source} is seen {one.passes:g} times, and passes beyond {USEFUL_PASSES} teach little",
-                key,
-            )
-            for one in self.mix
-            if one.passes and one.passes > USEFUL_PASSES
-        ]
+        key = "pack.max_tokens" if self.settings.max_tokens else "pack.mix"
+        if self.settings.repeat:
+            key = "pack.repeat"
+        advice = f"passes beyond {USEFUL_PASSES} teach little"
+        overused = [share for share in self.mix if share.passes and share.passes > USEFUL_PASSES]
+        return [(f"{share.source} is seen {share.passes:g} times, and {advice}", key) for share in overused]

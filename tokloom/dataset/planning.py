@@ -147,8 +147,9 @@ def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> 
         raise UserError(f"pack.{key}: every source with training records has a share of 0; give one more")
     uses, total, shares = np.bincount(picks, minlength=len(members)), max(lengths[picks].sum(), 1), []
     for number, source in enumerate(stores.sample.meta.sources):
-        used, own = uses[sources == number], lengths[sources == number]
-        share, passes = round(float(used @ own / total), 6), round(float(used @ own / max(own.sum(), 1)), 2)
+        used, source_lengths = uses[sources == number], lengths[sources == number]
+        tokens = int(used @ source_lengths)
+        share, passes = round(tokens / int(total), 6), round(tokens / max(int(source_lengths.sum()), 1), 2)
         repeated, left_out = int(np.maximum(used - 1, 0).sum()), int((used == 0).sum())
         shares.append(MixShare(source.name, share, repeated, left_out, passes))
     return members[picks], shares

@@ -32,7 +32,8 @@ def processor_inputs(encoded: Store[Any], rows: Sequence[Row], width: int, pads_
         raise UserError(f"the batch with {rows[0].pieces[0].origin}: {error}; {fix}") from error
     index, waiting = np.empty((len(rows), width), np.int64), iter(sources)
     for at, row in enumerate(rows):
-        own, padding = [next(waiting) for _ in row.pieces], width - len(row.input_ids)
-        left, real = padding * pads_left, [source[1:-1] for source in own]
-        index[at] = np.concatenate([own[0][:1].repeat(left), *real, own[-1][-1:].repeat(padding - left)])
+        row_sources, padding = [next(waiting) for _ in row.pieces], width - len(row.input_ids)
+        left, real = padding * pads_left, [source[1:-1] for source in row_sources]
+        before, after = row_sources[0][:1].repeat(left), row_sources[-1][-1:].repeat(padding - left)
+        index[at] = np.concatenate([before, *real, after])
     return images | {name: tensor[index] for name, tensor in tokens.items()}

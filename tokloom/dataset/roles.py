@@ -52,7 +52,7 @@ class RoleCollator:
         batch = batch["prompt"] if first.kind == Kind.PROMPT else batch
         fields = [example.fields for example in examples]
         names = first.layout.stores.sample.meta.kept
-        batch.fields = {name: [own.get(name) for own in fields] for name in names}
+        batch.fields = {name: [kept.get(name) for kept in fields] for name in names}
         batch.is_filler = is_filler
         if first.kind == Kind.LABELLED:
             batch["label"] = require("torch", "torch").tensor(batch.fields["label"])

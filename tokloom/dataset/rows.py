@@ -77,9 +77,8 @@ class Row:
 
     def apart(self) -> Iterator["Row"]:
         """Each piece as a row of its own."""
-        for piece, (start, stop) in zip(
-            self.pieces, pairwise(offsets_of(self.lengths).tolist()), strict=True
-        ):
+        spans = pairwise(offsets_of(self.lengths).tolist())
+        for piece, (start, stop) in zip(self.pieces, spans, strict=True):
             images = [image.moved(-start) for image in self.images if start <= image.start < stop]
             yield Row(self.input_ids[start:stop], self.labels[start:stop], images, [piece], self.split)
 

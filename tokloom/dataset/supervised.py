@@ -32,4 +32,5 @@ def _masked_counts(dataset: Dataset, shard: int) -> Array:
     follows_image = (slots.lengths > 0) & (np.append(slots.values, 1)[slots.offsets[:-1]] == 0)
     is_predicted = follows_image & (len(dataset.stores.tokenizer.head) != 1)
     mask[offsets[:-1][~is_predicted & (np.diff(offsets) > 0)]] = False
-    return np.diff(offsets_of(mask)[offsets])
+    counts: Array = np.diff(offsets_of(mask)[offsets])
+    return counts

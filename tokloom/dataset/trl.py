@@ -14,7 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, require
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset, Image
 from tokloom.dataset.rows import Rows, records_with_rows
 from tokloom.files.images import as_plain_rgb
@@ -28,21 +29,13 @@ from tokloom.text.template import OWN_IMAGE
 from tokloom.text.tokenizer import Loadable
 
 Columns = dict[str, Any]  # a row's values, or each column's feature
-Layout = tuple[Columns, Callable[[], Iterator[Columns]]]  # the features, and a function that gives the rows
+Generated = tuple[Columns, Callable[[], Iterator[Columns]]]  # the features, and what gives the rows
 
 # TRL gives each of these a meaning, so a `keep` column of that name becomes `kept_NAME`.
 RESERVED = {
-    "prompt",
-    "chosen",
-    "rejected",
-    "completion",
-    "messages",
-    "image",
-    "images",
-    "input_ids",
-    "labels",
+    *("prompt", "chosen", "rejected", "completion", "messages", "image", "images"),
+    *("input_ids", "labels", "tools", "chat_template_kwargs"),
 }
-RESERVED |= {"tools", "chat_template_kwargs"}
 USE_LOADER = "use tokloom.loader"
 
 
@@ -71,7 +64,7 @@ def to_datasets(dataset: Dataset) -> Any:
         raise
 
 
-def _packed(dataset: Dataset, datasets: Any) -> Layout:
+def _packed(dataset: Dataset, datasets: Any) -> Generated:
     """With `seq_lengths`, TRL restarts the positions at each example."""
     is_packed = dataset.settings.strategy not in ("pad", "fixed")
     names = ["input_ids", "labels", *(["seq_lengths"] if is_packed else [])]
@@ -93,7 +86,7 @@ def _bundle(dataset: Dataset, record: int) -> Bundle:
     return msgspec.json.decode(dataset.stores.field(record, "text"), type=Bundle)
 
 
-def _contrastive(dataset: Dataset, datasets: Any) -> Layout:
+def _contrastive(dataset: Dataset, datasets: Any) -> Generated:
     """For Sentence Transformers, which takes every column as an input. Texts have their prefixes."""
     records, meta = records_with_rows(dataset), dataset.stores.tokens.meta
     sizes = dataset.sequence_sizes.take(records)
@@ -144,7 +137,7 @@ class _Messages:
     def _column(name: str) -> str:
         return f"kept_{name}" if name in RESERVED else name
 
-    def layout(self) -> Layout:
+    def layout(self) -> Generated:
         datasets, stores = self._datasets, self._dataset.stores
         text = datasets.Value("large_string")
         answers = ["completion"] if self._kind == Kind.CONVERSATION else self._kind.roles(0)
@@ -180,10 +173,10 @@ class _Messages:
         tokens = self._dataset.stores.tokens
         if cut := int(tokens.column("cut")[self._records].astype(bool).sum()):
             yield f"{plural(cut, 'record')} that text_max_len cut are whole; give it a max_length instead"
-        own = {tally.wording: tally.first for tally in tokens.meta.findings}
-        if origin := own.get(Changed.SPECIAL_AS_TEXT):
+        first_origins = {tally.wording: tally.first for tally in tokens.meta.findings}
+        if origin := first_origins.get(Changed.SPECIAL_AS_TEXT):
             yield f"a special token's string in a text, as in {origin}, becomes that token"
-        if origin := own.get(Changed.STOP_APPENDED):
+        if origin := first_origins.get(Changed.STOP_APPENDED):
             yield f"an answer that the template leaves open, as in {origin}, gets no stop token"
         if self._kind == Kind.PROMPT and "chat_template_kwargs" in features:
             yield "give chat_template_kwargs to GRPOConfig, which does not read them from the rows"
@@ -211,9 +204,8 @@ class _Messages:
             return
         for role, member in zip(self._kind.roles(0), members, strict=True):
             assert member.conversation
-            earlier = sum(
-                turn.role == "assistant" for turn in member.conversation.turns[: member.conversation.prompt]
-            )
+            prompt = member.conversation.turns[: member.conversation.prompt]
+            earlier = sum(turn.role == "assistant" for turn in prompt)
             messages, answers, tools = self._messages(record, member.conversation)
             start = len(messages) if self._kind == Kind.PROMPT else answers[earlier]
             row |= {
@@ -238,12 +230,10 @@ class _Messages:
             asked = Turn("user", (*[None] * count, self._dataset.settings.image_prompt))
             talk = Conversation((asked, Turn("assistant", (text,))))
         messages, answers, tools = self._messages(record, talk)
-        own = [at for at, turn in enumerate(talk.turns) if turn.role == "assistant"]
+        answer_turns = [at for at, turn in enumerate(talk.turns) if turn.role == "assistant"]
         for at in supervised_answers(talk, stores.tokens.meta.train_on):
-            start, images = (
-                answers[own.index(at)],
-                sum(turn.parts.count(None) for turn in talk.turns[: at + 1]),
-            )
+            start = answers[answer_turns.index(at)]
+            images = sum(turn.parts.count(None) for turn in talk.turns[: at + 1])
             if images <= count:  # truncation may have cut later images off
                 yield {
                     "prompt": messages[:start],

@@ -127,11 +127,8 @@ class Batcher:
         if self._tables:
             joined = pa.concat_tables(self._tables)
             # A slice would be written with the padding bytes of the buffer that it was cut from.
-            self._write(
-                pa.Table.from_arrays(
-                    [pa.concat_arrays(one.chunks) for one in joined.columns], schema=joined.schema
-                )
-            )
+            columns = [pa.concat_arrays(column.chunks) for column in joined.columns]
+            self._write(pa.Table.from_arrays(columns, schema=joined.schema))
         self._tables, self._weight = [], 0
 
 

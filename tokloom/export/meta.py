@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.store.ledger import Reason, UnusedField
 from tokloom.store.record import SPLITS
 from tokloom.text.tokenizer import Tokenizer

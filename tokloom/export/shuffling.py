@@ -26,10 +26,10 @@ Loaded = tuple[Ragged, pa.Table, Array]  # ids, origins and keys
 def shuffled(workers: Workers, parts: list[Documents], seed: int) -> Iterator[Documents]:
     sizes = list(workers.map(_size, parts))
     for split in dict.fromkeys(part.split for part in parts):
-        own = [at for at, part in enumerate(parts) if part.split == split]
-        starts, weights = (offsets_of([sizes[at][kind] for at in own]) for kind in range(2))
-        runs = np.split(np.arange(len(own)), np.flatnonzero(np.diff(weights[:-1] // BUCKET_TOKENS)) + 1)
-        tasks = (([parts[own[at]] for at in run], starts[run[0]], workers.new_folder()) for run in runs)
+        members = [at for at, part in enumerate(parts) if part.split == split]
+        starts, weights = (offsets_of([sizes[at][kind] for at in members]) for kind in range(2))
+        runs = np.split(np.arange(len(members)), np.flatnonzero(np.diff(weights[:-1] // BUCKET_TOKENS)) + 1)
+        tasks = (([parts[members[at]] for at in run], starts[run[0]], workers.new_folder()) for run in runs)
         folders = list(workers.map(partial(_sort_run, seed), tasks))
         edges = [2**64 * at // len(runs) for at in range(len(runs) + 1)]
         buckets = ((low, high - 1, workers.new_folder()) for low, high in pairwise(edges))
@@ -64,8 +64,8 @@ def _merge(runs: list[str], bucket: tuple[int, int, str]) -> str:
 
 
 def _write_sorted(loaded: list[Loaded], folder: str) -> str:
-    each, tables, keys = zip(*loaded, strict=True)
-    ids, joined = Ragged.join(each, each[0].values.dtype), np.concatenate(keys)
+    id_parts, tables, keys = zip(*loaded, strict=True)
+    ids, joined = Ragged.join(id_parts, id_parts[0].values.dtype), np.concatenate(keys)
     order = np.argsort(joined)
     # In blocks, since `take` needs eight bytes of index for each token.
     blocks = np.array_split(order, len(ids.values) // 2**20 + 1)

@@ -114,9 +114,8 @@ class StreamFormat:
     def tokens(self, store: Store[Any], split: str) -> "Tokens":
         dtype = np.dtype(store.meta.dtype)
         header, names = len(self.header(dtype, 0)), split_files(store.manifest.files, split, "bin")
-        starts = offsets_of(
-            [(store.manifest.files[name].size - header) // dtype.itemsize for name in names]
-        ).tolist()
+        counts = [(store.manifest.files[name].size - header) // dtype.itemsize for name in names]
+        starts = offsets_of(counts).tolist()
         return Tokens(store, dtype, header, dict(zip(names, map(range, starts, starts[1:]), strict=False)))
 
     def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
@@ -154,8 +153,8 @@ class StreamFormat:
         """The name and content of the .idx beside each .bin, whose tokens `sizes` has, if there is one."""
         if self.index:
             firsts = offsets_of(lengths).searchsorted(offsets_of(list(sizes.values()))[1:-1])
-            for name, own in zip(sizes, np.split(lengths, firsts), strict=True):
-                yield f"{name.removesuffix('.bin')}.idx", self.index(dtype, own)
+            for name, file_lengths in zip(sizes, np.split(lengths, firsts), strict=True):
+                yield f"{name.removesuffix('.bin')}.idx", self.index(dtype, file_lengths)
 
 
 def _file_ends(parts: list[Documents], part_tokens: int) -> list[int]:
@@ -248,9 +247,8 @@ class _SplitWriter:
             room = min(self._form.max_tokens - filled, self._ends[0] - self._placed if self._ends else total)
             stop = min(total, start + room)
             self._placed += stop - start
-            yield _Copy(
-                part, slice(start, stop), self._dtype, self._path, header + filled * self._dtype.itemsize
-            )
+            position = header + filled * self._dtype.itemsize
+            yield _Copy(part, slice(start, stop), self._dtype, self._path, position)
             self.tokens[self._path], start = filled + stop - start, stop
 
     def close(self) -> SplitCounts:

@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from tokloom.core.errors import DamagedError, first_line
+from tokloom.core.errors import DamagedError
 from tokloom.core.settings import Compression, Settings
+from tokloom.core.wording import first_line
 from tokloom.dataset.examples import Dataset
 from tokloom.export.documents import Batcher, Documents, StoredDocuments, lists, split_files
 from tokloom.export.job import Job
@@ -48,13 +49,13 @@ class TableFormat:
         dataset, settings = job.dataset.get(), job.settings.export
         splits, tasks = {}, list[FileTask]()
         schema, files = job.workers.call(_files, job.dataset, settings.chunk_size, settings.part_tokens)
-        for split, own in zip(SPLITS, files, strict=True):
-            for number, entries in enumerate(own):
-                tasks.append(
-                    (f"{split}-{number:05d}.{self.name}", partial(_lines, job.dataset, split, entries))
-                )
-            if own:
-                splits[split] = SplitCounts(rows=own[-1].stop, tokens=dataset.pack.meta.splits[split].tokens)
+        for split, file_entries in zip(SPLITS, files, strict=True):
+            for number, entries in enumerate(file_entries):
+                name = f"{split}-{number:05d}.{self.name}"
+                tasks.append((name, partial(_lines, job.dataset, split, entries)))
+            if file_entries:
+                tokens = dataset.pack.meta.splits[split].tokens
+                splits[split] = SplitCounts(rows=file_entries[-1].stop, tokens=tokens)
         job.workers.write(writer, partial(self._write_file, schema, settings.compression), tasks)
         return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)
 

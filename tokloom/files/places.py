@@ -22,7 +22,7 @@ from tokloom.files import columnar, streams
 from tokloom.files.encodings import UTF8, guess_encoding, is_binary
 from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
 
-# Base64 without a data: URI round it is known by the start of a JPEG, PNG, GIF or WebP file.
+# Base64 without a data: URI around it is known by the start of a JPEG, PNG, GIF or WebP file.
 _BARE = r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR.{6}XRUJQ)"
 _EMBEDDED = re.compile(rf"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,|{_BARE}[A-Za-z0-9+/_-]{{32}}")
 _PAYLOAD = re.compile(

@@ -210,8 +210,8 @@ def tree_digest(path: Path) -> str:
     """One digest of a file, or of the names and bytes of a folder's visible files."""
     if path.is_file():
         return sha256(path)
-    found = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
-    names = sorted(file.removeprefix(f"{path}/") for file in found if os.path.isfile(file))
+    files = (f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names)
+    names = sorted(file.removeprefix(f"{path}/") for file in files if os.path.isfile(file))
     visible = [name for name in names if "/." not in f"/{name}" and "__pycache__" not in name]
     return hashlib.sha256(repr([(name, sha256(f"{path}/{name}")) for name in visible]).encode()).hexdigest()
 

@@ -18,7 +18,8 @@ from typing import Any, BinaryIO, Self, TypeVar, cast
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
+from tokloom.core.wording import first_line
 from tokloom.files.encodings import UTF8
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from tokloom.core.settings import FilterSettings
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.curation.meta import SampleMeta
 from tokloom.dataset.meta import TokeniseMeta
 from tokloom.pipeline.run import Run
@@ -72,20 +72,22 @@ def _preview(run: Run, meta: SampleMeta) -> list[str]:
     if not (has_filters or run.settings.sample.dedup):
         return []
     is_sample = has_filters and counts.not_sampled > 0
-    seen = counts.read - counts.rejected - counts.not_sampled * is_sample
-    lines = ["", f"Filters and duplicates, in {'a sample of ' * is_sample}{plural(seen, 'record')}"]
+    seen = counts.read - counts.rejected - (counts.not_sampled if is_sample else 0)
+    lines = ["", f"Filters and duplicates, in {'a sample of ' if is_sample else ''}{plural(seen, 'record')}"]
     for one in meta.filtered:
         lines.append(f"  {one.name} would drop {one.count:,} ({one.count / seen:.1%})")
-        lines += [f"    {shown.origin} ({shown.detail}): {_cut(shown.text)}" for shown in one.examples]
-    lines += ["  the filters would drop none"] * (has_filters and not meta.filtered)
-    lines += [f"  filter.steps would rewrite {meta.rewritten:,}"] * bool(meta.rewritten)
+        lines += [f"    {shown.origin} ({shown.detail}): {_shortened(shown.text)}" for shown in one.examples]
+    if has_filters and not meta.filtered:
+        lines.append("  the filters would drop none")
+    if meta.rewritten:
+        lines.append(f"  filter.steps would rewrite {meta.rewritten:,}")
     if run.settings.sample.dedup:
-        unseen = ", and more that repeat records outside the sample" * is_sample
+        unseen = ", and more that repeat records outside the sample" if is_sample else ""
         lines.append(f"  sample.dedup would drop {counts.duplicates:,}{unseen}")
     return lines
 
 
-def _cut(text: str) -> str:
+def _shortened(text: str) -> str:
     return text[:WIDTH].replace("\n", "\\n") + ("..." if len(text) > WIDTH else "")
 
 
@@ -102,16 +104,16 @@ def _shown(records: Store[Any], entry: int) -> list[str]:
     (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
     kind, texts, images = Kind(record["kind"]), [record["text"]], len(record["images"])
     if kind == Kind.CONVERSATION:
-        texts = list(map(_spoken, msgspec.json.decode(record["text"], type=Conversation).turns[:TURNS]))
+        texts = list(map(_turn_line, msgspec.json.decode(record["text"], type=Conversation).turns[:TURNS]))
     elif kind > Kind.CONVERSATION:
         texts = _bundle_lines(kind, msgspec.json.decode(record["text"], type=Bundle))
         images = len(set(record["images"]))
     origin = origin_at(records.read(shard, "origins.arrow"), at)
     heading = f"  {origin}: {kind.name.lower()}, {plural(images, 'image')}"
-    return [heading, *(f"    {_cut(text)}" for text in texts if text)]
+    return [heading, *(f"    {_shortened(text)}" for text in texts if text)]
 
 
-def _spoken(turn: Turn, speaker: str = "") -> str:
+def _turn_line(turn: Turn, speaker: str = "") -> str:
     return (
         f"{speaker or turn.role}{' (not supervised)' if turn.supervised is False else ''}: "
         + ("<reasoning>" if turn.reasoning else "")
@@ -126,8 +128,10 @@ def _bundle_lines(kind: Kind, bundle: Bundle) -> list[str]:
     if not (talk := bundle.members[0].conversation):
         return [f"{role}: {'<image>' * one.images}{one.text}" for role, one in members.items()][:TURNS]
     if kind == Kind.PROMPT:
-        return list(map(_spoken, talk.turns[-TURNS:]))
-    lines = list(map(_spoken, talk.turns[: talk.prompt][-2:]))
+        return list(map(_turn_line, talk.turns[-TURNS:]))
+    lines = list(map(_turn_line, talk.turns[: talk.prompt][-2:]))
     label = "" if bundle.label is None else f" (label {str(bundle.label).lower()})"
-    answers = ((role, one.conversation) for role, one in members.items())
-    return lines + [_spoken(own.turns[own.prompt], role + label) for role, own in answers if own]
+    for role, member in members.items():
+        if answer := member.conversation:
+            lines.append(_turn_line(answer.turns[answer.prompt], role + label))
+    return lines

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from tokloom.api import load
 from tokloom.core.errors import UserError
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.rows import Piece, Row, Rows
 from tokloom.export.formats import STREAM_FORMATS
@@ -111,7 +111,7 @@ def example(dataset: Dataset, index: int, position: int | None, limit: int) -> V
         piece = Piece(item.record, 0, len(item.input_ids), item.origin)
         return _traced(dataset, item, {"example": index}, position, piece, position)
     facts = {"example": index, "origin": item.origin._asdict(), "offset": 0, "kind": item.kind.name.lower()}
-    lines = [f"example {index}: {_heading(item)}{_cut(item)}", f"{item.origin}, a {facts['kind']}"]
+    lines = [f"example {index}: {_heading(item)}{_truncation(item)}", f"{item.origin}, a {facts['kind']}"]
     table = _table(dataset, item, 0, len(item.input_ids), limit)
     return View(facts | {"cut": item.cut} | _contents(item), [*lines, *table])
 
@@ -130,19 +130,19 @@ def _bundle(dataset: Dataset, item: Example, index: int, position: int | None, l
     label = f", label {str(item.fields['label']).lower()}" if item.kind == Kind.LABELLED else ""
     lines: list[str | Text] = [f"example {index}: {item.origin}, {kind}{label}"]
     for role, sequence in item.sequences.items():
-        lines += [f"{role}: {_heading(sequence)}{_cut(sequence)}"]
+        lines += [f"{role}: {_heading(sequence)}{_truncation(sequence)}"]
         lines += _table(dataset, sequence, 0, len(sequence.input_ids), limit)
     sequences = {role: _contents(one) | {"cut": one.cut} for role, one in item.sequences.items()}
     return View(facts | _contents(item) | {"sequences": sequences, "fields": item.fields}, lines)
 
 
-def _cut(item: Example) -> str:
+def _truncation(item: Example) -> str:
     return f"; text_max_len cut off {item.cut:,} more" if item.cut else ""
 
 
 def row(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
     """All of it, or the token at `position`."""
-    if dataset.pack.manifest.kind == "corpus" and dataset.settings.strategy == "concat":
+    if dataset.is_one_pass and dataset.settings.strategy == "concat":
         raise UserError("--row: .bin files have no rows; use --example, or --token alone")
     rows = Rows(dataset)
     item = rows[checked("--row", index, len(rows), "row")]

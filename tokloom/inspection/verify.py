@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokloom.core.errors import DamagedError, UserError
+from tokloom.core.wording import A_RESULT
 from tokloom.dataset.examples import Dataset
 from tokloom.export.formats import FORMATS, tensors
 from tokloom.export.meta import CorpusMeta, FormatMeta
@@ -39,9 +40,7 @@ def verify(folder: str) -> Verdict:
 
     verdict, pipeline = Verdict(), has(*(f"{name}/{MANIFEST}" for name in PIPELINE))
     if not pipeline and not has(MANIFEST, *REMAINS):
-        raise UserError(
-            f"{folder}: not a result; give intermediate/, a run's folder or the OUT of `tokloom tokenise`"
-        )
+        raise UserError(f"{folder}: not a result; give {A_RESULT}")
     top = [""] if not pipeline or has(MANIFEST, "config.json") else []
     stores = _open_stores(folder, [*top, *(PIPELINE if pipeline else ())], verdict)
     if "export" in stores:

@@ -14,9 +14,10 @@ from msgspec.structs import replace
 
 from tokloom.api import load
 from tokloom.core.config import build_settings, read_config
-from tokloom.core.errors import RecordError, UserError, first_line
+from tokloom.core.errors import RecordError, UserError
 from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
-from tokloom.dataset.examples import Dataset, Example, Image
+from tokloom.core.wording import first_line
+from tokloom.dataset.examples import Dataset, Example, Image, sequences_of
 from tokloom.dataset.processed import sample_of
 from tokloom.dataset.stores import Stores
 from tokloom.files import storage
@@ -65,7 +66,8 @@ class Outcome:
 
     def note(self, equal: bool, what: str, fault: str) -> None:
         self.counts[f"{what} equal"] += equal
-        self.faults += [] if equal else [fault]
+        if not equal:
+            self.faults.append(fault)
 
 
 def _tiktoken_reference(name: str) -> Any:
@@ -152,7 +154,7 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
 
 def against_source(folder: str, sampling: Sampling) -> Outcome:
     dataset, outcome = load(folder, data=sampling.data), Outcome()
-    stores, is_corpus = dataset.stores, dataset.pack.manifest.kind == "corpus"
+    stores, is_corpus = dataset.stores, dataset.is_one_pass
     if is_corpus:
         settings, sources = Settings(), [_corpus_source(folder, sampling.data)]
     else:
@@ -162,7 +164,7 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
     model = settings.model or settings.encode.model
     model = model and _in_project(Path(folder), model)
     examples = [dataset[number] for number in sampling.draw(len(dataset))]
-    sequences = (sequence for example in examples for sequence in _sequences(example))
+    sequences = (sequence for example in examples for sequence in sequences_of(example))
     has_chats, seen = any(sequence.kind == Kind.CONVERSATION for sequence in sequences), set()
     chat = _chat_tokenizer(stores, settings, official) if has_chats else None
     processor = _own_processor(str(model), dataset.layout.processed) if dataset.layout.processed else None
@@ -186,19 +188,15 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
                 continue
             _compare_text(example, str(now[0]), official, chat, outcome)
             if processor:
-                for sequence in _sequences(example):
+                for sequence in sequences_of(example):
                     _compare_processed(sequence, processor, outcome)
                 continue
-            images = (image for sequence in _sequences(example) for image in sequence.images)
+            images = (image for sequence in sequences_of(example) for image in sequence.images)
             for image, content in zip(images, contents, strict=False):
                 if image.entry not in seen:
                     seen.add(image.entry)
                     _compare_image(image, content, model, outcome)
     return outcome
-
-
-def _sequences(example: Example) -> list[Example]:
-    return list(example.sequences.values()) or [example]
 
 
 def _chat_tokenizer(stores: Stores, settings: Settings, official: _Official) -> ChatTokenizer:
@@ -278,7 +276,7 @@ def _compare_text(
     else:
         members = (Member(text=text),)
     try:
-        pairs = enumerate(zip(_sequences(example), members, strict=True))
+        pairs = enumerate(zip(sequences_of(example), members, strict=True))
         equal = all(_is_official(*pair, example.kind, at > 0, official, chat) for at, pair in pairs)
     except TemplateError:  # it removes a null content, which DeepSeek V3's template needs beside a call
         outcome.counts[UNRENDERED] += 1

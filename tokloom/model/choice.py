@@ -39,11 +39,8 @@ def fast_encoder(settings: Settings) -> Encoder | None:
 
 def choose(settings: Settings) -> Choice:
     """For a run that has images."""
-    (encode, key), encoder, is_own = (
-        _encode_settings(settings),
-        fast_encoder(settings),
-        has_own_images(settings),
-    )
+    encode, key = _encode_settings(settings)
+    encoder, is_own = fast_encoder(settings), has_own_images(settings)
     if encoder and (not encode.model or encode.encoder == "codes"):
         return Choice(encoder)
     checkpoint = Checkpoint.of(str(encode.model), key)

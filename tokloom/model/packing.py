@@ -31,10 +31,11 @@ def settled(
     why = ""
     if encoding and (processed := encoding.processed):
         check_rows(settings, processed)
-        unproved = (
-            f"is not known to keep packed examples apart; use pack.strategy: best if {CHECK} then passes"
-        )
-        why = f"{processed.name} {_WHOLE_ROW}" if not processed.packable else f"this model {unproved}"
+        if processed.packable:
+            fix = f"use pack.strategy: best if {CHECK} then passes"
+            why = f"this model is not known to keep packed examples apart; {fix}"
+        else:
+            why = f"{processed.name} {_WHOLE_ROW}"
     if tokenizer.leaks_through:
         why = f"the model has {tokenizer.leaks_through}, through which packed examples leak into each other"
         if settings.strategy not in UNPACKED:

@@ -77,9 +77,9 @@ def _prove(request: Request) -> Verdict:
         why = f"its processor cannot be loaded ({first_line(error).partition('. ')[0]})"
         return replace(verdict, unchecked=why, lacks_package=isinstance(error, ImportError))
 
-    markup = (
-        chat.image_markup if chat.image_markup != OWN_IMAGE else str(getattr(official, "image_token", ""))
-    )
+    markup = chat.image_markup
+    if markup == OWN_IMAGE:
+        markup = str(getattr(official, "image_token", ""))
     try:
         wanted = list(_official_results(official, chat, markup))
         if fast and pixels_equal:
@@ -90,12 +90,11 @@ def _prove(request: Request) -> Verdict:
             return verdict
         official.save_pretrained(request.folder)
         storage.remove(f"{request.folder}/additional_chat_templates")  # the tokenizer's store has those
-        own = OwnProcessor(request.folder, markup)
-        processed = _described(own, request.folder)
-        chat = ChatTokenizer(
-            Loadable(replace(loadable.tokenizer, around_image=processed.around), loadable.place)
-        )
-        if difference := _first_difference(wanted, partial(_by_processor, own, processed, chat)):
+        processor = OwnProcessor(request.folder, markup)
+        processed = _described(processor, request.folder)
+        tokenizer = replace(loadable.tokenizer, around_image=processed.around)
+        chat = ChatTokenizer(Loadable(tokenizer, loadable.place))
+        if difference := _first_difference(wanted, partial(_by_processor, processor, processed, chat)):
             return replace(verdict, unchecked=f"tokloom cannot follow its {processed.name} ({difference})")
     except RecordError as error:
         return replace(verdict, unchecked=f"a probe failed ({error})")
@@ -125,10 +124,8 @@ def _official_results(official: Any, chat: ChatTokenizer, markup: str) -> Iterat
         turn = Turn("user", tuple(part if isinstance(part, str) else None for part in parts))
         probe = Probe(name, turn, [_noise(part) for part in parts if not isinstance(part, str)])
         try:
-            text, bos = (
-                _official_text(official, chat, turn).replace(OWN_IMAGE, markup),
-                official.tokenizer.bos_token,
-            )
+            text = _official_text(official, chat, turn).replace(OWN_IMAGE, markup)
+            bos = official.tokenizer.bos_token
             # As `apply_chat_template` calls it.
             options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
             images = [probe.images] if probe.images else None
@@ -176,30 +173,32 @@ def _by_family(fast: Encoding, chat: ChatTokenizer, reference: Any, probe: Probe
     return made | (fast.family.inputs([pixels], fast.colours) if pixels else {})
 
 
-def _by_processor(own: OwnProcessor, processed: Processed, chat: ChatTokenizer, probe: Probe) -> Tensors:
+def _by_processor(
+    processor: OwnProcessor, processed: Processed, chat: ChatTokenizer, probe: Probe
+) -> Tensors:
     count = 2 if processed.counts_images and len(probe.images) > 1 else 1
-    sample = _spliced(chat, probe, [own.written([image.size] * count)[1] for image in probe.images])
-    images, tokens, (sources,) = own.inputs([sample], processed.image_token)
+    sample = _spliced(chat, probe, [processor.written([image.size] * count)[1] for image in probe.images])
+    images, tokens, (sources,) = processor.inputs([sample], processed.image_token)
     spread = {name: tensor[sources[1:-1]][None] for name, tensor in tokens.items()}
     return {"input_ids": sample.ids[None], **images, **spread}
 
 
-def _described(own: OwnProcessor, folder: str) -> Processed:
-    around, block = own.written([WIDE])
+def _described(processor: OwnProcessor, folder: str) -> Processed:
+    around, block = processor.written([WIDE])
     image_token = int(np.bincount(block).argmax())
     ids = np.array([0, *block, 0])
-    inputs = own.inputs([Sample(ids, [(1, len(ids) - 1)], [_noise(WIDE)])], image_token)
+    inputs = processor.inputs([Sample(ids, [(1, len(ids) - 1)], [_noise(WIDE)])], image_token)
     # A model makes rotary positions from a grid, and its masks from tensors for tokens, for a row as a whole.
     ties_row = bool(inputs.tokens) or any("grid" in name for name in inputs.images)
     return Processed(
-        name=type(own.official).__name__,
+        name=type(processor.official).__name__,
         files=tuple(sorted(file.name for file in Path(folder).iterdir())),
         digest=storage.tree_digest(Path(folder)),
-        markup=own.markup,
+        markup=processor.markup,
         around=around,
         image_token=image_token,
-        least_tokens=int(np.count_nonzero(own.written([SMALL])[1] == image_token)),
-        counts_images=not np.array_equal(block, own.written([WIDE, WIDE])[1]),
+        least_tokens=int(np.count_nonzero(processor.written([SMALL])[1] == image_token)),
+        counts_images=not np.array_equal(block, processor.written([WIDE, WIDE])[1]),
         packable=not ties_row,
     )
 

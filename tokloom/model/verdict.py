@@ -68,9 +68,8 @@ def verdict_on(checkpoint: Checkpoint, fast: Encoding | None, trust: bool) -> tu
             storage.write_bytes(folder / FOLDER / file.name, file.read_bytes())
     # What failed may work after an install, or once the hub answers.
     is_usable = verdict.processed or (verdict.pixels_equal and not verdict.difference)
-    if is_usable and not (
-        verdict.unchecked and has_processor and not checkpoint.local and not verdict.lacks_package
-    ):
+    hub_may_have_failed = has_processor and not (checkpoint.local or verdict.lacks_package)
+    if is_usable and not (verdict.unchecked and hub_may_have_failed):
         storage.write_bytes(folder / VERDICT, msgspec.json.encode(verdict))
     return verdict, folder / FOLDER
 

@@ -18,7 +18,7 @@ def follow_recipe(lengths: Array, sources: Array, settings: PackSettings, seed: 
         return mix(lengths, sources, settings.mix, seed, settings.max_tokens)
     lengths = np.asarray(lengths, np.int64)
     passes = settings.repeat or [1.0] * (int(sources.max(initial=0)) + 1)
-    wanted = [round(own * int(lengths[sources == source].sum())) for source, own in enumerate(passes)]
+    wanted = [round(count * int(lengths[sources == source].sum())) for source, count in enumerate(passes)]
     budget, total = settings.max_tokens, sum(wanted)
     if budget and budget < total:
         wanted = [tokens * budget // total for tokens in wanted]
@@ -72,9 +72,8 @@ def _draw(lengths: Array, tokens: int, seed: tuple[int, int], at_most: bool) -> 
     if at_most:
         chosen = _fill(lengths, shuffled, rest)
     else:
-        chosen = shuffled[
-            : max(int(np.abs(offsets_of(lengths[shuffled]) - rest).argmin()), 0 if passes else 1)
-        ]
+        nearest = int(np.abs(offsets_of(lengths[shuffled]) - rest).argmin())
+        chosen = shuffled[: nearest if passes else max(nearest, 1)]
     return np.concatenate([np.tile(np.arange(len(lengths)), passes), np.sort(chosen)])
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tokloom.core.settings import Overflow, Strategy
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.packing.strategies import arrange
 from tokloom.store.arrays import Array, Ragged, offsets_of
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.core.errors import UserError
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.files.columnar import reader_memory
 from tokloom.model.choice import choose
 from tokloom.model.naming import has_own_images, has_pictured_conversations, named_tokenizer

@@ -5,7 +5,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from tokloom.core.settings import IMAGE_PROMPT
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import plural
 from tokloom.dataset.layout import ExampleLayout
 from tokloom.dataset.meta import PackMeta
 from tokloom.dataset.planning import write_plan

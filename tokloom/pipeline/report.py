@@ -25,16 +25,8 @@ def report(run: Run) -> str:
             storage.write_bytes(folder / name, content)
         publish(folder, run.out, "report", REPORT_FILES)
     losses = _losses(metrics(dataset, counted), run.settings)
-    unused = [
-        field.name
-        for source in dataset.stores.sample.meta.sources
-        for field in source.unused
-        if field.warning
-    ]
-    if unused:
-        losses.append(
-            f"fields with content not used (source.fields, source.ignore): {', '.join(unused[:20])}"
-        )
+    if unused := ", ".join(field.name for field in dataset.stores.sample.meta.unused_content()[:20]):
+        losses.append(f"fields with content not used (source.fields, source.ignore): {unused}")
     return "\n  ".join(["report: report.html, metrics.json and plots/", *losses])
 
 

@@ -9,7 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from tokloom.core.errors import UserError
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import plural
 from tokloom.curation.choosing import choose
 from tokloom.curation.copies import count_copies
 from tokloom.curation.filters.rules import Filters
@@ -45,9 +46,10 @@ def sample(run: Run, *, hold_out: bool = True, warn: bool = True, preview: bool 
     with reading, run.writer("sample") as writer, unchanged(sources):
         survey = survey_sources(run.runner, sources, settings.sample_size == "all")
         unused = {name: _unused(account, name, filters) for name, account in survey.fields.items()}
-        for fields in unused.values() if warn else ():
-            for line in warning_lines(fields):
-                log.warning(line)
+        if warn:
+            for fields in unused.values():
+                for line in warning_lines(fields):
+                    log.warning(line)
         images, duplicates = choose(survey, filters, settings, str(run.data), hold_out, preview)
         forget_cursors()  # the second pass may open the same files again
 

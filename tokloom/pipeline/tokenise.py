@@ -10,9 +10,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError, nearest
+from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings, TokeniseSettings
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import nearest, plural
 from tokloom.dataset.meta import TokeniseMeta
 from tokloom.model.naming import has_pictured_conversations, named_tokenizer
 from tokloom.pipeline.run import Run
@@ -117,7 +118,7 @@ def _prefixes(settings: TokeniseSettings, tokenizer: Tokenizer) -> tuple[str, st
 
 
 def _for_images(settings: Settings, loadable: Loadable) -> Loadable:
-    """Once it is known to go with the image processing, and with the text that this writes round an image."""
+    """Checked against the image processing, and given the text that this writes around an image."""
     from tokloom.model.pairing import check_pairing, text_around_image  # only images pay for importing it
 
     if warning := check_pairing(settings, loadable.tokenizer):
@@ -145,10 +146,8 @@ def _needs(records: Store[Any], shard: int) -> tuple[int, str]:
     table = read_file(records.path(shard, "records.arrow"))
     lengths = np.array(list(map(len, utf8(table["text"]))))
     whole = np.where(numbers(table["kind"]) >= Kind.CONVERSATION, CONVERSATION_MEMORY * lengths, 0)
-    memory, longest = (
-        max(text_memory(size), int(whole.max())),
-        int((whole if whole.any() else lengths).argmax()),
-    )
+    memory = max(text_memory(size), int(whole.max()))
+    longest = int((whole if whole.any() else lengths).argmax())
     origin = origin_at(records.read(shard, "origins.arrow"), longest)
     label = f"{origin}: a record of {lengths[longest] / 1e6:,.0f} MB"
     return memory, label if memory > text_memory(LARGE_TEXT) else ""
@@ -182,8 +181,8 @@ def _warn_of_unused(settings: Settings, kinds: Counter[Kind]) -> None:
     predicts_codes = tokenise.train_on == "all" and settings.encode.encoder == "codes"
     given = {"chat_template": tokenise.chat_template, "train_on": tokenise.train_on != "assistant"}
     given["template_kwargs"] = bool(tokenise.template_kwargs)
-    for key in filter(given.get, given) if not conversations else ():
-        if not (key == "train_on" and predicts_codes):
+    for key, is_set in given.items():
+        if is_set and not conversations and not (key == "train_on" and predicts_codes):
             log.warning(f"tokenise.{key} has no effect: it is for conversations, and there are none")
 
 
@@ -220,11 +219,8 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     tokens, shortest, longest, truncated = 0, sys.maxsize, 0, 0
     for shard in range(len(store.shards)):
         lengths = np.diff(store.read(shard, "ids_offsets.npy"))
-        tokens, shortest, longest = (
-            tokens + lengths.sum(),
-            min(shortest, lengths.min()),
-            max(longest, lengths.max()),
-        )
+        tokens += lengths.sum()
+        shortest, longest = min(shortest, lengths.min()), max(longest, lengths.max())
         truncated += int(np.count_nonzero(store.read(shard, "cut.npy"))) if store.meta.text_max_len else 0
     lines = [
         f"tokenise: {plural(int(tokens), 'token')} in {plural(len(store), 'record')}, lengths "

@@ -55,9 +55,9 @@ def validate(run: Run) -> str:
 
 def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
     stamps: dict[str, dict[str, object]] = {}
-    overruled = (
-        ("tokenise.tokenizer", "encode.model" if has_own_images(settings) else "") if settings.model else ()
-    )
+    overruled = ["tokenise.tokenizer"] if settings.model else []
+    if settings.model and has_own_images(settings):
+        overruled.append("encode.model")
     for stage, keys in FILE_KEYS.items():
         names = {key: attrgetter(key)(settings) for key in keys if key not in overruled}
         paths = {key: _local(key, name) for key, name in names.items() if name}

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import VbpeSettings, usual_values
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.files import storage
 from tokloom.pipeline.run import Run
 from tokloom.runner.tasks import Task

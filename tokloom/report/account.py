@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report.statistics import Statistics
 from tokloom.store.record import SPLITS

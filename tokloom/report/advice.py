@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from tokloom.core.settings import FilterSettings
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report.statistics import Statistics
 from tokloom.store.ledger import SHOWN_FIELDS, Reason
@@ -40,8 +40,7 @@ def _from_share(least: float, count: int, total: int, what: str, key: str, fix: 
 
 def _lost_content(dataset: Dataset, counted: Statistics) -> Iterator[Advice]:
     sampled, totals, fix = dataset.stores.sample.meta, counted.totals, "raise it, or set null"
-    unused = [field for source in sampled.sources for field in source.unused if field.warning]
-    for field in unused[:SHOWN_FIELDS]:
+    for field in sampled.unused_content()[:SHOWN_FIELDS]:
         yield Advice(f"{field.finding}.", "source", field.advice)
     for tally in dataset.stores.tokens.meta.findings:
         if tally.is_dropped:

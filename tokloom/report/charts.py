@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.report.padding import Cell
 from tokloom.report.plots import Plot
 from tokloom.report.statistics import FILL_STEP

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Resampling, fromarray
 
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.report.statistics import Statistics, draw
 from tokloom.report.tokens import Word, gap, image_tokens, words
@@ -117,12 +117,12 @@ def _shown(
     """Of `ids[start:]`, from whose middle `left_out` tokens are missing."""
     shown, shift = [], 0
     for word in words(dataset, ids, labels, images, WORDS, start):
-        own = ids[word.start : word.stop].tolist() if word.role in ("supervised", "context") else []
+        word_ids = ids[word.start : word.stop].tolist() if word.role in ("supervised", "context") else []
         if word.role == "gap":
             shift = left_out
-            shown.append((gap(word.start, word.stop + shift), own))
+            shown.append((gap(word.start, word.stop + shift), word_ids))
         else:
-            shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), own))
+            shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), word_ids))
     pictures = [_picture(image, image_tokens(dataset, ids, image), merges) for image in images[:PICTURES]]
     supervised = int(np.count_nonzero(labels != IGNORE))
     return Shown("", len(ids) - start + left_out, supervised, 0, len(images), shown, pictures)
@@ -135,7 +135,7 @@ def _ends(dataset: Dataset, record: int, length: int) -> tuple[Array, Array, int
     labels[0] = IGNORE
     starts = range(1, length, END_TOKENS)
     stretches = (dataset.stretch(record, start, min(start + END_TOKENS, length)) for start in starts)
-    return ids, labels, sum(int(np.count_nonzero(own != IGNORE)) for _, own in stretches)
+    return ids, labels, sum(int(np.count_nonzero(some_labels != IGNORE)) for _, some_labels in stretches)
 
 
 def _picture(image: Image, tokens: str, merges: VisualBPE | None) -> Picture:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from PIL import Image, ImageDraw, ImageFont
 
 from tokloom.core.settings import Strategy
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.packing.plan import widths
@@ -83,9 +83,9 @@ def _by_role(sequences: Ragged, spans: Ragged) -> tuple[Array, Ragged]:
     lengths, images, _ = sequences.values.T
     edges = offsets_of(lengths)
     starts = edges[:-1] - np.repeat(edges[sequences.offsets[:-1]], sequences.lengths)
-    own = Ragged(spans.values - np.repeat(starts, images)[:, None], offsets_of(images))
+    by_sequence = Ragged(spans.values - np.repeat(starts, images)[:, None], offsets_of(images))
     order = np.argsort(ranges(0 * sequences.lengths, sequences.lengths), kind="stable")
-    return lengths[order], own.take(order)
+    return lengths[order], by_sequence.take(order)
 
 
 def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:
@@ -106,8 +106,9 @@ def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged
 def _sketch(pieces: Array, spans: Ragged, width: int) -> Sketch:
     lengths, images = pieces[:, 2] - pieces[:, 1], []
     for (example, start, stop), filled in zip(pieces.tolist(), offsets_of(lengths).tolist(), strict=False):
-        own = spans.entry(example)
-        images += (own[(start <= own[:, 0]) & (own[:, 0] < stop)] + filled - start).tolist()
+        blocks = spans.entry(example)
+        inside = (start <= blocks[:, 0]) & (blocks[:, 0] < stop)
+        images += (blocks[inside] + filled - start).tolist()
     return Sketch(lengths.tolist(), images, width)
 
 

@@ -13,7 +13,7 @@ import msgspec
 
 from tokloom import __version__
 from tokloom.core.settings import Settings
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
 from tokloom.report.account import LOSSES, fates, objective_line
@@ -155,7 +155,8 @@ def _users_text(value: object) -> str:
 
 
 def _summed(sources: list[dict[str, Any]], name: str) -> dict[str, Any]:
-    return {"source": name} | {key: sum(own[key] for own in sources) for key in ("read", *SPLITS, *LOSSES)}
+    totals = {key: sum(source[key] for source in sources) for key in ("read", *SPLITS, *LOSSES)}
+    return {"source": name, **totals}
 
 
 def _folded(sources: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tokloom.core.terminal import plural, printable
+from tokloom.core.wording import plural, printable
 from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.store.arrays import Array
 

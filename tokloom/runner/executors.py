@@ -15,8 +15,9 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from tokloom.core.errors import UserError, first_line, require
+from tokloom.core.errors import UserError, require
 from tokloom.core.terminal import GC_THRESHOLD
+from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.runner.fingerprints import fingerprint
 

@@ -5,7 +5,7 @@ import math
 from tokloom.core.errors import UserError
 
 PROCESS_BYTES = 120 * 2**20  # a process with its libraries
-SHARD_BYTES = 50 * 2**20  # the least that a worker must have for its shard to be worth starting
+LEAST_SHARD_BYTES = 50 * 2**20  # the least that a worker must have for its shard to be worth starting
 LARGE_TEXT = 8 * 2**20  # bytes; a shard with more may hold one very long record
 
 

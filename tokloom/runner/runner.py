@@ -15,15 +15,16 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 
-from tokloom.core.errors import TokloomError, first_line
+from tokloom.core.errors import TokloomError
 from tokloom.core.settings import RuntimeSettings
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import first_line, plural
 from tokloom.files import storage
 from tokloom.files.streams import forget_cursors
 from tokloom.runner.cache import RECEIPT, Cache, default_folder
 from tokloom.runner.executors import Needs, ProcessPool, cores, dask_client
 from tokloom.runner.fingerprints import fingerprint
-from tokloom.runner.memory import PROCESS_BYTES, SHARD_BYTES, check_fits
+from tokloom.runner.memory import LEAST_SHARD_BYTES, PROCESS_BYTES, check_fits
 from tokloom.runner.tasks import Output, Task
 from tokloom.store.manifest import Shard
 from tokloom.store.store import read_file
@@ -51,7 +52,7 @@ class Result(NamedTuple):
 
 
 @dataclass
-class Tally:
+class Reuse:
     shards: int = 0
     reused: int = 0
 
@@ -94,7 +95,7 @@ class Runner:
         self.remote = runtime.scheduler is not None
         self.workers = self._wanted = cores() if runtime.workers == "auto" else runtime.workers
         self._elsewhere = runtime.scheduler not in (None, "local")  # the memory is then Dask's to manage
-        self._tally = Tally()
+        self._tally = Reuse()
         self._said: set[str] = set()
         self._pool: Executor | None = None
         self._client: Any = None
@@ -121,11 +122,11 @@ class Runner:
         """
         memory = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES - reader
         per_worker, self._resident = PROCESS_BYTES + resident, resident
-        fitting = min(max(1, memory // (per_worker + SHARD_BYTES)), self._wanted)
+        fitting = min(max(1, memory // (per_worker + LEAST_SHARD_BYTES)), self._wanted)
         if not self._elsewhere:
             limit = f"{self.runtime.max_memory_gb:g} GB of memory"
-            if resident and not reader and memory < resident + SHARD_BYTES:
-                least = (per_worker + SHARD_BYTES) / 2**30
+            if resident and not reader and memory < resident + LEAST_SHARD_BYTES:
+                least = (per_worker + LEAST_SHARD_BYTES) / 2**30
                 self._warn(
                     f"one process alone needs about {least:.1f} GB here, more than the {limit} allowed"
                 )
@@ -163,9 +164,9 @@ class Runner:
         """Whether a call that needs so many bytes fits beside the workers."""
         return self._elsewhere or memory <= self._spare
 
-    def take_tally(self) -> Tally:
+    def take_tally(self) -> Reuse:
         """How many shards were mapped and reused since the last call."""
-        tally, self._tally = self._tally, Tally()
+        tally, self._tally = self._tally, Reuse()
         return tally
 
     def map(
@@ -253,7 +254,7 @@ class Runner:
             while flying:
                 yield self._land(flying)
         except Exception:
-            # The caller may start afresh, and must not find the workers busy with what nobody wants.
+            # The caller may start again, and must not find the workers busy with what nobody wants.
             self._stop_workers()
             raise
 
@@ -306,9 +307,8 @@ class Runner:
                     log.warning("a worker died; its shards are being redone")
                     self._stop_workers()
                 for flight in flying:
-                    if flight.pool is not self._pool and (
-                        not flight.future.done() or flight.future.exception()
-                    ):
+                    has_result = flight.future.done() and not flight.future.exception()
+                    if flight.pool is not self._pool and not has_result:
                         flight.future, flight.pool = self._submit(flight.work), self._pool
             except Exception as error:
                 if not self.remote or isinstance(error, TokloomError) or getattr(error, "errno", None):

@@ -114,8 +114,8 @@ class _Described(NamedTuple):
 def _describe(settings: Settings, shard: tuple[Result, int, Numbering]) -> _Described:
     result, first_line, numbering = shard
     rows, errors = result.read("rows.arrow"), dict(result.shard.summary["errors"])
-    lengths, own = np.diff(result.read("ids_offsets.npy")), own_splits(numbers(rows["split"]))
-    splits, valid = assign_splits(own, result.read("keys.npy"), settings), np.ones(len(rows), bool)
+    lengths, given = np.diff(result.read("ids_offsets.npy")), own_splits(numbers(rows["split"]))
+    splits, valid = assign_splits(given, result.read("keys.npy"), settings), np.ones(len(rows), bool)
     valid[list(errors)] = False
     origins, parts = partial(numbering.origins, rows, first_line, splits), []
     for number in np.unique(splits[valid]).tolist():
@@ -125,7 +125,7 @@ def _describe(settings: Settings, shard: tuple[Result, int, Numbering]) -> _Desc
         )
     bad = origins(np.flatnonzero(~valid)) if errors else None
     rejected = [(origin_at(bad, at), reason) for at, reason in enumerate(errors.values())]
-    return _Described(parts, rejected, leaks(own[valid], splits[valid]))
+    return _Described(parts, rejected, leaks(given[valid], splits[valid]))
 
 
 def write_corpus(

@@ -13,7 +13,7 @@ from tokloom.export.formats import STREAM_FORMATS
 from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
 from tokloom.pipeline.tokenise import fast_or_reference
-from tokloom.runner.runner import Runner, Tally
+from tokloom.runner.runner import Reuse, Runner
 from tokloom.shortcuts.corpus import Corpus, write_corpus
 from tokloom.shortcuts.status import STATUS, Status, StatusFile, read_status
 from tokloom.sources.mapping import Mapped
@@ -30,7 +30,7 @@ class Checkpoints(NamedTuple):
 
 def tokenise_corpus(
     corpus: Corpus, out: str, checkpoints: Checkpoints, status: Status, show: Callable[[Status], None]
-) -> tuple[CorpusMeta, Tally]:
+) -> tuple[CorpusMeta, Reuse]:
     """Write the corpus into `out`, a folder or a URL. An earlier result stays until the new one is whole."""
     out = storage.absolute(out)
     with ExitStack() as stack:

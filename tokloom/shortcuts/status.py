@@ -11,8 +11,9 @@ import msgspec
 import psutil
 from msgspec import Struct, field
 
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
 from tokloom.core.settings import SourceSettings
+from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.store.publish import STATE
 

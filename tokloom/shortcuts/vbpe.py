@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from tokloom.core.config import build_settings
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import first_line, plural
 from tokloom.curation.meta import SampleMeta
 from tokloom.dataset.meta import PackMeta
 from tokloom.export.meta import FormatMeta

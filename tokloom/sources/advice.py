@@ -73,8 +73,10 @@ class Adviser(NamedTuple):
         if self.layout.text_only or not (asked := PROMPTS & set(map(plain_name, self.seen))):
             return ""
         has_images = any("image" in seen.used for seen in self.seen.values())
-        retrieval = "; for queries and their images, set `objective: contrastive`" * ("query" in asked)
-        return f"; for prompts without answers, set `objective: prompt`{retrieval if has_images else ''}"
+        advice = "; for prompts without answers, set `objective: prompt`"
+        if has_images and "query" in asked:
+            advice += "; for queries and their images, set `objective: contrastive`"
+        return advice
 
     def path_to_all(self, name: str) -> str:
         return without_indices(name, self.seen[name].path)
@@ -89,9 +91,7 @@ class Adviser(NamedTuple):
             is_list = len(names) > 1 or any(isinstance(key, int) for key in seen.path)
             return layout.advise(f"fields.{role}", names if is_list else names[0])
 
-        if seen.traits & INSIDE:
-            return None
-        if layout.objective == "contrastive":
+        if seen.traits & INSIDE or layout.objective == "contrastive":
             return None
         if "image" in seen.traits:
             return None if layout.text_only else joined("image")

@@ -137,9 +137,8 @@ def _as_dicts(first: int, batch: pa.RecordBatch, layout: FileLayout) -> Chunk:
             damaged |= {row: value for row, value in enumerate(values) if isinstance(value, RecordError)}
         # Most columns need no look at each cell.
         is_plain = kinds <= {int, bool, type(None)} or (column.type in _TEXTS and kinds <= {str, type(None)})
-        if not is_plain or (
-            name not in texts and str in kinds and any(map(places.is_embedded, filter(None, values)))
-        ):
+        may_embed = name not in texts and str in kinds
+        if not is_plain or (may_embed and any(map(places.is_embedded, filter(None, values)))):
             quoted = quote(name, "")
             values = [_cell(value, f"{row}/{quoted}") for row, value in enumerate(values, first)]
         columns[name] = values

@@ -59,7 +59,8 @@ def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
     for sample in _samples(file):
         if any(halves := _halves(sample.values())):
             seen.add(halves)
-            yield from [last] if last else []
+            if last:
+                yield last
             last = _row(sample, layout)
         else:
             strays |= {suffix[1:] or "file": group[suffix] for group in sample.values() for suffix in group}
@@ -184,7 +185,6 @@ def _unicode(text: bytes) -> str | None:
 def is_about(file: str) -> bool:
     """Whether a file describes a data set rather than belongs to it."""
     stem, suffix = stem_and_suffix(file)
-    bookkeeping = suffix == ".json" and (
-        stem in ("state", "dataset_dict", "manifest") or stem.endswith("_stats")
-    )
-    return bookkeeping or (stem in _ABOUT and suffix in ("", ".txt", ".md", ".rst", ".json", ".cff"))
+    if suffix == ".json" and (stem in ("state", "dataset_dict", "manifest") or stem.endswith("_stats")):
+        return True
+    return stem in _ABOUT and suffix in ("", ".txt", ".md", ".rst", ".json", ".cff")

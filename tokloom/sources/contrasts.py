@@ -37,7 +37,7 @@ def contrasts(
     def items(role: str, keys: tuple[str, ...], is_several: bool = False) -> list[_Item]:
         values = [row.pop(key) for key in keys] if is_several else [take(row, keys, role, layout)]
         read = (_items(value, key, layout, left) for key, value in zip(keys, values, strict=False))
-        return [item for own in read for item in own]
+        return [item for listed_items in read for item in listed_items]
 
     pictures = [_Item("", listed)] if listed else []
     anchors = items("anchor", used.anchor, used.numbered) if used.anchor else pictures

@@ -43,7 +43,8 @@ def conversation(
         images = listed or [image for image in images if image is not None]
     tools = definitions(take(row, used.tools, "tools", layout))
     for tool in reader.tools:
-        tools += [] if tool in tools else [tool]
+        if tool not in tools:
+            tools.append(tool)
     return Conversation(tuple(turns), tuple(tools), prompt and prompt + len(turns) - count), images
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.sources import plain
 from tokloom.sources.fields import USUAL, USUAL_IN_BUNDLES, given_names, plain_name, roles
 from tokloom.sources.jsons import parsed

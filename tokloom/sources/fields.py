@@ -179,9 +179,8 @@ def bundle_roles(keys: tuple[str, ...], fields: Fields, objective: Objective) ->
     prompt = () if fields.conversation else find("prompt")
     used = usual._replace(text=(), numbered=False, prompt=prompt, answer=())
     used = used._replace(context=tuple(key for key in find("context") if key not in prompt))
-    used = used._replace(
-        conversation=() if fields.prompt and not fields.conversation else find("conversation")
-    )
+    conversation = () if fields.prompt and not fields.conversation else find("conversation")
+    used = used._replace(conversation=conversation)
     if objective == "prompt":
         return used._replace(reasoning=())
     chosen, rejected = find("chosen"), find("rejected")

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from tokloom.core.errors import UserError
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.files import storage
 from tokloom.sources.containers import is_about
 from tokloom.sources.detect import DATA_SUFFIXES, Unsupported, probe_file
@@ -41,9 +41,8 @@ def choose(
 ) -> tuple[list[Probe], list[str]]:
     """The files to read, sorted by name, and those skipped."""
     pictures = [file for file in sizes if is_image(file)]
-    beside = (
-        {} if layout.text_only else sidecars(data, pictures, sizes if given == "folder" else None, layout)
-    )
+    listed = sizes if given == "folder" else None
+    beside = {} if layout.text_only else sidecars(data, pictures, listed, layout)
     spoken_for = {*pictures, *caption_files(beside)}
     stale = _stale_arrow(data, sizes, given) if given != "file" else set()
     others = [file for file in sizes if file not in spoken_for and file not in stale]
@@ -149,9 +148,8 @@ def _probe_batch(data: str, given: Given, entries: list[FileEntry]) -> list[Prob
         try:
             result = probe_file(data, entry)
         except UserError as error:
-            if isinstance(error, Unsupported) or (
-                _is_meant(given, entry.file) and not isinstance(error, NotData)
-            ):
+            is_bad_data = _is_meant(given, entry.file) and not isinstance(error, NotData)
+            if is_bad_data or isinstance(error, Unsupported):
                 raise
             return NotData(error)
         entry = result.entry._replace(layout=shared(result.entry.layout))

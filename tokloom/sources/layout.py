@@ -17,8 +17,8 @@ MAX_NESTING = 64
 TOO_LARGE = f"record too large: over {MAX_RECORD >> 20} MiB"
 TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
 
-# In a row, {MEMBER: where in the file, "path": a name} stands for an image's bytes, {MEDIA: "audio"} for a
-# sound or a video, and {ERROR: reason} for a row that could not be made. {OUTSIDE: {name: value}} carries
+# In a row, {MEMBER: where in the file, "path": a name} stands for an image's bytes, {MEDIA: "audio"} for
+# audio or video, and {ERROR: reason} for a row that could not be made. {OUTSIDE: {name: value}} carries
 # what a file holds besides its rows, so that it is accounted for.
 MEMBER, MEDIA, ERROR, OUTSIDE = "tokloom:member", "tokloom:media", "tokloom:error", "tokloom:outside"
 
@@ -60,7 +60,7 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
     documents: Documents = "auto"
     delimiter: str = ""
     quoted: bool = True
-    padded: bool = False  # spaces round a cell are not part of it
+    padded: bool = False  # spaces around a cell are not part of it
     columns: tuple[str, ...] = ()
     sidecars: tuple[str, ...] = ()  # the suffixes of an image's caption and JSON files
 
@@ -86,10 +86,9 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
 
 
 def _as_yaml(name: str) -> str:
-    bare = re.fullmatch(r"[^\W\d][\w.-]*", name) and not re.fullmatch(
-        "(?i)null|true|false|yes|no|on|off", name
-    )
-    return name if bare else json.dumps(name, ensure_ascii=False)
+    is_keyword = name.lower() in ("null", "true", "false", "yes", "no", "on", "off")
+    is_bare = re.fullmatch(r"[^\W\d][\w.-]*", name) and not is_keyword
+    return name if is_bare else json.dumps(name, ensure_ascii=False)
 
 
 class PlainRows(NamedTuple):
@@ -120,7 +119,7 @@ def is_image(name: object) -> bool:
 
 
 def media_of(value: object) -> str | None:
-    """ "audio" or "video", if a value is one or the name of its file. A URL is neither."""
+    """The word audio or video, if a value is one or the name of its file. A URL is neither."""
     if isinstance(value, dict):
         return value.get(MEDIA) or ("audio" if "sampling_rate" in value else media_of(value.get("path")))
     match = _MEDIA.search(value[-8:]) if isinstance(value, str) and len(value) < 1000 else None

@@ -9,7 +9,8 @@ import stat
 from collections.abc import Iterator
 from typing import Literal
 
-from tokloom.core.errors import UserError, nearest
+from tokloom.core.errors import UserError
+from tokloom.core.wording import nearest
 from tokloom.files import places, storage
 from tokloom.sources.layout import is_hidden
 from tokloom.sources.outputs import written_by_tokloom

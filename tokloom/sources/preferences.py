@@ -42,7 +42,7 @@ def _pair(
     row: dict[str, Any], used: Roles, listed: list[Any], layout: FileLayout, left: list[Leftover]
 ) -> Bundled:
     keys = {"chosen": used.chosen, "rejected": used.rejected}
-    values = {own[0]: _value(take(row, own, role, layout), role) for role, own in keys.items() if own}
+    values = {names[0]: _value(take(row, names, role, layout), role) for role, names in keys.items() if names}
     has_prompt = any(row[key] not in EMPTY for key in used.prompt + used.conversation)
     if not (has_prompt or (listed and layout.images)) and list(map(type, values.values())) == [str, str]:
         texts = tuple(Member(text=text) for text in values.values())
@@ -72,14 +72,11 @@ def _labelled(
     given = take(row, used.label, "label", layout)
     if (label := is_good(given)) is None:
         raise RecordError(f"malformed label: {str(given)[:40]} is neither true nor false")
-    values = (
-        {used.answer[0]: _value(take(row, used.answer, "answer", layout), "answer")} if used.answer else {}
-    )
+    values = {key: _value(take(row, used.answer, "answer", layout), "answer") for key in used.answer[:1]}
     ((talk, images),) = _sides(row, values, used, listed, layout, left, count=1)
     # The label is about what follows the user's last turn, tool calls included.
-    shared = talk.prompt or max(
-        (at + 1 for at, turn in enumerate(talk.turns) if turn.role == "user"), default=0
-    )
+    asked = (at + 1 for at, turn in enumerate(talk.turns) if turn.role == "user")
+    shared = talk.prompt or max(asked, default=0)
     bundle = Bundle((_member(talk, shared, len(images) * layout.images),), label)
     return Bundled(Kind.LABELLED, bundle, images, group_of(talk.turns[:shared]), {"label": label})
 
@@ -117,9 +114,9 @@ def _sides(
             left += reader.left
             continue
         alone = replace(layout, fields=replace(layout.fields, answer=None))
-        own, as_whole = beside | {key: value}, used._replace(conversation=(key,), prompt=(), answer=())
-        wholes[key] = conversation(own, as_whole, listed, alone, left)
-        for name in beside.keys() - own.keys():
+        unread, as_whole = beside | {key: value}, used._replace(conversation=(key,), prompt=(), answer=())
+        wholes[key] = conversation(unread, as_whole, listed, alone, left)
+        for name in beside.keys() - unread.keys():
             row.pop(name, None)
     if len(wholes) == count:
         return list(wholes.values())
@@ -127,8 +124,8 @@ def _sides(
     if wholes and len(values) == count:
         (talk, images) = next(iter(wholes.values()))
     elif any(beside[key] not in EMPTY for key in used.prompt + used.conversation):
-        talk, images = read_prompt(own := dict(beside), used, listed, layout, left)
-        for name in beside.keys() - own.keys():
+        talk, images = read_prompt(unread := dict(beside), used, listed, layout, left)
+        for name in beside.keys() - unread.keys():
             row.pop(name, None)
     elif listed and layout.images:
         talk, images = Conversation((Turn("user", (None,) * len(listed)),)), listed

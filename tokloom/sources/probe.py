@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.core.errors import RecordError, UserError
+from tokloom.core.wording import nearest
 from tokloom.files.encodings import UTF8
 from tokloom.files.places import is_embedded
 from tokloom.sources import delimited, parts
@@ -122,9 +123,8 @@ def _check_given(rows: Rows, file: str, layout: FileLayout) -> None:
     for role, names in given_names(layout.fields).items():
         # Many rows may pass before one has a system prompt, tools or reasoning.
         for name in () if role in ("system", "tools", "reasoning", "negative") else names:
-            if plain_name(name) in map(plain_name, keys) or any(
-                split_off(row, name)[0] is not None for row in rows
-            ):
+            is_key = plain_name(name) in map(plain_name, keys)
+            if is_key or any(split_off(row, name)[0] is not None for row in rows):
                 continue
             paths = (path_name(key, path) for key in rows[0] for path, _ in leaves(rows[0][key]))
             others = list(itertools.islice(paths, 50)) if "." in name else keys

@@ -48,19 +48,19 @@ def split_off(value: Any, path: str) -> tuple[Any, Any]:
     head, _, tail = path.partition(".")
     if isinstance(inner, list) and not _INDEX.fullmatch(head):
         pairs = [split_off(item, path) for item in inner]
-        if any(found is not None for found, _ in pairs):
-            return [found for found, _ in pairs], [rest for _, rest in pairs]
+        if any(picked is not None for picked, _ in pairs):
+            return [picked for picked, _ in pairs], [rest for _, rest in pairs]
     elif isinstance(inner, list) and -len(inner) <= int(head) < len(inner):
         items = list(inner)
-        found, items[int(head)] = split_off(items[int(head)], tail) if tail else (items[int(head)], None)
-        return found, items
+        picked, items[int(head)] = split_off(items[int(head)], tail) if tail else (items[int(head)], None)
+        return picked, items
     elif isinstance(inner, dict):
         # A key may hold dots itself.
         for dot in re.finditer(r"\.", "" if path in inner else path):
             if (key := _key(inner, path[: dot.start()])) is not None:
-                found, rest = split_off(inner[key], path[dot.end() :])
-                if found is not None:
-                    return found, inner | {key: rest}
+                picked, rest = split_off(inner[key], path[dot.end() :])
+                if picked is not None:
+                    return picked, inner | {key: rest}
         if (key := _key(inner, path)) is not None:
             return inner[key], {other: item for other, item in inner.items() if other != key}
     return None, value

@@ -13,9 +13,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError, nearest
+from tokloom.core.errors import UserError
 from tokloom.core.settings import Objective, SourceSettings
 from tokloom.core.terminal import log
+from tokloom.core.wording import nearest
 from tokloom.files.columnar import SMALL_FILE, reader_memory
 from tokloom.files.encodings import CERTAIN, codec_name
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight

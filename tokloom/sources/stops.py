@@ -85,16 +85,14 @@ def _check_preference(adviser: Adviser) -> None:
         fix = f"To train on the rest alone, {adviser.ignoring(*sides)}"
     else:
         seen = adviser.seen[chosen]
-        has_prompt = seen.used.keys() & {"text", "conversation"} or PROMPTS & set(
-            map(plain_name, adviser.seen)
-        )
+        unused = set(map(plain_name, adviser.seen))
+        has_prompt = seen.used.keys() & {"text", "conversation"} or PROMPTS & unused
         role = "conversation" if "dialogue" in seen.traits else "answer" if has_prompt else "text"
         role, name = ("text", adviser.path_to_all(chosen)) if adviser.layout.text_only else (role, chosen)
         fix = f"To train on {chosen} alone, {adviser.layout.advise(f'fields.{role}', name)}"
     rejected = next((name for name in sides if name != chosen), sides[0])
-    names = (
-        {"chosen": chosen, "rejected": rejected} if chosen and chosen != rejected else {"rejected": rejected}
-    )
+    names = {"chosen": chosen} if chosen and chosen != rejected else {}
+    names["rejected"] = rejected
     other = _switching(adviser, "preference", "DPO", **names)
     _stop(adviser.seen[sides[0]], f"preference data in {' and '.join(sides[:4])}. {fix}. {other}")
 

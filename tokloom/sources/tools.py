@@ -44,7 +44,8 @@ def definitions(given: Any) -> list[Any]:
     tools = []
     for tool in map(parsed, given if isinstance(given, list) else [given]):
         if not isinstance(tool, dict):
-            tools += [] if tool in EMPTY else [tool]
+            if tool not in EMPTY:
+                tools.append(tool)
         elif key := next((key for key in tool if plain_name(str(key)) == "functiondeclarations"), None):
             tools += definitions(tool[key]) + definitions({name: tool[name] for name in tool if name != key})
         elif "input_schema" in tool and "parameters" not in tool:

@@ -142,8 +142,9 @@ class FieldLog:
                 seen.branches = list(dict.fromkeys(map(_storable, branches)))
 
     def _set_example(self, seen: Seen, path: Path, leaf: Any, row: int, used: Used) -> None:
-        text = leaf.get("path") or leaf.get(MEDIA) or "an image" if isinstance(leaf, dict) else leaf
-        text = " ".join(str(text).lower().split() if isinstance(text, bool) else str(text)[:400].split())
+        if isinstance(leaf, dict):
+            leaf = leaf.get("path") or leaf.get(MEDIA) or "an image"
+        text = str(leaf).lower() if isinstance(leaf, bool) else " ".join(str(leaf)[:400].split())
         seen.example = _storable(text[:EXAMPLE]) + ("..." if len(text) > EXAMPLE else "")
         seen.path = [key if isinstance(key, int) else _storable(str(key)) for key in path]
         seen.file, seen.line = _storable(self.file), None if self.line is None else self.line + row

@@ -147,8 +147,8 @@ def _store_files(folder: str, kind: str) -> set[str]:
             inner = msgspec.convert(manifest.meta, ExportMeta).stores if kind == "export" else inner
             names.update(f"{name}/{MANIFEST}" for name in inner)
     for name in inner:
-        own = _store_files(f"{folder}/{name}", name if kind == "run" else f"{kind}/{name}")
-        names.update(f"{name}/{path}" for path in own)
+        paths = _store_files(f"{folder}/{name}", name if kind == "run" else f"{kind}/{name}")
+        names.update(f"{name}/{path}" for path in paths)
     return names
 
 

@@ -23,7 +23,8 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from tokloom.core.errors import DamagedError, TokloomError, UserError, first_line
+from tokloom.core.errors import DamagedError, TokloomError, UserError
+from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.files.storage import Location
 from tokloom.store.arrays import Array, Ragged, offsets_of

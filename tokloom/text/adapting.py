@@ -70,9 +70,8 @@ def _with_known_roles(template: Template, turns: list[Turn], findings: list[Find
                 parts = _joined(_joined(("<tool_response>\n",), "", parts), "", ("\n</tool_response>",))
             turn = Turn("user", parts, supervised=turn.supervised)
         follows_user = bool(made) and made[-1].role == turn.role == "user"
-        if follows_user and (
-            last_role == "system" or (not template.repeats and {role, last_role} != {"user"})
-        ):
+        must_join = last_role == "system" or (not template.repeats and {role, last_role} != {"user"})
+        if follows_user and must_join:
             gap = "\n" if role == last_role == "tool" else "\n\n"
             made[-1] = replace(turn, parts=_joined(made[-1].parts, gap, turn.parts))
         else:
@@ -95,9 +94,8 @@ def _linked(template: Template, turns: list[Turn], findings: list[Finding]) -> I
             call = ToolCall("", None, _valid_id(template, turn.call_id, str(at)))
             if pair := next(answered, None):
                 call = waiting.pop(waiting.index(pair))[1]
-            turn = replace(
-                turn, call_id=call.id, name=turn.name or (call.name if template.needs_names else "")
-            )
+            name = turn.name or (call.name if template.needs_names else "")
+            turn = replace(turn, call_id=call.id, name=name)
         yield turn
 
 

@@ -21,7 +21,7 @@ _ATOM = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
 
 
 class Edges(NamedTuple):
-    """What a template writes round an answer."""
+    """What a template writes around an answer."""
 
     header: str  # the generation prompt, or what stands before an answer if that is not it
     varies: bool  # `header` is a generation prompt that can depend on the conversation

@@ -51,17 +51,19 @@ def tokenise_bundle_shard(records: str, loadable: Loadable, options: Options) ->
         tallies += [tally_of(finding, index) for finding in findings]
 
     def joined(name: str, dtype: Any) -> Ragged:
-        return Ragged.of([np.concatenate([getattr(chat, name) for chat in own]) for own in entries], dtype)
+        return Ragged.of(
+            [np.concatenate([getattr(chat, name) for chat in chats]) for chats in entries], dtype
+        )
 
     described = [
         (len(chat.ids), len(chat.slots), member.kind, chat.cut)
-        for bundle, own in zip(bundles, entries, strict=True)
-        for member, chat in zip(bundle.members, own, strict=True)
+        for bundle, chats in zip(bundles, entries, strict=True)
+        for member, chat in zip(bundle.members, chats, strict=True)
     ]
     ids = joined("ids", id_dtype(loadable.tokenizer.vocab_size))
     files = {
         **ids.files("ids"),
-        "cut.npy": np.array([sum(chat.cut for chat in own) for own in entries], np.int64),
+        "cut.npy": np.array([sum(chat.cut for chat in chats) for chats in entries], np.int64),
         "mask.npy": joined("mask", bool).values,
         **joined("slots", np.int64).files("slots"),
         **Ragged(np.array(described, np.int64), offsets_of(list(map(len, entries)))).files("sequences"),
@@ -100,7 +102,9 @@ def _texts(bundles: list[Bundle], job: _Job) -> list[Chat | RecordError]:
         ids = ids.append(tokenizer.eos_id, np.ones(len(texts), bool))
     slots = [np.full(member.images, len(tokenizer.head)) for _, member in members]
     entries = map(ids.entry, range(len(members)))
-    return [Chat(own, np.zeros(len(own), bool), slots[at], int(cut[at])) for at, own in enumerate(entries)]
+    return [
+        Chat(entry, np.zeros(len(entry), bool), slots[at], int(cut[at])) for at, entry in enumerate(entries)
+    ]
 
 
 def _finished(bundle: Bundle, results: list[Chat | RecordError], job: _Job) -> list[Chat]:

@@ -113,11 +113,10 @@ class ChatTokenizer:
         job, results = _Job(train_on, fast, []), dict[int, Chat | RecordError]()
         prepared, findings = dict[int, Prepared](), dict[int, list[Finding]]()
         for at, conversation in enumerate(conversations):
-            found = findings[at] = []
+            noted = findings[at] = []
             try:
-                prepared[at] = self.prepare(
-                    self._escaper.escaped(_flagged(conversation, train_on), found), found
-                )
+                escaped = self._escaper.escaped(_flagged(conversation, train_on), noted)
+                prepared[at] = self.prepare(escaped, noted)
             except RecordError as error:
                 results[at] = error
         wholes = self._encode(prepared, job)

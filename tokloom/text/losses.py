@@ -24,11 +24,8 @@ def dropped(
     last_answer = None
     for at, turn in enumerate(turns):
         text = whole[slice(*spans[at])] if at in spans else whole
-        if (
-            len(turn.parts) == 1
-            and not (turn.calls or turn.reasoning)
-            and (turn.parts[0] or "").strip() in text
-        ):
+        is_plain = len(turn.parts) == 1 and not (turn.calls or turn.reasoning)
+        if is_plain and (turn.parts[0] or "").strip() in text:
             continue
         if last_answer is None:
             last_answer = max((at for at, turn in enumerate(turns) if turn.role == "assistant"), default=-1)

@@ -12,8 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tokloom.core.errors import UserError, first_line, nearest
-from tokloom.core.terminal import log, plural
+from tokloom.core.errors import UserError
+from tokloom.core.terminal import log
+from tokloom.core.wording import first_line, nearest, plural
 from tokloom.files import storage
 from tokloom.files.storage import Location
 from tokloom.store.arrays import Array

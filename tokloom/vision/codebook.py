@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
+from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.store.arrays import Array
 from tokloom.vision.pixels import blocks

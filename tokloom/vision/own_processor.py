@@ -13,7 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image
 
-from tokloom.core.errors import RecordError, first_line, require
+from tokloom.core.errors import RecordError, require
+from tokloom.core.wording import first_line
 from tokloom.store.arrays import Array
 from tokloom.vision.pixels import PillowImage
 from tokloom.vision.processed import Processed
@@ -66,7 +67,7 @@ class OwnProcessor:
             raise RecordError(f"the model's processor refused it: {first_line(error)}") from error
 
     def written(self, sizes: Sequence[tuple[int, int]]) -> tuple[tuple[str, str], Array]:
-        """For the first of one example's images of these sizes: the plain text round it, and its ids.
+        """For the first of one example's images of these sizes: the plain text around it, and its ids.
 
         They start and end with a special token, so that no text beside them changes how they are tokenised.
         """
@@ -110,10 +111,8 @@ def _sources(sample: Sample, outline: Array, image_token: int) -> Array:
     for number, (start, stop) in enumerate(sample.spans):
         block = sample.ids[start:stop]
         candidates = cursor + np.flatnonzero(outline[cursor:] == block[0])
-        at = next(
-            (int(at) for at in candidates if np.array_equal(outline[at : at + len(block)], block)), None
-        )
-        if at is None:
+        matches = (int(at) for at in candidates if np.array_equal(outline[at : at + len(block)], block))
+        if (at := next(matches, None)) is None:
             raise RecordError("the model's processor now writes other ids for an image")
         cursor = at + len(block)
         if number == 0:

@@ -70,7 +70,7 @@ def _planned(processed: Processed, folder: str, width: int, height: int) -> Plan
     for count in (1, 2) if processed.counts_images else (1,):
         around, ids = processor.written([(width, height)] * count)
         if around != processed.around:
-            raise RecordError("the model's processor writes other text round an image of this size")
+            raise RecordError("the model's processor writes other text around an image of this size")
         blocks.append(ids)
     tokens = max(int(np.count_nonzero(ids == processed.image_token)) for ids in blocks)
     return Planned((1, height, width), tokens, as_runs(blocks[0]), as_runs(blocks[-1]))

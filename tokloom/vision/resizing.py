@@ -19,7 +19,7 @@ ORDERS: tuple[Order, ...] = (
     lambda old, new: old[1] > 100 * old[0] and new[1] < old[1],
     lambda old, new: False,
 )
-# Up and down on either side, and a pixel to each side of the borders of every order.
+# Up and down on either side, and a pixel to each side of the boundaries of every order.
 PROBES = (
     *(
         ((50, 70), (width, height))

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.errors import RecordError, TokloomError, UserError, first_line, require
+from tokloom.core.errors import RecordError, TokloomError, UserError, require
+from tokloom.core.wording import first_line
 from tokloom.store.arrays import Array
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import Encoding

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokloom.core.errors import RecordError, UserError
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import plural
 from tokloom.curation.filters.contamination import NGRAM, NGRAMS
 from tokloom.curation.words import in_batches
 from tokloom.files.storage import sha256
@@ -33,7 +34,7 @@ def benchmark_files(data: str, name: str) -> Sizes:
 
 def index_benchmarks(runner: Runner, data: str, names: Sequence[str]) -> list[Result]:
     files = [benchmark_files(data, name) for name in names]
-    tasks = (Task({file: sha256(f"{data}/{file}") for file in own}, (data, own)) for own in files)
+    tasks = (Task({file: sha256(f"{data}/{file}") for file in sizes}, (data, sizes)) for sizes in files)
     results = list(runner.map(index_benchmark, tasks))
     for name, result in zip(names, results, strict=True):
         items, short = result.shard.summary["items"], result.shard.summary["short"]

@@ -47,8 +47,8 @@ class Condition(NamedTuple):
         """A cell is read as what it is compared with, since every cell of a CSV file is a string."""
         value = self.values[0]
         if self.operator in ORDERS:
-            own = _like(value, cell)
-            return own is not None and ORDERS[self.operator](own, _like(value, value))
+            converted = _like(value, cell)
+            return converted is not None and ORDERS[self.operator](converted, _like(value, value))
         if self.operator == "in":
             return any(_equal(value, cell) for value in self.values) != self.negated
         if isinstance(cell, list):
@@ -113,13 +113,13 @@ def check_conditions(piece: OpenPiece, conditions: Sequence[Condition]) -> Outpu
     """Each condition's column of VALUES shows the cell of a record that fails it."""
     rows = [row if isinstance(row, dict) else {} for row in read_rows(piece.surveyed.piece)]
     names = dict.fromkeys(itertools.chain.from_iterable(rows))
-    columns, found = [], []
+    columns, present = [], []
     for condition in conditions:
         cells = [split_off(row, condition.column)[0] for row in rows]
         is_named = plain_name(condition.column) in map(plain_name, names)
-        found.append(is_named or any(cell is not None for cell in cells))
+        present.append(is_named or any(cell is not None for cell in cells))
         columns.append([_failure(piece, condition, at, cell) for at, cell in enumerate(cells)])
-    summary = {"found": found, "columns": list(names)[:LISTED_COLUMNS]}
+    summary = {"found": present, "columns": list(names)[:LISTED_COLUMNS]}
     return Output(len(rows), {VALUES: strings(columns)}, summary)
 
 

@@ -23,10 +23,10 @@ def find_contamination(piece: OpenPiece, benchmarks: Sequence[Result]) -> Output
         ngrams = words.ngrams(NGRAM)
         order = np.argsort(ngrams.values)  # rising values are found several times as fast
         rising = ngrams.values[order]
-        for known, found in zip(indices, quotes, strict=True):
+        for known, quoted in zip(indices, quotes, strict=True):
             hits = np.sort(order[known.take(known.searchsorted(rising), mode="clip") == rising])
             records, firsts = np.unique(ngrams.offsets.searchsorted(hits, "right") - 1, return_index=True)
             for record, hit in zip(records.tolist(), hits[firsts].tolist(), strict=True):
-                found[done + record] = words.quote(record, hit - int(ngrams.offsets[record]), NGRAM)[:200]
+                quoted[done + record] = words.quote(record, hit - int(ngrams.offsets[record]), NGRAM)[:200]
         done += len(ngrams.lengths)
     return Output(len(texts), {VALUES: strings(quotes)})

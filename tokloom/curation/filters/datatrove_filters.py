@@ -4,7 +4,8 @@ import ast
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tokloom.core.errors import UserError, first_line, nearest, require
+from tokloom.core.errors import UserError, require
+from tokloom.core.wording import first_line, nearest
 
 PREFIX = "datatrove:"
 LIBRARIES = ("datatrove", "spacy")  # spaCy splits its words
@@ -51,12 +52,12 @@ class DatatroveFilter(NamedTuple):
     def load(self) -> Callable[[dict[str, Any]], Any]:
         filters, data = (require(f"datatrove.{name}", "datatrove") for name in ("pipeline.filters", "data"))
         try:
-            own = getattr(filters, self.kind)(**self.arguments)
+            instance = getattr(filters, self.kind)(**self.arguments)
         except Exception as error:
             raise UserError(f"filter.steps: {self.name}: {first_line(error)}; fix its arguments") from error
 
         def step(record: dict[str, Any]) -> Any:
-            verdict = own.filter(document := data.Document(record["text"], ""))
+            verdict = instance.filter(document := data.Document(record["text"], ""))
             is_kept = verdict[0] if isinstance(verdict, tuple) else verdict
             if is_kept:
                 return {"text": document.text}  # C4's takes lines out

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from tokloom.core.errors import UserError, nearest, require
+from tokloom.core.errors import UserError, require
+from tokloom.core.wording import nearest
 from tokloom.curation.measures import VALUES, Measure, OpenPiece, strings
 from tokloom.curation.texts import whole_text
 from tokloom.runner.tasks import Output

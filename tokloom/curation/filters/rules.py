@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.errors import UserError, nearest
+from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
-from tokloom.core.terminal import log, plural
+from tokloom.core.terminal import log
+from tokloom.core.wording import nearest, plural
 from tokloom.curation.filters import languages, steps
 from tokloom.curation.filters.benchmarks import benchmark_files, index_benchmarks
 from tokloom.curation.filters.conditions import Condition, check_conditions, parse
@@ -149,7 +150,11 @@ def _failing(survey: Survey, rule: Rule) -> Iterator[Array]:
 def _sources_without(survey: Survey, results: list[Result], at: int, condition: Condition) -> frozenset[str]:
     """The sources in which no row has a condition's column. If that is all of them, it is misspelt."""
     summaries = [result.shard.summary for result in results]
-    having = {piece.source for piece, own in zip(survey.pieces, summaries, strict=True) if own["found"][at]}
+    having = {
+        piece.source
+        for piece, described in zip(survey.pieces, summaries, strict=True)
+        if described["found"][at]
+    }
     if not having:
         names = dict.fromkeys(name for summary in summaries for name in summary["columns"])
         hint = nearest(condition.column, names) if names else "the records are plain text"

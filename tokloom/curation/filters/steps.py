@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
+from tokloom.core.wording import first_line
 from tokloom.curation.filters.datatrove_filters import LIBRARIES, PREFIX, DatatroveFilter
 from tokloom.curation.filters.user_code import UserFunction
 from tokloom.curation.filters.views import text_of, view_of
@@ -77,7 +78,8 @@ def run_steps(piece: OpenPiece, steps: Sequence[Step], whole: bool) -> Output:
                 columns["original"][at] = msgspec.json.encode(view_of(kind, text))
             columns["text"][at] = text
     rows = table(RAW, columns)
-    output = describe(rows, whole, filtered=np.array([any(own) for own in zip(*reasons, strict=True)], bool))
+    is_dropped = np.array(list(map(any, zip(*reasons, strict=True))), bool)
+    output = describe(rows, whole, filtered=is_dropped)
     files = {RECORDS: rows.select(CONTENT.names), **output.files, VALUES: strings(reasons)}
     return Output(len(rows), files, {**output.summary, "rewritten": rewritten})
 

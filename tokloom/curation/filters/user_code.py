@@ -10,7 +10,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from tokloom.core.errors import UserError, first_line
+from tokloom.core.errors import UserError
+from tokloom.core.wording import first_line
 from tokloom.files import storage
 
 MODELS = "models"
@@ -95,14 +96,14 @@ def _digest(root: Path, module: str) -> str:
 
 
 def _local_modules(root: Path, module: str) -> dict[str, Path]:
-    found, waiting = dict[str, Path](), [module]
+    files, waiting = dict[str, Path](), [module]
     while waiting:
         name = waiting.pop()
-        if name not in found and name.partition(".")[0] != "tokloom" and (path := _module_file(root, name)):
-            found[name] = path
+        if name not in files and name.partition(".")[0] != "tokloom" and (path := _module_file(root, name)):
+            files[name] = path
             if not _is_installed(root):
                 waiting += [name.rpartition(".")[0], *_imports(path, path.relative_to(root).parts[:-1])]
-    return found
+    return files
 
 
 def _module_file(root: Path, module: str) -> Path | None:

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import SHAPING, Settings
-from tokloom.core.terminal import plural
+from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset, Example, Image
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import Vocabulary

@@ -17,7 +17,7 @@ from tokloom.api import load
 from tokloom.dataset.examples import Dataset
 from tokloom.inspection.diff.digests import DIGESTS, Basis, digests_of
 from tokloom.inspection.diff.matching import UNMATCHED, Records, match
-from tokloom.inspection.diff.sides import Side, is_corpus
+from tokloom.inspection.diff.sides import Side
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, scramble
 
@@ -117,7 +117,7 @@ def _beside_others(dataset: Dataset, equal: set[int]) -> set[int]:
 def _assembly(dataset: Dataset) -> object:
     """All that decides an example besides the files of its two shards."""
     stores = dataset.stores
-    text = is_corpus(dataset), dataset.layout.append_eos, dataset.vocabulary.eos_id, stores.tokenizer.head
+    text = dataset.is_one_pass, dataset.layout.append_eos, dataset.vocabulary.eos_id, stores.tokenizer.head
     if stores.encoding is None:
         return text
     markers = stores.tokenizer.sha256, dataset.vocabulary, dataset.settings.image_prompt
@@ -127,7 +127,7 @@ def _assembly(dataset: Dataset) -> object:
 
 def _shard_keys(dataset: Dataset) -> Iterator[Hashable]:
     stores = dataset.stores
-    if not is_corpus(dataset):
+    if not dataset.is_one_pass:
         for records, tokens in zip(stores.records.shards, stores.tokens.shards, strict=True):
             yield records.files["records.arrow"], *sorted(tokens.files.items())
         return
@@ -146,7 +146,7 @@ def _stem(name: str) -> str:
 def _basis(a: Dataset, b: Dataset) -> Basis:
     encodings = a.stores.encoding, b.stores.encoding
     has_values = all(encoding and not (encoding.lazy or encoding.processed) for encoding in encodings)
-    if is_corpus(a) or is_corpus(b):
+    if a.is_one_pass or b.is_one_pass:
         return Basis(False, has_values, frozenset())
     names_a, names_b = ({source.name for source in one.stores.sample.meta.sources} for one in (a, b))
     return Basis(True, has_values, frozenset(names_a & names_b))

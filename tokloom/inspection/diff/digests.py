@@ -8,7 +8,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tokloom.curation.texts import whole_text
-from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
+from tokloom.dataset.examples import IGNORE, Dataset, Image, sequences_of
 from tokloom.store.arrays import Array
 from tokloom.store.tables import numbers
 from tokloom.vision.geometry import shape_of
@@ -77,10 +77,6 @@ def _ends(text: str) -> Iterator[int]:
     head, tail = ("".join(end.casefold().split()) for end in (text[: 4 * ENDS[0]], text[-4 * ENDS[0] :]))
     for size in ENDS:
         yield from (_hash(head[:size]), _hash(tail[-size:]))
-
-
-def sequences_of(example: Example) -> list[Example]:
-    return list(example.sequences.values()) or [example]
 
 
 def _token_hashes(dataset: Dataset, record: int, basis: Basis, by_image: dict[int, bytes]) -> list[int]:

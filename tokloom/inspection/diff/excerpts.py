@@ -11,9 +11,7 @@ import numpy as np
 
 from tokloom.core.wording import plural
 from tokloom.curation.texts import whole_text
-from tokloom.dataset.examples import IGNORE, Dataset, Example
-from tokloom.inspection.diff.digests import sequences_of
-from tokloom.inspection.diff.sides import is_corpus
+from tokloom.dataset.examples import IGNORE, Dataset, Example, sequences_of
 from tokloom.report.tokens import Word, visible, words
 from tokloom.text.answers import shared_start
 
@@ -22,18 +20,18 @@ TOKENS, TOKENS_BEFORE = 14, 4
 IMAGES = 3
 
 Pair = tuple[str, str]
-Entry = tuple[Dataset, int]  # and one of its records
+RecordOf = tuple[Dataset, int]  # and one of its records
 
 
 def opening(dataset: Dataset, record: int) -> str:
     """The start of a record's text."""
-    if not is_corpus(dataset):
+    if not dataset.is_one_pass:
         return _window(_text(dataset, record), 0)
     ids, labels = dataset.stretch(record, 0, min(int(dataset.pack_array("lengths")[record]), CHARACTERS))
     return _window("".join(word.text for word in words(dataset, ids, labels, [], len(ids))), 0)
 
 
-def side_by_side(a: Entry, b: Entry, aspects: Collection[str]) -> dict[str, Pair]:
+def side_by_side(a: RecordOf, b: RecordOf, aspects: Collection[str]) -> dict[str, Pair]:
     """A change of the text changes the ids, and that the labels, so only the first of those is shown."""
     (dataset_a, record_a), (dataset_b, record_b) = a, b
     old, new, shown = dataset_a.example(record_a), dataset_b.example(record_b), {}

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokloom.api import RESULT as A_RESULT
 from tokloom.api import load
 from tokloom.core.config import read_mapping
 from tokloom.core.dvc_file import stages_of
 from tokloom.core.errors import UserError
 from tokloom.core.settings import ABOUT, Settings, SourceSettings
 from tokloom.core.terminal import log
+from tokloom.core.wording import A_RESULT
 from tokloom.dataset.examples import Dataset
 from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
@@ -77,7 +77,7 @@ def _side(name: str, folder: str, commit: str | None = None) -> Side:
     if not storage.exists(folder):
         raise UserError(f"{name}: there is no result yet; run `dvc pull` or `dvc repro`")
     dataset, path = load(folder), Path(folder)
-    if is_corpus(dataset):
+    if dataset.is_one_pass:
         settings = _of_corpus(Store(folder, CorpusMeta).meta)
     elif (path / "config.json").is_file():
         settings = _with_defaults(read_mapping(path / "config.json"))
@@ -89,11 +89,6 @@ def _side(name: str, folder: str, commit: str | None = None) -> Side:
         )
         settings = _of_manifests(dataset)
     return Side(name, commit, folder, dataset, settings)
-
-
-def is_corpus(dataset: Dataset) -> bool:
-    """Whether it is the OUT of `tokloom tokenise`, which holds no text."""
-    return dataset.pack.manifest.kind == "corpus"
 
 
 def _flat(values: Mapping[str, Any]) -> Values:

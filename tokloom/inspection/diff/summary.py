@@ -12,7 +12,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.inspection.diff.changes import ASPECTS, Changes
 from tokloom.inspection.diff.excerpts import Pair, opening, side_by_side
 from tokloom.inspection.diff.matching import UNMATCHED
-from tokloom.inspection.diff.sides import Side, Values, is_corpus
+from tokloom.inspection.diff.sides import Side, Values
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS
 
@@ -115,7 +115,7 @@ def _versions(dataset: Dataset) -> Values:
 
 def _totals(dataset: Dataset) -> Values:
     packed = dataset.pack.meta
-    if is_corpus(dataset):
+    if dataset.is_one_pass:
         records = dataset.pack.manifest.meta["records"]
     else:
         records = asdict(dataset.stores.sample.meta.records)
