@@ -12,6 +12,7 @@ NAMES = (
     "corpus",
     "workers",
     "curation",
+    "changes",
     "conversations",
     "images",
     "loader",

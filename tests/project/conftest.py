@@ -1,8 +1,15 @@
+import os
 import shutil
+import sys
 
 import pytest
 
+from tests.project.environments import lend
 from tests.runs import ROOT, command
+
+IDENTITY = {
+    f"GIT_{who}_{what}": "test@example.com" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")
+}
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +26,25 @@ def repository(tmp_path_factory):
     command("git", "init", "--quiet", cwd=folder)
     commit(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def install(repository, tmp_path_factory):
+    """Installs tokloom into a new environment. Gives the variables that activate that, and the origin."""
+    pip, built = (sys.executable, "-m", "pip", "--quiet"), tmp_path_factory.mktemp("wheel")
+
+    def install(folder, kind, extras):
+        origin = f"git+file://localhost{repository}"
+        if kind == "wheel":
+            if not any(built.iterdir()):
+                command(*pip, "wheel", "--no-deps", "--wheel-dir", built, repository)
+            origin = next(built.iterdir()).as_uri()
+        scripts = lend(folder, f"tokloom[{extras}]") / "bin"
+        options = "--no-compile", "--constraint", ROOT / "constraints.txt"
+        command(*pip, "--python", scripts / "python", "install", *options, f"tokloom[{extras}] @ {origin}")
+        return {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}, origin
+
+    return install
 
 
 def commit(folder):

@@ -5,6 +5,7 @@ import sys
 import msgspec
 import pytest
 
+from tests.project.conftest import IDENTITY
 from tests.project.environments import lend
 from tests.runs import ROOT, command
 from tokloom.cli.main import build_parser
@@ -51,12 +52,7 @@ def test_the_readmes_commands_for_your_own_data_run(tmp_path, data):
     (tmp_path / "llava/images").symlink_to(data / "llava/images")
     (typed,) = blocks("console")
     lines = [line.removeprefix("$ ") for line in typed.splitlines() if not line.startswith("$ pip")]
-    identity = {
-        f"GIT_{who}_{what}": "test@example.com"
-        for who in ("AUTHOR", "COMMITTER")
-        for what in ("NAME", "EMAIL")
-    }
-    said = command("bash", "-ec", "\n".join(lines), cwd=tmp_path, env=identity).stdout
+    said = command("bash", "-ec", "\n".join(lines), cwd=tmp_path, env=IDENTITY).stdout
     assert "1,615 records" in said
     assert "text.truncated" in said
 
@@ -78,7 +74,9 @@ def flags(parser):
 
 
 def test_every_flag_is_documented():
-    manual = "".join(PAGES[name] for name in ("commands.md", "visual-bpe.md", "report.md")).replace("_", "-")
+    manual = "".join(
+        PAGES[name] for name in ("commands.md", "visual-bpe.md", "report.md", "diff.md")
+    ).replace("_", "-")
     wanted = {flag.replace("_", "-") for flag in flags(build_parser())}
     assert sorted(flag for flag in wanted if not re.search(rf"{flag}(?![\w-])", manual)) == []
 

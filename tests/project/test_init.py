@@ -1,14 +1,11 @@
-import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 import yaml
 
 import tokloom
-from tests.project.environments import lend
-from tests.runs import ROOT, cli, command, tree, write_jsonl
+from tests.runs import cli, command, tree, write_jsonl
 from tokloom.runner.fingerprints import installed_pin
 
 
@@ -54,42 +51,24 @@ def test_a_project_inside_its_own_data_is_refused(texts):
     assert "folder of its own" in cli("init", "project", "--data", ".", cwd=texts, status=2).stderr
 
 
-def test_the_wheel_and_a_git_url_install_into_an_empty_environment_and_run_without_torch(
-    tmp_path, repository
-):
-    pip = sys.executable, "-m", "pip", "--quiet"
-    command(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-    (wheel,) = tmp_path.glob("tokloom-*.whl")
-    scripts = lend(tmp_path / "env", "tokloom[demo]") / "bin"
-    install = (
-        *pip,
-        "--python",
-        scripts / "python",
-        "install",
-        "--no-compile",
-        "--constraint",
-        ROOT / "constraints.txt",
-    )
-    env = {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}"}
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_install_from_a_wheel_or_a_git_url_is_whole_and_runs_without_torch(tmp_path, install, kind):
+    env, origin = install(tmp_path / "env", kind, "demo")
+    (folder := tmp_path / "project").mkdir()
+    assert command("tokloom", "--version", env=env).stdout == f"tokloom {tokloom.__version__}\n"
+    command("tokloom", "init", cwd=folder, env=env)
+    assert (folder / "tokloom.version").read_text() == f"{installed_pin()}\n"  # a digest of every file
+    command("dvc", "repro", cwd=folder, env=env)
+    assert np.load(folder / "intermediate/export/tensors/img_tokens.npy").shape == (50, 256, 1176)
 
-    for name, origin in (("wheel", wheel.as_uri()), ("git", f"git+file://localhost{repository}")):
-        if name == "git":
-            command(*pip, "--python", scripts / "python", "uninstall", "--yes", "tokloom")
-        command(*install, f"tokloom[demo] @ {origin}")
-        (folder := tmp_path / name).mkdir()
-        assert command("tokloom", "--version", env=env).stdout == f"tokloom {tokloom.__version__}\n"
-        command("tokloom", "init", cwd=folder, env=env)
-        command("dvc", "repro", cwd=folder, env=env)
-        assert np.load(folder / "intermediate/export/tensors/img_tokens.npy").shape == (50, 256, 1176)
-
-        refusal = command("tokloom", "run", "--preset", "vbpe", cwd=folder, env=env, status=2).stderr
-        assert f'pip install "tokloom[vbpe] @ {origin}' in refusal
-        loading = [scripts / "python", "-c", "import tokloom; tokloom.loader('intermediate')"]
-        assert (
-            f"tokloom[torch] @ {origin}"
-            in subprocess.run(loading, cwd=folder, capture_output=True, text=True).stderr
-        )
+    refusal = command("tokloom", "run", "--preset", "vbpe", cwd=folder, env=env, status=2).stderr
+    assert f'pip install "tokloom[vbpe] @ {origin}' in refusal
+    loading = [tmp_path / "env/bin/python", "-c", "import tokloom; tokloom.loader('intermediate')"]
+    refused = subprocess.run(loading, cwd=folder, capture_output=True, text=True)
+    assert f"tokloom[torch] @ {origin}" in refused.stderr
     assert list(tmp_path.glob("env/lib/*/site-packages/tokloom/py.typed"))
+    if kind == "git":
+        return
 
     # Without torch, only the pixels can be compared with the processor's. That verdict is kept too.
     env["TOKLOOM_CACHE"] = str(tmp_path / "cache")

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import tokloom
+from tests.objectives.support import labelled, pairs, questions, triplets
 from tests.report.conftest import HOSTILE, write_mixed, write_texts
 from tests.runs import GPT2, ROOT, SMOLLM2, build, read_jsonl, tree, write_jsonl, write_photo
 from tokloom.dataset.rows import Rows
@@ -67,6 +68,49 @@ def test_a_browser_finds_no_error_no_request_and_users_text_as_text(browser, hos
     assert (red < 64) == (scheme == "dark")
 
 
+JOBS = {
+    "captions": ("captions", "captions.jsonl", {}),
+    "corpus": ("corpus", "texts.jsonl", {}),
+    "chat": ("chat", "chats.jsonl", {"text_max_len": 22}),
+    "vbpe": ("vbpe", "chats.jsonl", {"image_max_len": 16, "encode__codebook_size": 4, "vbpe__num_merges": 6}),
+    "pairs": ("chat", pairs(5), {"objective": "preference"}),
+    "labelled": ("chat", labelled(4), {"objective": "preference"}),
+    "prompt": ("chat", questions(4), {"objective": "prompt"}),
+    "contrastive": ("chat", triplets(4), {"objective": "contrastive"}),
+}
+# Each chart's axis titles, and whether all its text lies inside its card.
+CHARTS = """() => [...document.querySelectorAll(".chart")].filter(chart => chart.checkVisibility()).map(chart => {
+    const card = chart.closest(".card").getBoundingClientRect();
+    const boxes = [...chart.querySelectorAll("text")].map(text => text.getBoundingClientRect());
+    return [
+        [...chart.querySelectorAll(".axis-title")].map(title => title.textContent),
+        boxes.every(box => box.left >= card.left && box.right <= card.right && box.bottom <= card.bottom),
+    ];
+})"""
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_preset_and_objective_has_a_page_that_fits_it(browser, tmp_path, job):
+    (preset, source, keys), data = JOBS[job], write_mixed(tmp_path / "data")
+    if not isinstance(source, str):
+        source, keys = write_jsonl(data / "rows.jsonl", source).name, keys | {"model": SMOLLM2}
+    build(tmp_path / "out", preset, data=data, source=source, save_tensors=False, **keys)
+    for width in (1280, 390):
+        page, errors = browser.new_page(viewport={"width": width, "height": 800}), []
+        page.on("console", errors.append)
+        page.goto((tmp_path / "out/report.html").as_uri())
+        assert not errors and page.evaluate("document.documentElement.scrollWidth") == width
+        charts = page.evaluate(CHARTS)
+        assert charts and all(len(titles) == 2 and all(titles) and fits for titles, fits in charts)
+        sections = page.evaluate("[...document.querySelectorAll('section')].map(section => section.id)")
+        leading = ["lengths", "filters", "duplicates"] if job == "corpus" else ["examples", "lengths"]
+        assert sections[: 2 + len(leading)] == ["attention", "records", *leading]
+        assert page.locator("#by-pad").is_visible() == (job != "corpus")
+        assert page.locator("#attention").bounding_box()["y"] < page.locator("#kept").bounding_box()["y"]
+        assert ("truncated answer" in page.text_content("#attention")) == (job == "chat")
+        page.close()
+
+
 def test_the_figures_are_those_counted_from_the_files(mixed):
     examples, rows = tokloom.load(mixed), Rows(tokloom.load(mixed))
     rejected, dropped = read_jsonl(mixed / "sample/rejected.jsonl"), read_jsonl(mixed / "pack/dropped.jsonl")
@@ -110,9 +154,9 @@ def test_each_strategy_has_the_rows_and_padding_of_a_brute_force(mixed):
         if greedy[-1][0] + length > 84 or greedy[-1][1] + len(example.images) > 2:
             greedy.append([0, 0])
         greedy[-1] = [greedy[-1][0] + length, greedy[-1][1] + len(example.images)]
-    pairs = [lengths[at : at + 2] for at in range(0, len(lengths), 2)]
+    batches = [lengths[at : at + 2] for at in range(0, len(lengths), 2)]
     for strategy, rows, positions in [
-        ("pad", len(lengths), sum(max(pair) * len(pair) for pair in pairs)),
+        ("pad", len(lengths), sum(max(batch) * len(batch) for batch in batches)),
         ("fixed", len(lengths), 84 * len(lengths)),
         ("greedy", len(greedy), 84 * len(greedy)),
         ("best", len(Rows(examples)), 84 * len(Rows(examples))),
