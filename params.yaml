@@ -1,9 +1,9 @@
 model: null                  # a hub name or folder; wins over tokenise.tokenizer and encode.model
-data: data/demo              # the folder DVC tracks; every input lies under it
+data: data/demo              # the folder that DVC tracks; every input is in it
 source: captions.jsonl       # a file, folder or glob in it, or auto; or a list of them
 sample_size: 50              # records, or all
-seed: 42                     # decides every random choice
-text_max_len: 128            # text tokens kept for each record, from its start; null keeps all
+seed: 42                     # for every random choice
+text_max_len: 128            # truncate each record's text to so many tokens; null keeps all
 image_max_len: 256           # positions for each image, resized to fit; null is the model's size
 batch_size: 2                # rows in an encoder's or decoder's batch
 save_tensors: true           # also write ids and images as dense .npy files
@@ -21,7 +21,7 @@ tokenise:
   prefix: ""                 # put before each caption or document
   eos_token: null            # null is the tokenizer's own
   chat_template: null        # a file in models/; null is the model's own
-  train_on: assistant        # all | assistant | last
+  train_on: assistant        # the loss mask: all | assistant | last
   trust_remote_code: false   # run a tokenizer's code, or your module:function
   template_kwargs: []        # such as enable_thinking=false
   special_tokens: []         # added if missing, and matched in your text
@@ -46,7 +46,7 @@ pack:
   max_len: 2048              # tokens in a row
   max_images: null           # images in a row
   overflow: drop             # for an example longer than a row: drop | split
-  append_eos: true           # after a whole document or caption
+  append_eos: true           # add EOS after each whole document or caption
   mix: []                    # each source's share of the training tokens
   image_start: null          # markers around codes; null finds or appends them
   image_end: null
