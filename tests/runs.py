@@ -20,6 +20,12 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def real_data():
+    """The folder of real data sets, or None."""
+    folder = os.environ.get("TOKLOOM_TEST_DATA")
+    return Path(folder).resolve() if folder and Path(folder).is_dir() else None
+
+
 def settings_for(out, preset="captions", **keys):
     """`pack__max_len=512` sets pack.max_len. By default, one process and a work cache beside `out`."""
     layers = [{"runtime": {"workers": 1, "work_dir": str(Path(out).parent / ".work")}}]

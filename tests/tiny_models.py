@@ -1,7 +1,14 @@
 """Tiny, randomly initialised models of the real classes. Each builder saves one and returns its folder."""
 
+import json
 import shutil
 
+from tests.runs import GPT2
+
+QWEN_SPECIAL = (
+    "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end "
+    "vision_start vision_end vision_pad image_pad video_pad"
+)
 TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 LANGUAGE = {**TOWER, "num_key_value_heads": 2}
 VQGAN = {
@@ -26,13 +33,38 @@ def _save(folder, kind, config, *others):
     return folder
 
 
-def qwen2_5_vl(folder, data):
-    """With the real vocabulary, chat template and image processor, from the `data` fixture."""
+def qwen_files(folder):
+    """Qwen2.5-VL without weights: GPT-2's merges, padded so that Qwen's special tokens get their real ids."""
+    import transformers as t
+
+    gpt2 = json.loads(t.AutoTokenizer.from_pretrained(GPT2).backend_tokenizer.to_str())["model"]
+    tokens = sorted(gpt2["vocab"].keys() - {"<|endoftext|>"}, key=gpt2["vocab"].get)
+    tokens += [f"unused{number}" for number in range(len(tokens), 151643)]
+    special = [f"<|{name}|>" for name in QWEN_SPECIAL.split()]
+    vocabulary = {token: number for number, token in enumerate(tokens + special)}
+    merges = list(map(tuple, gpt2["merges"]))
+    t.Qwen2Tokenizer(
+        vocabulary, merges, eos_token="<|im_end|>", extra_special_tokens=special
+    ).save_pretrained(folder)
+    template = (
+        "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+        "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+        "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    t.Qwen2VLImageProcessorPil().save_pretrained(folder)
+    t.Qwen2_5_VLConfig().save_pretrained(folder)
+    return folder
+
+
+def qwen2_5_vl(folder, files):
+    """With the tokenizer, chat template and image processor of the `qwen_files` fixture."""
     import transformers as t
 
     ignore = shutil.ignore_patterns("config.json", "generation_config.json")
-    real = data / "tokenizers/qwen2_5_vl"
-    shutil.copytree(real, folder, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    shutil.copytree(files, folder, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True)
     folder.chmod(0o755)
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 1, 1]}
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 16}

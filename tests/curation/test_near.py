@@ -157,10 +157,12 @@ def test_a_shared_system_prompt_or_a_shared_prompt_makes_no_duplicates(tmp_path)
 
 
 @pytest.fixture(scope="module")
-def photos(tmp_path_factory, data):
-    """A folder with each real photo and a half-size copy of low quality, and how many photos there are."""
+def photos(tmp_path_factory, either):
+    """A folder with each photo and a half-size copy of low quality, and how many photos there are."""
     folder = tmp_path_factory.mktemp("photos")
-    paths = sorted([*(data / "flickr8k/Images").iterdir(), *(data / "coco").rglob("*.jpg")])
+    paths = sorted(
+        [*either.path("images", "flickr8k/Images").iterdir(), *either.folder.glob("coco/**/*.jpg")]
+    )
     for at, path in enumerate(paths):
         (folder / f"{at}.jpg").write_bytes(path.read_bytes())
         with Image.open(path) as image:
@@ -168,13 +170,13 @@ def photos(tmp_path_factory, data):
     return folder, len(paths)
 
 
-def test_copies_of_real_photos_share_a_split_and_no_two_photos_are_merged(tmp_path, photos):
+def test_copies_of_photos_share_a_split_and_no_two_photos_are_merged(tmp_path, either, photos):
     folder, count = photos
     names = [f"{prefix}{at}.jpg" for prefix in ("", "copy") for at in range(count)]
     keys = {"data": folder, "sample__val_share": 0.3, "sample__test_share": 0.3, "runtime__workers": 2}
     write_jsonl(folder / "rows.jsonl", [{"image": name, "text": name} for name in names])
     splits = list(Curated(tmp_path, **keys, **NEAR).splits.values())
-    assert count == 373 and splits[:count] == splits[count:] and set(splits) == {0, 1, 2}
+    assert count == either.value(14, 373) and splits[:count] == splits[count:] and set(splits) == {0, 1, 2}
     splits = list(Curated(tmp_path, **keys).splits.values())
     assert splits[:count] != splits[count:]
 

@@ -133,20 +133,20 @@ def test_the_rewritten_text_is_what_is_tokenised_and_verified(tmp_path, step):
     ("name", "arguments"),
     [("GopherQualityFilter", {}), ("C4QualityFilter", {"min_num_sentences": 3})],
 )
-def test_datatroves_filters_give_what_its_own_pipeline_does(tmp_path, data, name, arguments):
+def test_datatroves_filters_give_what_its_own_pipeline_does(tmp_path, either, name, arguments):
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline import filters
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.writers import JsonlWriter
 
-    rows = read_jsonl(data / "text/c4_demo.jsonl")
+    rows = read_jsonl(either.path("corpus.jsonl", "text/c4_demo.jsonl"))
     written = "(" + ", ".join(f"{key}={value}" for key, value in arguments.items()) + ")" if arguments else ""
     done = Curated(tmp_path, rows, filter__steps=[f"datatrove:{name}{written}"])
     writer = JsonlWriter(str(tmp_path / "theirs"), compression=None)
     pipeline = [JsonlReader(str(tmp_path / "data")), getattr(filters, name)(**arguments), writer]
     LocalPipelineExecutor(pipeline, logging_dir=str(tmp_path / "logs")).run()
     theirs = list(map(json.loads, (tmp_path / "theirs/00000.jsonl").read_bytes().splitlines()))
-    assert done.texts == [row["text"] for row in theirs] and 100 < len(theirs) < len(rows)
+    assert done.texts == [row["text"] for row in theirs] and either.value(0, 100) < len(theirs) < len(rows)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import transformers
 
 import tokloom
 from tests.runs import SMOLLM2, build, cli, read_jsonl, write_jsonl
-from tests.training.support import built, chat, learnt
+from tests.training.support import built, chat, supervised_texts
 from tests.training.test_conversations import template
 from tokloom.cli.main import main
 
@@ -188,7 +188,7 @@ def test_ids_equal_the_templates_and_labels_are_what_the_model_generates(tmp_pat
     assert [token for token in spelt.input_ids if token in special] == [
         token for token in plain if token in special
     ]
-    assert typed in learnt(spelt, words)[0]
+    assert typed in supervised_texts(spelt, words)[0]
 
     metrics = json.loads((out / "metrics.json").read_text())
     assert set(metrics.get("dropped_strings", ())) == set(family.drops.split())
@@ -250,7 +250,7 @@ def test_template_kwargs_reach_the_template_and_its_generation_prompt(tmp_path, 
     assert example.input_ids.tolist() == words.apply_chat_template(
         row["messages"], return_dict=False, **given
     )
-    assert learnt(example, words) == [answer]
+    assert supervised_texts(example, words) == [answer]
     main(["verify", str(tmp_path / "out"), "--against-source"])
     with pytest.raises(tokloom.UserError, match=f"does not read .*; did you mean {next(iter(given))}"):
         built(tmp_path, [row], model=models / name, tokenise__template_kwargs=[f"{next(iter(given))}s=1"])
@@ -325,7 +325,7 @@ def test_the_rule_holds_for_templates_of_other_shapes(tmp_path, smollm2, source)
     (example,) = built(
         tmp_path, [chat("One", "First", "Two", "Second")], tokenise__chat_template=tmp_path / "own.jinja"
     )
-    assert learnt(example, smollm2) == ["First<|im_end|>", "Second<|im_end|>"]
+    assert supervised_texts(example, smollm2) == ["First<|im_end|>", "Second<|im_end|>"]
 
 
 def test_results_that_a_template_writes_within_the_calls_turn_are_not_supervised(tmp_path, smollm2):
@@ -339,5 +339,5 @@ def test_results_that_a_template_writes_within_the_calls_turn_are_not_supervised
     )
     (tmp_path / "own.jinja").write_text(source)
     (example,) = built(tmp_path, [CONVERSATIONS["a call"]], tokenise__chat_template=tmp_path / "own.jinja")
-    call, answer = learnt(example, smollm2)
+    call, answer = supervised_texts(example, smollm2)
     assert call.endswith('"Oslo"}}<issue_start>') and answer == "Yes, everywhere.<|im_end|>"

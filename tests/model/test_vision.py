@@ -12,7 +12,7 @@ from PIL import Image
 import tokloom
 from tests.model.tiny import tiny_model
 from tests.runs import SMOLLM2, SMOLVLM, build, cli, tree, write_jsonl, write_photo
-from tests.training.support import learnt
+from tests.training.support import supervised_texts
 from tokloom.cli.main import main
 
 FAST = ("smolvlm2", "idefics3", "llava_1_5", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
@@ -87,7 +87,7 @@ def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, mode
     assert "only the pixels" not in printed
     processor, examples = official_processor(models / name), tokloom.load(tmp_path / "out")
     for example, talk in zip(examples, TALKS, strict=True):
-        answers = learnt(example, processor.tokenizer)
+        answers = supervised_texts(example, processor.tokenizer)
         assert len(answers) == len(talk) // 2
         assert all(got.strip().startswith(answer) for got, answer in zip(answers, talk[1::2], strict=True))
 

@@ -22,9 +22,9 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture(scope="module")
-def jina(data, tmp_path_factory):
+def jina(qwen_files, tmp_path_factory):
     """Jina v4's config.json is Qwen2.5-VL's, under an architecture of its own and without a model_type."""
-    folder = tiny_models.qwen2_5_vl(tmp_path_factory.mktemp("jina"), data)
+    folder = tiny_models.qwen2_5_vl(tmp_path_factory.mktemp("jina"), qwen_files)
     config = json.loads((folder / "config.json").read_text())
     del config["model_type"]
     (folder / "config.json").write_text(json.dumps({**config, "architectures": ["JinaEmbeddingsV4Model"]}))
@@ -85,7 +85,7 @@ def test_pairs_with_a_label_are_not_all_taken_as_positives(tmp_path):
         made(tmp_path, "contrastive", rows)
 
 
-def test_jina_gets_its_prefixes_and_its_own_form_of_images(tmp_path, data, jina, qwen):
+def test_jina_gets_its_prefixes_and_its_own_form_of_images(tmp_path, qwen_files, jina, qwen):
     from PIL import Image
     from transformers import AutoImageProcessor, AutoTokenizer
 
@@ -93,9 +93,8 @@ def test_jina_gets_its_prefixes_and_its_own_form_of_images(tmp_path, data, jina,
     photos = [Image.open(write_photo(tmp_path / f"data/{at}.png", at, (60 + 60 * at, 90))) for at in range(2)]
     made(tmp_path, "contrastive", rows, model=jina)
     (batch,) = tokloom.loader(tmp_path / "out", shuffle=False)
-    real = data / "tokenizers/qwen2_5_vl"
-    words = AutoTokenizer.from_pretrained(real)
-    pixels = AutoImageProcessor.from_pretrained(real, backend="pil")(photos, return_tensors="pt")
+    words = AutoTokenizer.from_pretrained(qwen_files)
+    pixels = AutoImageProcessor.from_pretrained(qwen_files, backend="pil")(photos, return_tensors="pt")
     counts = pixels["image_grid_thw"].prod(1).tolist()
     texts = {"anchor": ["Query: query 0", "Query: query 1"], "negative_1": ["Passage: a text"] * 2}
     texts["positive"] = [JINA_ROW.format("<|image_pad|>" * (count // 4)) for count in counts]
@@ -108,12 +107,13 @@ def test_jina_gets_its_prefixes_and_its_own_form_of_images(tmp_path, data, jina,
     assert jina_forward(qwen, **batch["positive"]).isfinite().all()
 
 
-def test_a_contrastive_step_runs_on_qwen_with_text_anchors_and_image_positives(tmp_path, data):
+def test_a_contrastive_step_runs_on_qwen_with_text_anchors_and_image_positives(tmp_path, either, qwen_files):
     from transformers import AutoModel
 
-    folder = tiny_models.qwen2_5_vl(tmp_path / "qwen", data)
-    keys = {"source": "captions.txt", "model": folder, "objective": "contrastive", "image_max_len": 64}
-    build(tmp_path / "out", data=data / "flickr8k", **keys)
+    folder = tiny_models.qwen2_5_vl(tmp_path / "qwen", qwen_files)
+    keys = {"model": folder, "objective": "contrastive", "image_max_len": 64}
+    file = either.path("captions.jsonl", "flickr8k/captions.txt")
+    build(tmp_path / "out", data=file.parent, source=file.name, **keys)
     model, batch = (
         AutoModel.from_pretrained(folder),
         next(iter(tokloom.loader(tmp_path / "out", batch_size=4))),
@@ -159,8 +159,9 @@ def test_images_inside_a_table_can_play_any_role(tmp_path):
     assert files == [[png["bytes"]], [], [jpeg["bytes"]]]
 
 
-def test_no_batch_holds_a_photo_twice_and_every_caption_comes_once(tmp_path, data):
-    build(tmp_path / "out", data=data / "coco", objective="contrastive", sample_size=120, image_max_len=16)
+def test_no_batch_holds_a_photo_twice_and_every_caption_comes_once(tmp_path, either):
+    keys = {"data": either.path(".", "coco"), "source": either.value("captions.jsonl", "auto")}
+    build(tmp_path / "out", objective="contrastive", sample_size=120, image_max_len=16, **keys)
     loader, seen = tokloom.loader(tmp_path / "out", None, batch_size=16), []
     examples = tokloom.load(tmp_path / "out")
     assert len({example.sequences["positive"].images[0].hash for example in examples}) < len(examples)

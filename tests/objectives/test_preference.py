@@ -10,7 +10,7 @@ from tests.objectives.support import ASK, PINK, WHITE, labelled, made, official,
 from tests.runs import SMOLLM2, build, read_jsonl, write_jsonl
 from tests.sources.messages import said
 from tests.sources.saving import parquet, save
-from tests.training.support import learnt
+from tests.training.support import supervised_texts
 from tokloom import UserError
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -79,7 +79,7 @@ def test_every_layout_gives_the_official_ids_and_supervises_only_the_answers(tmp
         assert list(example.sequences) == ["chosen", "rejected"]
         for sequence, answer in zip(example.sequences.values(), (WHITE, PINK), strict=True):
             assert sequence.input_ids.tolist() == official(smollm2_words, [*prompt, answer]), name
-            assert learnt(sequence, smollm2_words) == [answer["content"] + "<|im_end|>"], name
+            assert supervised_texts(sequence, smollm2_words) == [answer["content"] + "<|im_end|>"], name
     assert not any(field.warning for field in examples.stores.sample.meta.sources[0].unused)
 
 
@@ -113,7 +113,7 @@ def test_the_real_files_are_kept_whole_with_the_official_ids(tmp_path, data, nam
         for role, messages in expected.items():
             sequence = example.sequences[role]
             assert sequence.input_ids.tolist() == official(smollm2_words, messages)
-            (answer,) = learnt(sequence, smollm2_words)
+            (answer,) = supervised_texts(sequence, smollm2_words)
             assert answer.strip() == (messages[-1]["content"] + "<|im_end|>").strip()
 
 
@@ -131,7 +131,9 @@ def test_the_shared_cases_read_right(tmp_path, data, case, answers, smollm2_word
         pytest.skip("needs the cases beside the real data")
     build(tmp_path / "out", "chat", data=folder, model=SMOLLM2, objective="preference")
     examples = tokloom.load(tmp_path / "out")
-    supervised = [[learnt(one, smollm2_words) for one in example.sequences.values()] for example in examples]
+    supervised = [
+        [supervised_texts(one, smollm2_words) for one in example.sequences.values()] for example in examples
+    ]
     assert supervised == [[[f"{text}<|im_end|>"] for text in own] for own in answers]
 
 
@@ -140,7 +142,7 @@ def test_plain_texts_are_supervised_from_where_they_differ(tmp_path, smollm2_wor
     (example,) = made(tmp_path, "preference", [row])
     for side, answer in (("chosen", " blue."), ("rejected", " black today.")):
         assert example.sequences[side].input_ids.tolist() == smollm2_words.encode(row[side] + "<|im_end|>")
-        assert learnt(example.sequences[side], smollm2_words) == [answer + "<|im_end|>"]
+        assert supervised_texts(example.sequences[side], smollm2_words) == [answer + "<|im_end|>"]
 
 
 def test_answers_that_lost_their_prompt_are_not_taken_for_plain_texts(tmp_path):
@@ -154,7 +156,7 @@ def test_an_answer_of_several_turns_is_supervised_without_the_tools_result(tmp_p
     call = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {}}]}
     rows = [{"messages": [*HISTORY, call, said("tool", "white"), WHITE], "kto_tag": "false"}]
     (example,) = made(tmp_path, "preference", rows)
-    called, answered = learnt(example.sequences["completion"], smollm2_words)
+    called, answered = supervised_texts(example.sequences["completion"], smollm2_words)
     assert "look" in called and answered == "White.<|im_end|>" and example.fields == {"label": False}
 
 
@@ -247,19 +249,18 @@ def test_a_rank_without_a_record_gets_a_filler_with_nothing_to_learn(tmp_path):
     assert filler.is_filler and (filler["completion"]["labels"] == -100).all()
 
 
-def test_pairs_about_images_give_the_processors_tensors(tmp_path, data, qwen):
+def test_pairs_about_images_give_the_processors_tensors(tmp_path, qwen_files, qwen):
     from PIL import Image
     from transformers import AutoImageProcessor, AutoProcessor
 
-    folder = data / "tokenizers/qwen2_5_vl"
     rows = [
         {"images": ["0.png", "1.png"], "prompt": "<image>And <image>?", **TEXTS},
         {"images": ["2.png"], "chosen": [ASK, WHITE], "rejected": [ASK, PINK]},
     ]
-    made(tmp_path, "preference", rows, model=folder)
+    made(tmp_path, "preference", rows, model=qwen_files)
     (batch,) = tokloom.loader(tmp_path / "out", shuffle=False)
-    processor = AutoProcessor.from_pretrained(folder)
-    processor.image_processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    processor = AutoProcessor.from_pretrained(qwen_files)
+    processor.image_processor = AutoImageProcessor.from_pretrained(qwen_files, backend="pil")
     image, photos = {"type": "image"}, [Image.open(tmp_path / f"data/{at}.png") for at in range(3)]
     prompts = [[image, {"type": "text", "text": "And "}, image, {"type": "text", "text": "?"}]]
     prompts.append([image, {"type": "text", "text": "Snow?"}])

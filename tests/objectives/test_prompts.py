@@ -56,12 +56,12 @@ def test_batches_are_padded_on_the_left_as_the_tokenizer_pads_them(tmp_path, smo
     assert batch.fields == {"answer": ["1", "2", "3"]}
 
 
-def test_a_batch_with_images_generates_what_each_prompt_does_alone(tmp_path, data, qwen):
+def test_a_batch_with_images_generates_what_each_prompt_does_alone(tmp_path, qwen_files, qwen):
     rows = [
         {"images": ["0.png"], "prompt": "What?"},
         {"images": ["1.png"], "prompt": "And what is this one?"},
     ]
-    made(tmp_path, "prompt", rows, model=data / "tokenizers/qwen2_5_vl")
+    made(tmp_path, "prompt", rows, model=qwen_files)
 
     def answers(batch_size):
         batches = tokloom.loader(tmp_path / "out", batch_size=batch_size, shuffle=False)

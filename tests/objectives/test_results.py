@@ -135,8 +135,8 @@ def test_an_export_without_images_has_no_column_for_them(tmp_path):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("form", ["parquet", "arrow"])
-def test_an_export_with_images_trains_without_the_result_or_the_data(tmp_path, data, qwen, form):
-    keys = {"model": data / "tokenizers/qwen2_5_vl", "pack__max_len": 128, "encode__lazy": True}
+def test_an_export_with_images_trains_without_the_result_or_the_data(tmp_path, qwen_files, qwen, form):
+    keys = {"model": qwen_files, "pack__max_len": 128, "encode__lazy": True}
     made(tmp_path, "next_token", pictured(6), export__formats=[form], **keys)
     wanted = [
         qwen(**batch).loss.item() for batch in tokloom.loader(tmp_path / "out", batch_size=1, shuffle=False)

@@ -66,7 +66,7 @@ def cooked(name, folder, model, **names):
     names |= {"tokloom": tokloom, "model": model, "examples": tokloom.load(folder / "out")}
     before = [weights.detach().clone() for weights in model.parameters()]
     exec(RECIPES[name].replace('"intermediate"', repr(str(folder / "out"))), names)
-    names["has_learnt"] = not all(map(torch.equal, before, model.parameters()))
+    names["is_trained"] = not all(map(torch.equal, before, model.parameters()))
     return names
 
 
@@ -78,7 +78,7 @@ def test_packed_sft_has_the_loss_of_trls_own_preparation(tmp_path, llamas, setti
     done = cooked(
         "Supervised", tmp_path, t.AutoModelForCausalLM.from_pretrained(llamas[0]), settings=settings
     )
-    assert done["has_learnt"] and len(losses(done["trainer"])) == 2
+    assert done["is_trained"] and len(losses(done["trainer"])) == 2
 
     # SmolLM2's template, with the answers marked for TRL.
     words = t.AutoTokenizer.from_pretrained(SMOLLM2)
@@ -99,7 +99,7 @@ def test_dpo_has_the_loss_of_trls_own_preparation(tmp_path, llamas, settings):
     examples = made(tmp_path, "preference", records := pairs(6))
     assert examples.to_datasets().column_names == ["prompt", "chosen", "rejected"]
     done = cooked("DPO", tmp_path, t.AutoModelForCausalLM.from_pretrained(llamas[0]), settings=settings)
-    assert done["has_learnt"] and losses(done["trainer"])[0] == pytest.approx(math.log(2), rel=1e-4)
+    assert done["is_trained"] and losses(done["trainer"])[0] == pytest.approx(math.log(2), rel=1e-4)
 
     def loss_on(rows, words):
         """Against another reference, since the model's own gives log 2 on any data."""
@@ -122,7 +122,7 @@ def test_kto_trains_on_labelled_answers(tmp_path, llamas, settings):
     rows = made(tmp_path, "preference", labelled(8)).to_datasets()
     assert rows.column_names == ["prompt", "completion", "label"] and list(rows["label"]) == [True, False] * 4
     done = cooked("KTO", tmp_path, t.AutoModelForCausalLM.from_pretrained(llamas[0]), settings=settings)
-    assert done["has_learnt"] and len(losses(done["trainer"])) == 2
+    assert done["is_trained"] and len(losses(done["trainer"])) == 2
 
 
 def test_grpo_generates_from_the_prompts_and_rewards_with_the_kept_columns(tmp_path, llamas, settings):
@@ -131,13 +131,13 @@ def test_grpo_generates_from_the_prompts_and_rewards_with_the_kept_columns(tmp_p
     settings |= {"num_generations": 4, "max_completion_length": 1}
     done = cooked("GRPO", tmp_path, t.AutoModelForCausalLM.from_pretrained(llamas[0]), settings=settings)
     rewards = [entry["reward"] for entry in done["trainer"].state.log_history if "reward" in entry]
-    assert done["has_learnt"] and len(rewards) == 2 and 0 < sum(rewards) < 2
+    assert done["is_trained"] and len(rewards) == 2 and 0 < sum(rewards) < 2
 
 
 def test_the_contrastive_recipe_learns(tmp_path, llamas):
     examples = made(tmp_path, "contrastive", triplets(6), tokenise__prefix="Q: ")
     done = cooked("Embeddings", tmp_path, t.AutoModel.from_pretrained(llamas[0]))
-    assert done["has_learnt"] and done["scores"].shape == (6, 12)
+    assert done["is_trained"] and done["scores"].shape == (6, 12)
     assert examples.to_datasets()[1] == {
         "anchor": "Q: query 1",
         "positive": "passage 1",
@@ -146,8 +146,8 @@ def test_the_contrastive_recipe_learns(tmp_path, llamas):
 
 
 @pytest.mark.parametrize("objective", ["next_token", "preference"])
-def test_with_images_the_trainers_processor_makes_the_same_ids(tmp_path, data, objective, settings):
-    folder = tiny_models.qwen2_5_vl(tmp_path / "qwen", data)
+def test_with_images_the_trainers_processor_makes_the_same_ids(tmp_path, qwen_files, objective, settings):
+    folder = tiny_models.qwen2_5_vl(tmp_path / "qwen", qwen_files)
     records = pictured(4) if objective == "next_token" else pairs(3, images=["1.png"])
     examples = made(tmp_path, objective, records, model=folder)
     rows, processor = examples.to_datasets(), t.AutoProcessor.from_pretrained(folder)
@@ -161,14 +161,16 @@ def test_with_images_the_trainers_processor_makes_the_same_ids(tmp_path, data, o
     assert math.isfinite(first_loss(trainer))
 
 
-def test_with_images_each_supervised_answer_is_a_row_and_each_image_is_upright_and_opaque(tmp_path, data):
+def test_with_images_each_supervised_answer_is_a_row_and_each_image_is_upright_and_opaque(
+    tmp_path, qwen_files
+):
     (tmp_path / "data").mkdir()
     exif = Image.Exif()
     exif[0x112] = 6
     Image.new("RGBA", (60, 30), (0, 0, 0, 0)).save(tmp_path / "data/clear.png", exif=exif)
     record = chat("<image>A?", "B.", "C?", "D.", "E?", "F.", image="clear.png")
     record["messages"][3]["weight"] = 0
-    first, last = made(tmp_path, "next_token", [record], model=data / "tokenizers/qwen2_5_vl").to_datasets()
+    first, last = made(tmp_path, "next_token", [record], model=qwen_files).to_datasets()
     assert [(len(row["prompt"]), row["completion"][0]["content"][0]["text"]) for row in (first, last)] == [
         (1, "B."),
         (5, "F."),

@@ -58,6 +58,12 @@ def flat(documents):
     return [token for document in documents for token in document]
 
 
+def test_the_demo_corpus_has_tiktokens_ids(tmp_path, demo, ordinary):
+    tokenise(demo / "corpus.jsonl", tmp_path, "--output-format", "bin")
+    wanted = flat([*ordinary(row["text"]), EOS] for row in read_jsonl(demo / "corpus.jsonl"))
+    assert np.fromfile(tmp_path / "train.bin", np.uint16).tolist() == wanted
+
+
 def test_the_real_corpus_has_tiktokens_ids(tmp_path, data, ordinary):
     cli("tokenise", data / "text/corpus", tmp_path, "--output-format", "bin")
     ids, position = np.fromfile(tmp_path / "train.bin", np.uint16), 0
@@ -69,13 +75,13 @@ def test_the_real_corpus_has_tiktokens_ids(tmp_path, data, ordinary):
     assert position == len(ids) == 34_567_136
 
 
-def test_an_estimate_lies_within_its_margin(data):
+def test_an_estimate_is_within_its_margin(data):
     said = cli("count", data / "text/corpus").stdout.replace(",", "")
     tokens, margin = map(int, re.search(r"about (\d+) tokens ± (\d+)", said).groups())
     assert abs(tokens - 34_567_136) <= margin < 0.02 * tokens
 
 
-def test_stories_are_parted_at_their_separator_and_split(tmp_path, data):
+def test_stories_end_at_their_separator_and_are_split(tmp_path, data):
     source = data / "text/tinystories_sample.txt"
     done = cli("tokenize", source, tmp_path / "one", "--val-share", 0.01, "--output-format", "bin")
     ends = [
@@ -92,15 +98,16 @@ def test_stories_are_parted_at_their_separator_and_split(tmp_path, data):
 
 
 @pytest.mark.parametrize("form", ["bin", "arrow"])
-def test_modes_workers_and_batches_change_no_byte(tmp_path, data, form):
+def test_modes_workers_and_batches_change_no_byte(tmp_path, either, form):
     ways = [
         ["--num-workers", 2],
         ["--mode", "batch", "--batch-size", 7, "--no-checkpoint"],
         ["--mode", "streaming", "--checkpoint-interval", 1, "--max-memory-gb", 0.4],
     ]
+    sizes = either.value(["--chunk-size", 15], ["--chunk-size", 3000, "--documents", "line"])
     for number, way in enumerate(ways):
-        flags = "--documents", "line", "--output-format", form, "--chunk-size", 3000, "--test-share", 0.2
-        cli("tokenise", data / "text/tatoeba", tmp_path / str(number), *flags, *way)
+        flags = "--output-format", form, "--test-share", 0.2, *sizes
+        cli("tokenise", either.path("corpus.jsonl", "text/tatoeba"), tmp_path / str(number), *flags, *way)
     assert tree(tmp_path / "0") == tree(tmp_path / "1") == tree(tmp_path / "2")
 
 
@@ -180,25 +187,24 @@ def test_a_compression_alone_chooses_the_format_that_has_it(tmp_path, corpus, ca
     assert form == "arrow" or pq.read_metadata(file).row_group(0).column(0).compression == compression.upper()
 
 
-def test_a_large_vocabulary_is_written_as_uint32(tmp_path, data, corpus):
-    name = data / "tokenizers/qwen2_5_vl"
+def test_a_large_vocabulary_is_written_as_uint32(tmp_path, qwen_files, corpus):
     tokenise(
         corpus,
         tmp_path / "out",
         "--output-format",
         "bin",
         "--tokenizer",
-        name,
+        qwen_files,
         "--eos-token",
         "<|endoftext|>",
     )
-    wanted = AutoTokenizer.from_pretrained(name)(TEXTS, split_special_tokens=True).input_ids
+    wanted = AutoTokenizer.from_pretrained(qwen_files)(TEXTS, split_special_tokens=True).input_ids
     assert np.fromfile(tmp_path / "out/train.bin", np.uint32).tolist() == flat(
         [*ids, 151643] for ids in wanted
     )
 
 
-def test_a_bare_tokenizer_file_gets_its_usual_end_token(tmp_path, data, corpus):
+def test_a_bare_tokenizer_file_gets_its_usual_eos(tmp_path, data, corpus):
     tokenise(corpus, tmp_path / "out", "--output-format", "bin", "--tokenizer", data / "tokenizers/gpt_neox")
     assert np.count_nonzero(np.fromfile(tmp_path / "out/train.bin", np.uint16) == 0) == len(TEXTS)
 

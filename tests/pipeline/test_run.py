@@ -9,16 +9,8 @@ from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
 
 import tokloom
 from tests.runs import SMOLVLM, build, cli, command, read_jsonl, tree, write_jsonl, write_photo
-from tokloom.pipeline.demo import build_demo
 
 TOP = {"config.json", "text_input_ids.npy", "img_tokens.npy", "manifest.json"}
-
-
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data") / "demo"
-    build_demo(folder)
-    return folder
 
 
 @pytest.mark.parametrize("where", ["demo", "flickr8k"])

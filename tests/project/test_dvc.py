@@ -9,7 +9,7 @@ import pytest
 
 import tokloom
 from tests.project.conftest import commit
-from tests.runs import command, tree
+from tests.runs import command, real_data, tree
 
 WORKING = {"sample", "tokenise", "encode", "vbpe", "pack", "export", "report"}
 
@@ -160,17 +160,18 @@ def test_a_pulled_result_loads_without_the_hub_and_without_the_data(project, tmp
     assert command("python", "-c", LOADING, cwd=fresh, env=offline).stdout.split() == ["50", "1176"]
 
 
-def test_fewer_merges_rerun_neither_encode_nor_tokenise(tmp_path, data):
-    folder = tmp_path / "project"
-    command("tokloom", "init", folder, "--preset", "vbpe", "--data", data / "flickr8k/llava_sft.json")
+def test_fewer_merges_rerun_neither_encode_nor_tokenise(tmp_path):
+    folder, data = tmp_path / "project", real_data()
+    flags, merges = (["--data", data / "flickr8k/llava_sft.json"], 8192) if data else ([], 512)
+    command("tokloom", "init", folder, "--preset", "vbpe", *flags)
     dvc(folder, "repro")
     commit(folder)
-    assert json.loads((folder / "intermediate/vbpe/manifest.json").read_text())["meta"]["merges"] == 8192
-    assert ran(dvc(folder, "exp", "run", "-S", "vbpe.num_merges=1024")) == {
+    assert json.loads((folder / "intermediate/vbpe/manifest.json").read_text())["meta"]["merges"] == merges
+    assert ran(dvc(folder, "exp", "run", "-S", f"vbpe.num_merges={merges // 8}")) == {
         "validate",
         "vbpe",
         "pack",
         "export",
         "report",
     }
-    assert tokloom.load(folder / "intermediate").vocabulary.merges == 1024
+    assert tokloom.load(folder / "intermediate").vocabulary.merges == merges // 8

@@ -78,8 +78,8 @@ JOBS = {
     "prompt": ("chat", questions(4), {"objective": "prompt"}),
     "contrastive": ("chat", triplets(4), {"objective": "contrastive"}),
 }
-# Each chart's axis titles, and whether all its text lies inside its card.
-CHARTS = """() => [...document.querySelectorAll(".chart")].filter(chart => chart.checkVisibility()).map(chart => {
+# Each chart's axis titles, and whether all its text is inside its card.
+CHARTS = """() => [...document.querySelectorAll(".chart")].filter(one => one.checkVisibility()).map(chart => {
     const card = chart.closest(".card").getBoundingClientRect();
     const boxes = [...chart.querySelectorAll("text")].map(text => text.getBoundingClientRect());
     return [

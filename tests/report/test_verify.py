@@ -199,11 +199,27 @@ def test_a_corpus_is_redone_from_its_text(copy, run_command, tmp_path, name):
     )
 
 
-def test_real_tool_calls_and_web_text_equal_the_official_ids(data, tmp_path, run_command):
-    options = {"tokenise__tokenizer": data / "tokenizers/qwen2_5_vl", "sample_size": 20, "text_max_len": 400}
-    build(tmp_path / "chat", "chat", data=data / "sharegpt", source="auto", sample__max_rejected=1, **options)
+def test_conversations_and_documents_equal_the_official_ids(either, qwen_files, tmp_path, run_command):
+    options = {"tokenise__tokenizer": qwen_files, "sample_size": 20, "text_max_len": 400}
+    source = either.value({"path": "conversations.json", "images": False}, "auto")
+    build(
+        tmp_path / "chat",
+        "chat",
+        data=either.path(".", "sharegpt"),
+        source=source,
+        sample__max_rejected=1,
+        **options,
+    )
     assert "skipped" not in run_command("verify", tmp_path / "chat", "--against-source")
     run_command(
-        "tokenise", data / "text/c4_demo.jsonl", tmp_path / "web", "--tokenizer", GPT2, "--num-workers", 1
+        "tokenise",
+        either.path("corpus.jsonl", "text/c4_demo.jsonl"),
+        tmp_path / "web",
+        "--tokenizer",
+        GPT2,
+        "--num-workers",
+        1,
     )
-    assert "50 texts equal" in run_command("verify", tmp_path / "web", "--against-source")
+    assert f"{either.value(40, 50)} texts equal" in run_command(
+        "verify", tmp_path / "web", "--against-source"
+    )

@@ -217,6 +217,13 @@ def test_real_data_gets_no_warning(data, folder, path):
     assert [field for field in unused.values() if field.warning] == []
 
 
+@pytest.mark.parametrize("path", ["captions.jsonl", "conversations.json", "corpus.jsonl"])
+def test_the_demo_gets_no_warning(demo, path):
+    rows, unused = accounted(demo, path)
+    assert rows and not any(row["error"] for row in rows)
+    assert [field for field in unused.values() if field.warning] == []
+
+
 def test_real_reasoning_is_kept(data):
     (file,) = (data / "reasoning").glob("*.jsonl")
     for line, text in zip(file.read_bytes().splitlines(), texts(data / "reasoning"), strict=True):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from tests.runs import GPT2, SMOLLM2, SMOLVLM, build, cli, write_jsonl
+from tests.runs import GPT2, SMOLLM2, SMOLVLM, build, cli, read_jsonl, write_jsonl
 from tokloom import UserError, load
 from tokloom.core.settings import TokeniseSettings
 from tokloom.store.arrays import Ragged
@@ -39,10 +39,12 @@ def random_unicode(count):
 
 
 @pytest.mark.parametrize("name", [GPT2, "gpt_neox", "qwen2_5_vl", SMOLLM2, BERT, XLMR])
-def test_ids_equal_the_official_tokenizers_in_many_scripts(data, name):
-    name = name if "/" in name else str(data / "tokenizers" / name)
-    texts = [line for file in sorted(data.glob("text/tatoeba/*")) for line in file.read_text().split("\n")]
-    texts += [json.loads(line)["text"] for line in (data / "text/c4_demo.jsonl").read_bytes().splitlines()]
+def test_ids_equal_the_official_tokenizers_in_many_scripts(request, either, name):
+    name = name if "/" in name else str(request.getfixturevalue("data") / "tokenizers" / name)
+    texts = [row["text"] for row in read_jsonl(either.path("corpus.jsonl", "text/c4_demo.jsonl"))]
+    texts += [
+        line for file in sorted(either.folder.glob("text/tatoeba/*")) for line in file.read_text().split("\n")
+    ]
     texts += random_unicode(1000)
     ids, result = ours(name, texts)
     assert ids == official(name)(texts).input_ids
@@ -69,8 +71,8 @@ def test_a_special_tokens_string_stays_text(name):
     assert reference.decode(body).replace(" ", "").lower() == text.replace(" ", "").lower()
 
 
-def test_a_megabyte_of_spaces_is_tokenised(data):
-    name, text = str(data / "tokenizers/qwen2_5_vl"), "a" + " " * 2**20 + "b"
+def test_a_megabyte_of_spaces_is_tokenised(qwen_files):
+    name, text = str(qwen_files), "a" + " " * 2**20 + "b"
     assert ours(name, [text])[0] == [official(name)(text).input_ids]
 
 

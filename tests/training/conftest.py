@@ -21,19 +21,19 @@ def smollm2_words():
 
 
 @pytest.fixture(scope="package")
-def qwen_words(data):
+def qwen_words(qwen_files):
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(data / "tokenizers/qwen2_5_vl")
+    return AutoTokenizer.from_pretrained(qwen_files)
 
 
 @pytest.fixture(scope="package")
-def qwen(data, tmp_path_factory):
+def qwen(qwen_files, tmp_path_factory):
     """A tiny Qwen2.5-VL, with weights large enough for its context to matter."""
     import torch
     from transformers import AutoModelForImageTextToText
 
-    folder = tiny_models.qwen2_5_vl(tmp_path_factory.mktemp("qwen"), data)
+    folder = tiny_models.qwen2_5_vl(tmp_path_factory.mktemp("qwen"), qwen_files)
     model = AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(False)
     for weights in model.parameters():
         if weights.ndim > 1:
@@ -42,9 +42,8 @@ def qwen(data, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def qwen_keys(data):
-    folder = data / "tokenizers/qwen2_5_vl"
-    return {"tokenise__tokenizer": folder, "encode__encoder": "patches", "encode__model": folder}
+def qwen_keys(qwen_files):
+    return {"tokenise__tokenizer": qwen_files, "encode__encoder": "patches", "encode__model": qwen_files}
 
 
 @pytest.fixture(scope="package")

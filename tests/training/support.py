@@ -23,7 +23,7 @@ def built(folder, rows, **keys):
     return tokloom.load(folder / "out")
 
 
-def learnt(example, tokenizer):
+def supervised_texts(example, tokenizer):
     """The text of each run of labels, which must be the ids at those places."""
     runs = [[]]
     for token, label in zip(example.input_ids.tolist(), example.labels.tolist(), strict=True):

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.runs import GPT2, SMOLVLM, read_jsonl
-from tests.training.support import ONE_TILE, built, chat, learnt
+from tests.training.support import ONE_TILE, built, chat, supervised_texts
 from tokloom import UserError
 
 END = "<|im_end|>"
@@ -42,14 +42,14 @@ def test_train_on_chooses_the_labels(tmp_path, smollm2_words, train_on):
     answers = [turn["content"] + END for turn in TALK["messages"][1::2]]
     whole = smollm2_words.apply_chat_template(TALK["messages"], tokenize=False).removeprefix("<|im_start|>")
     assert (
-        learnt(example, smollm2_words)
+        supervised_texts(example, smollm2_words)
         == {"assistant": answers, "last": answers[-1:], "all": [whole]}[train_on]
     )
 
 
 def test_an_answer_that_the_prompt_quotes_is_learnt_only_as_the_answer(tmp_path, smollm2_words):
     (example,) = built(tmp_path, [chat("assistant\nYes. Say Yes.", "Yes.", "Yes.")])
-    assert learnt(example, smollm2_words) == ["Yes." + END]
+    assert supervised_texts(example, smollm2_words) == ["Yes." + END]
     assert smollm2_words.decode(example.input_ids[: example.labels.argmax()]).count("Yes.") == 2
 
 
@@ -84,7 +84,7 @@ def test_answers_are_found_as_the_template_writes_them(tmp_path, smollm2_words, 
     (example,) = under(tmp_path, template(body), [{"messages": messages}])
     official = smollm2_words.apply_chat_template(messages, chat_template=template(body))
     assert example.input_ids.tolist() == official["input_ids"]
-    assert learnt(example, smollm2_words) == [answer + END for answer in answers]
+    assert supervised_texts(example, smollm2_words) == [answer + END for answer in answers]
 
 
 def test_the_plain_template_serves_a_tokenizer_without_one(tmp_path):
@@ -98,7 +98,7 @@ def test_the_plain_template_serves_a_tokenizer_without_one(tmp_path):
         "Tool: 2\nAssistant: Two.<|endoftext|>\n"
     )
     assert dataset[0].input_ids.tolist() == words.encode(text)
-    assert learnt(dataset[0], words) == [f" {call}", " Two.<|endoftext|>"]
+    assert supervised_texts(dataset[0], words) == [f" {call}", " Two.<|endoftext|>"]
     prompt = dataset.tokenizer().apply_chat_template(CALLING[:1], add_generation_prompt=True, tokenize=False)
     assert prompt == "User: Sum?\nAssistant:"
 
@@ -122,14 +122,14 @@ def test_a_cut_keeps_whole_exchanges_else_the_start_of_the_first_answer(tmp_path
     for limit, ids in limits.items():
         (example,) = built(tmp_path, [TALK], text_max_len=limit)
         assert (example.input_ids.tolist(), example.cut) == (ids, len(three) - len(ids))
-    assert learnt(example, smollm2_words) == ["First answer"]
+    assert supervised_texts(example, smollm2_words) == ["First answer"]
 
 
 def test_a_cut_does_not_part_a_call_from_its_result(tmp_path, smollm2_words):
     rows = [{"messages": [*chat("Hi", "Hello.")["messages"], *CALLING]}]
     (whole,) = built(tmp_path, rows)
     (example,) = built(tmp_path, rows, text_max_len=len(whole.input_ids) - 1)
-    assert learnt(example, smollm2_words) == ["Hello." + END]
+    assert supervised_texts(example, smollm2_words) == ["Hello." + END]
 
 
 def test_images_after_the_cut_go_with_their_turns(tmp_path):
@@ -211,7 +211,7 @@ def test_turn_flags_and_prompts_decide_the_labels_and_leave_the_ids(tmp_path, sm
     assert len(examples) == len(rows)
     for example in examples:
         assert example.input_ids.tolist() == ids
-        assert learnt(example, smollm2_words) == ["Second answer." + END, "Third answer." + END]
+        assert supervised_texts(example, smollm2_words) == ["Second answer." + END, "Third answer." + END]
     assert reasons(tmp_path) == {len(rows): "nothing to learn: no answer is marked as supervised"}
 
 
@@ -220,13 +220,13 @@ def test_a_flag_holds_under_every_train_on(tmp_path, smollm2_words, train_on):
     (example,) = built(tmp_path, [flagged({}, {}, {"weight": 0})], tokenise__train_on=train_on)
     whole = smollm2_words.apply_chat_template(TALK["messages"], tokenize=False).removeprefix("<|im_start|>")
     expected = {"last": ["Second answer." + END], "all": whole.split("Third answer." + END)}
-    assert learnt(example, smollm2_words) == expected[train_on]
+    assert supervised_texts(example, smollm2_words) == expected[train_on]
 
 
 def test_a_users_turn_is_supervised_where_its_flag_says_so(tmp_path, smollm2_words):
     row = chat("Tell me.", "No.")
     row["messages"][0]["train"] = True
-    assert learnt(built(tmp_path, [row])[0], smollm2_words) == ["Tell me." + END, "No." + END]
+    assert supervised_texts(built(tmp_path, [row])[0], smollm2_words) == ["Tell me." + END, "No." + END]
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_a_users_turn_is_supervised_where_its_flag_says_so(tmp_path, smollm2_wor
 def test_reasoning_is_supervised_in_the_templates_own_form(tmp_path, smollm2_words, body, answer):
     row = chat("Q", "A")
     row["messages"][1]["reasoning_content"] = "Hm."
-    assert learnt(under(tmp_path, template(body), [row])[0], smollm2_words) == [answer + END]
+    assert supervised_texts(under(tmp_path, template(body), [row])[0], smollm2_words) == [answer + END]
 
 
 def test_a_template_gets_the_ids_of_calls_and_results(tmp_path, smollm2_words):

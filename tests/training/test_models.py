@@ -1,5 +1,6 @@
 """Models train on what the loader and prepare_decoder_inputs give."""
 
+import json
 import math
 import re
 import runpy
@@ -157,10 +158,12 @@ def test_the_data_sets_tokenizer_has_the_whole_vocabulary(tmp_path, keys):
 
 
 @pytest.fixture(scope="module")
-def pairs(data, tmp_path_factory, qwen_keys):
-    out = tmp_path_factory.mktemp("pairs") / "out"
-    keys = {"source": "captions.txt", "sample_size": 12, "tokenise__prefix": "Query: ", **qwen_keys}
-    build(out, data=data / "flickr8k", **keys)
+def pairs(either, tmp_path_factory, qwen_keys):
+    out, file = (
+        tmp_path_factory.mktemp("pairs") / "out",
+        either.path("captions.jsonl", "flickr8k/captions.txt"),
+    )
+    build(out, data=file.parent, source=file.name, sample_size=12, tokenise__prefix="Query: ", **qwen_keys)
     return list({pair.images[0].grid.prod(): pair for pair in tokloom.load(out)}.values())
 
 
@@ -173,8 +176,9 @@ def jina_forward(model, input_ids, attention_mask, pixel_values, image_grid_thw)
     return model.model(**inputs, pixel_values=torch.cat(patches), position_ids=positions).last_hidden_state
 
 
-def test_decoder_inputs_equal_what_jinas_processor_makes(data, pairs, qwen_words):
-    photos = [Image.open(data / "flickr8k" / pair.images[0].place) for pair in pairs]
+def test_decoder_inputs_equal_what_jinas_processor_makes(either, pairs, qwen_words):
+    folder = either.path(".", "flickr8k")
+    photos = [Image.open(folder / pair.images[0].place) for pair in pairs]
     official = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 3136, "longest_edge": 196 * 256})
     pixels = dict(official(photos, return_tensors="pt"))
     counts = pixels["image_grid_thw"].prod(1).tolist()
@@ -182,8 +186,11 @@ def test_decoder_inputs_equal_what_jinas_processor_makes(data, pairs, qwen_words
     pixels["pixel_values"] = torch.nn.utils.rnn.pad_sequence(
         pixels["pixel_values"].split(counts), batch_first=True
     )
-    lines = (data / "flickr8k/captions.txt").read_text().splitlines()
-    texts = ["Query: " + lines[pair.origin.line - 1].split(",", 1)[1].strip('"') for pair in pairs]
+    caption_of = either.value(
+        lambda line: json.loads(line)["text"], lambda line: line.split(",", 1)[1].strip('"')
+    )
+    lines = (folder / pairs[0].origin.file).read_text().splitlines()
+    texts = ["Query: " + caption_of(lines[pair.origin.line - 1]) for pair in pairs]
     rows = [JINA_ROW.format("<|image_pad|>" * (count // 4)) for count in counts]
 
     def ids(strings):

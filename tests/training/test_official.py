@@ -1,4 +1,4 @@
-"""Real conversations against the official templates and processors."""
+"""The demo's and real conversations against the official templates and processors."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from pyarrow import parquet
 import tokloom
 from tests import tiny_models
 from tests.runs import SMOLLM2, SMOLVLM, build
-from tests.training.support import learnt
+from tests.training.support import supervised_texts
 from tokloom.files.images import open_image
 
 PICTURED = {
@@ -24,6 +24,8 @@ PICTURED = {
     "openai_messages/mllm_demo.json": "openai_messages",
     "parquet_chat/example_training_data.parquet": None,
 }
+DEMO = "conversations.json"
+FOLDERS = {**PICTURED, DEMO: "."}
 SHAREGPT = "sharegpt/glaive_toolcall_en_demo.json"
 TEXTS = [SHAREGPT, "alpaca/alpaca_en_demo.json"]
 ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
@@ -72,8 +74,7 @@ def photos_of(data, name, row):
     listed = row.get("images") or row.get("image") or []
     listed = [listed] if isinstance(listed, str) else listed
     files = [
-        one["bytes"] if isinstance(one, dict) else (data / PICTURED[name] / one).read_bytes()
-        for one in listed
+        one["bytes"] if isinstance(one, dict) else (data / FOLDERS[name] / one).read_bytes() for one in listed
     ]
     # Making a transparent image opaque is a deliberate difference, which tests/vision covers.
     opened = [Image.open(io.BytesIO(file)) for file in files]
@@ -96,7 +97,7 @@ def check(example, turns, official, tokenizer, end, collate=None):
     assert example.input_ids.tolist() == list(official["input_ids"][0]), example.origin
     answers = [(text + end).strip() for role, text in turns if role == "assistant"]
     # A space before an answer is in its first token.
-    assert [text.strip() for text in learnt(example, tokenizer)] == answers, example.origin
+    assert [text.strip() for text in supervised_texts(example, tokenizer)] == answers, example.origin
     if example.images:
         batch = collate(example)
         for name in official.keys() & {"pixel_values", "pixel_attention_mask", "image_grid_thw"}:
@@ -125,7 +126,8 @@ def collator(out, data):
     ],
     ids=["one tile", "own size"],
 )
-def test_smolvlm_examples_equal_its_processors(data, tmp_path, names, budget, options):
+def test_smolvlm_examples_equal_its_processors(either, tmp_path, names, budget, options):
+    data, names = either.folder, either.value([DEMO], names)
     processor, out = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil"), tmp_path / "out"
     collate = collator(out, data)
     for example, turns, photos in cases(data, out, names, 3 if budget else 1, image_max_len=budget):
@@ -134,12 +136,14 @@ def test_smolvlm_examples_equal_its_processors(data, tmp_path, names, budget, op
         check(example, turns, official, processor.tokenizer, "<end_of_utterance>", collate)
 
 
-def test_qwen_examples_equal_its_template_and_image_processor(data, tmp_path, qwen_words, qwen_keys):
-    folder, out = data / "tokenizers/qwen2_5_vl", tmp_path / "out"
-    template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
-    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+def test_qwen_examples_equal_its_template_and_image_processor(
+    either, tmp_path, qwen_files, qwen_words, qwen_keys
+):
+    data, names, out = either.folder, either.value([DEMO], [*PICTURED, *TEXTS]), tmp_path / "out"
+    template = json.loads((qwen_files / "chat_template.json").read_text())["chat_template"]
+    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(qwen_files)
     collate, size = collator(out, data), {"shortest_edge": 3136, "longest_edge": 196 * 1024}
-    for example, turns, photos in cases(data, out, [*PICTURED, *TEXTS], 3, image_max_len=1024, **qwen_keys):
+    for example, turns, photos in cases(data, out, names, 3, image_max_len=1024, **qwen_keys):
         text = qwen_words.apply_chat_template(typed(turns), chat_template=template, tokenize=False)
         official = dict(images(photos, size=size)) if photos else {}
         counts = iter(np.prod(grid) // 4 for grid in official.get("image_grid_thw", ()))
@@ -153,13 +157,13 @@ def test_smollm2_examples_equal_its_template(data, tmp_path, smollm2_words):
         check(example, turns, smollm2_words.apply_chat_template([messages]), smollm2_words, "<|im_end|>")
 
 
-def test_llava_examples_equal_its_processors(data, tmp_path):
-    folder, out = tiny_models.llava(tmp_path / "llava"), tmp_path / "out"
+def test_llava_examples_equal_its_processors(either, tmp_path):
+    data, folder, out = either.folder, tiny_models.llava(tmp_path / "llava"), tmp_path / "out"
     processor, collate = (
         transformers.AutoProcessor.from_pretrained(folder, backend="pil"),
         collator(out, data),
     )
-    names = ["llava/single_image_has_text_only.json", "openai_messages/mllm_demo.json"]
+    names = either.value([DEMO], ["llava/single_image_has_text_only.json", "openai_messages/mllm_demo.json"])
     for example, turns, photos in cases(
         data, out, names, 3, tokenise__tokenizer=folder, encode__model=folder
     ):
@@ -167,8 +171,8 @@ def test_llava_examples_equal_its_processors(data, tmp_path):
         check(example, turns, official, processor.tokenizer, "<|im_end|>", collate)
 
 
-def test_a_template_that_knows_tools_is_given_them(data, tmp_path, qwen_words):
-    folder, rows = data / "tokenizers/qwen2_5_vl", records(data, SHAREGPT)
+def test_a_template_that_knows_tools_is_given_them(data, qwen_files, tmp_path, qwen_words):
+    folder, rows = qwen_files, records(data, SHAREGPT)
     keys = {"tokenise__tokenizer": folder, "tokenise__chat_template": folder / "tokenizer_config.json"}
     calls = 0
     for example, turns, _ in cases(data, tmp_path / "out", [SHAREGPT], **keys):

@@ -99,9 +99,9 @@ def test_saved_merges_are_applied_if_they_fit_the_codebook(pictures):
         run_stages(pictures, merges="m.pkl")
 
 
-def test_every_flickr8k_photo_decodes_to_its_codes(data):
-    run_stages(data / "flickr8k/Images", {"encode": {"codebook_size": 64}}, num_merges=2048)
+def test_every_photo_decodes_to_its_codes(either):
+    run_stages(either.path("images", "flickr8k/Images"), {"encode": {"codebook_size": 64}}, num_merges=2048)
     grids, _, tokens = stored(32)
     model = VisualBPE.load("out/vbpe/merges.json")
-    assert len(grids) == 323 and max(map(len, tokens)) < 1024
+    assert len(grids) == either.value(14, 323) and max(map(len, tokens)) < 1024
     assert np.array_equal([model.decode(own, (32, 32)) for own in tokens], grids)

@@ -3,9 +3,9 @@ import pytest
 from tests import tiny_models
 
 
-@pytest.fixture(scope="session")
-def photos(data):
-    return sorted((data / "flickr8k/Images").glob("*.jpg"))
+@pytest.fixture(scope="module")
+def photos(either):
+    return sorted(either.path("images", "flickr8k/Images").iterdir())
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def tiny(tmp_path_factory, request):
 
     def folder(name):
         if not (root / name).exists():
-            needs = [request.getfixturevalue("data")] if name == "qwen2_5_vl" else []
+            needs = [request.getfixturevalue("qwen_files")] if name == "qwen2_5_vl" else []
             getattr(tiny_models, name)(root / name, *needs)
         return str(root / name)
 

@@ -21,7 +21,7 @@ def brute_force(codes, blocks):
 
 @pytest.fixture(scope="module")
 def pictures(photos):
-    return [np.asarray(Image.open(path).resize((128, 128))) for path in photos[:12]]
+    return [np.asarray(Image.open(path).convert("RGB").resize((128, 128))) for path in photos[:12]]
 
 
 def test_each_block_gets_its_nearest_code_and_the_lowest_of_equals(pictures):

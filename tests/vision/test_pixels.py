@@ -31,10 +31,10 @@ def check(encoder, model, image, budget):
     return official
 
 
-def test_patches_equal_the_official_ones_for_every_photo(photos):
+def test_patches_equal_the_official_ones_for_every_photo(either, photos):
     encoder = encoder_for("patches", budget=256)
     official = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 3136, "longest_edge": 196 * 256})
-    assert len(photos) == 323
+    assert len(photos) == either.value(14, 323)
     for path, entry in zip(photos, encoder.encode(path.read_bytes() for path in photos), strict=True):
         assert_same(model_inputs(encoder.encoding, [[entry]]), dict(official(images=[Image.open(path)])))
 

@@ -5,6 +5,7 @@ A record is counted under the first rule that drops it. images.py filters images
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,11 +151,8 @@ def _failing(survey: Survey, rule: Rule) -> Iterator[Array]:
 def _sources_without(survey: Survey, results: list[Result], at: int, condition: Condition) -> frozenset[str]:
     """The sources in which no row has a condition's column. If that is all of them, it is misspelt."""
     summaries = [result.shard.summary for result in results]
-    having = {
-        piece.source
-        for piece, described in zip(survey.pieces, summaries, strict=True)
-        if described["found"][at]
-    }
+    has_column = [summary["found"][at] for summary in summaries]
+    having = {piece.source for piece in compress(survey.pieces, has_column)}
     if not having:
         names = dict.fromkeys(name for summary in summaries for name in summary["columns"])
         hint = nearest(condition.column, names) if names else "the records are plain text"
