@@ -54,7 +54,7 @@ def fits(parts, max_len, max_images):
 
 @checked
 @given(examples, st.integers(1, 20), st.none() | st.integers(1, 3), st.sampled_from(["drop", "split"]))
-def test_every_token_is_in_one_row_or_dropped_and_no_image_is_parted(examples, max_len, max_images, overflow):
+def test_every_token_is_in_one_row_or_dropped_and_no_image_is_split(examples, max_len, max_images, overflow):
     whole = [fits(example, max_len, max_images) for example in examples]
     usable = whole if overflow == "drop" else [max(example, default=0) <= max_len for example in examples]
     for strategy in get_args(Strategy):

@@ -329,7 +329,7 @@ def test_progress_on_a_terminal_is_a_live_bar_unless_it_is_switched_off(tmp_path
     assert ("\x1b[" in shown) != plain
 
 
-def test_empty_documents_without_an_end_token_are_dropped_but_are_not_bad(tmp_path):
+def test_empty_documents_without_an_eos_are_dropped_but_are_not_bad(tmp_path):
     write_jsonl(tmp_path / "in/a.jsonl", [{"text": text} for text in ("", "Hello world", "")])
     build(tmp_path / "out", "corpus", data=tmp_path / "in", pack__append_eos=False, sample__val_share=0)
     assert [row["line"] for row in read_jsonl(tmp_path / "out/pack/dropped.jsonl")] == [1, 3]

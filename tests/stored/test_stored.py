@@ -35,7 +35,7 @@ def test_its_examples_and_batches_hold_the_texts(stored, preset):
         wanted[0] = wanted[0][:16]
     examples = tokloom.load(stored / preset)
     for example, ids in zip(examples, wanted, strict=True):
-        # A document's first token follows nothing, so it is not learnt.
+        # A document's first token follows nothing, so it is not supervised.
         assert example.labels[example.labels != -100].tolist() == ids[preset == "corpus" :]
         assert len(example.images) == (preset != "corpus")
     batches = list(tokloom.loader(stored / preset, None, batch_size=1, trim=True))

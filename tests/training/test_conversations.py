@@ -47,7 +47,7 @@ def test_train_on_chooses_the_labels(tmp_path, smollm2_words, train_on):
     )
 
 
-def test_an_answer_that_the_prompt_quotes_is_learnt_only_as_the_answer(tmp_path, smollm2_words):
+def test_an_answer_that_the_prompt_quotes_is_supervised_only_as_the_answer(tmp_path, smollm2_words):
     (example,) = built(tmp_path, [chat("assistant\nYes. Say Yes.", "Yes.", "Yes.")])
     assert supervised_texts(example, smollm2_words) == ["Yes." + END]
     assert smollm2_words.decode(example.input_ids[: example.labels.argmax()]).count("Yes.") == 2
@@ -152,13 +152,13 @@ def test_a_special_tokens_string_stays_text(tmp_path, name):
     said, end = "a " + " b ".join(strings), words.eos_token or words.sep_token
     halves = [{"type": "text", "text": half} for half in (end[:2], end[2:])]
     rows = [chat("a", "b"), chat(said, said), chat(halves, "b")]
-    plain, whole, parted = built(tmp_path, rows, tokenise__tokenizer=name)
+    plain, whole, in_parts = built(tmp_path, rows, tokenise__tokenizer=name)
     special = set(words.added_tokens_decoder) - {words.unk_token_id}
 
     def markup(ids):
         return [token for token in ids.tolist() if token in special]
 
-    assert markup(plain.input_ids) == markup(whole.input_ids) == markup(parted.input_ids) != []
+    assert markup(plain.input_ids) == markup(whole.input_ids) == markup(in_parts.input_ids) != []
     assert markup(plain.labels) == markup(whole.labels) != []
     if "t5" not in name:  # whose own tokenizer cannot read these as text
         answer = words.encode(f" {said}", add_special_tokens=False, split_special_tokens=True)

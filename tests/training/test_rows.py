@@ -144,13 +144,13 @@ def test_a_row_holds_its_pieces_of_the_official_tokens(tmp_path_factory):
         examples = built(tmp_path_factory.mktemp("rows"), rows, **keys)
         labels = {example.record: example.labels.tolist() for example in examples}
         for row in Rows(examples):
-            ids, learnt = [], []
+            ids, wanted = [], []
             for record, start, stop, origin in row.pieces:
                 if messages := (source := rows[origin.index]).get("messages"):
                     whole, own = words.apply_chat_template(messages, return_dict=False), labels[record]
                 else:
                     whole = own = [*words.encode(source["text"]), words.eos_token_id]
-                ids, learnt = ids + whole[start:stop], [*learnt, -100, *own[start + 1 : stop]]
-            assert (row.input_ids.tolist(), row.labels.tolist()) == (ids, learnt)
+                ids, wanted = ids + whole[start:stop], [*wanted, -100, *own[start + 1 : stop]]
+            assert (row.input_ids.tolist(), row.labels.tolist()) == (ids, wanted)
 
     check()

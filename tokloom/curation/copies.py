@@ -1,29 +1,52 @@
 """The exact copies among the kept records, and those of them that leak from train into val or test."""
 
 import bisect
+from collections.abc import Iterator
 
 import numpy as np
 
 from tokloom.curation.images import Images
 from tokloom.curation.meta import CopyCounts
-from tokloom.curation.survey import Fate, Survey
+from tokloom.curation.survey import ROWS, Fate, Survey
 from tokloom.store.arrays import Array, occurrences
 from tokloom.store.ledger import origin_at
 from tokloom.store.record import TRAIN
+from tokloom.store.tables import numbers
 
 
 def count_copies(survey: Survey, images: Images, splits: Array) -> CopyCounts:
     """`splits` has an element for every record. It sorts the survey's hashes, and reads no text."""
-    records = np.flatnonzero(survey.fates == Fate.KEPT)
-    hashes = survey.values("hash", records)
-    rising = np.sort(hashes)
-    is_repeated = np.isin(hashes, rising[1:][rising[1:] == rising[:-1]])
-    records = records[is_repeated]
-    earlier, firsts = occurrences(hashes[is_repeated], images.content_keys(records))
+    repeated = _repeated_hashes(survey)
+    if not len(repeated):
+        return CopyCounts()
+    parts = []
+    for numbered, hashes in _kept(survey):
+        is_repeated = repeated.take(repeated.searchsorted(hashes), mode="clip") == hashes
+        parts.append((numbered[is_repeated], hashes[is_repeated]))
+    records, hashes = map(np.concatenate, zip(*parts, strict=True))
+    earlier, firsts = occurrences(hashes, images.content_keys(records))
     is_trained = splits[records] == TRAIN
     leaked = records[~is_trained & np.isin(firsts, firsts[is_trained])]
     first = _origin(survey, int(leaked[0])) if len(leaked) else ""
     return CopyCounts(int(np.count_nonzero(earlier)), len(leaked), first)
+
+
+def _kept(survey: Survey) -> Iterator[tuple[Array, Array]]:
+    """For each piece, the numbers of its kept records and the hashes of their texts."""
+    for piece in survey.pieces:
+        if len(kept := np.flatnonzero(survey.fates[piece.span] == Fate.KEPT)):
+            yield piece.span.start + kept, numbers(piece.result.read(ROWS)["hash"])[kept]
+
+
+def _repeated_hashes(survey: Survey) -> Array:
+    """Rising. It takes nine bytes for each kept record, since one array is filled and sorted in place."""
+    rising, filled = np.empty(np.count_nonzero(survey.fates == Fate.KEPT), np.uint64), 0
+    for _, hashes in _kept(survey):
+        rising[filled : filled + len(hashes)] = hashes
+        filled += len(hashes)
+    rising.sort()
+    repeated: Array = rising[1:][rising[1:] == rising[:-1]]
+    return repeated
 
 
 def _origin(survey: Survey, record: int) -> str:
