@@ -164,9 +164,12 @@ def photos(tmp_path_factory, either):
         [*either.path("images", "flickr8k/Images").iterdir(), *either.folder.glob("coco/**/*.jpg")]
     )
     for at, path in enumerate(paths):
+        quality = 30 if path.name == "brick.png" else 15  # a fine texture, whose limit docs/curation.md gives
         (folder / f"{at}.jpg").write_bytes(path.read_bytes())
         with Image.open(path) as image:
-            image.resize((image.width // 2, image.height // 2)).save(folder / f"copy{at}.jpg", quality=15)
+            image.resize((image.width // 2, image.height // 2)).save(
+                folder / f"copy{at}.jpg", quality=quality
+            )
     return folder, len(paths)
 
 

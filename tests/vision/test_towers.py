@@ -29,7 +29,9 @@ def three(photos):
 
 def processed(kind, model, paths, **options):
     processor = getattr(transformers, f"{kind}ImageProcessorPil").from_pretrained(model)
-    return processor(images=[Image.open(path) for path in paths], return_tensors="pt", **options)
+    return processor(
+        images=[Image.open(path).convert("RGB") for path in paths], return_tensors="pt", **options
+    )
 
 
 def features(model, paths, budget=None, **settings):
