@@ -16,6 +16,7 @@ stages:
     deps:
     - stages/validate.py
     - tokloom/core/dvc_file.py
+    - tokloom/core/encodings.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/curation/filters/benchmarks.py
@@ -36,15 +37,16 @@ stages:
     - tokloom/dataset/meta.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
     - tokloom/model/choice.py
+    - tokloom/model/limits.py
     - tokloom/model/naming.py
     - tokloom/model/packing.py
     - tokloom/model/pairing.py
     - tokloom/model/verdict.py
+    - tokloom/pipeline/links.py
     - tokloom/pipeline/tokenise.py
     - tokloom/pipeline/validate.py
     - tokloom/pipeline/vbpe.py
@@ -71,6 +73,7 @@ stages:
     - tokloom/sources/listing.py
     - tokloom/sources/mapping.py
     - tokloom/sources/markers.py
+    - tokloom/sources/objectives.py
     - tokloom/sources/origins.py
     - tokloom/sources/outputs.py
     - tokloom/sources/parts.py
@@ -106,10 +109,11 @@ stages:
     - tokloom/text/engines.py
     - tokloom/text/escapes.py
     - tokloom/text/findings.py
-    - tokloom/text/leaks.py
     - tokloom/text/long_texts.py
     - tokloom/text/losses.py
+    - tokloom/text/model_types.py
     - tokloom/text/official.py
+    - tokloom/text/profile.py
     - tokloom/text/rendering.py
     - tokloom/text/resolve.py
     - tokloom/text/sandbox.py
@@ -154,6 +158,9 @@ stages:
     cmd: python -m stages.sample
     deps:
     - stages/sample.py
+    - tokloom/core/dvc_file.py
+    - tokloom/core/encodings.py
+    - tokloom/core/rules.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/curation/buckets.py
@@ -180,19 +187,24 @@ stages:
     - tokloom/curation/measures.py
     - tokloom/curation/meta.py
     - tokloom/curation/minhash.py
+    - tokloom/curation/prompts.py
     - tokloom/curation/sampling.py
     - tokloom/curation/selections.py
     - tokloom/curation/similar.py
     - tokloom/curation/splits.py
+    - tokloom/curation/splitter.py
     - tokloom/curation/survey.py
     - tokloom/curation/texts.py
     - tokloom/curation/words.py
     - tokloom/curation/writing.py
     - tokloom/files/columnar.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
+    - tokloom/model/limits.py
+    - tokloom/model/naming.py
+    - tokloom/pipeline/job.py
+    - tokloom/pipeline/links.py
     - tokloom/pipeline/sample.py
     - tokloom/runner/boundaries.py
     - tokloom/runner/workers.py
@@ -217,6 +229,7 @@ stages:
     - tokloom/sources/listing.py
     - tokloom/sources/mapping.py
     - tokloom/sources/markers.py
+    - tokloom/sources/objectives.py
     - tokloom/sources/origins.py
     - tokloom/sources/outputs.py
     - tokloom/sources/parts.py
@@ -242,6 +255,12 @@ stages:
     - tokloom/store/record.py
     - tokloom/store/store.py
     - tokloom/store/tables.py
+    - tokloom/text/model_types.py
+    - tokloom/text/official.py
+    - tokloom/text/profile.py
+    - tokloom/text/resolve.py
+    - tokloom/text/tiktokens.py
+    - tokloom/text/tokenizer.py
     - intermediate/validate/sample.json
     - ${data}
     params:
@@ -257,16 +276,17 @@ stages:
     cmd: python -m stages.tokenise
     deps:
     - stages/tokenise.py
+    - tokloom/core/encodings.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/dataset/meta.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
     - tokloom/model/choice.py
+    - tokloom/model/limits.py
     - tokloom/model/naming.py
     - tokloom/model/pairing.py
     - tokloom/model/verdict.py
@@ -288,10 +308,11 @@ stages:
     - tokloom/text/engines.py
     - tokloom/text/escapes.py
     - tokloom/text/findings.py
-    - tokloom/text/leaks.py
     - tokloom/text/long_texts.py
     - tokloom/text/losses.py
+    - tokloom/text/model_types.py
     - tokloom/text/official.py
+    - tokloom/text/profile.py
     - tokloom/text/rendering.py
     - tokloom/text/resolve.py
     - tokloom/text/sandbox.py
@@ -331,10 +352,10 @@ stages:
     cmd: python -m stages.encode
     deps:
     - stages/encode.py
+    - tokloom/core/encodings.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/files/columnar.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
@@ -349,8 +370,9 @@ stages:
     - tokloom/store/store.py
     - tokloom/store/tables.py
     - tokloom/text/dates.py
-    - tokloom/text/leaks.py
+    - tokloom/text/model_types.py
     - tokloom/text/official.py
+    - tokloom/text/profile.py
     - tokloom/text/rendering.py
     - tokloom/text/resolve.py
     - tokloom/text/sandbox.py
@@ -435,6 +457,7 @@ stages:
     cmd: python -m stages.pack
     deps:
     - stages/pack.py
+    - tokloom/core/encodings.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/curation/meta.py
@@ -445,12 +468,13 @@ stages:
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
     - tokloom/dataset/trl.py
+    - tokloom/dataset/trl_rows.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
+    - tokloom/model/limits.py
     - tokloom/model/packing.py
     - tokloom/packing/best.py
     - tokloom/packing/histogram.py
@@ -475,6 +499,8 @@ stages:
     - tokloom/text/findings.py
     - tokloom/text/long_texts.py
     - tokloom/text/losses.py
+    - tokloom/text/model_types.py
+    - tokloom/text/profile.py
     - tokloom/text/rendering.py
     - tokloom/text/sandbox.py
     - tokloom/text/spans.py
@@ -505,6 +531,7 @@ stages:
     - seed
     - batch_size
     - sample.max_rejected
+    - sample.unsupported
     - pack
     outs:
     - intermediate/pack
@@ -512,6 +539,7 @@ stages:
     cmd: python -m stages.export
     deps:
     - stages/export.py
+    - tokloom/core/encodings.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/curation/meta.py
@@ -523,6 +551,8 @@ stages:
     - tokloom/dataset/rows.py
     - tokloom/dataset/stores.py
     - tokloom/dataset/trl.py
+    - tokloom/dataset/trl_rows.py
+    - tokloom/dataset/unsupervised.py
     - tokloom/dataset/vocabulary.py
     - tokloom/export/documents.py
     - tokloom/export/formats/__init__.py
@@ -541,7 +571,6 @@ stages:
     - tokloom/export/streams.py
     - tokloom/export/tables.py
     - tokloom/files/columnar.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
@@ -569,6 +598,8 @@ stages:
     - tokloom/text/findings.py
     - tokloom/text/long_texts.py
     - tokloom/text/losses.py
+    - tokloom/text/model_types.py
+    - tokloom/text/profile.py
     - tokloom/text/rendering.py
     - tokloom/text/sandbox.py
     - tokloom/text/spans.py
@@ -618,6 +649,7 @@ stages:
     deps:
     - stages/report.py
     - tokloom/__init__.py
+    - tokloom/core/encodings.py
     - tokloom/core/settings.py
     - tokloom/core/wording.py
     - tokloom/curation/meta.py
@@ -628,9 +660,9 @@ stages:
     - tokloom/dataset/stores.py
     - tokloom/dataset/supervised.py
     - tokloom/dataset/trl.py
+    - tokloom/dataset/trl_rows.py
     - tokloom/dataset/vocabulary.py
     - tokloom/files/columnar.py
-    - tokloom/files/encodings.py
     - tokloom/files/images.py
     - tokloom/files/places.py
     - tokloom/files/streams.py
@@ -667,6 +699,8 @@ stages:
     - tokloom/text/findings.py
     - tokloom/text/long_texts.py
     - tokloom/text/losses.py
+    - tokloom/text/model_types.py
+    - tokloom/text/profile.py
     - tokloom/text/rendering.py
     - tokloom/text/sandbox.py
     - tokloom/text/spans.py

@@ -2,23 +2,27 @@ model: null                  # a hub name or folder; wins over tokenise.tokenize
 data: data/demo              # the folder that DVC tracks; every input is in it
 source: captions.jsonl       # a file, folder or glob in it, or auto; or a list of them
 sample_size: 50              # records, or all
-seed: 42                     # for every random choice
+seed: 42                     # for every random choice but the splits
 text_max_len: 128            # truncate each record's text to so many tokens; null keeps all
 image_max_len: 256           # positions for each image, resized to fit; null is the model's size
 batch_size: 2                # rows in an encoder's or decoder's batch
 save_tensors: true           # also write ids and images as dense .npy files
-objective: next_token        # what the data trains: contrastive | next_token | preference | prompt
+objective: next_token        # what the data trains: auto | contrastive | next_token | preference | prompt
 
 sample:
   val_share: 0.0             # both 0: the source's own splits, else all train
   test_share: 0.0
   dedup: false               # false, true for exact duplicates, or near
-  max_rejected: 0.05         # share of bad records above which the run fails
-  own_splits: replace        # with a share set, the source's val and test: keep | replace
+  max_rejected: 0.05         # share of damaged records that stops a run
+  own_splits: keep           # with a share set, the source's val and test: keep | replace
+  unsupported: stop          # for a sound record that cannot be read: drop | stop
+  split_seed: 42             # the only seed that splits depend on
+  allow_leaks: false         # keep training records that repeat held-out ones
+  max_leaked: 0.1            # share of train that may be left out for that
 
 tokenise:
   tokenizer: HuggingFaceTB/SmolVLM-256M-Instruct # a hub name, NAME@REVISION, or a folder in models/
-  prefix: ""                 # put before each caption or document
+  prefix: ""                 # put before each caption or document; empty is the model's
   eos_token: null            # null is the tokenizer's own
   chat_template: null        # a file in models/; null is the model's own
   train_on: assistant        # the loss mask: all | assistant | last
@@ -26,6 +30,7 @@ tokenise:
   template_kwargs: []        # such as enable_thinking=false
   special_tokens: []         # added if missing, and matched in your text
   passage_prefix: null       # before positives and negatives; null is the model's
+  allow_dropped: false       # go on if the chat template drops some of the text
 
 encode:
   encoder: patches           # codes | features | patches | pixels
@@ -43,9 +48,9 @@ vbpe:
 
 pack:
   strategy: auto             # auto avoids leaks: auto | balanced | best | binpack | concat | fixed | greedy | pad
-  max_len: 2048              # tokens in a row
+  max_len: auto              # tokens in a row, or auto
   max_images: null           # images in a row
-  overflow: drop             # for an example longer than a row: drop | split
+  overflow: stop             # for an example longer than a row: drop | split | stop
   append_eos: true           # add EOS after each whole document or caption
   mix: []                    # each source's share of the training tokens
   image_start: null          # markers around codes; null finds or appends them

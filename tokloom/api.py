@@ -10,7 +10,7 @@ from tokloom.dataset.batches import Isolation
 from tokloom.dataset.examples import Dataset, checked_split
 from tokloom.export.corpus import open_corpus_result
 from tokloom.files import storage
-from tokloom.store.publish import stored_kind
+from tokloom.store.publish import readable, stored_kind
 
 if TYPE_CHECKING:
     import torch
@@ -19,25 +19,29 @@ if TYPE_CHECKING:
 
 
 def load(
-    folder: str | PathLike[str], split: str | None = None, data: str | PathLike[str] | None = None
+    folder: str | PathLike[str], split: str | None = "train", data: str | PathLike[str] | None = None
 ) -> Dataset:
     """The examples of a result, each with input_ids, labels, images and origin. Only manifests are read.
 
-    `folder` is `intermediate/`, a run's folder or the OUT of `tokloom tokenise`. `split` is train, val or
-    test, or None for all. `data` is the data folder, needed only with `encode.lazy`, and only if it is no
+    `folder` is `intermediate/`, a run's folder or the OUT of `tokloom tokenise`. `split` is train, val, test
+    or all. `data` is the data folder, needed only with `encode.lazy`, and only if it is no
     longer where the settings say.
     """
     path, split = storage.absolute(str(folder)), checked_split(split)
     if not storage.exists(path):
         raise UserError(f"{folder}: no such folder; give {A_RESULT}")
-    kind = stored_kind(path)
+    kind = stored_kind(path := readable(path))
     if kind == "corpus":
-        return open_corpus_result(path, split)
-    if kind not in (None, "run"):
+        dataset = open_corpus_result(path, split)
+    elif kind not in (None, "run"):
         raise UserError(f"{folder}: only a part of a result; give {A_RESULT}")
-    if storage.is_url(path):
+    elif storage.is_url(path):
         raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
-    return Dataset.open(Path(path), split, None if data is None else Path(data))
+    else:
+        dataset = Dataset.open(Path(path), split, None if data is None else Path(data))
+    if split == "train" and not dataset.pack.meta.splits["train"].rows:
+        raise UserError(f'{folder}: all of its examples are held out; give split="val", "test" or "all"')
+    return dataset
 
 
 def loader(

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import transformers
+from tokloom.text.leaks import leaking_layers
 
 import tokloom
 from tests.model.test_vision import TALKS, made, official_processor
 from tests.model.tiny import tiny_model
 from tests.runs import SMOLLM2, SMOLVLM, build, cli, write_jsonl, write_photo
 from tests.training.support import built, chat
-from tokloom.text.leaks import leaking_layers
 
 SHORT = [
     chat("Name a colour.", "Teal.", system="Hi"),

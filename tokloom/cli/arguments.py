@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tokloom.core.settings import PRESETS, Settings
+from tokloom.core.settings import PRESETS
 from tokloom.files.storage import data_and_source as data_and_source
 
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -33,10 +33,7 @@ amount = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
 def add_settings(parser: argparse.ArgumentParser, *, config: bool = True) -> None:
     add = parser.add_argument
     add(
-        "--preset",
-        default="captions",
-        choices=list(PRESETS),
-        help="the defaults for one kind of job (default: captions)",
+        "--preset", choices=list(PRESETS), help="a fixed job; without it, the job follows from data and model"
     )
     add("--model", metavar="NAME", help="a hub name or folder; sets tokenizer, chat template and processor")
     if config:
@@ -52,9 +49,3 @@ def layers_from(arguments: argparse.Namespace, *changes: str) -> list[dict[str, 
     config = [read_config(arguments.config)] if getattr(arguments, "config", None) else []
     model = [{"model": arguments.model}] if arguments.model else []
     return [*config, *map(parse_change, [*arguments.changes, *changes]), *model]
-
-
-def settings_from(arguments: argparse.Namespace, *changes: str) -> Settings:
-    from tokloom.core.config import build_settings
-
-    return build_settings(arguments.preset, layers_from(arguments, *changes))

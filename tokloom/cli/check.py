@@ -9,20 +9,23 @@ from tokloom.cli.arguments import Commands, add_settings, data_and_source, layer
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import say
 
+SAMPLE_OF_A_PRESET = 10_000
+
 
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("check", help="show a source's format, counts and problems, before a run")
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a file, folder or glob")
     add("--data", type=Path, metavar="DIR", help="the folder above SOURCE that also holds its images")
-    add("--sample-size", default="10000", help="records to open and tokenise (10,000), or all")
+    add("--sample-size", help="records to open and tokenise (default: all, or 10,000 with --preset)")
     add_settings(parser, config=False)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tokloom.core.config import build_settings
+    from tokloom.core.config import build_settings, parse_change
     from tokloom.inspection.check import check
+    from tokloom.pipeline.job import describe_job, lacks_model, with_job
     from tokloom.pipeline.run import Run
     from tokloom.shortcuts.corpus import split_location
 
@@ -43,11 +46,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         # The user's -S comes after SOURCE, so that it can choose among a folder's sources.
-        layers = [
-            {"data": str(data), "source": source},
-            *layers_from(arguments, f"sample_size={arguments.sample_size}"),
-        ]
-        layers.append({"text_max_len": None, "sample": {"max_rejected": 1}})
+        layers = [{"data": str(data), "source": source}, *layers_from(arguments)]
+        if size := arguments.sample_size or (arguments.preset and SAMPLE_OF_A_PRESET):
+            layers.append(parse_change(f"sample_size={size}"))
+        layers.append(
+            {"text_max_len": None, "sample": {"max_rejected": 1, "unsupported": "drop", "max_leaked": 1}}
+        )
         layers.append({"runtime": {"work_dir": f"{scratch}/work"}})
         with Run.open(build_settings(arguments.preset, layers), Path(scratch, "out")) as opened:
-            say(check(opened))
+            job = with_job(opened, arguments.preset, layers)
+            assert job.sources
+            say(describe_job(job.settings, job.sources, arguments.preset, layers))
+            say(check(job, has_model=not lacks_model(job.sources, arguments.preset, layers)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from tokloom.cli.arguments import Commands, amount, natural, positive, share
 from tokloom.core.errors import TokloomError, UserError
-from tokloom.core.settings import Compression, Documents, OwnSplits
+from tokloom.core.settings import Compression, Documents, OwnSplits, Unsupported
 from tokloom.core.terminal import log, say
 from tokloom.core.wording import plural
 from tokloom.files import storage
@@ -29,7 +29,16 @@ def add_commands(commands: Commands) -> None:
     add("--test-share", type=share, default=0.0, help="share of documents for test")
     meaning = "with a share: keep the source's val and test (default), or replace them"
     add("--own-splits", default="keep", choices=get_args(OwnSplits), help=meaning)
-    add("--max-rejected", type=share, default=0.05, help="share of bad records above which it fails (0.05)")
+    add(
+        "--max-rejected",
+        type=share,
+        default=0.05,
+        help="share of damaged records above which it fails (0.05)",
+    )
+    add("--allow-leaks", action="store_true", help="keep training documents that repeat held-out ones")
+    add("--max-leaked", type=share, default=0.1, help="share of train that may be left out for that (0.1)")
+    meaning = "for a sound record that cannot be read (default: stop)"
+    add("--unsupported", default="stop", choices=get_args(Unsupported), help=meaning)
     formats, codecs = ("arrow", "parquet", "bin", "llmc", "megatron"), get_args(Compression)
     add("--output-format", choices=formats, help="default: arrow, or parquet with gzip or snappy")
     add("--compression", type=str.lower, default="none", choices=codecs, help="for parquet; arrow has zstd")
@@ -64,8 +73,8 @@ def add_commands(commands: Commands) -> None:
 def _add_input(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", metavar="IN", help="a file, folder or glob of .json, .jsonl, .txt, Parquet or Arrow")
-    meaning = "a hub name, a folder or tiktoken:NAME"
-    add("--tokenizer", "--model", default="openai-community/gpt2", help=meaning)
+    add("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or tiktoken:NAME")
+    add("--model", help="the same, for the model that is trained: no row is longer than its context")
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
     meaning = "a name or a path such as a.b; repeat it to join fields (default: detected)"
     add("--text-field", action="append", metavar="NAME", help=meaning)
@@ -73,7 +82,7 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--input-format", metavar="FORMAT", help="json, jsonl, txt, parquet or arrow (default: detected)")
     separators = get_args(Documents)
     add("--documents", default="auto", choices=separators, help="what separates the documents of a .txt")
-    add("--encoding", help="of text that is not UTF-8, such as cp1250 (default: detected)")
+    add("--encoding", help="of text that is not UTF-8, such as cp1250")
     add("--no-append-eos", action="store_true", help="append no EOS to a document")
     add("--eos-token", metavar="TOKEN", help="the EOS token (default: the tokenizer's)")
     add("--seed", type=natural, default=42, help="random seed for splitting and sampling")
@@ -94,8 +103,10 @@ def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
     source |= {"encoding": arguments.encoding, "fields": {"text": names if len(names) > 1 else names[0]}}
     source |= {"ignore": arguments.ignore or []}
     tokenise = {name: getattr(arguments, name) for name in ("tokenizer", "eos_token", "trust_remote_code")}
+    tokenise["tokenizer"] = arguments.model or arguments.tokenizer
     memory = arguments.max_memory_gb or round(psutil.virtual_memory().total / 2**31, 1)
     shared = {"data": data, "source": source, "seed": arguments.seed, "tokenise": tokenise}
+    shared |= {"model": arguments.model}
     shared |= {"pack": {"append_eos": not arguments.no_append_eos}, "runtime": {"max_memory_gb": memory}}
     corpus = Corpus.open(build_settings("corpus", [shared, sections]))
     detected = "; ".join(f"{key} {value}" for key, value in corpus.source.found.items())
@@ -125,7 +136,7 @@ def tokenise(arguments: argparse.Namespace) -> None:
     from tokloom.cli.progress import progress, totals
     from tokloom.shortcuts.corpus_run import Checkpoints, tokenise_corpus
     from tokloom.shortcuts.status import Status
-    from tokloom.store.ledger import listing, quiet_lines, warning_lines
+    from tokloom.store.ledger import listing, unused_lines
 
     output_format = _output_format(arguments)
     if arguments.val_share + arguments.test_share >= 1:
@@ -138,8 +149,16 @@ def tokenise(arguments: argparse.Namespace) -> None:
         log.info("--mode batch is one process, so --num-workers does nothing")
     elif arguments.num_workers:
         workers = arguments.num_workers
-    sample_keys = ("val_share", "test_share", "max_rejected", "own_splits")
-    sample = {name: getattr(arguments, name) for name in sample_keys}
+    sample_keys = (
+        "val_share",
+        "test_share",
+        "max_rejected",
+        "unsupported",
+        "own_splits",
+        "allow_leaks",
+        "max_leaked",
+    )
+    sample = {name: getattr(arguments, name) for name in sample_keys} | {"split_seed": arguments.seed}
     export = {"formats": [output_format], "compression": arguments.compression}
     if arguments.chunk_size and output_format in ("arrow", "parquet"):
         export["chunk_size"] = arguments.chunk_size
@@ -149,20 +168,23 @@ def tokenise(arguments: argparse.Namespace) -> None:
     batch_size = arguments.batch_size or batch_size
     corpus = replace(corpus, batch_size=batch_size, files_per_shard=arguments.checkpoint_interval)
     checkpoints = Checkpoints(arguments.checkpoint_dir, not arguments.no_checkpoint, arguments.resume)
-    status = Status(location, corpus.settings.sources[0], corpus.source.size)
+    status = Status(arguments.input, corpus.settings.sources[0], corpus.source.size)
     with progress(sys.stderr.isatty() and not arguments.no_rich_ui, arguments.report_interval) as show:
         meta, tally = tokenise_corpus(corpus, out, checkpoints, status, show)
 
     lines = [f"wrote {out} as {meta.format}: {totals(status)}; {tally}", *meta.split_lines()]
+    lines += [f"  {meta.type_note()}"] if meta.dtype else []
     for split in ("val", "test"):
         if sample[f"{split}_share"] and split not in meta.splits:
             lines.append(f"  {split}: no document fell into it; raise --{split}-share")
     if meta.rejected:
         count, reasons = meta.records["rejected"], listing(meta.rejected)
         lines.append(f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{reasons}")
-    lines += [f"  {line}" for line in quiet_lines(meta.unused, "--ignore NAME leaves a field out")]
-    for line in warning_lines(meta.unused):
-        log.warning(line)
+    if leaks := meta.records.get("duplicates"):
+        lines.append(f"  left out {leaks:,} that repeat held-out documents, listed in duplicates.jsonl")
+    if meta.skipped:
+        lines.append(f"  skipped {plural(meta.skipped, 'file')}, listed in skipped.jsonl")
+    lines += [f"  {line}" for line in unused_lines(meta.unused, "--ignore NAME leaves a field out")]
     say("\n".join(lines))
 
 

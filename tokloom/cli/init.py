@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.upgrade:
         from tokloom.project.upgrade import upgrade
 
-        if arguments.changes or arguments.data or arguments.model or arguments.preset != "captions":
+        if arguments.changes or arguments.data or arguments.model or arguments.preset:
             raise UserError(
                 "--upgrade changes no value, so it takes no -S, --data, --model or --preset; edit params.yaml"
             )
@@ -34,12 +34,11 @@ def run(arguments: argparse.Namespace) -> None:
         return
     from tokloom.project.init import init
 
-    settings = init(folder, arguments.preset, layers_from(arguments), arguments.data)
-    if settings is None:
+    lines = init(folder, arguments.preset, layers_from(arguments), arguments.data)
+    if lines is None:
         say(f"{folder} is a tokloom project already; params.yaml and dvc.yaml are unchanged")
     else:
-        source = settings.sources[0].path
-        say(f"wrote a {arguments.preset} project in {folder}, reading {source} in {settings.data}")
+        say("\n".join(lines))
     scripts = Path(sys.executable).parent
     is_on_path = Path(shutil.which("python") or "/").parent == scripts
     set_path = "" if is_on_path else f'PATH={shlex.quote(str(scripts))}:"$PATH" '

@@ -47,9 +47,11 @@ def add_commands(commands: Commands) -> None:
 def show(arguments: argparse.Namespace) -> None:
     from rich.console import Console
 
+    from tokloom.store.publish import readable
+
     if arguments.bin and arguments.token is None:
         raise UserError("--bin needs --token, the position in that file")
-    facts, lines = _view(arguments.folder.rstrip("/") or "/", arguments)
+    facts, lines = _view(readable(arguments.folder.rstrip("/") or "/"), arguments)
     if arguments.json:
         # Unlike msgspec, this escapes everything that a terminal would obey.
         print(json.dumps(msgspec.to_builtins(facts)))
@@ -75,11 +77,14 @@ def _view(folder: str, arguments: argparse.Namespace) -> "View":
 
 def verify(arguments: argparse.Namespace) -> None:
     from tokloom.inspection.verify import verify as check
+    from tokloom.store.publish import readable
 
     if not storage.exists(folder := arguments.folder.rstrip("/") or "/"):
         raise UserError(f"{folder}: no such folder; give {A_RESULT}")
-    verdict = check(folder)
-    _refuse(verdict.faults, f"{folder} is damaged; rebuild it, or run `dvc checkout`")
+    verdict = check(folder := readable(folder))
+    _refuse(
+        verdict.faults, f"{folder} is damaged; delete these files and run it again, or run `dvc checkout`"
+    )
     say(f"{folder}: whole ({plural(verdict.files, 'file')}, {verdict.bytes / 1e6:,.1f} MB)")
     if not arguments.against_source:
         return

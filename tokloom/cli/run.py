@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokloom.cli.arguments import Commands, add_settings, data_and_source, settings_from
+from tokloom.cli.arguments import Commands, add_settings, data_and_source, layers_from
 from tokloom.core.errors import UserError
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import say
@@ -41,6 +41,8 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tokloom.core.config import build_settings
+    from tokloom.pipeline.job import NEEDS_MODEL, describe_job, lacks_model, with_job
     from tokloom.pipeline.run import Run
     from tokloom.shortcuts.all_stages import run_all
 
@@ -50,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise UserError("--data names a file, which is then the source; give its folder, or no --source")
         given["data"], given["source.path"] = data_and_source(Path(given["data"]))
     changes = (f"{key}={value}" for key, value in given.items() if value is not None)
-    settings = settings_from(arguments, *changes)
+    layers = layers_from(arguments, *changes)
+    settings = build_settings(arguments.preset, layers)
     only_print = arguments.save_tensors is False and arguments.out is None
     with ExitStack() as stack:
         if only_print:
@@ -62,7 +65,14 @@ def run(arguments: argparse.Namespace) -> None:
             out = arguments.out or _new_folder()
         if not (arguments.out and arguments.out.exists()):
             stack.callback(storage.remove_if_empty, out)
-        for summary in run_all(stack.enter_context(Run.open(settings, out, _demo(settings)))):
+        job = with_job(
+            stack.enter_context(Run.open(settings, out, _demo(settings))), arguments.preset, layers
+        )
+        assert job.sources
+        if lacks_model(job.sources, arguments.preset, layers):
+            raise UserError(f"{job.sources[0].name}: {NEEDS_MODEL}")
+        say(describe_job(job.settings, job.sources, arguments.preset, layers))
+        for summary in run_all(job):
             say(summary)
     if not only_print:
         say(f"wrote {out}")

@@ -23,6 +23,7 @@ KEYS = {
     "batch_size": "batch_size",
     "seed": "seed",
     "max_rejected": "sample.max_rejected",
+    "unsupported": "sample.unsupported",
     "num_workers": "runtime.workers",
     "vbpe_path": "vbpe.merges",
     "vocab_pad": "pack.vocab_pad",
@@ -96,6 +97,13 @@ def _encoder_flags(parser: ArgumentParser) -> None:
     _flag(parser, "torch_dtype", "the VQ-GAN's", choices=dtypes, default="float32")
     _flag(parser, "device", "the VQ-GAN's", choices=("auto", "cpu", "cuda", "mps"), default="auto")
     _flag(parser, "max_rejected", "the share of bad records above which it fails", type=share, default=0.05)
+    _flag(
+        parser,
+        "unsupported",
+        "for a sound record that cannot be read",
+        choices=("stop", "drop"),
+        default="stop",
+    )
 
 
 def _images(args: Namespace) -> None:

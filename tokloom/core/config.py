@@ -6,8 +6,7 @@ msgspec checks the types and limits; this module adds the key and the nearest va
 import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import yaml
 from msgspec import inspect as types
 
 from tokloom.core.dvc_file import tokloom_names, used_names
+from tokloom.core.encodings import encoding_of, lines_before
 from tokloom.core.errors import UserError
 from tokloom.core.rules import check_together
 from tokloom.core.settings import DEMO, DEMO_PRESETS, EVERYDAY_NAMES, NEWER_KEYS, PRESETS, Settings
@@ -70,19 +70,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> str:
-    """A config or template file: UTF-8, or else in the encoding that chardet guesses."""
+    """A config or template file."""
     try:
         raw = path.read_bytes()
+        return raw.decode(encoding_of(raw)).removeprefix("\ufeff")
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}; check the path") from error
-    with suppress(UnicodeDecodeError):
-        return raw.decode("utf-8-sig")
-    import chardet
-
-    # Given only a few words, chardet would otherwise take Windows text for a DOS or Mac code page.
-    encoding = chardet.detect(raw, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"] or "utf-8"
-    log.warning(f"{path}: not UTF-8, so it is read as {encoding}; if that is wrong, save it as UTF-8")
-    return raw.decode(encoding, errors="replace")
+    except UnicodeDecodeError as error:
+        line = lines_before(error) + 1
+        raise UserError(f"{path}:{line}: not in the encoding UTF-8; save it as UTF-8") from None
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -186,16 +182,38 @@ def parse_change(change: str) -> dict[str, Any]:
     return dict(value)
 
 
-def build_settings(preset: str = "captions", layers: Iterable[Mapping[str, Any]] = ()) -> Settings:
-    """A preset with each layer of keys laid over it in turn."""
-    if preset not in PRESETS:
+def build_settings(preset: str | None = None, layers: Sequence[Mapping[str, Any]] = ()) -> Settings:
+    """The defaults or a preset, with each layer of keys laid over them in turn."""
+    if preset is not None and preset not in PRESETS:
         raise UserError(f"--preset: there is no {preset}; {nearest(preset, PRESETS)}")
-    given = _merged(*layers)
-    # A preset names a file of the demo; in other data the source has to be found.
-    by_data = DEMO_PRESETS.get(preset, {}) if given.get("data", DEMO) == DEMO else {"source": "auto"}
-    settings = _convert(_without_empty_sections(_merged(PRESETS[preset], by_data, given)))
+    given, preset = _merged(*layers), preset_for(preset, layers)
+    below = [PRESETS[preset]] if preset else []
+    # A preset names a file of the demo, and rows that suit its own model.
+    below.append(
+        DEMO_PRESETS.get(preset or "", {}) if given.get("data", DEMO) == DEMO else {"source": "auto"}
+    )
+    if names_a_model(layers):
+        below.append({"pack": {"max_len": "auto"}})
+    settings = _convert(_merged(*below, _without_empty_sections(given)))
     check_together(settings)
     return settings
+
+
+def preset_for(preset: str | None, layers: Sequence[Mapping[str, Any]]) -> str | None:
+    """The demo is a sample of captions, unless another preset is named."""
+    return preset or ("captions" if _merged(*layers).get("data", DEMO) == DEMO else None)
+
+
+def is_given(layers: Sequence[Mapping[str, Any]], key: str) -> bool:
+    """Whether the user gave a dotted key a value."""
+    value: Any = _merged(*layers)
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value is not None
+
+
+def names_a_model(layers: Sequence[Mapping[str, Any]]) -> bool:
+    return is_given(layers, "model") or is_given(layers, "tokenise.tokenizer")
 
 
 def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,8 +45,8 @@ def _check_effects(settings: Settings) -> None:
         (encode.encoder == "features" or (codes and encode.model), "a neural encoder", "encode.dtype"),
         (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
         (codes, "encode.encoder: codes", "pack.vocab_pad pack.vocab_end"),
-        (settings.objective == "contrastive", "objective: contrastive", "tokenise.passage_prefix"),
-        (settings.objective == "next_token", "objective: next_token", "pack.append_eos"),
+        (settings.objective in ("contrastive", "auto"), "objective: contrastive", "tokenise.passage_prefix"),
+        (settings.objective in ("next_token", "auto"), "objective: next_token", "pack.append_eos"),
     ]
     defaults = Settings()
     for effective, what, keys in needs:
@@ -59,6 +59,8 @@ def _check_effects(settings: Settings) -> None:
 
 def _check_objective(settings: Settings) -> None:
     objective, pack = settings.objective, settings.pack
+    if objective == "auto":
+        return
     for source in settings.sources:
         for role, readers in OBJECTIVE_FIELDS.items():
             if getattr(source.fields, role) and objective not in readers:
@@ -70,7 +72,7 @@ def _check_objective(settings: Settings) -> None:
     if pack.strategy not in ("auto", "pad", "fixed"):
         raise UserError(f"pack.strategy: {alone}; set it to auto, pad or fixed")
     if pack.overflow == "split":
-        raise UserError(f"pack.overflow: {alone}; set it to drop")
+        raise UserError(f"pack.overflow: {alone}; set it to stop or drop")
     if others := [form for form in settings.export.formats if form not in COMPRESSIONS]:
         raise UserError(
             f"export.formats: {others[0]} cannot hold objective {objective}; use parquet or arrow"
@@ -102,6 +104,10 @@ def _check_conflicts(settings: Settings) -> None:
         raise UserError("vbpe: merges are made of codes; set encode.encoder: codes, or vbpe.num_merges: 0")
     if "being_vl" in settings.export.formats and not codes:
         raise UserError("export.formats: being_vl holds codes; set encode.encoder: codes")
+    if "being_vl" in settings.export.formats and settings.tokenise.train_on != "assistant":
+        raise UserError(
+            "export.formats: being_vl always supervises every answer; set tokenise.train_on: assistant"
+        )
     if pack.mix and pack.repeat:
         raise UserError("pack.mix and pack.repeat both say how much of each source to use; set one to []")
     for key, noun, weights in (("mix", "share", pack.mix), ("repeat", "number of passes", pack.repeat)):

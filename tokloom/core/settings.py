@@ -28,11 +28,13 @@ Objective = Literal["next_token", "preference", "prompt", "contrastive"]
 Documents = Literal["auto", "file", "line", "paragraph", "separator"]
 Strategy = Literal["pad", "fixed", "greedy", "binpack", "balanced", "best", "concat"]
 OwnSplits = Literal["replace", "keep"]
-Overflow = Literal["drop", "split"]
+Overflow = Literal["stop", "drop", "split"]
+Unsupported = Literal["stop", "drop"]
 ExportFormat = Literal["parquet", "arrow", "bin", "llmc", "megatron", "being_vl"]
 Compression = Literal["none", "gzip", "snappy", "zstd"]
 
 IMAGE_PROMPT = "Describe the image."  # Jina Embeddings v4's
+SHORT_ROW, LONG_ROW = 2048, 8192  # the range of `pack.max_len: auto`
 DEMO = "data/demo"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -67,6 +69,7 @@ class Fields(Section, frozen=True):
     anchor: Names | None = None
     positive: Names | None = None
     negative: Names | None = None
+    group: Names | None = None  # records with the same value share a split
 
 
 class SourceSettings(Section, frozen=True):
@@ -85,8 +88,12 @@ class SampleSettings(Section, frozen=True):
     val_share: Annotated[Share, About("both 0: the source's own splits, else all train")] = 0.0
     test_share: Share = 0.0
     dedup: Annotated[bool | Literal["near"], About("false, true for exact duplicates, or near")] = False
-    max_rejected: Annotated[Share, About("share of bad records above which the run fails", "pack")] = 0.05
-    own_splits: Annotated[OwnSplits, About("with a share set, the source's val and test")] = "replace"
+    max_rejected: Annotated[Share, About("share of damaged records that stops a run", "pack")] = 0.05
+    own_splits: Annotated[OwnSplits, About("with a share set, the source's val and test")] = "keep"
+    unsupported: Annotated[Unsupported, About("for a sound record that cannot be read", "pack")] = "stop"
+    split_seed: Annotated[Seed, About("the only seed that splits depend on")] = 42
+    allow_leaks: Annotated[bool, About("keep training records that repeat held-out ones")] = False
+    max_leaked: Annotated[Share, About("share of train that may be left out for that")] = 0.1
 
 
 class FilterSettings(Section, frozen=True):
@@ -102,7 +109,7 @@ class FilterSettings(Section, frozen=True):
 
 class TokeniseSettings(Section, frozen=True):
     tokenizer: Annotated[Name, About("a hub name, NAME@REVISION, or a folder in models/")] = SMOLVLM
-    prefix: Annotated[str, About("put before each caption or document")] = ""
+    prefix: Annotated[str, About("put before each caption or document; empty is the model's")] = ""
     eos_token: Annotated[Name | None, About("null is the tokenizer's own")] = None
     chat_template: Annotated[Name | None, About("a file in models/; null is the model's own")] = None
     train_on: Annotated[Literal["assistant", "last", "all"], About("the loss mask")] = "assistant"
@@ -110,6 +117,7 @@ class TokeniseSettings(Section, frozen=True):
     template_kwargs: Annotated[tuple[Assignment, ...], About("such as enable_thinking=false")] = ()
     special_tokens: Annotated[tuple[Name, ...], About("added if missing, and matched in your text")] = ()
     passage_prefix: Annotated[str | None, About("before positives and negatives; null is the model's")] = None
+    allow_dropped: Annotated[bool, About("go on if the chat template drops some of the text")] = False
 
 
 class EncodeSettings(Section, frozen=True):
@@ -130,9 +138,9 @@ class VbpeSettings(Section, frozen=True):
 
 class PackSettings(Section, frozen=True):
     strategy: Annotated[Literal["auto"] | Strategy, About("auto avoids leaks")] = "auto"
-    max_len: Annotated[Positive, About("tokens in a row")] = 2048
+    max_len: Annotated[Positive | Literal["auto"], About("tokens in a row, or auto")] = "auto"
     max_images: Annotated[Positive | None, About("images in a row")] = None
-    overflow: Annotated[Overflow, About("for an example longer than a row")] = "drop"
+    overflow: Annotated[Overflow, About("for an example longer than a row")] = "stop"
     append_eos: Annotated[bool, About("add EOS after each whole document or caption")] = True
     mix: Annotated[tuple[Weight, ...], About("each source's share of the training tokens")] = ()
     image_start: Annotated[Name | None, About("markers around codes; null finds or appends them")] = None
@@ -148,6 +156,13 @@ class PackSettings(Section, frozen=True):
     def has_recipe(self) -> bool:
         """Whether the training split is anything but each example once."""
         return bool(self.mix or self.repeat or self.max_tokens)
+
+
+class RowSettings(PackSettings, frozen=True):
+    """Those that rows were planned with, in which nothing is left to `auto`."""
+
+    strategy: Strategy = "best"
+    max_len: Positive = SHORT_ROW
 
 
 class ExportSettings(Section, frozen=True):
@@ -174,18 +189,18 @@ class Settings(Section, frozen=True):
     source: Annotated[
         Name | SourceSettings | tuple[Name | SourceSettings, ...],
         About("a file, folder or glob in it, or auto; or a list of them", "sample"),
-    ] = "captions.jsonl"
-    sample_size: Annotated[Positive | Literal["all"], About("records, or all", "sample")] = 50
-    seed: Annotated[Seed, About("for every random choice", "sample encode vbpe pack")] = 42
+    ] = "auto"
+    sample_size: Annotated[Positive | Literal["all"], About("records, or all", "sample")] = "all"
+    seed: Annotated[Seed, About("for every random choice but the splits", "sample encode vbpe pack")] = 42
     text_max_len: Annotated[
         Positive | None, About("truncate each record's text to so many tokens; null keeps all", "tokenise")
-    ] = 128
+    ] = None
     image_max_len: Annotated[
         Positive | None,
         About("positions for each image, resized to fit; null is the model's size", "encode"),
-    ] = 256
+    ] = None
     batch_size: Annotated[Positive, About("rows in an encoder's or decoder's batch", "encode pack")] = 2
-    save_tensors: Annotated[bool, About("also write ids and images as dense .npy files", "export")] = True
+    save_tensors: Annotated[bool, About("also write ids and images as dense .npy files", "export")] = False
     sample: Annotated[SampleSettings, About(stages="sample")] = SampleSettings()
     tokenise: Annotated[TokeniseSettings, About(stages="tokenise")] = TokeniseSettings()
     encode: Annotated[EncodeSettings, About(stages="encode")] = EncodeSettings()
@@ -197,7 +212,7 @@ class Settings(Section, frozen=True):
         Name | None,
         About("a hub name or folder; wins over tokenise.tokenizer and encode.model", "tokenise encode"),
     ] = None
-    objective: Annotated[Objective, About("what the data trains", "sample")] = "next_token"
+    objective: Annotated[Literal["auto"] | Objective, About("what the data trains", "sample")] = "auto"
     filter: Annotated[FilterSettings, About(stages="sample")] = FilterSettings()
 
     @property
@@ -231,36 +246,39 @@ NEWER_KEYS = ("model", "objective", "filter")
 # Newer keys whose names, such as `steps` and `shuffle`, such a project may well have at its top level.
 EVERYDAY_NAMES = ("filter", "pack.repeat", "pack.max_tokens", "export.shuffle", "export.part_tokens")
 
-_WHOLE = {"sample_size": "all", "text_max_len": None, "save_tensors": False}
-
 PRESETS: dict[str, dict[str, Any]] = {
-    "captions": {"source": "captions.jsonl"},
+    "captions": {
+        "source": "captions.jsonl",
+        "objective": "next_token",
+        "sample_size": 50,
+        "text_max_len": 128,
+        "image_max_len": 256,
+        "save_tensors": True,
+    },
     "corpus": {
-        **_WHOLE,
         "source": "corpus.jsonl",
-        "sample": {"val_share": 0.01, "own_splits": "keep"},
+        "objective": "next_token",
+        "sample": {"val_share": 0.01},
         "tokenise": {"tokenizer": "openai-community/gpt2"},
         "pack": {"strategy": "concat", "overflow": "split"},
         "export": {"formats": ["bin"]},
     },
     "chat": {
-        **_WHOLE,
         "source": "conversations.json",
-        "image_max_len": None,
+        "objective": "next_token",
         "encode": {"encoder": "pixels", "model": SMOLVLM, "lazy": True},
-        "pack": {"max_len": 8192},
+        "pack": {"max_len": LONG_ROW},
     },
     "vbpe": {
-        **_WHOLE,
         "source": "conversations.json",
+        "objective": "next_token",
         "image_max_len": 1024,
-        "sample": {"val_share": 0.1, "own_splits": "keep"},
+        "sample": {"val_share": 0.1},
         "encode": {"encoder": "codes"},
         "vbpe": {"num_merges": 8192},
         "export": {"formats": ["being_vl"]},
     },
 }
-
 # What a preset changes on the demo, whose few photos cannot fill a large codebook.
 DEMO_PRESETS: dict[str, dict[str, Any]] = {
     "vbpe": {"encode": {"codebook_size": 256}, "vbpe": {"num_merges": 512}},

@@ -22,8 +22,9 @@ log = logging.getLogger("tokloom")
 
 
 def say(text: str) -> None:
-    """Print a result, which may hold a user's text."""
-    print(printable(text), flush=True)
+    """Print a result, which may hold a user's text. A stage that had no work has none."""
+    if text:
+        print(printable(text), flush=True)
 
 
 class _Stderr(logging.Handler):

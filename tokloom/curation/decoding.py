@@ -11,11 +11,10 @@ from tokloom.runner.boundaries import SHARD_IMAGES, shard_weight, spans
 from tokloom.runner.tasks import Output
 from tokloom.store.tables import table
 
-# A bad image has only its path and an error. `key` decides the split, and starts as the hash's first 64 bits.
-# `held` is the split in which the source holds out a copy of the image, and starts as train.
+# A bad image has only its path and an error. `key` draws the split, and is the hash's first 64 bits.
 CHECKS = pa.schema(
     dict.fromkeys(["place", "error", "hash"], pa.large_string())
-    | {"width": pa.int32(), "height": pa.int32(), "key": pa.uint64(), "held": pa.uint8()}
+    | {"width": pa.int32(), "height": pa.int32(), "key": pa.uint64()}
 )
 
 
@@ -37,10 +36,10 @@ def check_images(data: str, paths: list[str]) -> Output:
         try:
             content = read_place(data, path)
             digest = hashlib.sha256(content).hexdigest()
-            rows.append((path, None, digest, *check_image(content), int(digest[:16], 16), 0))
+            rows.append((path, None, digest, *check_image(content), int(digest[:16], 16)))
         except RecordError as error:
             # An error from reading names the path already.
             where = "" if content is None else f"{', in' if ': ' in str(error) else ':'} {path[:200]}"
-            rows.append((path, f"{error}{where}", "", None, None, 0, 0))
+            rows.append((path, f"{error}{where}", "", None, None, 0))
     columns = dict(zip(CHECKS.names, zip(*rows, strict=True), strict=True))
     return Output(len(rows), {"checks.arrow": table(CHECKS, columns)})

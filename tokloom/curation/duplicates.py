@@ -7,40 +7,52 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.settings import Settings
 from tokloom.curation.buckets import map_buckets
 from tokloom.curation.images import Images
 from tokloom.curation.measures import Measure, measured
 from tokloom.curation.minhash import minhash_signatures, same_texts
 from tokloom.curation.similar import similar_groups
-from tokloom.curation.splits import assign_splits, keeps_own_splits, own_splits
+from tokloom.curation.splits import LEAK
+from tokloom.curation.splitter import Splitter
 from tokloom.curation.survey import Fate, Survey
 from tokloom.runner.runner import Result
 from tokloom.runner.tasks import Output
 from tokloom.store.arrays import Array, occurrences
 from tokloom.store.record import SPLITS
 
+REASONS = ("exact duplicate", "near-duplicate", LEAK)
+EXACT, NEAR, LEAKED = range(len(REASONS))
+
 
 class Duplicates(NamedTuple):
     records: Array = np.empty(0, np.int64)  # rising
     repeated: Array = np.empty(0, np.int64)  # for each, the record that stays in its place
-    is_exact: Array = np.empty(0, bool)
+    reasons: Array = np.empty(0, np.uint8)  # for each, an index into REASONS
+
+    def count_of(self, reason: int) -> int:
+        return int(np.count_nonzero(self.reasons == reason))
+
+    def with_leaks(self, records: Array, repeated: Array) -> "Duplicates":
+        added = records, repeated, np.full(len(records), LEAKED, np.uint8)
+        joined = list(map(np.concatenate, zip(self, added, strict=True)))
+        order = np.argsort(joined[0])
+        return Duplicates(*(values[order] for values in joined))
 
 
 def drop_duplicates(
-    survey: Survey, images: Images, settings: Settings, hold_out: bool, only: Array | None
+    survey: Survey, images: Images, splitter: Splitter, near: bool, only: Array | None
 ) -> Duplicates:
     """Only the images of records whose text repeats are opened. `only` masks the records that may be kept."""
-    near = settings.sample.dedup == "near"
     records, texts = _similar_texts(survey, only) if near else _equal_texts(survey)
-    keys, is_pictured = [texts], np.zeros(len(records), bool)
+    keys = [texts]
     if images.pieces:
         survey.fates[records] = images.verdicts(records)
         usable = survey.fates[records] == Fate.KEPT
-        records, is_pictured = records[usable], images.rows(records[usable]).lengths > 0
+        records = records[usable]
         keys = [texts[usable], images.content_keys(records, by_look=near)]
 
-    ranks = _ranks(survey, records, is_pictured, settings) if hold_out else np.zeros(len(records), np.int8)
+    # How far each is held out: first by its source, and then by a share.
+    ranks = (len(SPLITS) * splitter.given[records] + splitter.alone(records)).astype(np.int8)
     order = np.argsort(-ranks, kind="stable")
     stays = np.empty_like(order)
     stays[order] = order[occurrences(*(key[order] for key in keys))[1]]
@@ -49,14 +61,9 @@ def drop_duplicates(
     is_exact = goes.copy()
     for key in (survey.values("hash", records), images.content_keys(records)) if near else ():
         is_exact &= key == key[stays]
-    return Duplicates(records[goes], records[stays[goes]], is_exact[goes])
-
-
-def _ranks(survey: Survey, records: Array, is_pictured: Array, settings: Settings) -> Array:
-    """int8: how far each is held out, first by its source and then by a share. Images draw as a group."""
-    given = own_splits(survey.values("split", records)) * keeps_own_splits(settings.sample)
-    drawn = assign_splits(given, survey.values("group", records), settings) * ~is_pictured
-    return np.asarray(len(SPLITS) * given + drawn, np.int8)
+    return Duplicates(
+        records[goes], records[stays[goes]], np.where(is_exact[goes], EXACT, NEAR).astype(np.uint8)
+    )
 
 
 def _similar_texts(survey: Survey, only: Array | None) -> tuple[Array, Array]:

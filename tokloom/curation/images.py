@@ -11,11 +11,9 @@ import pyarrow as pa
 from tokloom.core.settings import FilterSettings
 from tokloom.curation.decoding import CHECKS, check_images, stamp_batches
 from tokloom.curation.filters.sizes import failing_sizes
-from tokloom.curation.groups import Groups
 from tokloom.curation.looks import perceptual_hashes, same_photos
 from tokloom.curation.meta import ImageCounts
 from tokloom.curation.similar import similar_groups
-from tokloom.curation.splits import own_splits
 from tokloom.curation.survey import ROWS, Fate, Survey
 from tokloom.runner.boundaries import SHARD_IMAGES, spans
 from tokloom.runner.runner import Result
@@ -70,7 +68,7 @@ class Images:
             for batches in stamped
             for start, length, key in batches
         )
-        results = list(self._runner.map(check_images, tasks, libraries=("pillow",)))
+        results = list(self._runner.map(check_images, tasks, libraries=("pillow", "simplejpeg")))
         self._batches += results
         checks = [result.read("checks.arrow") for result in results]
         self.checks = pa.concat_tables([self.checks, *checks]).combine_chunks()
@@ -87,7 +85,7 @@ class Images:
         """int64 (N,): equal for records whose images have the same bytes or look, in the same order."""
         rows = self.rows(records)
         positions = ranges(np.zeros(len(records), np.int64), rows.lengths)
-        terms = scramble((positions << 32) + (self._looks() if by_look else self._contents())[rows.values], 0)
+        terms = scramble((positions << 32) + self.identities(by_look=by_look)[rows.values], 0)
         return np.diff(offsets_of(terms.view(np.int64))[rows.offsets])
 
     def _contents(self) -> Array:
@@ -102,29 +100,9 @@ class Images:
         self._hashed += self._runner.map(perceptual_hashes, tasks, libraries=("pillow",))
         return similar_groups(self._runner, self._hashed, numbers(self.checks["width"]) > 0, same_photos)
 
-    def share_splits(self, *, linked: bool, by_look: bool, own_splits_kept: bool) -> int:
-        """Give the images of a group its lowest key, and so one split.
-
-        With `linked`, a group has the images that kept records link, however indirectly. With `by_look` it
-        has the copies of a photo, and also follows any that its source holds out; this returns how many
-        records that moves.
-        """
-        records = self.records(Fate.KEPT)
-        rows, joined = self.rows(records), Groups(len(self.checks))
-        same = self._looks() if by_look else self._contents()
-        if linked:
-            joined.join(same[[rows.values, rows.values[np.repeat(rows.offsets[:-1], rows.lengths)]]])
-        groups, keys = joined.of(same), np.full(len(same), 2**64 - 1, np.uint64)
-        np.minimum.at(keys, groups, numbers(self.checks["key"]))
-        held, moved = np.zeros(len(same), np.uint8), 0
-        if by_look and own_splits_kept:
-            given = own_splits(self._survey.values("split", records[rows.lengths > 0]))
-            firsts = groups[rows.values[rows.offsets[:-1][rows.lengths > 0]]]
-            np.maximum.at(held, firsts, given)
-            moved = int(np.count_nonzero(held[firsts] != given))
-        columns = {name: self.checks[name] for name in CHECKS.names}
-        self.checks = table(CHECKS, columns | {"key": keys[groups], "held": held[groups]})
-        return moved
+    def identities(self, *, by_look: bool) -> Array:
+        """For each row of `checks`, a number that only the same image, or with `by_look` photo, shares."""
+        return self._looks() if by_look else self._contents()
 
     def write_images(self, splits: Array, writer: StoreWriter) -> ImageCounts:
         """Each distinct image of the kept records once, where it first appears, given all records' splits."""

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.core.settings import FilterSettings
-from tokloom.curation.duplicates import Duplicates
+from tokloom.curation.duplicates import REASONS, Duplicates
 from tokloom.curation.filters.rules import BY_IMAGE, Filters, Rule
 from tokloom.curation.filters.sizes import failing_sizes
 from tokloom.curation.images import Images
@@ -152,7 +152,7 @@ def list_duplicates(survey: Survey, duplicates: Duplicates, file: BinaryIO) -> N
         span = survey.pieces[number].span
         entries = slice(*duplicates.records.searchsorted([span.start, span.stop]))
         place = joined[:, which[entries]]
-        return {at: listed[at] for at in np.unique(place[0]).tolist()}, place, duplicates.is_exact[entries]
+        return {at: listed[at] for at in np.unique(place[0]).tolist()}, place, duplicates.reasons[entries]
 
     file.writelines(map_selections(survey, _duplicates, _among(duplicates.records), None, extra))
 
@@ -166,12 +166,12 @@ def _places(selection: Selection) -> tuple[str, list[str], Array]:
 
 
 def _duplicates(selection: Selection) -> bytes:
-    names, places, is_exact = selection.extra
+    names, places, reasons = selection.extra
     stayed = (
         Origin(names[file][0], names[file][1], index, None if line < 0 else line)
         for file, index, line in places.T.tolist()
     )
     return b"".join(
-        _line(origin, reason="exact duplicate" if exact else "near-duplicate", repeats=other._asdict())
-        for origin, other, exact in zip(_origins(selection.origins()), stayed, is_exact, strict=True)
+        _line(origin, reason=REASONS[reason], repeats=other._asdict())
+        for origin, other, reason in zip(_origins(selection.origins()), stayed, reasons, strict=True)
     )

@@ -60,7 +60,7 @@ class CopyCounts(Struct, frozen=True):
     def leak_line(self) -> str:
         return (
             f"{plural(self.leaked, 'record')} of val or test also in train, such as {self.first_leaked}; "
-            "sample.dedup: true keeps only the held-out copy"
+            "without sample.allow_leaks, only the held-out copy is kept"
         )
 
 
@@ -77,10 +77,12 @@ class SampleMeta(Struct, frozen=True):
     rewritten: int = 0  # by `filter.steps`, whatever became of them afterwards
     near_duplicates: int = 0  # those of the duplicates that are not exact
     copies: CopyCounts = CopyCounts()
+    leaks: int = 0  # those of the duplicates that are training records, and repeat a held-out one
+    skipped: int = 0  # files, which skipped.jsonl lists
 
     def unused_content(self) -> list[UnusedField]:
         """The fields of all sources that hold prose or images, and were not used."""
-        return [field for source in self.sources for field in source.unused if field.warning]
+        return [field for source in self.sources for field in source.unused if field.is_content]
 
     def curation_lines(self) -> list[str]:
         """What the filters and de-duplication did."""
@@ -92,10 +94,13 @@ class SampleMeta(Struct, frozen=True):
             lines.append(f"filtered {records.filtered:,}, listed in sample/filtered.jsonl:{listing}")
         for name, count in self.contaminated.items():
             lines.append(f"{name} overlaps {plural(count, 'training record')}")
-        if records.duplicates:
+        if self.leaks:
+            leaks = plural(self.leaks, "training record")
+            lines.append(f"left out {leaks} that repeat held-out ones, listed in sample/duplicates.jsonl")
+        if duplicates := records.duplicates - self.leaks:
             near = f" ({self.near_duplicates:,} of them near)" if self.near_duplicates else ""
             lines.append(
-                f"left out {plural(records.duplicates, 'duplicate')}{near}, listed in sample/duplicates.jsonl"
+                f"left out {plural(duplicates, 'duplicate')}{near}, listed in sample/duplicates.jsonl"
             )
         return lines
 

@@ -3,6 +3,7 @@
 The main process keeps one byte for each record, its fate. Records are numbered over all sources.
 """
 
+import bisect
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import UserError
-from tokloom.curation.hashes import text_hashes
+from tokloom.curation.hashes import is_document_with_text, text_hashes
 from tokloom.files.storage import revision
 from tokloom.runner.runner import Result, Runner
 from tokloom.runner.tasks import Output
@@ -25,7 +26,8 @@ from tokloom.sources.piece import Piece, read
 from tokloom.sources.source import Source
 from tokloom.sources.unused import FieldLog
 from tokloom.store.arrays import Array
-from tokloom.store.record import CONTENT, Kind
+from tokloom.store.ledger import origin_at
+from tokloom.store.record import CONTENT, TRAIN, Kind, Origin
 from tokloom.store.tables import column, numbers
 
 RECORDS, ROWS = "records.arrow", "rows.arrow"
@@ -71,6 +73,10 @@ class Survey(NamedTuple):
         """Marks the records of this fate in a span."""
         return lambda span: self.fates[span] == fate
 
+    def origin(self, record: int) -> Origin:
+        piece = self.pieces[bisect.bisect_right(self.pieces, record, key=lambda piece: piece.span.stop)]
+        return origin_at(piece.origins(np.array([record - piece.span.start])), 0)
+
     def values(self, name: str, records: Array) -> Array:
         """One column of ROWS for these records, which are rising."""
         parts: list[Array] = []
@@ -112,12 +118,9 @@ def describe(rows: pa.Table, whole: bool, filtered: Array | None = None) -> Outp
     names = zip(rows["name"].to_pylist(), hashes[:, 0].tolist(), strict=True)
     identities = [xxh3_64_intdigest(name.encode()) if name else text for name, text in names]
     fates = [Fate.KEPT if error is None else Fate.REJECTED for error in rows["error"].to_pylist()]
-    described = rows.select(["file", "line", "split", "images", "error"])
-    # A bundle's name stands for its prompt or its anchor, whose records have to share a split.
-    groups = np.where(
-        numbers(rows["kind"]) > Kind.CONVERSATION, np.array(identities, np.uint64), hashes[:, 0]
-    )
-    keys = {"hash": hashes[:, 0], "hash_rest": hashes[:, 1], "identity": identities, "group": groups}
+    described = rows.select(["file", "line", "split", "images", "error", "group"])
+    keys = {"hash": hashes[:, 0], "hash_rest": hashes[:, 1], "identity": identities}
+    keys["document"] = np.where(is_document_with_text(rows), hashes[:, 0], np.uint64(0))
     for name, values in keys.items():
         described = described.append_column(name, column(values, pa.uint64()))
     marked = fates if filtered is None else np.where(filtered, Fate.FILTERED, fates)
@@ -126,6 +129,8 @@ def describe(rows: pa.Table, whole: bool, filtered: Array | None = None) -> Outp
         "errors": any(fates),
         "images": any(len(chunk.values) for chunk in rows["images"].chunks),
         "ending": ending_of(rows),
+        "prompts": bool((numbers(rows["kind"]) >= Kind.CONVERSATION).any()),
+        "held_out": bool((numbers(rows["split"]) > TRAIN).any()),
     }
     if not whole or summary["images"]:
         return Output(len(rows), files, summary)

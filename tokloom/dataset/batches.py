@@ -11,10 +11,11 @@ import numpy as np
 from tokloom.core.errors import UserError, require
 from tokloom.core.wording import nearest, plural
 from tokloom.dataset.examples import IGNORE, Dataset, Image
-from tokloom.dataset.rows import Row
+from tokloom.dataset.rows import FillerRow, Row
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
 from tokloom.vision.encoding import Encoding, Patches
+from tokloom.vision.families.table import FAMILIES
 from tokloom.vision.reading import StoredImage, model_inputs
 
 Isolation = Literal["positions", "mask", "flash", "none"]
@@ -71,8 +72,7 @@ class Collator:
                 raise UserError(f"{name}: there is no {given!r}; {nearest(given, get_args(kind))}")
         strategy, encoding = dataset.settings.strategy, dataset.stores.encoding
         if mrope is None:
-            template = dataset.stores.tokenizer.chat_template or ""
-            mrope = encoding.layout == "qwen" if encoding else "<|image_pad|>" in template
+            mrope = encoding.layout == "qwen" if encoding else _is_qwen_vl(dataset)
         width = None if trim or strategy == "pad" else dataset.settings.max_len
         packed = strategy not in ("pad", "fixed")
         pad_id, image_token = dataset.vocabulary.pad_id, dataset.vocabulary.image_token
@@ -98,6 +98,8 @@ class Collator:
 
     def without_images(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
+        from tokloom.dataset.unsupervised import with_finite_loss
+
         lengths = [[len(row.input_ids)] if self.isolation == "none" else row.lengths for row in rows]
         if self.isolation == "flash":
             rows, lengths = [_joined(rows)], [list(chain.from_iterable(lengths))]
@@ -132,10 +134,23 @@ class Collator:
             batch.update(processor_inputs(self.encoded, rows, shape[1], self.padding_side == "left"))
         if self.isolation == "mask":
             batch["attention_mask"] = self._mask(stretches)
-        if self.isolation == "flash":
-            edges, most = torch.from_numpy(offsets_of(lengths[0])).int(), max(lengths[0])
+        if self._needs_boundaries(rows):
+            sizes = [length for row in stretches for length in row if length]
+            edges, most = torch.from_numpy(offsets_of(sizes)).int(), max(sizes)
             batch.update(cu_seq_lens_q=edges, cu_seq_lens_k=edges, max_length_q=most, max_length_k=most)
+        batch["labels"] = with_finite_loss(batch["labels"])
+        batch.is_filler = isinstance(rows[0], FillerRow)
         return batch
+
+    def _needs_boundaries(self, rows: Sequence[Row]) -> bool:
+        """FlashAttention finds the examples by their positions only in a batch of one row.
+
+        There the positions have to do if it has pixels, since a model passes its keywords on to its tower.
+        """
+        if self.isolation != "flash" and not (self.isolation == "positions" and self.packed):
+            return False
+        has_pixels = self.encoding is not None and self.encoding.encoder in ("patches", "pixels")
+        return len(rows) > 1 or not (has_pixels and rows[0].images)
 
     def image_arrays(self, row: Row) -> dict[str, Array]:
         """What a batch of this row alone holds because of its images. Only a processor needs torch."""
@@ -194,13 +209,20 @@ class Collator:
         return rope
 
 
+def _is_qwen_vl(dataset: Dataset) -> bool:
+    """Its tokenizer may have been saved without its config.json."""
+    if model_types := dataset.stores.profile.model_types:
+        return model_types[0] in FAMILIES["qwen"].models
+    return "<|image_pad|>" in (dataset.stores.tokenizer.chat_template or "")
+
+
 def _joined(rows: Sequence[Row]) -> Row:
     """FlashAttention takes a batch as one row without padding. Its pieces are left out."""
     starts = offsets_of([len(row.input_ids) for row in rows]).tolist()
     images = [image.moved(start) for row, start in zip(rows, starts, strict=False) for image in row.images]
     ids = np.concatenate([row.input_ids for row in rows])
     labels = np.concatenate([row.labels for row in rows])
-    return Row(ids, labels, images, (), rows[0].split)
+    return type(rows[0])(ids, labels, images, (), rows[0].split)
 
 
 def embed(model: Any, batch: Mapping[str, Any], image_token: int | None = None) -> Batch:

@@ -30,9 +30,10 @@ IGNORE = -100
 
 
 def checked_split(split: str | None) -> str | None:
-    if split is not None and split not in SPLITS:
-        raise UserError(f"there is no split {split!r}; {nearest(split, SPLITS)}")
-    return split
+    """None stands for all."""
+    if split not in (None, "all", *SPLITS):
+        raise UserError(f"there is no split {split!r}; {nearest(split, (*SPLITS, 'all'))}")
+    return None if split == "all" else split
 
 
 @dataclass(frozen=True)
@@ -294,15 +295,20 @@ class Dataset(Sequence[Example]):
         origin, split = stores.origin(record), SPLITS[self.splits[record]]
         return Example(input_ids, labels, images, origin, split, kind, text, cut, record, layout)
 
-    def to_datasets(self, split: str | None = None) -> Any:
+    def to_datasets(self, split: str | None = None, *, exact: bool = True) -> Any:
         """A memory-mapped `datasets.Dataset`, in the columns that TRL's trainer for the objective takes.
 
         `split` defaults to the one that was loaded, or else train. The first call writes the rows into the
         cache of `datasets`, in one pass; later ones only open them. docs/training.md lists the columns.
+
+        Where the trainer tokenises, and would get a special token, a stop token or a number wrong, this
+        raises. With `exact=False` it only warns.
         """
         from tokloom.dataset.trl import to_datasets
 
-        return to_datasets(Dataset(self.stores, self.pack, checked_split(split or self.split or "train")))
+        return to_datasets(
+            Dataset(self.stores, self.pack, checked_split(split or self.split or "train")), exact
+        )
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         """The ids as text, with codes as `<code:N>` and merges as `<merge:N>`. Labels of -100 are skipped."""

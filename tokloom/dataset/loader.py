@@ -12,8 +12,8 @@ from tokloom.dataset.batches import Batch, Collator
 from tokloom.dataset.distinct import DistinctSchedule
 from tokloom.dataset.examples import IGNORE, Example
 from tokloom.dataset.roles import Filler, RoleCollator
-from tokloom.dataset.rows import Bundles, Row, Rows
-from tokloom.dataset.schedule import FILLER, Schedule
+from tokloom.dataset.rows import Bundles, FillerRow, Row, Rows
+from tokloom.dataset.schedule import FILLER, AllRanks, Schedule
 
 try:
     import torch
@@ -41,7 +41,7 @@ class RowDataset(torch.utils.data.Dataset[Row | Example]):
         if list(indices) == [FILLER]:
             if isinstance(row := self.rows[0], Example):
                 return [Filler(**vars(row))]
-            return [replace(row, labels=np.full_like(row.labels, IGNORE))]
+            return [FillerRow(**vars(replace(row, labels=np.full_like(row.labels, IGNORE))))]
         return [self.rows[index] for index in indices]
 
 
@@ -57,7 +57,9 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
             raise UserError("batch_size must be at least 1, and rank from 0 to world_size - 1")
         if isinstance(collator, Collator) and isinstance(rows, Rows) and collator.isolation == "mask":
             collator.check_mask(min(schedule.batch_size, len(rows)), collator.width or rows.longest())
-        super().__init__(RowDataset(rows), batch_sampler=schedule, collate_fn=collator, **options)
+        # Accelerate's `prepare` takes this loader's parts, and gives each rank its share of the sampler.
+        super().__init__(RowDataset(rows), batch_sampler=AllRanks(schedule), collate_fn=collator, **options)
+        self._own = torch.utils.data.DataLoader(self.dataset, batch_sampler=schedule, **options)
         self.rows, self.schedule = rows, schedule
         self.vocabulary = rows.dataset.vocabulary
         self._identity = {
@@ -68,6 +70,9 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
         }
         if isinstance(schedule, DistinctSchedule):  # whose order depends on the size of a step
             self._identity |= {"step_rows": schedule.step_rows, "drop_last": schedule.drop_last}
+
+    def __len__(self) -> int:
+        return len(self.schedule)
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self.schedule.rewind()
@@ -90,13 +95,10 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
 
     def _batches(self) -> Iterator[Batch]:
         """Only this loader's own workers send parcels: `collate_fn` is also called by trainers and users."""
-        collate = self.collate_fn
+        collate = self._own.collate_fn = self.collate_fn
         if self.num_workers and isinstance(collate, Collator):
-            self.collate_fn = Sender(collate, self.rows.dataset.stores.encoded)
-        try:
-            return super().__iter__()
-        finally:
-            self.collate_fn = collate
+            self._own.collate_fn = Sender(collate, self.rows.dataset.stores.encoded)
+        return iter(self._own)
 
     @property
     def epoch(self) -> int:

@@ -15,6 +15,7 @@ import torch
 from tokloom.dataset.batches import Batch, Collator, with_images
 from tokloom.dataset.examples import Image
 from tokloom.dataset.rows import Row
+from tokloom.dataset.unsupervised import with_finite_loss
 from tokloom.files import storage
 from tokloom.store.arrays import Array
 from tokloom.store.store import Store
@@ -30,6 +31,7 @@ class Parcel(NamedTuple):
     """What is the batch once it is unpickled."""
 
     batch: dict[str, Any]  # with int32 arrays for the tensors of ROW_INTEGERS
+    is_filler: bool
     encoding: Encoding | None
     store: int
     images: list[list[tuple[int | torch.Tensor, Array]]]  # each one's entry or values, and its grid
@@ -51,7 +53,7 @@ class Sender:
             if batch[name].dtype == torch.int64 and (array := batch[name].numpy()).max(initial=0) < 2**31:
                 batch[name] = array.astype(np.int32)
         images = [[(_to_send(one), one.grid) for one in row] for row in self._collator.images_to_add(rows)]
-        return Parcel(batch, self._collator.encoding, self._store, images)
+        return Parcel(batch, batch.is_filler, self._collator.encoding, self._store, images)
 
 
 def _to_send(image: Image) -> int | torch.Tensor:
@@ -72,5 +74,6 @@ def _opened(contents: tuple[Any, ...]) -> Batch:
         (name, torch.from_numpy(value.astype(np.int64)) if isinstance(value, np.ndarray) else value)
         for name, value in parcel.batch.items()
     )
+    batch["labels"], batch.is_filler = with_finite_loss(batch["labels"]), parcel.is_filler
     images: list[list[StoredImage]] = [[(values(sent), grid) for sent, grid in row] for row in parcel.images]
     return with_images(batch, parcel.encoding, images)

@@ -5,22 +5,26 @@ Sizes are worked out shard by shard. The plan needs all lengths at once, so one 
 
 from collections.abc import Callable
 from functools import partial
+from typing import NoReturn
 
 import numpy as np
+from msgspec.structs import asdict
 
 from tokloom.core.errors import UserError
-from tokloom.core.settings import PackSettings, Settings
+from tokloom.core.settings import PackSettings, RowSettings, SampleSettings, Settings
+from tokloom.core.wording import plural
 from tokloom.dataset.layout import ExampleLayout, Sizes
 from tokloom.dataset.meta import MixShare, PackMeta, SplitRows
 from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.dataset.stores import Stores, shard_groups
+from tokloom.model.limits import auto_max_len, row_limit
 from tokloom.packing.mix import follow_recipe
-from tokloom.packing.plan import Plan, widths
+from tokloom.packing.plan import Plan, unfit_examples, widths
 from tokloom.packing.sequences import plan_sequences, role_widths
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Array, Ragged, offsets_of
-from tokloom.store.ledger import Ledger
-from tokloom.store.record import SPLITS, TRAIN
+from tokloom.store.ledger import Ledger, check_reasons
+from tokloom.store.record import SPLITS, TRAIN, Kind, kind_counts
 from tokloom.store.store import StoreWriter, read_file, write_files
 
 # The folder in which a worker has left the sizes of a group of shards, and that group's failures.
@@ -59,11 +63,15 @@ def _joined(measured: list[Measured], has_bundles: bool) -> Sizes:
 def _plan_splits(
     shared: Shared[ExampleLayout], settings: Settings, writer: StoreWriter, measured: list[Measured]
 ) -> PackMeta:
-    layout, pack = shared.get(), settings.pack
+    layout = shared.get()
     stores, sizes = layout.stores, _joined(measured, layout.stores.has_bundles)
-    _check_failures(stores, sizes.failures, settings.sample.max_rejected)
+    _check_failures(stores, sizes.failures, settings.sample)
     usable = np.ones(len(sizes.lengths), bool)
     usable[list(sizes.failures)] = False
+    longest = _longest(sizes, usable)
+    pack = _row_settings(settings.pack, stores, longest)
+    if pack.overflow != "drop":
+        _refuse_overflow(stores, sizes, usable, pack, longest)
     # An empty document without an EOS is not bad, but there is nothing of it to put in a row.
     dropped = dict.fromkeys(np.flatnonzero(sizes.lengths == 0).tolist(), "no tokens") | sizes.failures
     splits, shares = {}, list[MixShare]()
@@ -71,17 +79,21 @@ def _plan_splits(
         members = np.flatnonzero(usable & (sizes.lengths > 0) & (sizes.splits == number))
         planned = _plan(pack, sizes, members)
         dropped |= planned.dropped
+        if number == TRAIN and len(members) and not len(planned.pieces):
+            _refuse_empty(stores, dropped)
         if pack.has_recipe and number == TRAIN:
             members, shares = _mixed(stores, settings, sizes, np.setdiff1d(members, list(planned.dropped)))
             planned = _plan(pack, sizes, members)
         pieces = Ragged(planned.pieces.astype(np.int64, copy=False), planned.offsets)
         lengths = row_lengths(pieces)
         writer.write_shard(len(lengths), pieces.files("pieces"))
-        assert pack.strategy != "auto"
         padded = widths(lengths, pack.strategy, settings.batch_size, pack.max_len)
         if stores.has_bundles and pack.strategy == "pad":
             padded = role_widths(pieces.values, settings.batch_size)
         splits[split] = SplitRows(len(lengths), int(lengths.sum()), int(padded.sum()))
+
+    if not any(split.rows for split in splits.values()):
+        _refuse_empty(stores, dropped)
 
     with open(writer.folder / "dropped.jsonl", "wb") as file:
         ledger = _listed(stores, dropped, Ledger(file))
@@ -113,15 +125,76 @@ def _listed(stores: Stores, reasons: dict[int, str], ledger: Ledger) -> Ledger:
     return ledger
 
 
-def _check_failures(stores: Stores, failures: dict[int, str], limit: float) -> None:
+def _check_failures(stores: Stores, failures: dict[int, str], settings: SampleSettings) -> None:
     """What a later stage could not process is a bad record too."""
     ledger, records = _listed(stores, failures, Ledger()), stores.sample.meta.records
-    ledger.check_share(records.rejected + len(ledger), records.read, limit, "sample.max_rejected")
+    check_reasons([*ledger.reasons, *stores.sample.meta.rejected], records.read, settings)
     if len(ledger) == records.kept:
         raise UserError(f"none of the {len(ledger):,} sampled records can be used{ledger.listing()}")
 
 
-def _plan(settings: PackSettings, sizes: Sizes, members: Array) -> Plan:
+def _longest(sizes: Sizes, usable: Array) -> int:
+    """The tokens of the longest example or, of bundles, sequence."""
+    if sizes.sequences:
+        return int(sizes.sequences.select(usable).values[:, 0].max())
+    return int(sizes.lengths.max(where=usable, initial=0))
+
+
+def _row_settings(settings: PackSettings, stores: Stores, longest: int) -> RowSettings:
+    """Documents can be cut anywhere, so the longest of them does not decide the rows."""
+    values = asdict(settings)
+    if settings.max_len == "auto":
+        is_corpus = kind_counts(stores.records.shards).keys() == {Kind.DOCUMENT}
+        values["max_len"] = auto_max_len(stores.profile, 0 if is_corpus else longest)
+    return RowSettings(**values)
+
+
+def _refuse_overflow(
+    stores: Stores, sizes: Sizes, usable: Array, settings: RowSettings, longest: int
+) -> None:
+    """Names every way to fit them, since only the user can say which is right."""
+    unfit = _unfit(sizes, settings)
+    if not (unfit := {record: reason for record, reason in unfit.items() if usable[record]}):
+        return
+    first, limit, fixes = min(unfit), row_limit(stores.profile), []
+    has_images = len(sizes.spans.values) > 0
+    if "pack.max_images" in unfit[first]:
+        most = sizes.sequences.values[:, 1] if sizes.sequences else sizes.spans.lengths
+        fixes.append(f"to fit all, set pack.max_images: {most.max()}")
+    elif limit and longest > limit and stores.tokens.meta.is_model:
+        fixes.append(f"all would need pack.max_len: {longest}, but the model's context is {limit:,} tokens")
+    else:
+        fixes.append(f"to fit all, set pack.max_len: {longest}")
+    if "pack.max_len" in unfit[first] and has_images:
+        fixes.append("to shorten them, lower image_max_len or text_max_len")
+    elif "pack.max_len" in unfit[first]:
+        is_whole = stores.has_bundles or stores.field(first, "kind") == Kind.CONVERSATION
+        fixes.append(f"to truncate them, set text_max_len: {max(settings.max_len - (not is_whole), 1)}")
+    if settings.overflow == "stop" and not (stores.has_bundles or has_images):
+        fixes.append("to go on in the next row, set pack.overflow: split")
+    raise UserError(
+        f"no row of {settings.max_len:,} holds {len(unfit):,} of {plural(int(usable.sum()), 'example')}, "
+        f"like {stores.origin(first)} ({unfit[first]}); {'; '.join(fixes)}; "
+        "to leave them out, set pack.overflow: drop"
+    )
+
+
+def _unfit(sizes: Sizes, settings: RowSettings) -> dict[int, str]:
+    if sizes.sequences:
+        return _plan(settings, sizes, np.arange(len(sizes.lengths))).dropped
+    return unfit_examples(
+        sizes.lengths, sizes.spans, settings.max_len, settings.max_images, settings.overflow
+    )
+
+
+def _refuse_empty(stores: Stores, dropped: dict[int, str]) -> NoReturn:
+    reasons = _listed(stores, dropped, Ledger()).listing()
+    raise UserError(
+        f"no example is left to train on; change the setting or the data that drops them{reasons}"
+    )
+
+
+def _plan(settings: RowSettings, sizes: Sizes, members: Array) -> Plan:
     """The plan of these records, in terms of all records."""
     if sizes.sequences:
         sequences = sizes.sequences.take(members)
@@ -137,14 +210,20 @@ def _plan(settings: PackSettings, sizes: Sizes, members: Array) -> Plan:
 def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> tuple[Array, list[MixShare]]:
     """The training records by the recipe, and what that did to each source."""
     sources, lengths = stores.source_numbers(members), sizes.lengths[members]
+    key, weights = ("mix", settings.pack.mix) if settings.pack.mix else ("repeat", settings.pack.repeat)
+    for number, (source, weight) in enumerate(zip(stores.sample.meta.sources, weights, strict=False)):
+        if weight and not (sources == number).any():
+            raise UserError(
+                f"pack.{key}: {source.name} has a share, but no training tokens; see what its records became "
+                "with `tokloom check`, or set its share to 0"
+            )
     picks = follow_recipe(lengths, sources, settings.pack, settings.seed)
     if len(members) and not len(picks):
-        key, weights = ("mix", settings.pack.mix) if settings.pack.mix else ("repeat", settings.pack.repeat)
-        if settings.pack.max_tokens and not (weights and not np.array(weights)[sources].any()):
+        if settings.pack.max_tokens:
             raise UserError(
                 f"pack.max_tokens: no example fits in {settings.pack.max_tokens:,} tokens; raise it"
             )
-        raise UserError(f"pack.{key}: every source with training records has a share of 0; give one more")
+        raise UserError(f"pack.{key}: it leaves no example to train on; raise it")
     uses, total, shares = np.bincount(picks, minlength=len(members)), max(lengths[picks].sum(), 1), []
     for number, source in enumerate(stores.sample.meta.sources):
         used, source_lengths = uses[sources == number], lengths[sources == number]

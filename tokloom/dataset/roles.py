@@ -31,12 +31,9 @@ class RoleCollator:
         if objective != "preference" and rows.isolation in ("mask", "flash"):
             raise UserError(f"isolation: objective {objective} gives a plain attention_mask; leave it out")
         layout = stores.encoding and stores.encoding.encoder != "features" and stores.encoding.layout
-        tokenizer = stores.tokenizer
+        profile = stores.profile
         return cls(
-            rows,
-            objective,
-            tokenizer.is_jina and layout == "qwen",
-            tokenizer.has_images and layout == "plain",
+            rows, objective, profile.is_jina and layout == "qwen", profile.has_images and layout == "plain"
         )
 
     def __call__(self, examples: Sequence[Example]) -> Batch:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from tokloom.core.settings import PackSettings
+from tokloom.core.settings import RowSettings
 from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.stores import Stores
 from tokloom.packing.plan import Plan, plan
@@ -81,6 +81,10 @@ class Row:
         for piece, (start, stop) in zip(self.pieces, spans, strict=True):
             images = [image.moved(-start) for image in self.images if start <= image.start < stop]
             yield Row(self.input_ids[start:stop], self.labels[start:stop], images, [piece], self.split)
+
+
+class FillerRow(Row):
+    """Stands in, with nothing supervised, where a rank has no row left."""
 
 
 class Rows(Sequence[Row]):
@@ -172,7 +176,7 @@ def row_lengths(pieces: Ragged) -> Array:
     return np.diff(offsets_of(pieces.values[:, 2] - pieces.values[:, 1])[pieces.offsets])
 
 
-def plan_rows(settings: PackSettings, lengths: Array, spans: Ragged | None = None) -> Plan:
+def plan_rows(settings: RowSettings, lengths: Array, spans: Ragged | None = None) -> Plan:
     """`packing.plan` by these settings. `spans` is None where no example has an image."""
     spans = spans or Ragged(np.empty((0, 2), np.int64), np.broadcast_to(np.int64(0), len(lengths) + 1))
     options = {name: getattr(settings, name) for name in ("strategy", "max_len", "max_images", "overflow")}

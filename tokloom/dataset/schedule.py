@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -40,8 +41,12 @@ class Schedule:
 
     def __iter__(self) -> Iterator[list[int]]:
         """This rank's batches from the present position on, however far ahead of it they are read."""
-        parts = self._steps_to_come()
-        return (np.array_split(part, self.world_size)[self.rank].tolist() or [FILLER] for part in parts)
+        return (batches[self.rank] for batches in self.steps())
+
+    def steps(self) -> Iterator[list[list[int]]]:
+        """For each step to come, every rank's batch."""
+        shares = (np.array_split(step, self.world_size) for step in self._steps_to_come())
+        return ([batch.tolist() or [FILLER] for batch in batches] for batches in shares)
 
     def _order(self, count: int) -> Array:
         order = np.arange(count)
@@ -51,11 +56,6 @@ class Schedule:
         """The rows of each step, for all ranks together."""
         steps = self._order(self.rows)[self.done :][: self.steps_left * self.step_rows]
         return (steps[start : start + self.step_rows] for start in range(0, len(steps), self.step_rows))
-
-    @property
-    def sampler(self) -> "Schedule":
-        """Where Accelerate looks for `set_epoch` when it shares batches out."""
-        return self
 
     def _after_step(self) -> int:
         return min(self.rows, self.done + self.step_rows)
@@ -74,3 +74,19 @@ class Schedule:
         if epoch != self.epoch:
             self.epoch = epoch
             self.rewind()
+
+
+class AllRanks:
+    """A schedule's batches for every rank in turn, from which Accelerate deals each process its own.
+
+    It has no `batch_size`, or Accelerate would fill a short batch up with rows from the epoch's start.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.sampler, self.drop_last = schedule, schedule.drop_last  # Accelerate calls `sampler.set_epoch`
+
+    def __len__(self) -> int:
+        return len(self.sampler) * self.sampler.world_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return chain.from_iterable(self.sampler.steps())

@@ -19,6 +19,7 @@ from tokloom.store.ledger import origin_at
 from tokloom.store.record import Origin
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
+from tokloom.text.profile import Profile
 from tokloom.text.tokenizer import DEFINITION, Tokenizer, from_definition
 from tokloom.vbpe.meta import VbpeMeta
 from tokloom.vision.encoding import Encoding
@@ -81,6 +82,18 @@ class Stores:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.tokens.meta.tokenizer
+
+    @cached_property
+    def profile(self) -> Profile:
+        if self.tokens.meta.profile is not None:
+            return self.tokens.meta.profile
+        # A store without one has these facts in its tokenizer's description.
+        facts = self.tokens.manifest.meta["tokenizer"]
+        return Profile(
+            modalities=("text", "image") if facts.get("has_images") else ("text",),
+            is_jina=facts.get("is_jina", False),
+            leaks_through=facts.get("leaks_through"),
+        )
 
     @property
     def has_bundles(self) -> bool:

@@ -39,7 +39,7 @@ RESERVED = {
 USE_LOADER = "use tokloom.loader"
 
 
-def to_datasets(dataset: Dataset) -> Any:
+def to_datasets(dataset: Dataset, exact: bool) -> Any:
     datasets, stores = require("datasets", "datasets"), dataset.stores
     if not len(Rows(dataset)):
         filled = ", ".join(name for name, figures in dataset.pack.meta.splits.items() if figures.rows)
@@ -47,21 +47,26 @@ def to_datasets(dataset: Dataset) -> Any:
             f"to_datasets: no rows in split {dataset.split!r}; there are some in {filled or 'none'}"
         )
     kind = max(kind_counts(stores.records.shards)) if stores.has_bundles else Kind.CONVERSATION
-    has_images = stores.encoding is not None and not dataset.vocabulary.codes
+    has_ids = not stores.has_bundles and (stores.encoding is None or dataset.vocabulary.codes > 0)
+    from tokloom.dataset.trl_rows import FinishedRows, check_trl  # which imports `datasets`
+
+    if has_ids and dataset.settings.strategy not in ("pad", "fixed", "concat"):
+        check_trl()
     if kind == Kind.CONTRASTIVE:
         features, rows = _contrastive(dataset, datasets)
-    elif stores.has_bundles or has_images:
-        features, rows = _Messages(dataset, datasets, kind).layout()
+    elif not has_ids:
+        features, rows = _Messages(dataset, datasets, kind, exact).layout()
     else:
         features, rows = _packed(dataset, datasets)
-    identity = f"{dataset.pack.digest} {dataset.split} {code_digest(Path(__file__))}"
+    identity = f"{dataset.pack.digest} {dataset.split} {exact} {code_digest(Path(__file__))}"
     fingerprint = f"tokloom-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     try:
-        return datasets.Dataset.from_generator(rows, datasets.Features(features), fingerprint=fingerprint)
+        made = datasets.Dataset.from_generator(rows, datasets.Features(features), fingerprint=fingerprint)
     except datasets.exceptions.DatasetGenerationError as error:
         if isinstance(error.__cause__, UserError):
             raise error.__cause__ from None
         raise
+    return FinishedRows.of(made) if has_ids else made
 
 
 def _packed(dataset: Dataset, datasets: Any) -> Generated:
@@ -116,8 +121,8 @@ def _contrastive(dataset: Dataset, datasets: Any) -> Generated:
 class _Messages:
     """Records as a `prompt` and its answers. `kind` is the bundles', or CONVERSATION for the next token."""
 
-    def __init__(self, dataset: Dataset, datasets: Any, kind: Kind) -> None:
-        self._dataset, self._datasets, self._kind = dataset, datasets, kind
+    def __init__(self, dataset: Dataset, datasets: Any, kind: Kind, exact: bool) -> None:
+        self._dataset, self._datasets, self._kind, self._exact = dataset, datasets, kind, exact
         self._records, stores = sorted(records_with_rows(dataset).tolist()), dataset.stores
         self._kept = {self._column(name): (name, key) for name, key in stores.sample.meta.kept.items()}
         self._is_plain = kind == Kind.PAIR and not _bundle(dataset, self._records[0]).members[0].conversation
@@ -175,13 +180,19 @@ class _Messages:
             yield f"{plural(cut, 'record')} that text_max_len cut are whole; give it a max_length instead"
         first_origins = {tally.wording: tally.first for tally in tokens.meta.findings}
         if origin := first_origins.get(Changed.SPECIAL_AS_TEXT):
-            yield f"a special token's string in a text, as in {origin}, becomes that token"
+            self._inexact(f"a special token's string in a text, as in {origin}, becomes that token")
         if origin := first_origins.get(Changed.STOP_APPENDED):
-            yield f"an answer that the template leaves open, as in {origin}, gets no stop token"
+            self._inexact(f"an answer that the template leaves open, as in {origin}, gets no stop token")
         if self._kind == Kind.PROMPT and "chat_template_kwargs" in features:
             yield "give chat_template_kwargs to GRPOConfig, which does not read them from the rows"
         if self._kind == Kind.PROMPT and "tools" in features:
             yield "give the tools to GRPOTrainer, which does not read them from the rows"
+
+    def _inexact(self, difference: str) -> None:
+        problem = f"to_datasets: TRL tokenises these records by itself, and {difference}"
+        if self._exact:
+            raise UserError(f"{problem}; {USE_LOADER}, or accept that with exact=False")
+        log.warning(problem)
 
     def _rows(self) -> Iterator[Columns]:
         stores = self._dataset.stores
@@ -251,9 +262,7 @@ class _Messages:
         read = self._datasets.Json().decode_example
         if not self._has_warned and any(read(message) != json.loads(message) for message in called):
             origin, self._has_warned = self._dataset.stores.origin(record), True
-            log.warning(
-                f"to_datasets: `datasets` alters the last digits of a number in a tool call of {origin}"
-            )
+            self._inexact(f"`datasets` alters the last digits of a number in a tool call of {origin}")
         answers = [at for at, turn in enumerate(turns) if turn.role == "assistant"]
         return messages, answers, to_json(tools) if tools else None
 

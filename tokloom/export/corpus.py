@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.settings import PackSettings, Settings
+from tokloom.core.settings import SHORT_ROW, RowSettings, Settings
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.meta import PackMeta, SplitRows, TokeniseMeta
 from tokloom.dataset.rows import plan_rows
@@ -24,6 +24,7 @@ from tokloom.store.manifest import Shard
 from tokloom.store.record import SPLITS
 from tokloom.store.store import Store
 from tokloom.store.tables import table
+from tokloom.text.profile import Profile
 from tokloom.vbpe.meta import VbpeMeta
 from tokloom.vision.meta import EncodeMeta
 
@@ -61,9 +62,10 @@ class _Files:
         self.offsets = [offsets_of(shard.lengths) for shard in self.documents]
         self.starts = offsets_of([sum(len(shard.lengths) for shard in shards) for shards in by_split])
         # A table's rows are the parts of its documents. A .bin file has none, so it is cut into full ones.
-        self.settings = PackSettings(
+        max_len = meta.max_seq_length or SHORT_ROW
+        self.settings = RowSettings(
             strategy="pad" if meta.max_seq_length else "concat",
-            max_len=meta.max_seq_length or Settings().pack.max_len,
+            max_len=min(max_len, meta.context or max_len),
             overflow="split",
             append_eos=False,
         )
@@ -109,7 +111,7 @@ class _Files:
 def open_corpus_result(folder: str, split: str | None) -> Dataset:
     files = _Files(store := Store(folder, CorpusMeta))
     meta, settings, entries = store.meta, files.settings, [len(shard.lengths) for shard in files.documents]
-    tokenised = TokeniseMeta(meta.tokenizer, meta.name, None, "", "all", meta.versions, {})
+    tokenised = TokeniseMeta(meta.tokenizer, meta.name, None, "", "all", meta.versions, {}, profile=Profile())
     stores = Stores(
         folder,
         records=_View(files, None, entries),

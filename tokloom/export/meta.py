@@ -26,6 +26,16 @@ class FormatMeta(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lines: dict[str, int] = {}  # of each JSON Lines file
     inputs: dict[str, str] = {}  # the digest of the pack store that it was made from
 
+    def type_note(self) -> str:
+        """The type of a .bin file's ids, and whether the usual reader takes it."""
+        if self.dtype != "uint32":
+            return f"ids as {self.dtype}" if self.dtype else ""
+        reader = {"bin": "nanoGPT", "llmc": "llm.c"}[self.format]
+        return (
+            f"ids as uint32, since the vocabulary has {self.vocab_size:,}; stock {reader} reads only uint16, "
+            "so it cannot read these files until its loader is changed"
+        )
+
     def split_lines(self) -> list[str]:
         return [
             f"  {name}: {plural(split.documents or 0, 'document')}, {plural(split.tokens, 'token')}"
@@ -47,3 +57,5 @@ class CorpusMeta(FormatMeta, frozen=True, kw_only=True):
     versions: dict[str, str]
     rejected: list[Reason]
     unused: list[UnusedField] = []
+    skipped: int = 0  # files, which skipped.jsonl lists
+    context: int | None = None  # the most tokens in a row of the loader, unless the user chose their number

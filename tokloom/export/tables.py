@@ -15,7 +15,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from tokloom.core.errors import DamagedError
-from tokloom.core.settings import Compression, Settings
+from tokloom.core.settings import SHORT_ROW, Compression, Settings
 from tokloom.core.wording import first_line
 from tokloom.dataset.examples import Dataset
 from tokloom.export.documents import Batcher, Documents, StoredDocuments, lists, split_files
@@ -68,7 +68,8 @@ class TableFormat:
         writer: StoreWriter,
     ) -> FormatMeta:
         """`parts` hold their rows and origins. Files are written while later parts are still being made."""
-        max_len, compression = settings.pack.max_len, settings.export.compression
+        max_len = SHORT_ROW if settings.pack.max_len == "auto" else settings.pack.max_len
+        compression = settings.export.compression
         documents, tokens = Counter[str](), Counter[str]()
 
         def tasks() -> Iterator[FileTask]:

@@ -1,6 +1,8 @@
 """One file of a model, from its folder or the model hub. Only the answer "no such file" means absent."""
 
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from tokloom.core.wording import first_line
@@ -14,6 +16,32 @@ def is_offline() -> bool:
     from huggingface_hub import constants
 
     return bool(constants.HF_HUB_OFFLINE)
+
+
+def commit_of(model: str, revision: str | None = None) -> str | None:
+    """The commit that a hub name stands for: the one in the hub's cache, or else the newest.
+
+    Every file is then asked for by that commit, which leaves the cache's own choice as it is. If the hub
+    does not say, this gives `revision` back, and asking for a file gives the reason.
+    """
+    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+        return revision
+    from huggingface_hub import constants
+
+    with suppress(OSError):
+        folder = f"models--{model.replace('/', '--')}"
+        return Path(constants.HF_HUB_CACHE, folder, "refs", revision or "main").read_text().strip()
+    with suppress(HubError):
+        for name in ("config.json", "tokenizer_config.json", "tokenizer.json", "preprocessor_config.json"):
+            if path := model_file(model, name, revision):
+                return path.parent.name
+    return revision
+
+
+def pinned_name(name: str) -> str:
+    """A hub name or NAME@REVISION, as NAME@COMMIT."""
+    model, _, revision = name.partition("@")
+    return "@".join(filter(None, [model, commit_of(model, revision or None)]))
 
 
 def model_file(model: str, name: str, revision: str | None = None, *, fresh: bool = False) -> Path | None:

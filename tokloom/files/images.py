@@ -24,22 +24,23 @@ FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000
 
 # What is often found under an image's name, by a mark near its start.
 _IMPOSTORS = {
-    b"git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    b"<html": "a web page, as a failed download leaves",
-    b"<svg": "SVG; convert it to PNG",
-    b"ftyphei": "HEIC; convert it to JPEG",
+    b"git-lfs": "unsupported image: a Git LFS pointer; run `git lfs pull`",
+    b"<html": "unknown image format: a web page, as a failed download leaves",
+    b"<svg": "unsupported image: SVG; convert it to PNG",
+    b"ftyphei": "unsupported image: HEIC; convert it to JPEG",
 }
-# In a JPEG's coded data, 0xFF begins a marker unless a zero or the number of a restart follows it.
-_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
-_SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # its kind and its length
-_SEQUENTIAL, _SCAN, _END = (b"\xc0", b"\xc1"), b"\xda", b"\xff\xd9"
+NEAR_WHITE = 240
+# libjpeg's words for a fault in the coded data, after which it makes up the rest of the picture.
+_DAMAGED_SCAN = re.compile(
+    r"premature end|bad \w+ code|instead of RST|before marker 0xd[0-79]", re.IGNORECASE
+)
 _ORIENTATION, _BITS_PER_SAMPLE = 274, 258
 # For each EXIF orientation, the value of the `Image.Transpose` that undoes it. From 5 on the sides swap.
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
 
 
 def open_image(data: bytes) -> "Image":
-    """The first frame in mode RGB: turned as its EXIF says, with transparency on white."""
+    """The first frame in mode RGB: turned as its EXIF says, with transparency on a plain ground."""
     from PIL.Image import Transpose
 
     with _opened(data) as image:
@@ -61,30 +62,23 @@ def as_plain_rgb(data: bytes) -> bytes:
 
 
 def check_image(data: bytes) -> tuple[int, int]:
-    """The upright width and height, if `open_image` would succeed; else its error."""
+    """The upright width and height, if the image is whole and `open_image` would succeed; else its error."""
     if not data.startswith(b"\xff\xd8"):
         return open_image(data).size
-    with _opened(_without_coded_data(data)) as image:
+    import simplejpeg
+
+    with _opened(data) as image:
+        try:
+            # Grey at an eighth of the size reads all of the coded data, and skips most of the arithmetic.
+            simplejpeg.decode_jpeg(
+                data, "CMYK" if image.mode == "CMYK" else "GRAY", min_height=1, min_width=1
+            )
+        except ValueError as error:
+            open_image(data)  # which names a truncated file as that, and opens unusual ones
+            if _DAMAGED_SCAN.search(str(error)):
+                raise RecordError(f"damaged image: {first_line(error)}") from error
         width, height = image.size
-        image.draft("L", (1, 1))  # grey at an eighth of the size, which skips most of the arithmetic
-        image.load()
         return (height, width) if _orientation(image) >= 5 else (width, height)
-
-
-def _without_coded_data(jpeg: bytes) -> bytes:
-    """A JPEG that fails to decode exactly if this one does, and is far quicker to try.
-
-    libjpeg only warns of faults in the data of a sequential Huffman scan, and makes up what is missing. So
-    if one such scan runs up to the end marker, the headers alone decide. Any other file is returned whole.
-    """
-    at, sequential = 2, False
-    while segment := _SEGMENT.match(jpeg, at):
-        at += 2 + int.from_bytes(segment[2])
-        sequential |= segment[1] in _SEQUENTIAL
-        if segment[1] == _SCAN:
-            marker = _MARKER.search(jpeg, at)
-            return jpeg[:at] + _END if sequential and marker and marker[0] == _END else jpeg
-    return jpeg
 
 
 @contextmanager
@@ -115,8 +109,8 @@ def _opened(data: bytes) -> Iterator["Image"]:
 def _unidentified(data: bytes) -> str:
     if data.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8")):
         return "damaged image: its header cannot be read"
-    names = (name for mark, name in _IMPOSTORS.items() if mark in data[:512].lower())
-    return f"unknown image format: {next(names, 'not one of ' + ', '.join(FORMATS))}"
+    reasons = (reason for mark, reason in _IMPOSTORS.items() if mark in data[:512].lower())
+    return next(reasons, f"unknown image format: not one of {', '.join(FORMATS)}")
 
 
 def _orientation(image: "Image") -> int:
@@ -141,7 +135,22 @@ def _opaque_rgb(image: "Image", data: bytes) -> "Image":
             image.info["transparency"] = tuple(channel >> 8 for channel in colour)
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    image = image.convert("RGBA")
+    ground = Image.new("RGBA", image.size, "grey" if _has_white_outline(image) else "white")
+    return Image.alpha_composite(ground, image).convert("RGB")
+
+
+def _has_white_outline(image: "Image") -> bool:
+    """Whether most of what borders on transparency is white, and so would vanish on white."""
+    pixels = np.asarray(image)
+    alpha = pixels[..., 3]
+    around = np.pad(alpha, 1, "edge")
+    least = np.minimum.reduce(
+        [alpha, around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]]
+    )
+    outline = pixels[least < 255]
+    is_white = outline[:, :3].min(axis=1) >= NEAR_WHITE
+    return 2 * int(outline[is_white, 3].sum()) > int(outline[:, 3].sum())
 
 
 def _eight_bits(image: "Image") -> NDArray[np.uint8]:

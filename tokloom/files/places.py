@@ -17,9 +17,9 @@ from urllib.parse import unquote
 
 from xxhash import xxh3_128_hexdigest
 
+from tokloom.core.encodings import UTF8, encoding_of
 from tokloom.core.errors import RecordError
 from tokloom.files import columnar, streams
-from tokloom.files.encodings import UTF8, guess_encoding, is_binary
 from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
 
 # Base64 without a data: URI around it is known by the start of a JPEG, PNG, GIF or WebP file.
@@ -130,7 +130,7 @@ def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
         return _Cells(path)
     is_tar = head[257:262] == b"ustar" or ".tar" in os.path.basename(path)
     # A data: URI is ASCII, so only UTF-16 and UTF-32 have to be converted to find it.
-    encoding = guess_encoding(head) if not is_tar and is_binary(head) else UTF8
+    encoding = UTF8 if is_tar else encoding_of(head)
     cursor = Cursor(partial(_blocks, path, encoding))
 
     def read(member: str) -> bytes:

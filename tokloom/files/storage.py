@@ -1,12 +1,14 @@
 """Reads, writes and locks files on this machine or, where a path is a URL, in storage that fsspec reaches."""
 
+import errno
 import fcntl
 import hashlib
 import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -16,6 +18,7 @@ from tokloom.core.wording import first_line
 
 Location = str | Path
 
+FLUSHED_AT_ONCE = 16  # the file system joins their commits
 READ_AHEAD = 2**21  # s3fs would fetch 50 MB for each small read
 
 
@@ -164,6 +167,46 @@ def copy(source: Location, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
+def link(source: Location, target: Location) -> None:
+    """Give a file, if it is there, a second name. Where the storage has no hard links, that is a copy."""
+    if size(source) is None:
+        return
+    if is_url(source):
+        with _remote(target, writing=True) as (system, inner):
+            system.cp_file(filesystem(source)[1], inner)
+        return
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def flush(paths: Iterable[Location]) -> None:
+    """Wait until these local files, and the names in these folders, are on the disk."""
+    with ThreadPoolExecutor(FLUSHED_AT_ONCE) as pool:
+        list(pool.map(_flush, paths))
+
+
+def _flush(path: Location) -> None:
+    try:
+        handle = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return
+    try:
+        os.fsync(handle)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot flush a folder
+            raise
+    finally:
+        os.close(handle)
+
+
+def modified(path: Location) -> int:
+    """A local file's time in nanoseconds; 0 in object storage."""
+    return 0 if is_url(path) else os.stat(path).st_mtime_ns
+
+
 def remove(path: Location) -> None:
     """Remove a file, if it is there; never a folder."""
     with suppress(FileNotFoundError, NotADirectoryError):
@@ -187,6 +230,14 @@ def remove_scratch(folder: Location) -> None:
                 system.rm(inner, recursive=True)
         else:
             shutil.rmtree(folder)
+
+
+def names_in(folder: Location) -> list[str]:
+    """The names of the files and folders directly in it."""
+    if not is_url(folder):
+        return os.listdir(folder)
+    with _remote(folder) as (system, inner):
+        return [path.rstrip("/").rpartition("/")[2] for path in system.ls(inner, detail=False)]
 
 
 def files_below(url: Location) -> dict[str, dict[str, Any]]:

@@ -18,9 +18,9 @@ from typing import Any, BinaryIO, Self, TypeVar, cast
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
+from tokloom.core.encodings import UTF8, lines_before
 from tokloom.core.errors import UserError
 from tokloom.core.wording import first_line
-from tokloom.files.encodings import UTF8
 
 T = TypeVar("T")
 
@@ -43,6 +43,14 @@ _DAMAGE = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, tarfile.TarError,
 
 class Unreadable(UserError):
     """A whole file cannot be read. The message leaves it to the caller to name the file."""
+
+
+class Undecodable(Exception):
+    """Text is not in the encoding that it was read in. `where` follows the file's name in the message."""
+
+    def __init__(self, where: str, encoding: str) -> None:
+        super().__init__(where, encoding)
+        self.where, self.encoding = where, encoding
 
 
 @contextmanager
@@ -109,13 +117,21 @@ def check_expansion(made: int, stored: Callable[[], int]) -> None:
 
 
 def text_blocks(file: BinaryIO, encoding: str) -> Iterator[bytes]:
-    """As `blocks`, in UTF-8. Bytes that the encoding lacks stay as they are, and spoil only their row."""
+    """As `blocks`, in UTF-8. Text that is UTF-8 already is checked only when its rows are parsed."""
     if encoding == UTF8:
-        yield from blocks(file)
-        return
-    with undamaged(UnicodeError):
-        for text in codecs.iterdecode(blocks(file), encoding, "surrogateescape"):
-            yield text.encode(errors="surrogateescape")
+        return blocks(file)
+    return (text.encode() for text in decoded(blocks(file), encoding))
+
+
+def decoded(content: Iterable[bytes], encoding: str) -> Iterator[str]:
+    line = 1
+    try:
+        for text in codecs.iterdecode(content, encoding):
+            line += text.count("\n")
+            yield text
+    except UnicodeError as error:
+        line += lines_before(error) if isinstance(error, UnicodeDecodeError) else 0
+        raise Undecodable(f":{line}", encoding) from None
 
 
 class Cursor:

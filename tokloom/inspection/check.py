@@ -9,29 +9,29 @@ from tokloom.core.settings import FilterSettings
 from tokloom.core.wording import plural
 from tokloom.curation.meta import SampleMeta
 from tokloom.dataset.meta import TokeniseMeta
+from tokloom.pipeline.job import NEEDS_MODEL
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import objective_hints, tokenise
 from tokloom.store.arrays import Array
-from tokloom.store.ledger import origin_at, quiet_lines, warning_lines
+from tokloom.store.ledger import SHOWN_FIELDS, UNSUPPORTED, origin_at, unused_lines
 from tokloom.store.record import Bundle, Conversation, Kind, Turn
 from tokloom.store.store import Store
 
 SHOWN, TURNS = 3, 4
 WIDTH = 160
+STOPS = "stops a run: "
 PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 
 
-def check(run: Run) -> str:
-    """`run` should allow any share of bad records and cut no text."""
-    sample(run, warn=False, preview=True)
-    tokenise(run, warn=False)
-    meta, tokens = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "tokenise", TokeniseMeta)
-    records, counts, images, lines = Store(run.out / "sample/records"), meta.records, meta.images, []
+def check(run: Run, *, has_model: bool) -> str:
+    """`run` should allow any share of bad records and cut no text. Without a model nothing is tokenised."""
+    sample(run, preview=True)
+    meta, records = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "sample/records")
+    counts, images, lines = meta.records, meta.images, []
     for source in meta.sources:
         lines += [source.name, *(f"  {key}: {detected}" for key, detected in source.found.items())]
-        lines += [f"  {line}" for line in quiet_lines(source.unused)]
-
+        lines += [f"  {line}" for line in unused_lines([one for one in source.unused if not one.is_content])]
     lines += ["", f"{plural(counts.read, 'record')}, of which {counts.rejected:,} bad"]
     if counts.not_sampled:
         lines.append(f"  images, splits and lengths are those of a sample of {counts.kept:,} (--sample-size)")
@@ -39,31 +39,63 @@ def check(run: Run) -> str:
     lines += [f"  {plural(images.distinct, 'distinct image')}", *_preview(run, meta), "", "First records"]
     lines += [line for entry in range(min(SHOWN, len(records))) for line in _shown(records, entry)]
 
-    problems = [f"warning: {line}" for source in meta.sources for line in warning_lines(source.unused)]
-    problems += [f"{reason.count:,} like {reason.first}" for reason in meta.rejected]
+    problems, lengths = _problems(meta), []
+    if has_model:
+        tokenise(run, preview=True)
+        tokens = Store(run.out / "tokenise", TokeniseMeta)
+        problems += _token_problems(tokens, records)
+        lengths = _lengths(tokens)
+    else:
+        problems.append(f"{STOPS}{NEEDS_MODEL}")
+    return "\n".join(
+        [*lines, "", "Problems", *(f"  {problem}" for problem in problems or ["none"]), *lengths]
+    )
+
+
+def _problems(meta: SampleMeta) -> list[str]:
+    problems = [
+        f"{STOPS * one.is_needed}{one.finding}; {one.advice}" for one in meta.unused_content()[:SHOWN_FIELDS]
+    ]
+    problems += [
+        f"{STOPS * (one.reason in UNSUPPORTED)}{one.count:,} like {one.first}" for one in meta.rejected
+    ]
+    if meta.leaks:
+        share = meta.leaks / (meta.leaks + meta.splits["train"])
+        problems.append(
+            f"{meta.leaks:,} of train ({share:.0%}) repeat held-out records, and would be left out"
+        )
+    if meta.copies.leaked:
+        problems.append(meta.copies.leak_line)
+    if meta.images.in_two_splits:
+        first = meta.images.in_two_splits_first[0]
+        problems.append(f"{plural(meta.images.in_two_splits, 'image')} in two splits, like {first}")
+    return problems
+
+
+def _token_problems(tokens: Store[TokeniseMeta], records: Store[Any]) -> list[str]:
+    problems = []
     if failed := tokens.failures():
         shard, at = records.locate(first := min(failed))
         origin = origin_at(records.read(shard, "origins.arrow"), at)
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
         problems += objective_hints(failed, len(records))
-    problems += [tally.line for tally in tokens.meta.findings]
-    if meta.copies.leaked:
-        problems.append(meta.copies.leak_line)
-    if images.in_two_splits:
-        first_image = images.in_two_splits_first[0]
-        problems.append(f"{plural(images.in_two_splits, 'image')} in two splits, like {first_image}")
-    lines += ["", "Problems", *(f"  {problem}" for problem in problems or ["none"])]
+    return problems + [f"{STOPS * tally.is_loss}{tally.line}" for tally in tokens.meta.findings]
 
+
+def _lengths(tokens: Store[TokeniseMeta]) -> list[str]:
     lengths = np.concatenate([_longest_sequences(tokens, at) for at in range(len(tokens.shards))])
-    lengths = np.delete(lengths, list(failed))
-    if len(lengths):
-        marks = np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")
-        spread = dict(zip(PERCENTILES, map(int, marks), strict=True))
-        unit = "a record" if tokens.meta.objective == "next_token" else "a record's longest sequence"
-        lines += ["", f"Text tokens in {unit}, by {tokens.meta.name}"]
-        lines.append("  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
-        lines.append(f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole")
-    return "\n".join(lines)
+    if not len(lengths := np.delete(lengths, list(tokens.failures()))):
+        return []
+    marks = np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")
+    spread = dict(zip(PERCENTILES, map(int, marks), strict=True))
+    unit = "a record" if tokens.meta.objective == "next_token" else "a record's longest sequence"
+    lines = ["", f"Text tokens in {unit}, by {tokens.meta.name}"]
+    lines.append("  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
+    lines.append(f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole")
+    context = tokens.meta.profile and tokens.meta.profile.context
+    if context and (over := np.count_nonzero(lengths > context)):
+        lines.append(f"  {over:,} above the model's context of {context:,}")
+    return lines
 
 
 def _preview(run: Run, meta: SampleMeta) -> list[str]:
@@ -83,7 +115,7 @@ def _preview(run: Run, meta: SampleMeta) -> list[str]:
         lines.append(f"  filter.steps would rewrite {meta.rewritten:,}")
     if run.settings.sample.dedup:
         unseen = ", and more that repeat records outside the sample" if is_sample else ""
-        lines.append(f"  sample.dedup would drop {counts.duplicates:,}{unseen}")
+        lines.append(f"  sample.dedup would drop {counts.duplicates - meta.leaks:,}{unseen}")
     return lines
 
 

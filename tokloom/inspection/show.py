@@ -49,7 +49,7 @@ def checked(flag: str, index: int, count: int, noun: str) -> int:
 def summary(folder: str) -> View:
     if stored_kind(folder) == "corpus":
         return _corpus_summary(Store(folder, CorpusMeta).meta)
-    dataset = load(folder)
+    dataset = load(folder, "all")
     stores, packed = dataset.stores, dataset.pack.meta
     with Workers.for_reading(folder, 8 * len(stores.records)) as workers:
         totals = statistics(dataset, workers)
@@ -178,7 +178,7 @@ def _row_token(dataset: Dataset, item: Row, index: int, position: int) -> View:
 
 def file_token(folder: str, name: str, position: int) -> View:
     """A position in a .bin file, which is given by its name or its path."""
-    dataset = load(folder)
+    dataset = load(folder, "all")
     paths = [f"{folder}/{file}" for file in dataset.pack.manifest.files if file.endswith(".bin")]
     paths += map(str, sorted(Path(folder).glob("export/*/*.bin")))
     given = {os.path.abspath(f"{folder}/{name}"), os.path.abspath(name)}

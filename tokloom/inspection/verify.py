@@ -127,7 +127,7 @@ def _check_inputs(stores: dict[str, Store[Any]]) -> Faults:
 
 def _check_records(store: Store[CorpusMeta]) -> Faults:
     path, records = f"{store.folder}/{MANIFEST}", store.meta.records
-    accounted = records["kept"] + records["rejected"]
+    accounted = records["kept"] + records["rejected"] + records.get("duplicates", 0)
     yield from check_count(path, "records accounted for", accounted, records["read"])
     if records["rejected"]:
         yield from check_lines(store, "rejected.jsonl", records["rejected"])

@@ -1,5 +1,6 @@
 """`verify --against-source`: a seeded sample, read from the source again and redone by transformers."""
 
+import glob
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -23,10 +24,11 @@ from tokloom.dataset.stores import Stores
 from tokloom.files import storage
 from tokloom.files.images import open_image
 from tokloom.files.places import read_place
+from tokloom.pipeline.job import open_sources
 from tokloom.shortcuts.corpus import open_corpus
 from tokloom.shortcuts.status import read_status
 from tokloom.sources.origins import Numbering, ending_of
-from tokloom.sources.source import Source, open_source, pieces, read
+from tokloom.sources.source import Source, pieces, read
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Bundle, Conversation, Kind, Member, Origin
 from tokloom.text.chat import ChatTokenizer
@@ -153,7 +155,7 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
 
 
 def against_source(folder: str, sampling: Sampling) -> Outcome:
-    dataset, outcome = load(folder, data=sampling.data), Outcome()
+    dataset, outcome = load(folder, "all", sampling.data), Outcome()
     stores, is_corpus = dataset.stores, dataset.is_one_pass
     if is_corpus:
         settings, sources = Settings(), [_corpus_source(folder, sampling.data)]
@@ -218,10 +220,16 @@ def _own_processor(model: str, processed: Processed) -> OwnProcessor:
         ) from error
 
 
+def _typed_path(out: str, typed: str) -> str:
+    """IN is stored as it was typed, most likely in a folder above OUT."""
+    bases = () if storage.is_url(out) or storage.is_url(typed) else Path(out).absolute().parents
+    return next((str(base / typed) for base in bases if glob.glob(str(base / typed))), typed)
+
+
 def _corpus_source(out: str, data: str | None) -> Source:
     try:
         status = read_status(out)
-        location, reading = status.input, status.reading
+        location, reading = _typed_path(out, status.input), status.reading
     except UserError:
         location, reading = "", SourceSettings()
     if not (data or location):
@@ -241,9 +249,8 @@ def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
     if len(names) != len(settings.sources):
         raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
     named = zip(names, settings.sources, strict=True)
-    return [
-        open_source(replace(source, name=name), data, objective=settings.objective) for name, source in named
-    ]
+    sources = tuple(replace(source, name=name) for name, source in named)
+    return open_sources(replace(settings, source=sources, objective=stores.tokens.meta.objective), Path(data))
 
 
 def _contents(data: str, places: list[str]) -> list[bytes] | None:

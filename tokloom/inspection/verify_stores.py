@@ -1,9 +1,11 @@
 """Offsets, id ranges, budgets and counts in a pipeline's stores. Each check yields the faults it finds."""
 
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
@@ -11,12 +13,12 @@ from tokloom.dataset.examples import Dataset
 from tokloom.dataset.rows import row_lengths
 from tokloom.dataset.stores import shard_groups
 from tokloom.files import storage
-from tokloom.report.metrics import as_first_released, metrics
+from tokloom.report.metrics import metrics
 from tokloom.report.statistics import statistics
 from tokloom.runner.workers import Shared, Workers
 from tokloom.store.arrays import Ragged, offsets_of
 from tokloom.store.checks import Faults, check_budget, check_count, check_ids, check_lines
-from tokloom.store.manifest import MANIFEST, to_json
+from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.store import Store
 from tokloom.vision.geometry import grid_of, shape_of, tokens_of
@@ -150,10 +152,26 @@ def check_plan(dataset: Dataset, workers: Workers) -> Faults:
     path = f"{dataset.stores.folder}/metrics.json"
     if storage.exists(path):
         figures = metrics(dataset, statistics(dataset, workers))
-        if "filtered.jsonl" not in dataset.stores.sample.manifest.files:
-            figures = as_first_released(figures)
-        if storage.read_bytes(path) != to_json(figures):
+        if not _agrees(storage.read_bytes(path), figures):
             yield f"{path}: not the figures of the stores beside it"
+
+
+def _agrees(stored: bytes, figures: dict[str, Any]) -> bool:
+    """Other releases write other keys, so the numbers that both have are compared. All have the counts."""
+    try:
+        numbers = dict(_numbers(msgspec.json.decode(stored)))
+    except ValueError:
+        return False
+    same = all(numbers.get(key, value) == value for key, value in _numbers(figures))
+    return same and ("records", "read") in numbers
+
+
+def _numbers(value: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], float]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _numbers(inner, (*key, name))
+    elif isinstance(value, int | float):
+        yield key, value
 
 
 def _check_sizes(shared: Shared[Dataset], shards: range) -> str | None:

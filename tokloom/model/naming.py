@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tokloom.core.settings import Settings
 from tokloom.files import storage
+from tokloom.files.hub import pinned_name
 from tokloom.store.store import Store
 from tokloom.text.official import Keys
 from tokloom.text.resolve import resolve
@@ -26,3 +27,11 @@ def has_own_images(settings: Settings) -> bool:
 
 def has_pictured_conversations(records: Store[Any]) -> bool:
     return any(shard.summary.get("pictured") for shard in records.shards)
+
+
+def shared_commit(settings: Settings) -> str | None:
+    """The commit of a hub model that gives both the tokenizer and the image processing."""
+    name = settings.model or settings.tokenise.tokenizer
+    if not has_own_images(settings) or storage.is_local(name) or ":" in name:
+        return None
+    return pinned_name(name).partition("@")[2]

@@ -9,7 +9,7 @@ from tokloom.core.settings import EncodeSettings, Settings
 from tokloom.model.choice import choose
 from tokloom.model.naming import has_own_images
 from tokloom.text.template import IMAGE_MARKUP
-from tokloom.text.tokenizer import Tokenizer
+from tokloom.text.tokenizer import Loadable
 from tokloom.vision.checkpoint import Checkpoint, NoFamily
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.families.table import FAMILIES
@@ -22,15 +22,15 @@ def text_around_image(settings: Settings) -> tuple[str, str]:
     return processed.around if processed else ("", "")
 
 
-def check_pairing(settings: Settings, tokenizer: Tokenizer) -> str | None:
+def check_pairing(settings: Settings, loadable: Loadable) -> str | None:
     """For conversations with images. Returns a warning where the pair may or may not be meant."""
     if settings.model or settings.encode.encoder == "codes" or has_own_images(settings):
         return None
     name, other = settings.tokenise.tokenizer, settings.encode.model
     # A vision model's tokenizer may have been saved without its processor.
-    template = "" if settings.tokenise.chat_template else tokenizer.chat_template or ""
+    template = "" if settings.tokenise.chat_template else loadable.tokenizer.chat_template or ""
     markups = [markup for markup in IMAGE_MARKUP if markup in template]
-    if not (tokenizer.has_images or markups):
+    if not (loadable.profile.has_images or markups):
         return None
     choice, fix = choose(settings), f"set model to {name}, which chooses both"
     encoding = choice.encoder.encoding
@@ -38,7 +38,7 @@ def check_pairing(settings: Settings, tokenizer: Tokenizer) -> str | None:
         return (
             f"{name} has image tokens of its own, but gets those of {other or 'Qwen2-VL'}; to train it, {fix}"
         )
-    if tokenizer.has_images:
+    if loadable.profile.has_images:
         is_same = _image_settings(name) == _image_settings(other)
     else:
         is_same = any(markup in placeholder(encoding, (1, 0, 0), 1) for markup in markups)

@@ -48,8 +48,7 @@ class Verdict(Struct, frozen=True):
 
 def verdict_on(checkpoint: Checkpoint, fast: Encoding | None, trust: bool) -> tuple[Verdict, Path]:
     """The verdict, and the folder of the processor's files if it has `processed`."""
-    checkpoint = checkpoint.pinned()
-    model = checkpoint.source if checkpoint.local else checkpoint.given
+    model = "@".join(filter(None, [checkpoint.source, checkpoint.revision]))
     identity = local_identity(Path(model)) if checkpoint.local else [checkpoint.source, checkpoint.revision]
     code = code_digest(Path(__file__).with_name("proof.py"))
     key = msgspec.json.encode([identity, fast, trust, list(map(version, LIBRARIES)), code])

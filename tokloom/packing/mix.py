@@ -32,8 +32,8 @@ def mix(
     """int64 (M,): example indices, the sources interleaved, with about as many tokens as all N examples have.
 
     `lengths` and `sources` are integers (N,); a source is an index into `shares`, which are relative.
-    A source with no tokens here gives up its share. With a `budget` they fill that and never exceed it;
-    without, a source with a share keeps at least one example.
+    With a `budget` they fill that and never exceed it; without, a source with a share keeps at least one
+    example. A source without tokens here gives up its share.
     """
     if len(sources) and sources.max() >= len(shares):
         raise UserError(f"pack.mix has no share for source {sources.max() + 1}; give one for each source")

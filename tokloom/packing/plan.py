@@ -38,10 +38,9 @@ def plan(
     within its example, in order. Without images the peak is 20 to 32 bytes a piece, result included.
     """
     dtype = np.int32 if max(len(lengths), int(lengths.max(initial=0))) < 2**31 else np.int64
-    images = np.array(spans.values, np.int64).reshape(-1, 2)
-    owners = np.searchsorted(spans.offsets[1:], np.arange(len(images)), side="right")
+    images, owners = _images(spans)
     limit = max_images or len(images) + 1
-    dropped = _dropped(lengths, images, owners, max_len, limit, overflow)
+    dropped = unfit_examples(lengths, spans, max_len, max_images, overflow)
     gaps = np.fromiter(dropped, np.int64)
     if dropped:
         lengths, kept = np.delete(lengths.astype(dtype), gaps), ~np.isin(owners, gaps)
@@ -102,12 +101,19 @@ def too_large(lengths: Array, owners: Array, max_len: int, max_images: int | Non
     return reasons
 
 
-def _dropped(
-    lengths: Array, images: Array, owners: Array, max_len: int, max_images: int, overflow: Overflow
+def _images(spans: Ragged) -> tuple[Array, Array]:
+    """int64 (images, 2), a copy of the spans, and each image's example."""
+    images = np.array(spans.values, np.int64).reshape(-1, 2)
+    return images, np.searchsorted(spans.offsets[1:], np.arange(len(images)), side="right")
+
+
+def unfit_examples(
+    lengths: Array, spans: Ragged, max_len: int, max_images: int | None, overflow: Overflow
 ) -> dict[int, str]:
-    """Where several reasons hold, the one that `overflow: split` would not fix is given."""
+    """Those that get no row. Of several reasons, the one that `overflow: split` would not fix is given."""
+    images, owners = _images(spans)
     sizes = images[:, 1] - images[:, 0]
-    reasons = too_large(lengths, owners, max_len, max_images) if overflow == "drop" else {}
+    reasons = too_large(lengths, owners, max_len, max_images) if overflow != "split" else {}
     for image in np.flatnonzero(sizes > max_len):
         reasons[int(owners[image])] = f"an image longer than pack.max_len: {sizes[image]} tokens"
     return dict(sorted(reasons.items()))

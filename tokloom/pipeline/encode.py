@@ -12,7 +12,7 @@ from tokloom.core.errors import UserError
 from tokloom.core.wording import plural
 from tokloom.files.columnar import reader_memory
 from tokloom.model.choice import choose
-from tokloom.model.naming import has_own_images, has_pictured_conversations, named_tokenizer
+from tokloom.model.naming import has_own_images, has_pictured_conversations, named_tokenizer, shared_commit
 from tokloom.model.pairing import check_pairing
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
@@ -43,7 +43,7 @@ def encode(run: Run) -> str:
     if not len(images):
         with run.writer("encode") as writer:
             writer.meta = EncodeMeta(None, {"sample/images": images.digest}, {})
-        return "encode: no images"
+        return ""
 
     # `tokenise` checks this too, but does not rerun for a new encode.model. The records are no input here.
     has_records = (run.out / "sample/records" / MANIFEST).is_file()
@@ -52,17 +52,18 @@ def encode(run: Run) -> str:
         and not has_own_images(settings)
         and has_pictured_conversations(run.store("sample/records"))
     ):
-        check_pairing(settings, named_tokenizer(settings).tokenizer)
+        check_pairing(settings, named_tokenizer(settings))
+    commit = shared_commit(settings)
     encoder, _, processor, note = choose(settings)
     if processor:
-        _through_processor(run, images, encoder.encoding, processor)
+        _through_processor(run, images, encoder.encoding, processor, commit)
     else:
-        _by_family(run, images, encoder)
+        _by_family(run, images, encoder, commit)
     summary = _summary(encoder.encoding, run.store("encode"))
     return "\n  ".join(filter(None, [f"encode: {summary}; {run.runner.take_tally()}", note]))
 
 
-def _by_family(run: Run, images: Store[Any], encoder: Encoder) -> None:
+def _by_family(run: Run, images: Store[Any], encoder: Encoder, commit: str | None) -> None:
     settings, inputs = run.settings, {"sample/images": images.digest}
     neural = encoder.checkpoint is not None
     libraries = ("pillow", "torch", "transformers") if neural else ("pillow",)
@@ -77,10 +78,12 @@ def _by_family(run: Run, images: Store[Any], encoder: Encoder) -> None:
             writer.write_file(CODEBOOK, codebook.load(encoder.codebook))
         versions = {name: version(name) for name in libraries}
         frozen = writer.shards[0].summary.get("frozen_parameters")
-        writer.meta = EncodeMeta(encoder.encoding, inputs, versions, frozen)
+        writer.meta = EncodeMeta(encoder.encoding, inputs, versions, frozen, commit)
 
 
-def _through_processor(run: Run, images: Store[Any], encoding: Encoding, folder: Path) -> None:
+def _through_processor(
+    run: Run, images: Store[Any], encoding: Encoding, folder: Path, commit: str | None
+) -> None:
     from tokloom.vision.processor_shard import processor_shard
 
     assert encoding.processed
@@ -107,7 +110,7 @@ def _through_processor(run: Run, images: Store[Any], encoding: Encoding, folder:
         for result in run.runner.map(processor_shard, tasks, libraries=PROCESSOR_LIBRARIES):
             writer.copy_shard(result.shard, result.folder)
         versions = {name: version(name) for name in PROCESSOR_LIBRARIES}
-        writer.meta = EncodeMeta(encoding, {"sample/images": images.digest}, versions)
+        writer.meta = EncodeMeta(encoding, {"sample/images": images.digest}, versions, commit=commit)
 
 
 def _reader_memory(run: Run, images: Store[Any]) -> int:

@@ -5,52 +5,78 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from tokloom.core.errors import UserError
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
 from tokloom.dataset.examples import Dataset
+from tokloom.dataset.stores import Stores
 from tokloom.export.formats import FORMATS, STREAM_FORMATS, tensors
 from tokloom.export.job import Job
 from tokloom.export.meta import FormatMeta
 from tokloom.pipeline.run import Run
 from tokloom.runner.workers import Workers
 from tokloom.store.publish import ExportMeta
-from tokloom.store.record import Kind
 
 
 def export(run: Run) -> str:
     settings, dataset = run.settings, Dataset.open(run.out, data=run.data, unpacked=True)
     inputs, formats = {"pack": dataset.pack.digest}, list[str](dict.fromkeys(settings.export.formats))
+    _refuse_lossy(dataset, [name for name in formats if name in STREAM_FORMATS])
+    is_saved = settings.save_tensors and not dataset.stores.has_bundles
+    # With both limits the arrays have fixed shapes, which are worth seeing before any is written.
+    is_dense = not dataset.stores.has_bundles and bool(settings.text_max_len and settings.image_max_len)
     with run.writer("export") as top, Workers.open(run.runner, run.out, dataset.all_stores()) as workers:
-        job, is_dense = Job.of(dataset, workers, settings), not dataset.stores.has_bundles
-        top.meta = ExportMeta(settings.save_tensors and is_dense, formats, inputs)
-        if is_dense:
+        job, lines = Job.of(dataset, workers, settings), list[str]()
+        top.meta = ExportMeta(is_saved, formats, inputs)
+        if is_saved or is_dense:
             shapes, lines = tensors.describe_tensors(job)
-            lines.append("saved in tensors/" if settings.save_tensors else "not saved (save_tensors: false)")
-        else:
+            lines.append("saved in tensors/" if is_saved else "not saved (save_tensors: false)")
+        elif settings.save_tensors:
             lines = ["no dense arrays, which only objective next_token has; tokloom.loader gives its batches"]
-        if settings.save_tensors and is_dense:
+        if is_saved:
             with top.inner("tensors") as writer:
                 writer.meta = tensors.export(job, shapes, writer)
         for name in formats:
             with top.inner(name) as writer:
                 writer.meta = meta = replace(FORMATS[name].export(job, writer), inputs=inputs)
-            lines.append(f"{name}/: {_counts(meta)}")
+            lines.append("; ".join(filter(None, [f"{name}/: {_counts(meta)}", meta.type_note()])))
     for warning in _differences(dataset, formats, settings.tokenise):
         log.warning(warning)
-    return "\n  ".join(["export:", *lines])
+    return "\n  ".join(["export:", *lines]) if lines else ""
+
+
+def _refuse_lossy(dataset: Dataset, streams: Sequence[str]) -> None:
+    """These formats are bare ids, all of which a trainer supervises."""
+    stores, fix = dataset.stores, "use parquet or arrow, or tokloom.loader"
+    if not streams:
+        return
+    if stores.encoding and stores.encoding.encoder != "codes":
+        raise UserError(
+            f"export.formats: {streams[0]} holds no pixels, only the images' placeholders; {fix}; or, "
+            "for the text alone, set source.images: false"
+        )
+    if any(_has_masked_tokens(stores, shard) for shard in range(len(stores.tokens.shards))):
+        is_flagged = stores.tokens.meta.train_on == "all"
+        other = "take the turns' loss flags out" if is_flagged else "set tokenise.train_on: all"
+        raise UserError(
+            f"export.formats: {streams[0]} holds no loss mask, so the prompts would be trained on too; "
+            f"{fix}; or, if that is meant, {other}"
+        )
+
+
+def _has_masked_tokens(stores: Stores, shard: int) -> bool:
+    """Besides each example's BOS."""
+    if "mask.npy" not in stores.tokens.shards[shard].files:
+        return False
+    masked = np.flatnonzero(~stores.tokens.read(shard, "mask.npy"))
+    offsets = stores.tokens.read(shard, "ids_offsets.npy")
+    starts = offsets[offsets.searchsorted(masked, "right") - 1]
+    return bool((masked - starts >= len(stores.tokenizer.head)).any())
 
 
 def _differences(dataset: Dataset, formats: Sequence[str], tokenise: TokeniseSettings) -> Iterator[str]:
     """What the rows have by the settings, but a format cannot hold."""
     stores = dataset.stores
-    streams = " and ".join(name for name in formats if name in STREAM_FORMATS)
-    if streams and any(shard.summary["kinds"][Kind.CONVERSATION] for shard in stores.records.shards):
-        yield (
-            f"{streams}: no loss mask, so prompts would be supervised too, whatever tokenise.train_on says; "
-            "parquet and arrow hold labels"
-        )
-    if streams and stores.encoding and stores.encoding.encoder != "codes":
-        yield f"{streams}: placeholders for the images, but no pixels; tokloom.loader gives both"
     whole = " and ".join(name for name in formats if name in (*STREAM_FORMATS, "being_vl"))
     unfit = sum(dropped.count for dropped in dataset.pack.meta.dropped if " than pack.max_" in dropped.reason)
     if whole and unfit:
@@ -59,7 +85,7 @@ def _differences(dataset: Dataset, formats: Sequence[str], tokenise: TokeniseSet
             "pack.max_images dropped from the rows; parquet and arrow hold the rows"
         )
     if "being_vl" in formats:
-        names, defaults = ("prefix", "chat_template", "train_on", "eos_token"), TokeniseSettings()
+        names, defaults = ("prefix", "chat_template", "eos_token"), TokeniseSettings()
         keys = [f"tokenise.{name}" for name in names if getattr(tokenise, name) != getattr(defaults, name)]
         cuts = (stores.tokens.read(shard, "cut.npy") for shard in range(len(stores.tokens.shards)))
         keys += ["text_max_len"] if any(map(np.any, cuts)) else []

@@ -4,6 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from tokloom.core.errors import UserError
 from tokloom.core.settings import IMAGE_PROMPT
 from tokloom.core.terminal import log
 from tokloom.core.wording import plural
@@ -12,6 +13,7 @@ from tokloom.dataset.meta import PackMeta
 from tokloom.dataset.planning import write_plan
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import build_vocabulary
+from tokloom.model.limits import check_max_len
 from tokloom.model.packing import settled
 from tokloom.pipeline.run import Run
 from tokloom.runner.workers import Workers
@@ -19,12 +21,21 @@ from tokloom.store.ledger import listing
 from tokloom.store.record import Kind, kind_counts
 
 
-def pack(run: Run) -> str:
+def pack(run: Run, *, rows: bool = True) -> str:
+    """Without `rows` the plan only serves an export of whole examples, so no model limits it."""
     stores = Stores.open(run.out)
+    commits = {stores.tokens.meta.commit, stores.encoded.meta.commit} - {None}
+    if len(commits) > 1:
+        raise UserError(
+            f"model: {stores.tokens.meta.name} changed in the hub's cache between tokenise and encode; "
+            "run it again, under DVC with `dvc repro -f`, or name one commit as NAME@COMMIT"
+        )
     given = run.settings.pack
     if stores.has_bundles and given.strategy == "auto":
         given = replace(given, strategy="pad")
-    settings, why_unpacked = settled(given, stores.tokenizer, stores.encoding)
+    if rows:
+        check_max_len(stores.tokens.meta.name, stores.profile, given, is_model=stores.tokens.meta.is_model)
+    settings, why_unpacked = settled(given, stores.profile, stores.encoding)
     if settings.image_prompt != IMAGE_PROMPT and not _has_jina_rows(stores):
         log.warning(
             "pack.image_prompt has no effect: it is for captions with Qwen's patches, and there are none"

@@ -33,11 +33,13 @@ def report(run: Run) -> str:
 def _losses(figures: dict[str, Any], settings: Settings) -> list[str]:
     """A run's last lines: whatever was left out or cut, and the key that decides it."""
     records, dropped = figures["records"], figures["pack"]["dropped"]
+    leaks = figures.get("leaks", {}).get("left_out", 0)
     losses = {
         f"not sampled (sample_size: {settings.sample_size})": records["not_sampled"],
         "rejected (sample.max_rejected; see sample/rejected.jsonl)": records["rejected"],
         "filtered (filter; see sample/filtered.jsonl)": records["filtered"],
-        "left out as duplicates (sample.dedup; see sample/duplicates.jsonl)": records["duplicates"],
+        "left out as duplicates (sample.dedup; see sample/duplicates.jsonl)": records["duplicates"] - leaks,
+        "left out as leaks (sample.allow_leaks; see sample/duplicates.jsonl)": leaks,
         f"truncated (text_max_len: {settings.text_max_len})": figures["text"]["truncated"],
         "dropped (pack.max_len, pack.max_images, pack.overflow; see pack/dropped.jsonl)": dropped,
     }

@@ -6,19 +6,20 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokloom.core.config import build_settings, read_config, read_text
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
-from tokloom.core.terminal import log, program
+from tokloom.core.terminal import program
 from tokloom.files import storage
 from tokloom.runner.fingerprints import PIN, installed_pin
 from tokloom.runner.runner import Runner
 from tokloom.runner.workers import copy_files
 from tokloom.store.store import Store, StoreWriter
 
-FIRST_PIN = "0.1.0"  # as the first release wrote it, with no digest
+if TYPE_CHECKING:
+    from tokloom.sources.source import Source
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Run:
     data: Path  # absolute
     out: Path  # absolute; `intermediate/`, or a folder with its layout
     runner: Runner
+    sources: "list[Source] | None" = None  # if they are open already
 
     @classmethod
     @contextmanager
@@ -59,9 +61,7 @@ def _check_pin(pin: Path) -> None:
     if not pin.exists():
         return
     pinned = read_text(pin).strip()
-    if pinned == FIRST_PIN:
-        log.warning(f"{pin} names no code, so a new tokloom reruns no stage; run `tokloom init --upgrade`")
-    elif pinned != installed_pin():
+    if pinned != installed_pin():
         raise UserError(
             f"{pin}: this project is pinned to tokloom {pinned}, but {installed_pin()} is installed; "
             "install the tokloom that made it, or move the pin with `tokloom init --upgrade`"

@@ -1,7 +1,5 @@
 """The sample stage: reads, checks, filters, de-duplicates, samples and splits the sources' records."""
 
-import os
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -9,10 +7,10 @@ from typing import BinaryIO
 import numpy as np
 
 from tokloom.core.errors import UserError
-from tokloom.core.terminal import log
 from tokloom.core.wording import plural
 from tokloom.curation.choosing import choose
 from tokloom.curation.copies import count_copies
+from tokloom.curation.duplicates import LEAKED, NEAR
 from tokloom.curation.filters.rules import Filters
 from tokloom.curation.listing import list_duplicates, list_filtered, list_rejected
 from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, filter_listing
@@ -20,13 +18,22 @@ from tokloom.curation.survey import Fate, Survey, survey_sources, unchanged
 from tokloom.curation.writing import write_records
 from tokloom.files.storage import sha256
 from tokloom.files.streams import forget_cursors
+from tokloom.pipeline.job import open_sources, with_objective
+from tokloom.pipeline.links import refuse_untracked_links
 from tokloom.pipeline.run import Run
 from tokloom.sources.account import FieldAccount
 from tokloom.sources.fields import plain_name
-from tokloom.sources.source import Source, open_source
+from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
 from tokloom.store.kept import column_types
-from tokloom.store.ledger import Ledger, UnusedField, quiet_lines, warning_lines
+from tokloom.store.ledger import (
+    Ledger,
+    UnusedField,
+    check_reasons,
+    refuse_needed,
+    skipped_lines,
+    unused_lines,
+)
 from tokloom.store.manifest import MANIFEST, Shard
 from tokloom.store.record import SPLITS, Kind, kind_counts
 from tokloom.store.store import StoreWriter
@@ -34,30 +41,30 @@ from tokloom.store.store import StoreWriter
 SPLIT_AGAIN = "sample.val_share with sample.own_splits: replace would split the source again"
 
 
-def sample(run: Run, *, hold_out: bool = True, warn: bool = True, preview: bool = False) -> str:
+def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
     """Without `hold_out` every record is in train, for an output that has no splits.
 
-    Without `warn`, the caller tells the user of the unused fields, which are in the manifest.
-    With `preview` the filters see only the sample.
+    A `preview` goes on past unused fields, which are in the manifest, and its filters see only the sample.
     """
-    settings, sources = run.settings, _open_sources(run)
+    refuse_untracked_links("sample", run.settings.data)
+    sources = run.sources or open_sources(run.settings, run.data, run.runner)
+    settings = with_objective(run.settings, sources)
     filters = Filters(settings, str(run.data))
     reading = run.runner.reading(max(source.reader_memory for source in sources), in_workers=True)
     with reading, run.writer("sample") as writer, unchanged(sources):
         survey = survey_sources(run.runner, sources, settings.sample_size == "all")
         unused = {name: _unused(account, name, filters) for name, account in survey.fields.items()}
-        if warn:
-            for fields in unused.values():
-                for line in warning_lines(fields):
-                    log.warning(line)
-        images, duplicates = choose(survey, filters, settings, str(run.data), hold_out, preview)
+        for fields in () if preview else unused.values():
+            refuse_needed(fields)
+        skipped = {source.name: source.skipped | survey.fields[source.name].skipped for source in sources}
+        with _listing(writer, "skipped") as file:
+            file.writelines(map(skipped_lines, skipped, skipped.values()))
+        images, duplicates, splits = choose(survey, filters, settings, str(run.data), hold_out, preview)
         forget_cursors()  # the second pass may open the same files again
 
         with _listing(writer, "rejected") as file:
             list_rejected(survey, images, rejected := Ledger(file))
-        rejected.check_share(
-            len(rejected), len(survey.fates), settings.sample.max_rejected, "sample.max_rejected"
-        )
+        check_reasons(rejected.reasons, len(survey.fates), settings.sample)
         with _listing(writer, "filtered") as file:
             filtered = list_filtered(survey, images, filters, file)
         with _listing(writer, "duplicates") as file:
@@ -68,7 +75,7 @@ def sample(run: Run, *, hold_out: bool = True, warn: bool = True, preview: bool 
             raise UserError(f"source: no record can be used; fix them{rejected.listing()}")
 
         with writer.inner("records") as record_store:
-            splits = write_records(survey, images, settings if hold_out else None, record_store)
+            write_records(survey, images, splits, record_store)
         _refuse_mixed(record_store.shards)
         with writer.inner("images") as image_store:
             image_counts = images.write_images(splits, image_store)
@@ -82,8 +89,10 @@ def sample(run: Run, *, hold_out: bool = True, warn: bool = True, preview: bool 
             filtered=filtered,
             contaminated=filters.contaminated,
             rewritten=filters.rewritten,
-            near_duplicates=int(np.count_nonzero(~duplicates.is_exact)),
+            near_duplicates=duplicates.count_of(NEAR),
+            leaks=duplicates.count_of(LEAKED),
             copies=count_copies(survey, images, splits),
+            skipped=sum(map(len, skipped.values())),
         )
     return _summary(run, writer.meta, rejected)
 
@@ -99,28 +108,6 @@ def _unused(account: FieldAccount, source: str, filters: Filters) -> list[Unused
     """A column that a condition reads is used."""
     read = {plain_name(condition.column) for condition in filters.conditions}
     return [field for field in account.unused(source) if plain_name(field.name) not in read]
-
-
-def _open_sources(run: Run) -> list[Source]:
-    if not run.data.is_dir():
-        fix = "give its folder as `data` and its name as `source`" if run.data.exists() else "check the path"
-        raise UserError(f"data: {run.settings.data} is not a folder; {fix}")
-    limit, objective = run.settings.runtime.max_memory_gb, run.settings.objective
-    sources = [
-        open_source(settings, str(run.data), objective=objective, max_memory_gb=limit, runner=run.runner)
-        for settings in run.settings.sources
-    ]
-    name, count = Counter(source.name for source in sources).most_common(1)[0]
-    if count > 1:
-        raise UserError(f"source: {count} entries are called {name}; give each a `name` of its own")
-    if "DVC_ROOT" in os.environ:
-        for folder, inner, _ in os.walk(run.data):
-            for link in filter(os.path.islink, (os.path.join(folder, name) for name in inner)):
-                log.warning(
-                    f"DVC does not look behind the linked folder {os.path.relpath(link)}; "
-                    "after a change there, run `dvc repro -f sample`"
-                )
-    return sources
 
 
 def _refuse_mixed(shards: list[Shard]) -> None:
@@ -146,27 +133,25 @@ def _account(source: Source, survey: Survey, splits: Array, unused: list[UnusedF
 def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
     records, images, wanted = meta.records, meta.images, run.settings.sample_size
     by_split = ", ".join(f"{count:,} {name}" for name, count in meta.splits.items() if count)
+    pictured = f", with {plural(images.distinct, 'distinct image')}" if images.distinct else ""
     lines = [
-        f"sample: kept {records.kept:,} of {plural(records.read, 'record')} ({by_split}), with "
-        f"{plural(images.distinct, 'distinct image')}; {run.runner.take_tally()}"
+        f"sample: kept {records.kept:,} of {plural(records.read, 'record')} ({by_split}){pictured}; "
+        f"{run.runner.take_tally()}"
     ]
     for source in meta.sources:
         lines.append(f"{source.name}: " + "; ".join(f"{key} {value}" for key, value in source.found.items()))
-        lines += quiet_lines(source.unused)
+        lines += unused_lines(source.unused)
+    if meta.skipped:
+        lines.append(f"skipped {plural(meta.skipped, 'file')}, listed in sample/skipped.jsonl")
+    if records.not_sampled:
+        lines.append("this is only a sample; sample_size: all takes every record")
     if wanted != "all" and wanted > records.kept:
         lines.append(f"sample_size is {wanted:,} but only {records.kept:,} can be used, so all were taken")
-    if images.in_two_splits and run.settings.objective == "contrastive":
+    if images.in_two_splits and not run.settings.sample.allow_leaks:
         lines.append(
             f"{plural(images.in_two_splits, 'image')} in two splits, such as "
-            f"{images.in_two_splits_first[0]}; a record's split follows its first image alone"
+            f"{images.in_two_splits_first[0]}: as a negative, or in both val and test"
         )
-    elif images.in_two_splits:
-        lines.append(
-            f"the source puts {plural(images.in_two_splits, 'image')} in two splits, such as "
-            f"{images.in_two_splits_first[0]}; {SPLIT_AGAIN}"
-        )
-    if meta.copies.leaked:
-        lines.append(meta.copies.leak_line)
     if not meta.splits["train"]:
         lines.append(f"no record is in train; {SPLIT_AGAIN}")
     lines += meta.curation_lines()

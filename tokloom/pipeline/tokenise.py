@@ -11,11 +11,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError
-from tokloom.core.settings import Settings, TokeniseSettings
+from tokloom.core.settings import Objective, Settings, TokeniseSettings
 from tokloom.core.terminal import log
 from tokloom.core.wording import nearest, plural
 from tokloom.dataset.meta import TokeniseMeta
-from tokloom.model.naming import has_pictured_conversations, named_tokenizer
+from tokloom.model.limits import check_objective
+from tokloom.model.naming import has_pictured_conversations, named_tokenizer, shared_commit
 from tokloom.pipeline.run import Run
 from tokloom.runner.fingerprints import version
 from tokloom.runner.memory import LARGE_TEXT, text_memory
@@ -30,29 +31,30 @@ from tokloom.store.tables import numbers, utf8
 from tokloom.text.document_shard import tokenise_document_shard
 from tokloom.text.engines import Disagreement
 from tokloom.text.findings import NO_ANSWER, Tally, summed
+from tokloom.text.profile import Profile
 from tokloom.text.resolve import template_kwargs
 from tokloom.text.shard import Options, tokenise_shard
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
 
 T = TypeVar("T")
 
-JINA_PREFIXES = ("Query: ", "Passage: ")
 LIBRARIES = ("tokenizers", "fastokens", "jinja2")
 DEFINITION_MEMORY = 60  # bytes for each of a tokenizer's definition, once both engines have loaded it
 CONVERSATION_MEMORY = 250  # and for each of one conversation, which the reference tokenises whole
 
 
-def tokenise(run: Run, *, warn: bool = True) -> str:
-    """Without `warn`, the caller tells the user what the chat template dropped, which is in the manifest."""
+def tokenise(run: Run, *, preview: bool = False) -> str:
+    """A `preview` goes on whatever the chat template dropped, which is in the manifest."""
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
     records = Store(run.out / "sample/records")
     kinds = kind_counts(records.shards)
     objective = max(kinds).objective
     loadable = checked_tokenizer(run.settings, conversations=bool(_conversations(kinds)))
+    commit = shared_commit(run.settings)
     _warn_of_unused(run.settings, kinds)
-    prefix, passage_prefix = settings.prefix, ""
-    if objective == "contrastive":
-        prefix, passage_prefix = _prefixes(settings, loadable.tokenizer)
+    if run.settings.model:
+        check_objective(run.settings.model, loadable.profile, objective)
+    prefix, passage_prefix = _prefixes(settings, loadable.profile, objective)
     if has_pictured_conversations(records):
         loadable = _for_images(run.settings, loadable)
     shared = within_reach(run.runner, loadable)
@@ -86,14 +88,21 @@ def tokenise(run: Run, *, warn: bool = True) -> str:
                 _findings(writer.shards, records),
                 objective,
                 passage_prefix,
+                loadable.profile,
+                commit,
+                is_model=run.settings.model is not None,
             )
+            if not (preview or settings.allow_dropped):
+                _refuse_losses(writer.meta.findings)
 
     with Workers.open(run.runner, run.out, [records]) as workers:
         fast_or_reference(run.runner, partial(build, workers.inputs))
     store = Store(run.out / "tokenise", TokeniseMeta)
     for tally in store.meta.findings:
-        if warn and tally.supervised:
+        if tally.is_loss and not preview:
             log.warning(tally.line)
+    if run.settings.model and loadable.profile.has_towers and not preview:
+        _check_text_tower(run.settings.model, store)
     return _summary(run, store)
 
 
@@ -111,17 +120,35 @@ def _conversations(kinds: Counter[Kind]) -> int:
     return sum(count for kind, count in kinds.items() if Kind.CONVERSATION <= kind < Kind.CONTRASTIVE)
 
 
-def _prefixes(settings: TokeniseSettings, tokenizer: Tokenizer) -> tuple[str, str]:
-    """What stands before an anchor's text, and before a positive's or a negative's."""
-    query, passage = JINA_PREFIXES if tokenizer.is_jina else ("", "")
+def _prefixes(settings: TokeniseSettings, profile: Profile, objective: Objective) -> tuple[str, str]:
+    """What stands before a document, a caption or an anchor, and before a positive or a negative."""
+    query, passage = profile.prefixes
+    if objective != "contrastive":
+        return settings.prefix or (query if profile.is_jina and objective == "next_token" else ""), ""
     return settings.prefix or query, passage if settings.passage_prefix is None else settings.passage_prefix
+
+
+def _refuse_losses(findings: list[Tally]) -> None:
+    for tally in findings:
+        if tally.is_loss:
+            raise UserError(f"{tally.line}; or, to train without it, set tokenise.allow_dropped: true")
+
+
+def _check_text_tower(name: str, store: Store[TokeniseMeta]) -> None:
+    """Rows hold its images too, so `pack.max_len` cannot keep the texts within the context."""
+    context = store.meta.profile and store.meta.profile.context
+    longest = max(int(store.read(shard, "sequences.npy")[:, 0].max()) for shard in range(len(store.shards)))
+    if context and longest > context:
+        raise UserError(
+            f"text_max_len: a text has {longest:,} tokens, and {name} takes {context:,}; set it to {context}"
+        )
 
 
 def _for_images(settings: Settings, loadable: Loadable) -> Loadable:
     """Checked against the image processing, and given the text that this writes around an image."""
     from tokloom.model.pairing import check_pairing, text_around_image  # only images pay for importing it
 
-    if warning := check_pairing(settings, loadable.tokenizer):
+    if warning := check_pairing(settings, loadable):
         log.warning(warning)
     return loadable._replace(tokenizer=replace(loadable.tokenizer, around_image=text_around_image(settings)))
 
@@ -231,9 +258,11 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     tokenizer, prefixes = store.meta.tokenizer, (store.meta.prefix, store.meta.passage_prefix)
     if store.meta.objective == "contrastive" and any(prefixes):
         lines.append('  anchors start with "{}", and positives and negatives with "{}"'.format(*prefixes))
+    elif store.meta.prefix:
+        lines.append(f'  documents and captions start with "{store.meta.prefix}"')
     if tokenizer.matched_tokens:
         lines.append(f"  with tokenise.special_tokens the vocabulary has {tokenizer.vocab_size:,} ids")
-    lines += [f"  {tally.line}" for tally in store.meta.findings if not tally.supervised]
+    lines += [f"  {tally.line}" for tally in store.meta.findings if not tally.is_loss]
     if failed := store.failures():
         lines.append(f"  could not use {len(failed):,}, which pack lists as dropped")
         lines += [f"  {hint}" for hint in objective_hints(failed, len(store))]

@@ -14,8 +14,10 @@ from tokloom.core.settings import FilterSettings, Settings
 from tokloom.core.terminal import log
 from tokloom.files import storage
 from tokloom.model.choice import choose, fast_encoder
-from tokloom.model.naming import has_own_images, has_pictured_conversations
+from tokloom.model.limits import check_max_len, check_objective
+from tokloom.model.naming import has_own_images, has_pictured_conversations, shared_commit
 from tokloom.model.packing import check_rows
+from tokloom.pipeline.links import refuse_untracked_links
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
@@ -45,6 +47,8 @@ def validate(run: Run) -> str:
     if run.settings.runtime.work_dir and Path(run.runner.cache.folder).is_relative_to(run.data):
         log.warning("runtime.work_dir lies in `data`, so DVC will see new data after each run; move it out")
     _check_listed_keys()
+    refuse_untracked_links("sample", run.settings.data)
+    refuse_untracked_links("validate", str(MODELS))
     stamps = _stamps(run.settings)
     stamps["sample"] |= _filter_stamp(run)
     _check_models(run)
@@ -66,6 +70,8 @@ def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
         stamps["sample"]["objective"] = settings.objective
     # Both stages read these, and a project that was not upgraded does not list `model` for them.
     shared: dict[str, object] = {"own_images": True} if has_own_images(settings) else {}
+    if commit := shared_commit(settings):
+        shared["commit"] = commit
     if settings.model:
         path = _local("model", settings.model)
         shared["model"] = [settings.model, path and storage.tree_digest(path)]
@@ -117,7 +123,10 @@ def _check_listed_keys() -> None:
 def _check_models(run: Run) -> None:
     """Processors and weights are slow to load, so they are tried only if there are images to lose."""
     settings, earlier = run.settings, _earlier_encoding(run)
-    tokenizer, encoder = checked_tokenizer(settings).tokenizer, fast_encoder(settings)
+    loadable, encoder = checked_tokenizer(settings), fast_encoder(settings)
+    if settings.model:
+        check_objective(settings.model, loadable.profile, settings.objective)
+        check_max_len(settings.model, loadable.profile, settings.pack, is_model=True)
     if settings.vbpe.merges and encoder:
         saved_merges(settings.vbpe, encoder.encoding.codebook_size)
     if earlier is None:
@@ -125,7 +134,7 @@ def _check_models(run: Run) -> None:
     if has_pictured_conversations(run.store("sample/records")):
         from tokloom.model.pairing import check_pairing  # only conversations pay for importing Jinja
 
-        check_pairing(settings, tokenizer)
+        check_pairing(settings, loadable)
     if encoder is None and not Checkpoint.of(settings.model or settings.tokenise.tokenizer).image_config():
         return  # a text model, for what may now be text
     encoder = choose(settings).encoder

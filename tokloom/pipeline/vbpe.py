@@ -35,7 +35,7 @@ def vbpe(run: Run) -> str:
     with run.writer("vbpe") as writer:
         if not encoding or not (settings.num_merges or settings.merges):
             writer.meta = VbpeMeta(0, inputs)
-            return "vbpe: nothing to merge"
+            return ""
         images, size = run.store("sample/images"), encoding.codebook_size
         model = saved_merges(settings, size) if settings.merges else _trained(run, encoded, images, size)
         writer.write_file(MERGES, merges := model.to_json())

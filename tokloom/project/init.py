@@ -16,20 +16,26 @@ from tokloom.core.errors import TokloomError, UserError, missing_extra
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import log
 from tokloom.files.storage import data_and_source
+from tokloom.pipeline.job import NEEDS_MODEL, choose_job, describe_job, lacks_model
 from tokloom.project.ignores import write_ignores
 from tokloom.project.templates import project_files
 from tokloom.runner.fingerprints import PIN, installed_pin
-from tokloom.sources.source import open_source
 
 
-def init(folder: Path, preset: str, layers: list[dict[str, Any]], data: Path | None) -> Settings | None:
-    """Returns the new project's settings, or None if the folder was a project already."""
-    settings = build_settings(preset, layers)
-    if data or settings.data != DEMO:
-        settings = _with_data(data or Path(settings.data), Path(os.path.abspath(folder)), preset, layers)
-    elif not importlib.util.find_spec("skimage"):
-        log.warning(f"the demo's photos: {missing_extra('scikit-image', 'demo')}")
-    contents = project_files(settings, pinned=True) | {PIN: f"{installed_pin()}\n"}
+def init(
+    folder: Path, preset: str | None, layers: list[dict[str, Any]], data: Path | None
+) -> list[str] | None:
+    """Returns lines for the user, or None if the folder was a project already."""
+    named = next((layer["data"] for layer in reversed(layers) if "data" in layer), DEMO)
+    if data or named != DEMO:
+        settings, job = _with_data(data or Path(str(named)), Path(os.path.abspath(folder)), preset, layers)
+    else:
+        settings = build_settings(preset, layers)
+        job = f"job: the demo of the preset {preset or 'captions'}"
+        job += "" if settings.sample_size == "all" else f", a sample of {settings.sample_size} records"
+        if not importlib.util.find_spec("skimage"):
+            log.warning(f"the demo's photos: {missing_extra('scikit-image', 'demo')}")
+    contents = project_files(settings, folder, pinned=True) | {PIN: f"{installed_pin()}\n"}
     existing = [name for name in contents if os.path.lexists(folder / name)]
     foreign = [name for name in existing if contents[name] and "__init__" not in name]
     if foreign and not (folder / PIN).exists():
@@ -48,11 +54,14 @@ def init(folder: Path, preset: str, layers: list[dict[str, Any]], data: Path | N
     _start_repositories(folder)
     # The project's own data folder, which a second `init` is not told.
     write_ignores(folder, read_config(folder / "params.yaml").get("data", DEMO))
-    return settings if is_new else None
+    wrote = f"wrote a project in {folder}, reading {settings.sources[0].path} in {settings.data}"
+    return [job, wrote] if is_new else None
 
 
-def _with_data(given: Path, folder: Path, preset: str, layers: list[dict[str, Any]]) -> Settings:
-    """The settings with the data as the project will name it, and the source that `auto` finds there."""
+def _with_data(
+    given: Path, folder: Path, preset: str | None, layers: list[dict[str, Any]]
+) -> tuple[Settings, str]:
+    """The job's settings, with the data as the project will name it, and the job in words."""
     if not given.exists():
         raise UserError(f"--data: there is no {given}")
     data, path = data_and_source(Path(os.path.abspath(given)))
@@ -61,11 +70,22 @@ def _with_data(given: Path, folder: Path, preset: str, layers: list[dict[str, An
             f"--data: the project would lie inside {data}, which DVC is to track; "
             "move the data into a folder of its own"
         )
-    name = str(data.relative_to(folder) if data.is_relative_to(folder) else data)
-    settings = build_settings(preset, [*layers, {"data": name}])
-    sources = [replace(source, path=path) if source.path == "auto" else source for source in settings.sources]
-    opened = [open_source(source, str(data), objective=settings.objective) for source in sources]
-    return replace(settings, source=opened[0].name if isinstance(settings.source, str) else tuple(sources))
+    name = (
+        str(data)
+        if given.is_absolute() and not data.is_relative_to(folder)
+        else os.path.relpath(data, folder)
+    )
+    layers = [*layers, {"data": name}]
+    settings = build_settings(preset, layers)
+    named = tuple(
+        replace(source, path=path) if source.path == "auto" else source for source in settings.sources
+    )
+    chosen, sources = choose_job(replace(settings, source=named), data, preset, layers)
+    if lacks_model(sources, preset, layers):
+        raise UserError(f"{sources[0].name}: {NEEDS_MODEL}")
+    if isinstance(settings.source, str):
+        chosen = replace(chosen, source=sources[0].name)
+    return chosen, describe_job(chosen, sources, preset, layers)
 
 
 def _start_repositories(folder: Path) -> None:

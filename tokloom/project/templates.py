@@ -5,16 +5,19 @@ params.yaml and each stage's `params` follow from the declarations in core/setti
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import getitem
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import yaml
 
-from tokloom.core.config import choices
+from tokloom.core.config import build_settings, choices
 from tokloom.core.settings import ABOUT, DEMO, SHAPING, Settings, read_by
 from tokloom.core.terminal import GC_THRESHOLD
+from tokloom.pipeline.links import linked_folders
 from tokloom.runner.fingerprints import PIN, ROOT, SHARD_WRITERS, code_files
 
 
@@ -123,8 +126,11 @@ def _params(name: str) -> list[str]:
     return [*(SHAPING if name == "export" else ()), *read_by(name)]
 
 
-def dvc_yaml(*, pinned: bool, demo: bool) -> str:
-    """`pinned` stages depend on the installed version; the others on the code beside them."""
+def dvc_yaml(*, pinned: bool, demo: bool, links: Mapping[str, Sequence[str]]) -> str:
+    """`pinned` stages depend on the installed version; the others on the code beside them.
+
+    `links` has the linked folders that a stage depends on.
+    """
     stages: dict[str, dict[str, Any]] = {}
     for name, stage in STAGES.items():
         stamp = [f"validate/{name}.json"] if name in _STAMPED else []
@@ -139,6 +145,8 @@ def dvc_yaml(*, pinned: bool, demo: bool) -> str:
     stages["validate"]["deps"].append("models")
     stages["validate"]["params"].append({"params.yaml": None})
     stages["sample"]["deps"].append("${data}")
+    for name, folders in links.items():
+        stages[name]["deps"] += folders
     stages["report"]["outs"] += [{f"intermediate/plots/{name}.csv": {"cache": False}} for name in PLOTS]
     stages["report"]["metrics"] = [{"intermediate/metrics.json": {"cache": False}}]
     document = {
@@ -155,12 +163,14 @@ def dvc_yaml(*, pinned: bool, demo: bool) -> str:
     return yaml.safe_dump(document, sort_keys=False)
 
 
-def project_files(settings: Settings, *, pinned: bool) -> dict[str, str]:
+def project_files(settings: Settings, folder: Path, *, pinned: bool) -> dict[str, str]:
+    inputs = {"sample": settings.data, "validate": "models"}
+    links = {stage: list(linked_folders(folder, name)) for stage, name in inputs.items()}
     demo = settings.data == DEMO
     scripts = {f"stages/{name}.py": stage_script(name) for name in STAGES if demo or name != "demo"}
     return {
         "params.yaml": params_yaml(settings),
-        "dvc.yaml": dvc_yaml(pinned=pinned, demo=demo),
+        "dvc.yaml": dvc_yaml(pinned=pinned, demo=demo, links=links),
         "stages/__init__.py": STAGES_INIT,
         **scripts,
         "models/.gitkeep": "",
@@ -168,5 +178,5 @@ def project_files(settings: Settings, *, pinned: bool) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    for file, text in project_files(Settings(), pinned=False).items():
+    for file, text in project_files(build_settings(), ROOT, pinned=False).items():
         (ROOT / file).write_text(text)

@@ -35,7 +35,7 @@ def upgrade(folder: Path) -> list[str]:
             f"{folder / PIN}: not found, so this is no tokloom project; name the project's folder"
         )
     settings = build_settings(layers=[read_config(folder / "params.yaml")])
-    templates = project_files(settings, pinned=True)
+    templates = project_files(settings, folder, pinned=True)
     pipeline = yaml.safe_load(templates["dvc.yaml"])
     contents = {name: text for name, text in templates.items() if not (folder / name).exists()}
     lines = [f"wrote {name}" for name in contents]
@@ -113,7 +113,7 @@ def _is_block(value: Any) -> bool:
 
 def _add_parameters(document: CommentedMap, settings: Settings, taken: set[str]) -> Iterator[str]:
     """Each missing key gets the value that it had while it was missing, so no result changes."""
-    for key, value in parameter_values(settings).items():
+    for key, value in (parameter_values(settings) | {"sample.split_seed": settings.seed}).items():
         section, _, name = key.rpartition(".")
         if section in taken:
             continue

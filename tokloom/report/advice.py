@@ -57,10 +57,11 @@ def _leaks(dataset: Dataset) -> Iterator[Advice]:
     sampled = dataset.stores.sample.meta
     copies, images, held_out = sampled.copies, sampled.images, sampled.records.kept - sampled.splits["train"]
     what = f"val and test records are in train too, such as {copies.first_leaked}"
-    fix = "set it to true, which keeps only the held-out copy"
-    yield from _from_share(0, copies.leaked, held_out, what, "sample.dedup", fix)
-    what, fix = "images are in two splits", "set it, with sample.own_splits: replace, to split again by image"
-    yield from _from_share(0, images.in_two_splits, images.distinct, what, "sample.val_share", fix)
+    fix = "set it to false, which leaves the training records out"
+    yield from _from_share(0, copies.leaked, held_out, what, "sample.allow_leaks", fix)
+    if dataset.stores.tokens.meta.objective != "contrastive":  # whose negatives are other records' positives
+        what = "images are in two splits"
+        yield from _from_share(0, images.in_two_splits, images.distinct, what, "sample.allow_leaks", fix)
 
 
 def _useless_tokens(dataset: Dataset, counted: Statistics) -> Iterator[Advice]:
@@ -93,7 +94,7 @@ def _packing(dataset: Dataset) -> Iterator[Advice]:
     packed, stores = dataset.pack.meta, dataset.stores
     for finding, key in packed.overused():
         yield Advice(f"{finding}.", key, "change it, or add data")
-    may_pack = not (stores.tokenizer.leaks_through or dataset.layout.processed or stores.has_bundles)
+    may_pack = stores.profile.is_packable and not (dataset.layout.processed or stores.has_bundles)
     if packed.padding >= PADDING and packed.rows >= FEW_ROWS and may_pack:
         key, fix = "pack.strategy", "try best"
         if dataset.settings.strategy in ("best", "concat"):

@@ -25,10 +25,15 @@ def metrics(dataset: Dataset, counted: Statistics) -> Figures:
             "padding": packed.padding,
         },
     }
-    leaks = {"records": sampled.copies.leaked, "images": sampled.images.in_two_splits}
+    leaks = {
+        "left_out": sampled.leaks,
+        "records": sampled.copies.leaked,
+        "images": sampled.images.in_two_splits,
+    }
     where_present = {
         "splits": _by_split(counted, range(len(names))),
         "sources": _present({name: _by_split(counted, range(at, at + 1)) for at, name in enumerate(names)}),
+        "skipped_files": sampled.skipped,
         "leaks": _present(leaks),
         "filtered": {one.name: one.count for one in sampled.filtered},
         "contaminated": sampled.contaminated,
@@ -39,12 +44,6 @@ def metrics(dataset: Dataset, counted: Statistics) -> Figures:
         **_findings(dataset),
     }
     return always | _present(where_present)
-
-
-def as_first_released(figures: Figures) -> Figures:
-    """The part of them that the first release wrote, whose metrics.json has to verify."""
-    records = {fate: count for fate, count in figures["records"].items() if fate != "filtered"}
-    return {"records": records, **{name: figures[name] for name in ("text", "images", "pack")}}
 
 
 def _present(figures: Figures) -> Figures:
@@ -66,10 +65,7 @@ def _by_split(counted: Statistics, sources: range) -> Figures:
 
 def _unused_fields(dataset: Dataset) -> Figures:
     return {
-        source.name: {
-            field.name: {"count": field.count, "example": field.example, "advice": field.advice}
-            for field in source.unused
-        }
+        source.name: {field.name: {"count": field.count, "advice": field.advice} for field in source.unused}
         for source in dataset.stores.sample.meta.sources
         if source.unused
     }

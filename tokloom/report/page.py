@@ -69,6 +69,7 @@ def _page(
         "duplicates": list(_first_duplicates(dataset)),
         "settings": settings,
         "figures": figures,
+        "tokenised": stores.tokens.meta,
         "packed": dataset.pack.meta,
         "warnings": warnings(dataset, counted),
         "objective": objective_line(counted) if stores.has_bundles else "",

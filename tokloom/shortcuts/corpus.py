@@ -17,27 +17,27 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from tokloom.core.errors import UserError
-from tokloom.core.settings import Settings, SourceSettings
-from tokloom.core.terminal import log
-from tokloom.curation.splits import assign_splits, leak_warning, leaks, own_splits
+from tokloom.core.settings import SHORT_ROW, Settings, SourceSettings
+from tokloom.curation.splits import has_shares
 from tokloom.export.documents import Documents, index_of
 from tokloom.export.formats import DOCUMENT_FORMATS
 from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
 from tokloom.pipeline.tokenise import LIBRARIES, within_reach
 from tokloom.runner.fingerprints import version
-from tokloom.runner.runner import Result, Runner
+from tokloom.runner.runner import Runner
 from tokloom.runner.tasks import Output
 from tokloom.runner.workers import Workers
 from tokloom.shortcuts.corpus_shard import tokenise_piece
+from tokloom.shortcuts.corpus_splits import LEFT_OUT, Tokenised, corpus_splits
 from tokloom.sources.account import FieldAccount
 from tokloom.sources.mapping import Mapped, map_pieces
 from tokloom.sources.origins import Numbering
 from tokloom.sources.source import Source, open_source
-from tokloom.store.ledger import Ledger, origin_at
-from tokloom.store.record import SPLITS, Origin
+from tokloom.store.arrays import Array
+from tokloom.store.ledger import Ledger, check_reasons, origin_at, refuse_needed, skipped_lines
+from tokloom.store.record import SPLITS, TRAIN, Origin
 from tokloom.store.store import StoreWriter
-from tokloom.store.tables import numbers
 from tokloom.text.engines import BATCH_SIZE
 from tokloom.text.resolve import FLAGS, resolve
 from tokloom.text.tokenizer import Loadable, saved_files
@@ -64,7 +64,22 @@ class Corpus:
             source = open_source(
                 settings.sources[0], settings.data, text_only=True, max_memory_gb=limit, runner=runner
             )
-        return cls(settings, source, resolve(settings.tokenise, FLAGS))
+        loadable = resolve(settings.tokenise, FLAGS)
+        context, max_len = loadable.profile.context, settings.pack.max_len
+        if settings.model and context and max_len == "auto":
+            settings = replace(settings, pack=replace(settings.pack, max_len=min(context, SHORT_ROW)))
+        elif settings.model and context and int(max_len) > context:
+            raise UserError(
+                f"--max-seq-length: {settings.model} takes {context:,} tokens; lower it, or name only "
+                "its tokenizer, with --tokenizer"
+            )
+        return cls(settings, source, loadable)
+
+    @property
+    def holds_out(self) -> bool:
+        """Then no document's split is known before all have been read."""
+        entries = self.source.entries
+        return has_shares(self.settings.sample) or any(entry.layout.split > TRAIN for entry in entries)
 
     @property
     def eos(self) -> int | None:
@@ -108,24 +123,22 @@ class _Described(NamedTuple):
 
     parts: list[Documents]
     rejected: list[tuple[Origin, str]]
-    moved: int  # from the source's own val or test into train
 
 
-def _describe(settings: Settings, shard: tuple[Result, int, Numbering]) -> _Described:
-    result, first_line, numbering = shard
+def _describe(task: tuple[Tokenised, Array]) -> _Described:
+    (result, first_line, numbering, _), splits = task
     rows, errors = result.read("rows.arrow"), dict(result.shard.summary["errors"])
-    lengths, given = np.diff(result.read("ids_offsets.npy")), own_splits(numbers(rows["split"]))
-    splits, valid = assign_splits(given, result.read("keys.npy"), settings), np.ones(len(rows), bool)
+    lengths, valid = np.diff(result.read("ids_offsets.npy")), np.ones(len(rows), bool)
     valid[list(errors)] = False
     origins, parts = partial(numbering.origins, rows, first_line, splits), []
-    for number in np.unique(splits[valid]).tolist():
+    for number in np.unique(splits[valid & (splits != LEFT_OUT)]).tolist():
         members = np.flatnonzero(valid & (splits == number))
         parts.append(
             Documents(SPLITS[number], result.folder, members, index_of(origins(members), lengths[members]))
         )
     bad = origins(np.flatnonzero(~valid)) if errors else None
     rejected = [(origin_at(bad, at), reason) for at, reason in enumerate(errors.values())]
-    return _Described(parts, rejected, leaks(given[valid], splits[valid]))
+    return _Described(parts, rejected)
 
 
 def write_corpus(
@@ -134,22 +147,28 @@ def write_corpus(
     """Fill a store with the corpus in its export format. `advance` is told of each finished shard."""
     settings, tokenizer = corpus.settings, corpus.loadable.tokenizer
     sample, listing = settings.sample, writer.folder / "rejected.jsonl"
-    count = moved = 0
+    count, leaks = 0, list[bytes]()
     fields = FieldAccount(corpus.source.given)
 
-    def shards() -> Iterator[tuple[Result, int, Numbering]]:
+    def shards() -> Iterator[Tokenised]:
         nonlocal count
         numbering = Numbering(corpus.source.name)
         for piece, result in corpus.map(runner, tokenise_piece, fast):
             fields.add(result.shard.summary["fields"], piece.first_line)
-            yield result, piece.first_line, numbering
+            yield Tokenised(result, piece.first_line, numbering, slice(count, count + result.shard.entries))
             count, numbering = count + result.shard.entries, numbering.after(result.shard.summary["ending"])
             advance(Mapped(piece, result))
 
+    def with_splits() -> Iterator[tuple[Tokenised, Array]]:
+        nonlocal leaks
+        if not corpus.holds_out:
+            yield from ((shard, np.zeros(shard.result.shard.entries, np.uint8)) for shard in shards())
+        elif tokenised := list(shards()):
+            splits, leaks = corpus_splits(tokenised, sample)
+            yield from ((shard, splits[shard.span]) for shard in tokenised)
+
     def documents() -> Iterator[Documents]:
-        nonlocal moved
-        for described in workers.map_nearby(partial(_describe, settings), shards()):
-            moved += described.moved
+        for described in workers.map_nearby(_describe, with_splits()):
             for origin, reason in described.rejected:
                 rejected.add(origin, reason)
             yield from described.parts
@@ -158,20 +177,25 @@ def write_corpus(
         rejected, form = Ledger(file), DOCUMENT_FORMATS[settings.export.formats[0]]
         with runner.reading(corpus.source.reader_memory, in_workers=False):
             written = form.write_documents(documents(), tokenizer.vocab_size, settings, workers, writer)
-    rejected.check_share(len(rejected), count, sample.max_rejected, "--max-rejected")
+    unused = fields.unused(corpus.source.name) if count else []
+    refuse_needed(unused)
+    check_reasons(rejected.reasons, count, sample, flags=True)
     if count == len(rejected):
         raise UserError(
             f"{corpus.source.name}: holds no documents; name a file that has some{rejected.listing()}"
         )
-    if moved:
-        log.warning(leak_warning(moved, "--own-splits replace", "leave that flag out to hold them out"))
+    if leaks:
+        writer.write_file("duplicates.jsonl", b"".join(leaks))
     if rejected:
         writer.adopt_file(listing.name)
     else:
         listing.unlink()
+    if skipped := corpus.source.skipped | fields.skipped:
+        writer.write_file("skipped.jsonl", skipped_lines(corpus.source.name, skipped))
     for name, content in saved_files(corpus.loadable).items():
         writer.write_file(f"tokenizer/{name}", content)
-    records = {"read": count, "kept": count - len(rejected), "rejected": len(rejected)}
+    records = {"read": count, "kept": count - len(rejected) - len(leaks), "rejected": len(rejected)}
+    records |= {"duplicates": len(leaks)} if leaks else {}
     writer.meta = CorpusMeta(
         **asdict(replace(written, records=records)),
         name=settings.tokenise.tokenizer,
@@ -184,5 +208,7 @@ def write_corpus(
         found=corpus.source.found,
         versions={name: version(name) for name in ("transformers", "tokenizers")},
         rejected=rejected.reasons,
-        unused=fields.unused(corpus.source.name),
+        unused=unused,
+        skipped=len(skipped),
+        context=corpus.loadable.profile.context if settings.pack.max_len == "auto" else None,
     )

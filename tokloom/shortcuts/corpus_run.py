@@ -18,7 +18,7 @@ from tokloom.shortcuts.corpus import Corpus, write_corpus
 from tokloom.shortcuts.status import STATUS, Status, StatusFile, read_status
 from tokloom.sources.mapping import Mapped
 from tokloom.store.manifest import MANIFEST
-from tokloom.store.publish import STATE, refuse_foreign, written_files
+from tokloom.store.publish import STATE, refuse_edited, refuse_foreign, written_files
 from tokloom.store.store import Store, StoreWriter
 
 
@@ -37,13 +37,14 @@ def tokenise_corpus(
         stack.enter_context(storage.sole_writer(out))
         _refuse_running(out)
         refuse_foreign(out, {MANIFEST} - written_files(out, "corpus"))
+        refuse_edited(out, "corpus")
         stack.callback(storage.remove_scratch, passing := f"{out}/{STATE}/scratch")
         work = (checkpoints.folder or f"{out}/{STATE}/checkpoints") if checkpoints.keep else passing
         board = stack.enter_context(StatusFile([out, *filter(None, [checkpoints.folder])], status))
         # Checkpoints are not held to a size limit: resuming needs them all.
         runtime = replace(corpus.settings.runtime, work_dir=work, work_max_gb=math.inf)
-        # A table's file is written some time after its first shard, which must stay until then.
-        keep = checkpoints.keep or corpus.settings.export.formats[0] not in STREAM_FORMATS
+        # A shard must stay until it is written, which waits for its table's file to fill, and for the splits.
+        keep = checkpoints.keep or corpus.holds_out or corpus.settings.export.formats[0] not in STREAM_FORMATS
         runner, used = Runner(runtime, reuse=checkpoints.resume, keep=keep, progress=False), set[str]()
 
         def advance(shard: Mapped) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokloom.curation.hashes import hash_texts
+from tokloom.curation.hashes import document_keys
 from tokloom.runner.tasks import Output
 from tokloom.sources.origins import ending_of
 from tokloom.sources.piece import Piece, read_texts
@@ -20,6 +20,6 @@ def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool
     reasons = rows["error"].to_pylist() if rows["error"].null_count < len(rows) else ()
     errors = [(row, reason) for row, reason in enumerate(reasons) if reason is not None]
     tokens = len(ids.values) - sum(len(ids.entry(row)) for row, _ in errors)
-    files = {"rows.arrow": rows.select(["file", "line", "split"]), "keys.npy": hash_texts(texts)}
+    files = {"rows.arrow": rows.select(["file", "line", "split"]), "keys.npy": document_keys(texts)}
     summary = {"errors": errors, "tokens": tokens, "ending": ending_of(rows), "fields": log.summary()}
     return Output(len(texts), ids.files("ids") | files, summary, tuple(notes))

@@ -23,7 +23,7 @@ SILENT_SECONDS = 300  # after which a run on another machine counts as dead
 
 
 class Status(Struct):
-    input: str  # IN, absolute
+    input: str  # IN, as it was typed
     reading: SourceSettings
     total_bytes: int
     state: Literal["running", "finished", "failed"] = "running"
@@ -76,7 +76,11 @@ class StatusFile:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._status.state, self._status.error = ("failed", first_line(error)) if error else ("finished", "")
+        # The file stays in OUT, which may be shared, so it keeps nothing about this machine.
+        status = self._status
+        status.state = "failed" if error else "finished"
+        status.error = first_line(error).replace(f"{os.getcwd()}/", "") if error else ""
+        status.host, status.pid = "", 0
         with suppress(OSError):
             self._write()
 

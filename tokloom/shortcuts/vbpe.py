@@ -17,7 +17,6 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
 from tokloom.core.wording import first_line, plural
-from tokloom.curation.meta import SampleMeta
 from tokloom.dataset.meta import PackMeta
 from tokloom.export.meta import FormatMeta
 from tokloom.files import storage
@@ -26,9 +25,11 @@ from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.vbpe import vbpe
 from tokloom.sources.outputs import is_loose_output
+from tokloom.sources.splits import SplitNames
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import to_json
 from tokloom.store.publish import publish
+from tokloom.store.record import TRAIN
 from tokloom.store.store import Store
 from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
 from tokloom.vbpe.shards import merge_grids, training_sample
@@ -37,8 +38,9 @@ from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import CODEBOOK
 from tokloom.vision.sampling import image_tables
 
-REJECTED = "sample/rejected.jsonl"
+LISTS = ("rejected", "duplicates")  # of the records that `sample` left out
 BEING_VOCAB_PAD = 128261
+WHOLE_EXAMPLES = {"pack": {"strategy": "pad", "max_len": 2**31 - 1}}  # Being-VL's files have no rows
 NO_TRAINING = {"vbpe": {"num_merges": 0}}  # merges are applied only if a file names them
 
 
@@ -50,7 +52,8 @@ def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterat
         raise UserError(f"{output}: name a file that ends in .npy, such as codes.npy")
     source = {"source": {"path": ".", "name": str(images), "format": "images"}}
     with _temporary_run(output.parent, images, source, keys) as (run, built):
-        yield _sample(run, built, rejected := output.with_name(f"{output.stem}_rejected.jsonl"))
+        yield _sample(run, built, output.with_suffix(""), hold_out=False)
+        rejected = output.with_name(f"{output.stem}_rejected.jsonl")
         yield encode(run)
         listing, fitted = (output.with_name(f"{output.stem}_{ending}") for ending in ("files.txt", CODEBOOK))
         encoded, entries = run.store("encode"), _list_files(run, built / listing.name)
@@ -173,17 +176,19 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, *keys: Mapping[s
         raise UserError(f"--json_path: there is no file {records}; give a JSON file of LLaVA records")
     if not images.is_dir():
         raise UserError(f"--image_path: {images} is not a folder; give the folder that holds the images")
-    source = {"source": {"path": records.name, "images": "image_path"}, "pack": {"strategy": "pad"}}
-    with _temporary_run(folder, None, source, *keys) as (run, built):
+    source = {"source": {"path": records.name, "images": "image_path"}, "sample": {"val_share": 0}}
+    with _temporary_run(folder, None, source, *keys, WHOLE_EXAMPLES) as (run, built):
         _check_models(run.settings)
         # A source lies in one data folder with its images, and these two may lie anywhere.
         (run.data / records.name).symlink_to(records.resolve())
         (run.data / "image_path").symlink_to(images.resolve())
         stem = run.settings.export.name
-        yield _sample(run, built, folder / f"{stem}_rejected.jsonl")
+        # A file that is one split as a whole, such as test.json, has nothing to be held out from.
+        hold_out = SplitNames(str(run.data)).split_of(records.name) <= TRAIN
+        yield _sample(run, built, folder / stem, hold_out)
         for stage in (tokenise, encode, vbpe):
             yield stage(run)
-        pack(run)
+        pack(run, rows=False)
         export(run)
         written = Store(run.out / "export/being_vl", FormatMeta)
         ids = Store(run.out / "pack", PackMeta).meta.vocabulary
@@ -192,7 +197,8 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, *keys: Mapping[s
         yield f"records: {', '.join(counts)}"
         for name in written.manifest.files:
             storage.move(Path(written.folder, name), built / name)
-        paths = [folder / f"{stem}_{ending}.jsonl" for ending in ("base", "vbpe", "rejected")]
+        forms = [f"{split}{form}" for split in ("", "val_", "test_") for form in ("base", "vbpe")]
+        paths = [folder / f"{stem}_{ending}.jsonl" for ending in (*forms, *LISTS)]
         publish(built, folder, paths[0].name, _earlier_json(paths))
         yield from (f"wrote {folder / name}" for name in written.manifest.files)
 
@@ -209,12 +215,14 @@ def _check_models(settings: Settings) -> None:
         )
 
 
-def _sample(run: Run, built: Path, rejected: Path) -> str:
-    """The stage, with its list of bad records put among the files that will be published."""
-    summary = sample(run, hold_out=False)
-    if Store(run.out / "sample", SampleMeta).meta.records.rejected:
-        storage.copy(run.out / REJECTED, built / rejected.name)
-    return summary.replace(REJECTED, str(rejected))
+def _sample(run: Run, built: Path, stem: Path, hold_out: bool) -> str:
+    """The stage, with its lists among the files that will be published: STEM_rejected.jsonl and so on."""
+    summary = sample(run, hold_out=hold_out)
+    for name in LISTS:
+        if (listed := run.out / f"sample/{name}.jsonl").stat().st_size:
+            storage.copy(listed, built / f"{stem.name}_{name}.jsonl")
+        summary = summary.replace(f"sample/{name}.jsonl", f"{stem}_{name}.jsonl")
+    return summary.replace(", listed in sample/skipped.jsonl", "")
 
 
 def _earlier_json(paths: Iterable[Path]) -> list[str]:

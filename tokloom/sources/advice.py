@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokloom.sources.fields import NAMES, given_names, plain_name
 from tokloom.sources.layout import FileLayout
-from tokloom.sources.selection import path_name, without_indices
+from tokloom.sources.selection import is_among, path_name, without_indices
 from tokloom.sources.unused import (
     ANSWERS,
     INSIDE,
@@ -55,7 +55,7 @@ class Adviser(NamedTuple):
     def naming_text(self) -> str:
         """For rows that gave no record, since none of their fields has a usual name."""
         texts = [name for name, seen in self.seen.items() if {"unread", "text"} <= seen.traits]
-        texts.sort(key=lambda name: (not self.seen[name].is_content, -len(self.seen[name].example)))
+        texts.sort(key=lambda name: (not self.seen[name].is_content, -self.seen[name].length))
         prompts = [name for name in texts if plain_name(name) in PROMPTS]
         others = [name for name in texts if name not in prompts and METADATA.isdisjoint(words_of(name))]
         if dialogues := [name for name in texts if "dialogue" in self.seen[name].traits]:
@@ -108,10 +108,3 @@ class Adviser(NamedTuple):
         if "prompt" not in used:
             return self.answering(name) if words & ANSWERS else joined("system")
         return joined("answer", first=True) if words & ANSWERS else joined("prompt")
-
-
-def is_among(name: str, names: tuple[str, ...]) -> bool:
-    """Whether a setting names the field, one that holds it, or its last key."""
-    parts = name.split(".")
-    spellings = [parts[-1], *(".".join(parts[:count]) for count in range(1, len(parts) + 1))]
-    return not set(map(plain_name, names)).isdisjoint(map(plain_name, spellings))

@@ -13,7 +13,7 @@ class Bundled(NamedTuple):
     kind: Kind
     bundle: Bundle
     images: list[Any]  # as the row gives them, member by member
-    group: str  # equal for the records that have to share a split; images come before it
+    identity: str  # a hash of its prompt or anchor, by which it is sampled if it has no image
     fields: dict[str, Any] | None = None  # for `example.fields`, besides the `keep` columns
 
 
@@ -21,5 +21,5 @@ class OtherData(RecordError):
     """A row that lacks the objective's fields. The message names the setting that would supply them."""
 
 
-def group_of(value: Any) -> str:
+def identity_of(value: Any) -> str:
     return xxh3_64_hexdigest(msgspec.json.encode(value))

@@ -13,13 +13,12 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from tokloom.core.encodings import UTF8
 from tokloom.core.errors import RecordError
 from tokloom.files import places
 from tokloom.files.columnar import batches, row_groups
-from tokloom.files.encodings import UTF8
-from tokloom.files.streams import check_expansion
+from tokloom.files.streams import Undecodable, check_expansion
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary
-from tokloom.sources import plain
 from tokloom.sources.features import features_of, reading, times_as_text
 from tokloom.sources.fields import document_key, roles
 from tokloom.sources.layout import ERROR, MAX_RECORD, MEMBER, TOO_LARGE, FileEntry, FileLayout, PlainRows
@@ -161,7 +160,8 @@ def _values(column: pa.Array, feature: Any, is_text: bool, layout: FileLayout) -
     except (ValueError, OverflowError):
         values = list(map(_scalar, column))
     if is_text and "binary" in str(column.type) and not read:
-        return [_text(value, layout) if isinstance(value, bytes) else value for value in values]
+        encoding = layout.encoding or UTF8
+        return [_text(value, encoding) if isinstance(value, bytes) else value for value in values]
     if read:
         return [value if isinstance(value, RecordError | None) else read(value) for value in values]
     return values
@@ -174,11 +174,11 @@ def _scalar(scalar: pa.Scalar) -> Any:
         return RecordError("malformed row: a cell is damaged, or not UTF-8")
 
 
-def _text(content: bytes, layout: FileLayout) -> str | RecordError:
+def _text(content: bytes, encoding: str) -> str:
     try:
-        return plain.decode(content, layout, layout.encoding or UTF8)
-    except RecordError as error:
-        return error
+        return content.decode(encoding)
+    except UnicodeError:
+        raise Undecodable(" (a binary cell)", encoding) from None
 
 
 def _cell(value: Any, member: str) -> Any:

@@ -5,15 +5,15 @@ import itertools
 import posixpath
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import msgspec
 
+from tokloom.core.encodings import encoding_of, lines_before
 from tokloom.core.errors import RecordError
 from tokloom.files import places, streams
-from tokloom.files.encodings import guess_encoding
-from tokloom.files.streams import LFS_FIX, LFS_POINTER, Unreadable
-from tokloom.sources import plain
+from tokloom.files.streams import LFS_FIX, LFS_POINTER, Undecodable, Unreadable
 from tokloom.sources.fields import USUAL, plain_name, roles
 from tokloom.sources.jsons import as_row, parse
 from tokloom.sources.layout import (
@@ -21,7 +21,8 @@ from tokloom.sources.layout import (
     ERROR,
     MAX_RECORD,
     MEMBER,
-    OUTSIDE,
+    SKIPPED,
+    TEXT_SUFFIXES,
     TOO_LARGE,
     FileLayout,
     is_hidden,
@@ -33,7 +34,19 @@ SIDECARS = (".txt", ".caption", ".text")
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow", ".token", ".tar")
 _ABOUT = ("readme", "license", "licence", "copying", "citation", "sources", "dataset_info", "dataset_infos")
 
-Member = bytes | str | dict[str, str]  # a text's content, the name of another file, or an image
+
+@dataclass(frozen=True)
+class _Other:
+    """A member that is no image, caption or JSON file. Markup and source code are read."""
+
+    name: str
+    content: bytes | None
+
+    def __len__(self) -> int:
+        return len(self.content or self.name)
+
+
+Member = bytes | _Other | dict[str, str]  # a caption or JSON file's content, another file, or an image
 Sample = dict[str, dict[str, Member]]  # by the middle and the suffix of `KEY.middle.suffix`
 
 
@@ -43,7 +56,7 @@ def image(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
     if layout.expects == "captions" and not texts:
         yield {ERROR: "no caption: the other images have a caption file beside them"}
     else:
-        yield _row({"": {**texts, ".image": {MEMBER: ""}}}, layout)
+        yield _row("its caption", {"": {**texts, ".image": {MEMBER: ""}}}, layout)
 
 
 def pack_sidecars(contents: dict[str, bytes]) -> BinaryIO:
@@ -54,24 +67,68 @@ def pack_sidecars(contents: dict[str, bytes]) -> BinaryIO:
 
 
 def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
-    """Files that belong to no row go with the last one, under OUTSIDE, so that the run names their kinds."""
-    last, seen, strays = None, set[tuple[bool, bool]](), dict[str, Member]()
-    for sample in _samples(file):
-        if any(halves := _halves(sample.values())):
+    """The names of the members that give no row go with a row beside them, under SKIPPED.
+
+    A licence or the like is a document if all rows are bare texts, which is known only at the end.
+    """
+    last: dict[str, Any] | None = None
+    seen, skipped, about = set[tuple[bool, bool]](), list[str](), dict[str, bytes | None]()
+    all_texts = True
+    for key, sample in _samples(file):
+        halves = _halves(sample.values())
+        alone = _by_name(key, sample)
+        if not halves[0] and all(map(is_about, alone)):
+            about |= alone
+            continue
+        if any(halves):
+            rows = [_row(key, sample, layout)]
+            all_texts &= rows[0].keys() == {"text"}
             seen.add(halves)
+        else:
+            rows = list(_documents(alone, all_texts, skipped, layout))
+            seen |= {(False, True)} if rows else set()
+        for row in rows:
             if last:
                 yield last
-            last = _row(sample, layout)
-        else:
-            strays |= {suffix[1:] or "file": group[suffix] for group in sample.values() for suffix in group}
-    if last:
-        yield last | ({OUTSIDE: strays} if strays else {})
+            last = row | {SKIPPED: skipped} if skipped else row
+            skipped = []
     if seen == {(True, False), (False, True)}:
         raise Unreadable("holds images and texts, but none under the same name; unpack it first")
+    rows = [*filter(None, [last]), *_documents(about, all_texts, skipped, layout)]
+    if rows and skipped:
+        rows[-1][SKIPPED] = [*rows[-1].get(SKIPPED, ()), *skipped]
+    yield from rows
 
 
-def _samples(file: BinaryIO) -> Iterator[Sample]:
-    """WebDataset: the files whose base names are equal up to the first dot make one row.
+def _by_name(key: str, sample: Sample) -> dict[str, bytes | None]:
+    """Each member's content, if it is plain text."""
+    contents = {}
+    for middle, members in sample.items():
+        for suffix, member in members.items():
+            if isinstance(member, _Other):
+                contents[member.name] = member.content
+            else:
+                name = ".".join(filter(None, [key, middle])) + suffix
+                contents[name] = member if isinstance(member, bytes) and suffix != ".json" else None
+    return contents
+
+
+def _documents(
+    contents: dict[str, bytes | None], wanted: bool, skipped: list[str], layout: FileLayout
+) -> Iterator[dict[str, Any]]:
+    """A row for each text, if such rows are `wanted`. The other names are added to `skipped`."""
+    for name, content in contents.items():
+        if content is None or not wanted or (is_readme(name) and "/" not in name.removeprefix("./")):
+            skipped.append(name)
+            continue
+        try:
+            yield {"text": _decoded(name, content, layout)}
+        except RecordError as error:
+            yield {ERROR: str(error)}
+
+
+def _samples(file: BinaryIO) -> Iterator[tuple[str, Sample]]:
+    """WebDataset: the files whose base names are equal up to the first dot make one row, under that key.
 
     But `a.1.jpg` and `a.1.txt` are a row of their own, as they would be in a folder.
     """
@@ -85,9 +142,9 @@ def _samples(file: BinaryIO) -> Iterator[Sample]:
         while waiting and key not in waiting:
             if held <= 2 * MAX_RECORD and len(set(_halves(next(iter(waiting.values())).values()))) > 1:
                 break
-            _, oldest = waiting.popitem(last=False)
+            oldest_key, oldest = waiting.popitem(last=False)
             held -= sum(len(one) + 1024 for members in oldest.values() for one in members.values())
-            yield oldest
+            yield oldest_key, oldest
         members = waiting.setdefault(key, {}).setdefault(middle, {})
         if suffix.lower() in members:
             raise Unreadable(f"holds {name} twice; pack it again")
@@ -97,20 +154,21 @@ def _samples(file: BinaryIO) -> Iterator[Sample]:
             waiting[stem] = {"": waiting[key].pop(middle)}
             if not waiting[key]:
                 del waiting[key]
-    yield from waiting.values()
+    yield from waiting.items()
 
 
 def _members(file: BinaryIO) -> Iterator[tuple[str, Member]]:
     for member, read in streams.members(file):
         name, suffix = member.name, stem_and_suffix(member.name)[1]
-        if is_hidden(name) or is_about(name):
+        if is_hidden(name):
             continue
         if suffix in _TABLES:
             raise Unreadable(f"holds {name}, so it is no WebDataset; unpack it first")
         if is_image(name):
             yield name, dict.fromkeys((MEMBER, "path"), places.composed(name))
         elif suffix not in (*SIDECARS, ".json"):
-            yield name, places.composed(name)
+            is_text = (suffix in TEXT_SUFFIXES or is_about(name)) and member.size <= MAX_RECORD
+            yield name, _Other(places.composed(name), decompressed(read()) if is_text else None)
         elif member.size > MAX_RECORD:
             raise Unreadable(f"{name} in it is a {TOO_LARGE}; unpack it first")
         else:
@@ -128,7 +186,7 @@ def _halves(groups: Iterable[dict[str, Member]]) -> tuple[bool, bool]:
     return dict in kinds, bytes in kinds
 
 
-def _row(sample: Sample, layout: FileLayout) -> dict[str, Any]:
+def _row(stem: str, sample: Sample, layout: FileLayout) -> dict[str, Any]:
     """The keys of its JSON, then `text` and `image`, and any other member under its own ending."""
     members = {
         middle + suffix: sample[middle][suffix] for middle in sorted(sample) for suffix in sample[middle]
@@ -142,8 +200,10 @@ def _row(sample: Sample, layout: FileLayout) -> dict[str, Any]:
         end for end, member in members.items() if isinstance(member, bytes) and not end.endswith(".json")
     ]
     for ending, member in members.items():
+        value: Any = member.name if isinstance(member, _Other) else member
         try:
-            value = _decoded(ending, member, layout) if isinstance(member, bytes) else member
+            if isinstance(member, bytes):
+                value = _decoded(f"{stem}.{ending.lstrip('.')}", member, layout)
         except RecordError as error:
             return {ERROR: str(error)}
         middle, name = ending.rpartition(".")[0], ending.strip(".") or "file"
@@ -162,24 +222,21 @@ def _row(sample: Sample, layout: FileLayout) -> dict[str, Any]:
     return {f"json.{key}" if key in outdone else key: value for key, value in row.items()} | columns
 
 
-def _decoded(ending: str, content: bytes, layout: FileLayout) -> Any:
+def _decoded(name: str, content: bytes, layout: FileLayout) -> Any:
     if len(content) > MAX_RECORD:
         raise RecordError(TOO_LARGE)
     if content.startswith(LFS_POINTER):
         raise RecordError(LFS_FIX)
-    # Each member was saved by itself, so the source's encoding is only for those that are not Unicode.
-    text = plain.decode(content, layout, _unicode(content) or layout.encoding).removeprefix("\ufeff")
-    return as_row(parse(text.encode(), layout)) if ending.endswith(".json") else text
+    encoding = encoding_of(content, layout.encoding)
+    try:
+        text = content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise Undecodable(f" ({name}:{lines_before(error) + 1})", encoding) from None
+    return as_row(parse(text.encode())) if name.endswith(".json") else text
 
 
-def members_encoding(texts: Iterable[bytes]) -> str:
-    """One guess for the first few caption files, since each is too short for a guess of its own."""
-    undecided = (text for text in itertools.islice(texts, 100) if not _unicode(text))
-    return guess_encoding(b"\n".join(undecided))
-
-
-def _unicode(text: bytes) -> str | None:
-    return encoding if (encoding := guess_encoding(text)).startswith("utf") else None
+def is_readme(file: str) -> bool:
+    return is_about(file) and stem_and_suffix(file)[0] == "readme"
 
 
 def is_about(file: str) -> bool:

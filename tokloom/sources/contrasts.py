@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tokloom.core.errors import RecordError
 from tokloom.files.places import is_embedded
-from tokloom.sources.bundles import Bundled, OtherData, group_of
+from tokloom.sources.bundles import Bundled, OtherData, identity_of
 from tokloom.sources.fields import EMPTY, Roles, take
 from tokloom.sources.jsons import parsed
 from tokloom.sources.layout import MEMBER, FileLayout, is_image
@@ -55,7 +55,7 @@ def contrasts(
 def _bundled(items: list[_Item]) -> Bundled:
     members = tuple(Member(text=item.text, images=len(item.images)) for item in items)
     images = [image for item in items for image in item.images]
-    return Bundled(Kind.CONTRASTIVE, Bundle(members), images, group_of(items[0].text))
+    return Bundled(Kind.CONTRASTIVE, Bundle(members), images, identity_of(items[0].text))
 
 
 def _items(value: Any, column: str, layout: FileLayout, left: list[Leftover]) -> list[_Item]:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from tokloom.core.errors import RecordError
 from tokloom.core.wording import plural
 from tokloom.sources import plain
-from tokloom.sources.fields import USUAL, USUAL_IN_BUNDLES, given_names, plain_name, roles
+from tokloom.sources.fields import USUAL_IN_HEADERS, given_names, plain_name, roles
 from tokloom.sources.jsons import parsed
 from tokloom.sources.layout import IMAGE_SUFFIXES, MAX_RECORD, End, FileLayout, LineRows, is_image
 
@@ -95,7 +95,7 @@ def _lines(content: bytes, layout: FileLayout) -> Iterator[_Line]:
     while start < len(content):
         stop = end(content, start, True)
         try:
-            cells = _cells(plain.decode(content[start:stop], layout), layout)
+            cells = _cells(content[start:stop].decode(), layout)
             if "".join(cells).strip(" \t\r\n\x1a\xa0"):
                 yield _Line(number, start, cells)
         except RecordError as error:
@@ -187,7 +187,7 @@ def _header(
 ) -> tuple[int | None, int]:
     """Which of the first rows is the header, the others being titles, and how many known names it has."""
     given = [name for names in given_names(layout.fields).values() for name in names]
-    known = (USUAL_IN_BUNDLES if layout.has_bundles else USUAL) | {
+    known = USUAL_IN_HEADERS | {
         plain_name(part) for name in given for part in (name, name.partition(".")[0]) if not part.isdigit()
     }
     counts = [sum(plain_name(cell) in known for cell in cells if len(cell) < 100) for cells in above]

@@ -1,22 +1,21 @@
 """Detects a file's format and encoding from its first bytes."""
 
+import codecs
 import itertools
 import re
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from tokloom.core.encodings import UTF8, encoding_of, lines_before
 from tokloom.core.errors import UserError
 from tokloom.files import streams
-from tokloom.files.encodings import UTF8, guess_encoding, is_binary
-from tokloom.files.streams import LFS_FIX, LFS_POINTER, Unreadable
+from tokloom.files.streams import LFS_FIX, LFS_POINTER, Undecodable, Unreadable
 from tokloom.sources import columns, delimited, jsons, parts, plain
-from tokloom.sources.containers import SIDECARS, members_encoding
 from tokloom.sources.formats import COLUMNAR
-from tokloom.sources.layout import MAX_RECORD, FileEntry, FileLayout, media_of, stem_and_suffix
-from tokloom.sources.probe import PROBE_ROWS, NotData, Probe, first_rows, probe_rows
+from tokloom.sources.layout import MAX_RECORD, TEXT_SUFFIXES, FileEntry, FileLayout, media_of, stem_and_suffix
+from tokloom.sources.probe import NotData, Probe, first_rows, probe_rows
 from tokloom.sources.speakers import is_turns
-from tokloom.sources.splits import split_of_file
 from tokloom.store.record import Kind
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
@@ -56,22 +55,16 @@ def probe_file(data: str, entry: FileEntry, *, fields: bool = True) -> Probe:
         raw, whole = _head(streams.blocks(file))
         layout = _binary(raw[: streams.HEAD], entry)
         if layout is None:
-            encoding = entry.layout.encoding or guess_encoding(raw)
+            encoding = encoding_of(raw, entry.layout.encoding)
             head = raw
             if encoding != UTF8:
                 head, whole = _head(streams.text_blocks(file, encoding))
+            _check_text(head, whole, entry)
             layout = _textual(head, whole, entry._replace(layout=replace(entry.layout, encoding=encoding)))
             if layout.format == "txt":
-                return _documents(entry, layout, [head] if whole else streams.text_blocks(file, encoding))
-        elif layout.format == "webdataset" and not layout.encoding:
-            first = itertools.islice(streams.members(file), PROBE_ROWS)
-            texts = (
-                read()
-                for member, read in first
-                if member.name.endswith((*SIDECARS, ".json")) and member.size < streams.HEAD
-            )
-            layout = replace(layout, encoding=members_encoding(texts))
-    entry = entry._replace(layout=replace(layout, split=split_of_file(entry.file)))
+                probe = _documents(entry, layout, [head] if whole else streams.text_blocks(file, encoding))
+                return probe._replace(is_empty=whole and not head[layout.skip :].strip())
+    entry = entry._replace(layout=layout)
     try:
         return _with_fields(data, entry) if fields else Probe(entry, Kind.DOCUMENT, ())
     except NotData:
@@ -112,17 +105,30 @@ def _head(blocks: Iterator[bytes]) -> tuple[bytes, bool]:
     return b"".join(head), True
 
 
+def _check_text(head: bytes, whole: bool, entry: FileEntry) -> None:
+    """UTF-16 without its byte-order mark is valid UTF-8, but for its many zero bytes."""
+    sample = head[: streams.HEAD]
+    if sample.count(0) * 100 > len(sample):
+        if entry.layout.format or stem_and_suffix(entry.file)[1] in DATA_SUFFIXES:
+            raise Undecodable(f":{sample.count(10, 0, sample.index(0)) + 1}", UTF8)
+        fix = f"if it is text, save it as UTF-8 or set {entry.layout.option('encoding')}"
+        raise NotData(f"{entry.file}: not text, Parquet, Arrow or a tar; {fix}")
+    try:
+        codecs.getincrementaldecoder(UTF8)().decode(head, final=whole)
+    except UnicodeDecodeError as error:
+        raise Undecodable(f":{lines_before(error) + 1}", UTF8) from None
+
+
 def _textual(head: bytes, whole: bool, entry: FileEntry) -> FileLayout:
     layout, suffix = entry.layout, stem_and_suffix(entry.file)[1]
     skip = 3 if head.startswith(b"\xef\xbb\xbf") else 0
     sample = head[: streams.HEAD]
-    if is_binary(sample) and not layout.format:
-        raise NotData(f"{entry.file}: not text, Parquet, Arrow or a tar; if it is text, save it as UTF-8")
     returns = b"\r" in head and b"\n" not in head
     layout = replace(layout, skip=skip, returns=returns)
     head = head.replace(b"\r", b"\n") if returns else head
     forced = layout.format
-    if forced == "txt" or (not forced and layout.documents != "auto" and suffix == ".txt"):
+    is_text = suffix in TEXT_SUFFIXES or (layout.documents != "auto" and suffix == ".txt")
+    if forced == "txt" or (not forced and is_text):
         return replace(layout, format="txt")
     if forced != "csv" and (as_json := _json(head, whole, layout, suffix)):
         return as_json
@@ -195,8 +201,7 @@ def _documents(entry: FileEntry, layout: FileLayout, blocks: Iterable[bytes]) ->
                 documents = "separator"
                 break
             tail = b" " + block[-32:]
-    split = split_of_file(entry.file, titled=documents == "file")
-    layout = replace(layout, documents=documents, split=split, returns=layout.returns and documents != "file")
+    layout = replace(layout, documents=documents, returns=layout.returns and documents != "file")
     meaning = "between lines of <|endoftext|>" if documents == "separator" else f"one per {documents}"
     notes = ("format", "txt"), ("documents", f"{documents} ({meaning})"), ("encoding", layout.encoding)
     return Probe(entry._replace(layout=layout), Kind.DOCUMENT, notes)

@@ -6,8 +6,8 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from tokloom.core.errors import RecordError
-from tokloom.core.settings import Fields, Objective
-from tokloom.sources.layout import ERROR, OUTSIDE, FileLayout
+from tokloom.core.settings import Fields
+from tokloom.sources.layout import ERROR, OUTSIDE, SKIPPED, FileLayout
 
 # The usual names of each role, as `plain_name` gives them. An earlier group wins over a later one.
 NAMES = {
@@ -20,6 +20,7 @@ NAMES = {
         "imagepath imagepaths imagename imagefile imagefilename imgpath jpg png webp",
     ),
     "split": ("split",),
+    "group": (),
     "conversation": ("conversations conversation messages", "dialog dialogue chat turns texts"),
     "prompt": ("instruction", "prompt question query problem", "input inputs"),
     "answer": ("output response answer completion", "outputs solution target targets", "answers"),
@@ -63,10 +64,11 @@ MAYBE_IMAGE = (
     "imageurl",
     "url",
 )
+SPARSE_ROLES = ("system", "tools", "reasoning", "negative")  # which most rows may lack
 EMPTY: tuple[Any, ...] = (None, "", [], {})
 _GROUPS = {role: [frozenset(one.split()) for one in names] for role, names in (NAMES | BUNDLE_NAMES).items()}
 USUAL = frozenset(MAYBE_IMAGE).union(*(group for role in NAMES for group in _GROUPS[role]))
-USUAL_IN_BUNDLES = USUAL.union(*(group for role in BUNDLE_NAMES for group in _GROUPS[role]))
+USUAL_IN_HEADERS = USUAL.union(*(group for role in BUNDLE_NAMES for group in _GROUPS[role]))
 
 
 class Roles(NamedTuple):
@@ -75,6 +77,7 @@ class Roles(NamedTuple):
     text: tuple[str, ...]
     image: tuple[str, ...]
     split: tuple[str, ...]
+    group: tuple[str, ...]
     conversation: tuple[str, ...]
     prompt: tuple[str, ...]
     answer: tuple[str, ...]
@@ -119,6 +122,14 @@ def given_names(fields: Fields) -> dict[str, tuple[str, ...]]:
     return {role: (names,) if isinstance(names, str) else names for role, names in given.items()}
 
 
+@lru_cache(maxsize=64)
+def sparse_names(fields: Fields) -> dict[str, str]:
+    """The role of each name that the user gave one of SPARSE_ROLES."""
+    return {
+        name: role for role, names in given_names(fields).items() if role in SPARSE_ROLES for name in names
+    }
+
+
 def joined_key(names: tuple[str, ...]) -> str:
     """The key under which a row holds what a path or a list of names gives."""
     return " + ".join(names)
@@ -133,7 +144,7 @@ def _find(keys: tuple[str, ...], fields: Fields, role: str) -> tuple[str, ...]:
     given = {role: joined_key(listed) for role, listed in given_names(fields).items()}
     if role in given:
         return (given[role],) if given[role] in keys else _named(keys, {plain_name(given[role])})
-    taken = set(map(plain_name, given.values()))
+    taken = {plain_name(name) for other, name in given.items() if other != "group"}
     return next(filter(None, (_named(keys, group - taken) for group in _GROUPS[role])), ())
 
 
@@ -164,14 +175,14 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     keys_of["context"] = tuple(key for key in keys_of["context"] if key not in keys_of["prompt"])
     keys_of["folder"] = keys_of["folder"] if named({"filename"}) == keys_of["image"] else ()
     several = tuple(key for key, name in names.items() if re.fullmatch(r"caption\d+", name))
-    if numbered := bool(several and not keys_of["text"] and not given.keys() - {"image", "split"}):
+    if numbered := bool(several and not keys_of["text"] and not given.keys() - {"image", "split", "group"}):
         keys_of["text"] = several
     alone = not numbered and sum(map(len, keys_of.values())) == len(keys_of["text"]) == 1
     return Roles(**keys_of, document=keys_of["text"][0] if alone else None, numbered=numbered)
 
 
 @lru_cache(maxsize=256)
-def bundle_roles(keys: tuple[str, ...], fields: Fields, objective: Objective) -> Roles:
+def bundle_roles(keys: tuple[str, ...], fields: Fields, objective: str) -> Roles:
     """As `roles`, for an objective other than the next token. Here a prompt needs no answer."""
     find, usual = partial(_find, keys, fields), roles(keys, fields, False)
     if objective == "contrastive":
@@ -201,7 +212,7 @@ def _contrastive_roles(keys: tuple[str, ...], fields: Fields, usual: Roles) -> R
     negative = find("negative")
     if not fields.negative:
         negative += tuple(key for key in keys if re.fullmatch(r"(hard)?neg(ative)?\d+", plain_name(key)))
-    unused = dict.fromkeys(NAMES.keys() - {"image", "split", "folder", "media"}, ())
+    unused = dict.fromkeys(NAMES.keys() - {"image", "split", "group", "folder", "media"}, ())
     return usual._replace(
         **unused,  # type: ignore[arg-type]
         image=() if anchor and positive else usual.image,
@@ -218,7 +229,7 @@ def document_key(keys: tuple[str, ...], layout: FileLayout) -> str | None:
     names = (*layout.ignore, *(name for listed in given_names(layout.fields).values() for name in listed))
     if layout.expects or layout.keep or layout.has_bundles:
         return None
-    if ERROR in keys or OUTSIDE in keys or "." in "".join(names):
+    if not {ERROR, OUTSIDE, SKIPPED}.isdisjoint(keys) or "." in "".join(names):
         return None
     ignored = set(map(plain_name, layout.ignore))
     keys = tuple(key for key in keys if plain_name(key) not in ignored)

@@ -27,7 +27,7 @@ def take_images(row: dict[str, Any], used: Roles, layout: FileLayout) -> list[An
 def image_leftovers(images: list[Any], used: Roles) -> list[Leftover]:
     column, objects = (*used.image, "image")[0], (image for image in images if isinstance(image, dict))
     others = ((key, image[key]) for image in objects for key in image if key not in (MEMBER, *_ADDRESSES))
-    return [Leftover(f"{column}.{key}", value, "turn") for key, value in others]
+    return [Leftover(f"{column}.{key}", value) for key, value in others]
 
 
 def _address(image: Any) -> Any:

@@ -13,7 +13,7 @@ from tokloom.files import places
 from tokloom.runner.cache import is_entry
 from tokloom.sources.layout import FileLayout, is_hidden, is_image
 from tokloom.sources.probe import Probe
-from tokloom.sources.splits import split_of_file
+from tokloom.sources.splits import mentioned_split
 
 DEPTH = 3
 MAX_FOLDERS = 2000  # searched below each starting point
@@ -122,8 +122,8 @@ class ImageFolders:
     def _one_of(self, options: list[FileLayout], file: str) -> FileLayout:
         distinct = {os.path.realpath(f"{self.data}/{option.folder}"): option for option in reversed(options)}
         options = list(distinct.values())[::-1]
-        split = split_of_file(file)
-        alike = [option for option in options if split >= 0 and split_of_file(f"{option.folder}/") == split]
+        split = mentioned_split(file)
+        alike = [option for option in options if split >= 0 and mentioned_split(option.folder) == split]
         if len(alike or options) == 1:
             return (alike or options)[0]
         both = " and ".join(option.folder for option in options[:4])

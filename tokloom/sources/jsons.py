@@ -14,8 +14,9 @@ from typing import Any, BinaryIO
 import msgspec
 from msgspec import Raw
 
+from tokloom.core.encodings import UTF8
 from tokloom.core.errors import RecordError
-from tokloom.files.streams import Unreadable
+from tokloom.files.streams import Unreadable, decoded
 from tokloom.sources import plain
 from tokloom.sources.fields import MAYBE_IMAGE, bundle_roles, document_key, plain_name, roles
 from tokloom.sources.layout import (
@@ -36,11 +37,11 @@ _decode = msgspec.json.Decoder().decode
 _CLOSED = re.compile(rb"[\s,]*\]\s*\Z")
 
 
-def parse(content: bytes, layout: FileLayout) -> Any:
+def parse(content: bytes) -> Any:
     try:
         return _decode(content)
     except (ValueError, RecursionError):
-        return parse_text(plain.decode(content, layout).removeprefix("\ufeff"))
+        return parse_text(content.decode().removeprefix("\ufeff"))
 
 
 def parse_text(text: str) -> Any:
@@ -82,9 +83,9 @@ def as_line(row: Any) -> bytes:
         return json.dumps(row).encode() + b"\n"
 
 
-def _row(content: bytes, layout: FileLayout) -> Any:
+def _row(content: bytes) -> Any:
     try:
-        return as_row(parse(content, layout))
+        return as_row(parse(content))
     except RecordError as error:
         return error
 
@@ -92,7 +93,7 @@ def _row(content: bytes, layout: FileLayout) -> Any:
 def line_rows(content: bytes, layout: FileLayout) -> LineRows:
     for line, text in enumerate(io.BytesIO(content)):
         if not text.isspace() and text != b"\x1a":
-            yield line, _row(text, layout)
+            yield line, _row(text)
 
 
 def line_documents(content: bytes, layout: FileLayout) -> PlainRows | None:
@@ -157,14 +158,14 @@ def value_rows(content: bytes, layout: FileLayout) -> LineRows:
     while (match := _value().match(content, start)) and match[1]:
         line += content.count(b"\n", counted, match.start(1))
         counted, start = match.span(1)
-        yield line, _row(match[1], layout)
+        yield line, _row(match[1])
 
 
 def object_rows(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
     """The rows of a file that is one object. Its parts refer to each other, so it is loaded whole."""
     whole = bytearray()
-    for block in plain.content(file, layout):
-        whole += block
+    for text in decoded(plain.content(file, layout), UTF8):
+        whole += text.encode()
         if len(whole) > MAX_OBJECT:
             raise Unreadable(f"one JSON object of over {MAX_OBJECT >> 30} GiB; save it as JSON Lines")
     if whole.startswith(b"\xef\xbb\xbf"):
@@ -179,10 +180,10 @@ def _object_rows(whole: bytearray, layout: FileLayout) -> Iterator[Any]:
     try:
         top = msgspec.json.decode(whole, type=dict[str, Raw])
     except (ValueError, RecursionError):
-        top = {key: Raw(as_line(value)) for key, value in parse(bytes(whole), layout).items()}
+        top = {key: Raw(as_line(value)) for key, value in parse(bytes(whole)).items()}
 
     def load(value: Raw) -> Any:
-        return parse(bytes(value), layout)
+        return parse(bytes(value))
 
     def items(value: Raw) -> Iterator[Any]:
         return map(load, msgspec.json.decode(value, type=list[Raw]))
@@ -225,7 +226,7 @@ def _object_rows(whole: bytearray, layout: FileLayout) -> Iterator[Any]:
 def _is_bundle(top: dict[str, Raw], layout: FileLayout) -> bool:
     """A pair is one record under any objective, so that the advice about it is right."""
     if not layout.has_bundles:
-        return all(key in top and is_turns(parse(bytes(top[key]), layout)) for key in ("chosen", "rejected"))
+        return all(key in top and is_turns(parse(bytes(top[key]))) for key in ("chosen", "rejected"))
     used = bundle_roles(tuple(top), layout.fields, layout.objective)
     return bool(used.rejected or used.positive or used.prompt)
 

@@ -5,10 +5,11 @@ import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
+from tokloom.core.errors import UserError
 from tokloom.core.settings import Documents, Fields, Objective
 from tokloom.files.columnar import ALL_ROWS
 
@@ -19,15 +20,27 @@ TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
 
 # In a row, {MEMBER: where in the file, "path": a name} stands for an image's bytes, {MEDIA: "audio"} for
 # audio or video, and {ERROR: reason} for a row that could not be made. {OUTSIDE: {name: value}} carries
-# what a file holds besides its rows, so that it is accounted for.
+# what a file holds besides its rows, and {SKIPPED: names} the members of a tar that belong to no row, so that
+# they are accounted for.
 MEMBER, MEDIA, ERROR, OUTSIDE = "tokloom:member", "tokloom:media", "tokloom:error", "tokloom:outside"
 
+SKIPPED = "tokloom:skipped"
 IMAGE_SUFFIXES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|mpo|p[bgpn]m|jp2|heic"
 _IMAGE = re.compile(rf"[^.]\.(?:{IMAGE_SUFFIXES})\s*$", re.IGNORECASE)
 _MEDIA = re.compile(
     r"[^.]\.(?:(?P<audio>wav|mp3|flac|ogg|opus|m4a|aac|aiff?|sph)|(?P<video>mp4|mkv|webm|avi|mov|m4v|mpe?g))$",
     re.IGNORECASE,
 )
+# Markup and source code. Such a file is one document among other text, and a note beside a data set.
+_TEXT_SUFFIXES = """
+    .md .markdown .mdx .rst .adoc .asciidoc .org .tex .bib .texi .rmd .qmd .html .htm .xhtml .css .scss .sass
+    .less .py .pyi .pyx .c .h .cc .cpp .cxx .hh .hpp .hxx .cu .cuh .m .mm .cs .fs .vb .java .kt .kts .scala
+    .groovy .gradle .clj .cljs .go .rs .zig .swift .d .nim .js .mjs .cjs .jsx .ts .tsx .vue .svelte .php .rb
+    .pl .pm .lua .tcl .r .jl .dart .ex .exs .erl .hrl .hs .ml .mli .elm .lisp .el .scm .rkt .f .f90 .f95 .pas
+    .adb .cob .asm .s .v .sv .vhd .vhdl .sol .lean .sh .bash .zsh .fish .bat .ps1 .awk .sql .proto .graphql
+    .cmake .mk .tf .nix .toml .yaml .yml .ini .cfg
+"""
+TEXT_SUFFIXES = frozenset(_TEXT_SUFFIXES.split())
 COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
 _FLAGS = {"fields.text": "--text-field", "format": "--input-format"}
 
@@ -44,13 +57,13 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
     fields: Fields = field(default_factory=Fields)
     keep: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
-    objective: Objective = "next_token"
+    objective: Objective | Literal["auto"] = "next_token"  # `auto` only until the file's start has been read
     text_only: bool = False
     images: bool = True
     split: int = -1
     expects: str = ""  # "captions" or "images" where a row that lacks a part of those is bad
 
-    encoding: str = ""  # empty until it is given or guessed
+    encoding: str = ""  # the user's, until the file's start has been read
     returns: bool = False  # lines end in a bare carriage return
     numbered: bool = True  # line numbers mean something
     skip: int = 0  # bytes before the first row
@@ -70,11 +83,17 @@ class FileLayout(Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_bundles(self) -> bool:
-        return self.objective != "next_token"
+        return self.objective not in ("next_token", "auto")
 
     def option(self, key: str) -> str:
         """A setting, as this user would give it."""
         return _FLAGS.get(key, f"--{key}") if self.text_only else f"source.{key}"
+
+    def undecodable(self, place: str, encoding: str) -> UserError:
+        return UserError(
+            f"{place}: not {encoding.upper()}; save it as UTF-8 or, if all files of the source have one "
+            f"encoding, set {self.option('encoding')} to it, such as cp1252"
+        )
 
     def advise(self, key: str, value: str | Sequence[str]) -> str:
         """How this user would give a setting that value, which is a name or a list of names."""

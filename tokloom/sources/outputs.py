@@ -12,6 +12,7 @@ from tokloom.store.publish import STATE, stored_kind, written_files
 # How the JSON files of `tokloom vbpe` start. Other tools space or order their keys differently.
 _STARTS = {
     "_rejected.jsonl": rb'\{"source":".*","index":\d+,"line":\w+,"reason":"',
+    "_duplicates.jsonl": rb'\{"source":".*","index":\d+,"line":\w+,"reason":".*","repeats":',
     "_base.jsonl": rb'\{.*"token_0":\[[\d,]*\],"token_1":\[[\d,]*\],"token_image":\[',
     "_vbpe.jsonl": rb'\{.*"token_0":\[[\d,]*\],"token_1":\[[\d,]*\],"token_image_new":\[',
     "_stats.json": rb'\{\n  "grids": \d+,\n  "codes": \d+,\n  "merges": \[',

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
+from tokloom.core.encodings import UTF8, lines_before
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files import storage, streams
 from tokloom.files.columnar import Reader
-from tokloom.files.encodings import UTF8
-from tokloom.files.streams import Cursor, Unreadable
+from tokloom.files.streams import Cursor, Undecodable, Unreadable
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.sources import columns, containers, jsons, plain
 from tokloom.sources.formats import COLUMNAR, FORMATS
@@ -53,6 +53,8 @@ def opened(data: str, entry: FileEntry) -> Iterator[BinaryIO]:
                 yield file
     except Unreadable as error:
         raise UserError(f"{entry.file}: {error}") from None
+    except Undecodable as error:
+        raise entry.layout.undecodable(f"{entry.file}{error.where}", error.encoding) from None
     except FileNotFoundError:
         raise _changed(entry) from None
 
@@ -183,10 +185,23 @@ def rows(part: Part) -> LineRows:
     """The rows of a loaded part."""
     layout = part.entry.layout
     if not part.content:
-        return iter([(0, RecordError(TOO_LARGE))])
-    if isinstance(part.content, list):
-        return enumerate(columns.rows(part.content, layout))
-    return FORMATS[layout.format].rows(part.content, layout)
+        yield 0, RecordError(TOO_LARGE)
+    elif isinstance(part.content, list):
+        yield from enumerate(columns.rows(part.content, layout))
+    else:
+        try:
+            yield from FORMATS[layout.format].rows(part.content, layout)
+        except UnicodeDecodeError:
+            raise _undecodable(part, part.content) from None
+
+
+def _undecodable(part: Part, content: bytes) -> UserError:
+    line = part.first_line
+    try:
+        content.decode()
+    except UnicodeDecodeError as error:
+        line += lines_before(error)
+    return part.entry.layout.undecodable(f"{part.entry.file}:{line}", UTF8)
 
 
 def documents(part: Part) -> PlainRows | None:

@@ -2,20 +2,19 @@
 
 import posixpath
 from collections.abc import Iterator
-from functools import cache
 
 from msgspec.structs import replace
 
+from tokloom.core.encodings import encoding_of
 from tokloom.core.errors import UserError
 from tokloom.files import storage
 from tokloom.files.streams import HEAD
-from tokloom.sources.containers import SIDECARS, members_encoding
+from tokloom.sources.containers import SIDECARS
 from tokloom.sources.fields import roles
 from tokloom.sources.jsons import as_row, parsed
 from tokloom.sources.layout import FileEntry, FileLayout
 from tokloom.sources.listing import Sizes
 from tokloom.sources.probe import PROBE_ROWS, Probe, first_rows, probe_rows
-from tokloom.sources.splits import split_of_file
 from tokloom.store.record import Kind
 
 Sidecars = dict[str, tuple[str, ...]]  # by image: what follows its stem in the names of the files beside it
@@ -40,7 +39,8 @@ def sidecars(data: str, pictures: list[str], listed: Sizes | None, layout: FileL
 
 def _is_sidecar(data: str, notes: Sidecars, layout: FileLayout) -> bool:
     with storage.open_file(f"{data}/{next(caption_files(notes))}") as file:
-        row = as_row(parsed(file.read(16 * HEAD).decode("utf-8-sig", errors="replace")))
+        head = file.read(16 * HEAD)
+    row = as_row(parsed(head.decode(encoding_of(head), errors="replace").removeprefix("\ufeff")))
     return isinstance(row, dict) and not roles(tuple(row), layout.fields, False).image
 
 
@@ -53,9 +53,6 @@ def probe_pictures(
 ) -> list[Probe]:
     if not beside and not layout.images:
         raise UserError("source.images is false, but the source has only images")
-    small = (name for name in caption_files(beside) if sizes.get(name, 0) < HEAD)
-    texts = (storage.read_bytes(f"{data}/{name}") for name in small)
-    layout = replace(layout, encoding=layout.encoding or members_encoding(texts))
     layout = replace(layout, format="images", expects="captions" if beside else "images", numbered=False)
     kind, notes = Kind.CAPTION, {"format": "images, each with a caption file" if beside else "images"}
     if any(len(suffixes) > 1 or suffixes[0].endswith(".json") for suffixes in beside.values()):
@@ -66,10 +63,8 @@ def probe_pictures(
         layout, kind = probe.entry.layout, probe.kind
         notes = dict(probe.notes) | {"format": "images, each with a caption or JSON file"}
 
-    @cache
-    def shared(folder: str, suffixes: tuple[str, ...]) -> FileLayout:
-        return replace(layout, sidecars=suffixes, split=split_of_file(f"{folder}/"))
-
-    layouts = {file: shared(posixpath.dirname(file), beside.get(file, ())) for file in pictures}
+    layouts = {suffixes: replace(layout, sidecars=suffixes) for suffixes in {(), *beside.values()}}
     noted = tuple(notes.items())
-    return [Probe(FileEntry(file, sizes[file], layouts[file]), kind, noted) for file in pictures]
+    return [
+        Probe(FileEntry(file, sizes[file], layouts[beside.get(file, ())]), kind, noted) for file in pictures
+    ]

@@ -20,6 +20,7 @@ from tokloom.sources.origins import repeated
 from tokloom.sources.parts import Part
 from tokloom.sources.records import Record, records
 from tokloom.sources.unused import FieldLog
+from tokloom.store.ledger import EMPTY_ROW
 from tokloom.store.record import Kind
 from tokloom.store.tables import table
 
@@ -37,6 +38,7 @@ RAW = pa.schema(
         ("name", pa.string()),
         ("split", pa.int8()),
         ("error", pa.string()),
+        ("group", pa.uint64()),
     ]
 )
 DESCRIBED = pa.schema(map(RAW.field, ("file", "line", "split", "error")))
@@ -129,6 +131,7 @@ def _columns(piece: Piece, log: FieldLog) -> dict[str, Any]:
         count, entry = len(plain.texts), loaded[0].entry
         log.file, log.line = entry.file, 0 if entry.layout.numbered else None
         log.add_documents(plain.rows, plain.others, plain.key)
+        log.has_content = any(str(text).strip() for text in plain.texts)
         return {
             "file": repeated([entry.file], [count]),
             "line": np.arange(count) if entry.layout.numbered else pa.nulls(count, pa.int64()),
@@ -140,6 +143,7 @@ def _columns(piece: Piece, log: FieldLog) -> dict[str, Any]:
             "name": repeated([""], [count]),
             "split": np.full(count, entry.layout.split),
             "error": pa.nulls(count, pa.string()),
+            "group": np.zeros(count, np.uint64),
         }
     names: list[str] = []
     lines: list[int | None] = []
@@ -152,5 +156,13 @@ def _columns(piece: Piece, log: FieldLog) -> dict[str, Any]:
             made += records(row, file, layout, log)
             lines += [log.line] * (len(made) - len(lines))
         names += [file] * (len(made) - len(names))
+    log.has_content = any(map(_has_content, made))
     columns = {name: [record[at] for record in made] for at, name in enumerate(Record._fields)}
     return {"file": names, "line": lines, **columns}
+
+
+def _has_content(record: Record) -> bool:
+    """A damaged record may have had some, and is reported as that."""
+    if record.error:
+        return record.error not in (EMPTY_ROW, "empty text")
+    return bool(record.images or record.text.strip())

@@ -1,12 +1,10 @@
-"""Decodes a row's bytes, and splits plain text into documents."""
+"""Splits plain text into documents."""
 
 import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tokloom.core.errors import RecordError
 from tokloom.files import streams
-from tokloom.files.encodings import UTF8
 from tokloom.sources.layout import End, FileLayout, LineRows
 
 SEPARATOR = re.compile(rb"<\|endoftext\|>(?<![^\n]<\|endoftext\|>)[ \t]*\r?(?:\n|\Z)")
@@ -16,15 +14,6 @@ _BOUNDARIES = {
     "line": re.compile(rb"\n"),
 }
 _BLANK_LINES = re.compile(rb"[ \t\r\n]*\n")
-
-
-def decode(content: bytes, layout: FileLayout, encoding: str = UTF8) -> str:
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        name = (layout.encoding or UTF8).upper()
-        fix = f"save the file as UTF-8, or set {layout.option('encoding')}"
-        raise RecordError(f"not {name}: byte {content[error.start]:#x}; {fix}") from None
 
 
 def content(file: BinaryIO, layout: FileLayout) -> Iterator[bytes]:
@@ -59,10 +48,7 @@ def rows(content: bytes, layout: FileLayout) -> LineRows:
         text = content[start:stop]
         lead = blank.end() if layout.documents == "paragraph" and (blank := _BLANK_LINES.match(text)) else 0
         if text and not text.isspace():
-            try:
-                text = text[lead:].removesuffix(b"\n").removesuffix(b"\r") if boundary else text
-                yield line + content.count(b"\n", start, start + lead), decode(text, layout)
-            except RecordError as error:
-                yield line, error
+            text = text[lead:].removesuffix(b"\n").removesuffix(b"\r") if boundary else text
+            yield line + content.count(b"\n", start, start + lead), text.decode()
         line += content.count(b"\n", start, following)
         start = following

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError
-from tokloom.sources.bundles import Bundled, OtherData, group_of
+from tokloom.sources.bundles import Bundled, OtherData, identity_of
 from tokloom.sources.conversations import conversation, side_turns
 from tokloom.sources.fields import EMPTY, Roles, take
 from tokloom.sources.jsons import parsed
@@ -53,7 +53,7 @@ def _pair(
             raise RecordError("empty prompt")
         if texts[0].text[:2] != texts[1].text[:2]:
             raise RecordError("no shared prompt: the row has none, and the two texts do not start alike")
-        return Bundled(Kind.PAIR, Bundle(texts), listed, group_of(texts))
+        return Bundled(Kind.PAIR, Bundle(texts), listed, identity_of(texts))
     (chosen, images), (rejected, others) = _sides(row, values, used, listed, layout, left, count=2)
     if images != others:
         raise RecordError("no shared prompt: chosen and rejected have different images")
@@ -63,7 +63,7 @@ def _pair(
     shortest = min(len(chosen.turns), len(rejected.turns))
     shared = next((at for at, (one, other) in pairs if one != other), shortest - 1)
     members = [_member(talk, shared, len(images) * layout.images) for talk in (chosen, rejected)]
-    return Bundled(Kind.PAIR, Bundle(tuple(members)), images * 2, group_of(chosen.turns[:shared]))
+    return Bundled(Kind.PAIR, Bundle(tuple(members)), images * 2, identity_of(chosen.turns[:shared]))
 
 
 def _labelled(
@@ -78,7 +78,7 @@ def _labelled(
     asked = (at + 1 for at, turn in enumerate(talk.turns) if turn.role == "user")
     shared = talk.prompt or max(asked, default=0)
     bundle = Bundle((_member(talk, shared, len(images) * layout.images),), label)
-    return Bundled(Kind.LABELLED, bundle, images, group_of(talk.turns[:shared]), {"label": label})
+    return Bundled(Kind.LABELLED, bundle, images, identity_of(talk.turns[:shared]), {"label": label})
 
 
 def _value(value: Any, role: str) -> Any:

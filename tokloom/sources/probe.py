@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.core.wording import nearest
-from tokloom.files.encodings import UTF8
 from tokloom.files.places import is_embedded
 from tokloom.sources import delimited, parts
 from tokloom.sources.account import FieldAccount
@@ -19,6 +18,7 @@ from tokloom.sources.bundles import OtherData
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import (
     MAYBE_IMAGE,
+    SPARSE_ROLES,
     Ambiguous,
     Roles,
     bundle_roles,
@@ -29,11 +29,11 @@ from tokloom.sources.fields import (
 )
 from tokloom.sources.formats import COLUMNAR
 from tokloom.sources.image_fields import image_path, take_images
-from tokloom.sources.layout import ERROR, MEMBER, OUTSIDE, FileEntry, FileLayout, is_image, media_of
+from tokloom.sources.layout import ERROR, MEMBER, OUTSIDE, SKIPPED, FileEntry, FileLayout, is_image, media_of
+from tokloom.sources.objectives import objective_of
 from tokloom.sources.records import NoText, convert, is_conversation, read_bundles
-from tokloom.sources.selection import leaves, path_name, select, split_off
+from tokloom.sources.selection import has_field, leaves, path_name, select
 from tokloom.sources.speakers import is_turns
-from tokloom.sources.splits import split_of_value
 from tokloom.sources.unused import FieldLog
 from tokloom.store.record import Kind
 
@@ -54,6 +54,9 @@ class Probe(NamedTuple):
     paths: tuple[str, ...] = ()  # of the first images
     pictured: bool = False  # most rows name images
     sections: Sequence[FileEntry] = ()  # of a Parquet file
+    columns: tuple[str, ...] = ()  # of its first rows, sorted
+    is_empty: bool = False
+    is_one_object: bool = False  # the file is one JSON object, and that is one row
 
 
 def first_rows(data: str, entry: FileEntry) -> Rows:
@@ -63,9 +66,11 @@ def first_rows(data: str, entry: FileEntry) -> Rows:
 
 
 def probe_rows(entry: FileEntry, rows: Rows) -> Probe:
+    if entry.layout.objective == "auto" and rows:
+        entry = entry._replace(layout=replace(entry.layout, objective=objective_of(rows, entry.layout)))
     layout = entry.layout
     notes = {"format": layout.format}
-    if layout.encoding and (layout.format not in ("webdataset", "images") or layout.encoding != UTF8):
+    if layout.encoding:
         notes["encoding"] = layout.encoding
     if layout.format == "csv":
         notes["delimiter"] = delimited.DELIMITERS[layout.delimiter]
@@ -87,17 +92,17 @@ def probe_rows(entry: FileEntry, rows: Rows) -> Probe:
         layout = replace(layout, columns=_needed(rows, layout))
     talk = ("conversation", "prompt", "context", "reasoning", "answer", "system", "tools")
     shown = (*(talk if talks else ["text"]), "chosen", "rejected", "label", "anchor", "positive", "negative")
-    named = {role: getattr(used, role) for role in (*shown, "image", "split")}
+    named = {role: getattr(used, role) for role in (*shown, "image", "split", "group")}
     notes["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
-    values = (str(row[key]) for row in selected for key in used.split if row.get(key) not in (None, ""))
-    if unknown := sorted({value[:40] for value in values if split_of_value(value) < 0}):
-        notes["split values that name no split"] = ", ".join(unknown[:5])
     images = [_images(row, layout) for row in (rows if layout.has_bundles else selected)]
     paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
     pictured = sum(map(bool, images)) * 2 > len(rows)
     kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
     kind = Kind.CONTRASTIVE if used.anchor or used.positive else kind
-    return Probe(entry._replace(layout=layout), kind, tuple(notes.items()), tuple(paths)[:50], pictured)
+    probe = Probe(entry._replace(layout=layout), kind, tuple(notes.items()), tuple(paths)[:50], pictured)
+    return probe._replace(
+        columns=tuple(sorted(keys)), is_one_object=len(rows) == 1 and layout.format == "object"
+    )
 
 
 def _roles(keys: tuple[str, ...], layout: FileLayout) -> Roles:
@@ -107,7 +112,7 @@ def _roles(keys: tuple[str, ...], layout: FileLayout) -> Roles:
 
 
 def _keys(rows: Rows) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(key for row in rows for key in row if key not in (OUTSIDE, ERROR)))
+    return tuple(dict.fromkeys(key for row in rows for key in row if key not in (OUTSIDE, SKIPPED, ERROR)))
 
 
 def _needed(rows: Rows, layout: FileLayout) -> tuple[str, ...]:
@@ -121,10 +126,9 @@ def _needed(rows: Rows, layout: FileLayout) -> tuple[str, ...]:
 def _check_given(rows: Rows, file: str, layout: FileLayout) -> None:
     keys = _keys(rows)
     for role, names in given_names(layout.fields).items():
-        # Many rows may pass before one has a system prompt, tools or reasoning.
-        for name in () if role in ("system", "tools", "reasoning", "negative") else names:
-            is_key = plain_name(name) in map(plain_name, keys)
-            if is_key or any(split_off(row, name)[0] is not None for row in rows):
+        # Many rows may pass before one has these. FieldAccount checks them once all are read.
+        for name in () if role in SPARSE_ROLES else names:
+            if any(has_field(row, name) for row in rows):
                 continue
             paths = (path_name(key, path) for key in rows[0] for path, _ in leaves(rows[0][key]))
             others = list(itertools.islice(paths, 50)) if "." in name else keys

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError
-from tokloom.sources.bundles import Bundled, OtherData, group_of
+from tokloom.sources.bundles import Bundled, OtherData, identity_of
 from tokloom.sources.conversations import conversation
 from tokloom.sources.fields import Roles
 from tokloom.sources.layout import FileLayout
@@ -61,7 +61,7 @@ def prompts(
         raise RecordError("unsupported content: an image in an answer")
     member = Member(Conversation(asked, talk.tools), images=len(images) if layout.images else 0)
     fields = {REFERENCE: _reference(answer)} if answer else None
-    return [Bundled(Kind.PROMPT, Bundle((member,)), images, group_of(asked), fields)]
+    return [Bundled(Kind.PROMPT, Bundle((member,)), images, identity_of(asked), fields)]
 
 
 def _reference(answer: tuple[Turn, ...]) -> str:

@@ -6,6 +6,7 @@ Reading takes each field that it uses out of a copy of the row. What is left goe
 from typing import Any, NamedTuple
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import RecordError
 from tokloom.sources.bundles import Bundled, OtherData
@@ -22,15 +23,17 @@ from tokloom.sources.fields import (
     take,
 )
 from tokloom.sources.image_fields import image_leftovers, locate, take_images, without_bytes
-from tokloom.sources.layout import ERROR, OUTSIDE, TOO_DEEP, FileLayout
+from tokloom.sources.layout import ERROR, OUTSIDE, SKIPPED, TOO_DEEP, FileLayout
 from tokloom.sources.preferences import preferences
 from tokloom.sources.prompts import prompts
-from tokloom.sources.selection import select, split_off
+from tokloom.sources.selection import is_among, select, split_off
 from tokloom.sources.splits import split_of_value
 from tokloom.sources.unused import Context, FieldLog, Leftover
+from tokloom.store.ledger import EMPTY_ROW
 from tokloom.store.record import Conversation, Kind
 
 MAX_TEXTS = 10_000  # in one row's list
+TABLES = ("csv", "parquet", "arrow")
 READERS = {"preference": preferences, "prompt": prompts, "contrastive": contrasts}
 
 
@@ -43,6 +46,7 @@ class Record(NamedTuple):
     name: str = ""
     split: int = -1
     error: str | None = None
+    group: int = 0  # a hash of `fields.group`, or 0
 
 
 class NoText(RecordError):
@@ -54,7 +58,10 @@ def records(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
     try:
         # Plain documents are the commonest rows, so they take a short cut.
         key = document_key(tuple(row), layout) if type(row) is dict else None
-        if key and type(text := row[key]) is str and (text.isascii() or text.encode()):
+        if layout.format in TABLES and type(row) is dict and _is_empty_row(row):
+            return []
+        text = row[key] if key else None
+        if key and type(text) is str and text and not text.isspace() and (text.isascii() or text.encode()):
             if len(row) > 1:
                 log.add_documents([row], [other for other in row if other != key], key)
             return [Record(Kind.DOCUMENT, text, split=layout.split)]
@@ -75,16 +82,21 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
         return [_text_record(row, Record(Kind.DOCUMENT, "", split=layout.split))]
     if not isinstance(row, dict):
         raise row if isinstance(row, RecordError) else RecordError("malformed row: not a JSON object")
-    if OUTSIDE in row:
+    if OUTSIDE in row or SKIPPED in row:
         row = dict(row)
-        for name, value in outside.items() if isinstance(outside := row.pop(OUTSIDE), dict) else ():
+        for name, value in outside.items() if isinstance(outside := row.pop(OUTSIDE, None), dict) else ():
             log.add(name, [value], "outside", {})
+        if isinstance(members := row.pop(SKIPPED, None), list):
+            log.add_skipped(members)
+    log.add_named(row, layout.fields)
     if ERROR in row:
         raise RecordError(str(row[ERROR]))
     if layout.has_bundles:
         return _bundle_records(row, file, layout, log)
-    rest, left = select(row, layout), list[Leftover]()
+    selected = select(row, layout)
+    rest, left = dict(selected), list[Leftover]()
     used = roles(tuple(rest), layout.fields, layout.text_only)
+    group = _group(rest, used)
     split, given = _split(rest, used, layout), take_images(rest, used, layout)
     talk = None
     if is_conversation(rest, used, layout):
@@ -94,10 +106,10 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
     images = tuple([path for path, _ in located]) if layout.images else ()
     name = "/".join([name for _, name in located])
     kind = Kind.CONVERSATION if talk else Kind.CAPTION if images else Kind.DOCUMENT
-    blank = Record(kind, "", images, None, _kept(row, layout, log), name, split)
+    blank = Record(kind, "", images, None, _kept(row, layout, log), name, split, group=group)
     context: Context
     if talk:
-        original = msgspec.json.encode(without_bytes(row))
+        original = msgspec.json.encode(_original(selected, rest, left, talk, layout))
         made = [Record(kind, msgspec.json.encode(talk), images, original, *blank[4:])]
         context = "answered" if talk.turns[-1].role == "assistant" else "unanswered"
     else:
@@ -112,18 +124,42 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
     return made
 
 
+def _is_empty_row(row: dict[str, Any]) -> bool:
+    return all(value is None for value in row.values())
+
+
+def _original(
+    selected: dict[str, Any],
+    unused: dict[str, Any],
+    left: list[Leftover],
+    talk: Conversation,
+    layout: FileLayout,
+) -> Any:
+    """The row's used and kept columns. Where one holds a key that is not used, the turns as read stand in."""
+    if not (unused or left):
+        return without_bytes(selected)
+    inner = {f"{field.name}." for field in left if field.value not in EMPTY}
+    mixed = {key for key in selected if any(name.startswith(f"{key}.") for name in inner)}
+    wanted = (
+        key for key in selected if key not in mixed and (key not in unused or is_among(key, layout.keep))
+    )
+    columns = without_bytes({key: selected[key] for key in wanted})
+    return columns | ({"turns": talk.turns} if mixed else {})
+
+
 def _names(row: dict[str, Any]) -> str:
     return ", ".join(key[:40] for key in list(row)[:12]) or "no fields"
 
 
 def read_bundles(
     row: dict[str, Any], layout: FileLayout, left: list[Leftover]
-) -> tuple[list[Bundled], Roles, int]:
-    """A row's bundles, the keys that played each role, and its split. What is unused is added to `left`."""
+) -> tuple[list[Bundled], Roles, int, int]:
+    """A row's bundles, the keys that played each role, its split and group. `left` gets what is unused."""
     rest = select(row, layout)
     if isinstance(request := rest.get("input"), dict) and "messages" in request:  # OpenAI's layout
         rest = {key: value for key, value in rest.items() if key != "input"} | request
     used = bundle_roles(tuple(rest), layout.fields, layout.objective)
+    group = _group(rest, used)
     split, listed = _split(rest, used, layout), take_images(rest, used, layout)
     try:
         bundles = READERS[layout.objective](rest, used, listed, layout, left)
@@ -131,17 +167,20 @@ def read_bundles(
         problem, _, fix = str(error).partition("; ")
         raise OtherData(f"{problem}: the row has {_names(row)}; {fix}") from None
     left += [*image_leftovers(listed, used), *map(Leftover, rest, rest.values())]
-    return bundles, used, split
+    return bundles, used, split, group
 
 
 def _bundle_records(row: dict[str, Any], file: str, layout: FileLayout, log: FieldLog) -> list[Record]:
-    bundles, used, split = read_bundles(row, layout, left := list[Leftover]())
+    bundles, used, split, own_group = read_bundles(row, layout, left := list[Leftover]())
     made, fields = [], _kept(row, layout, log, bundles[0].fields)
-    for kind, bundle, given, group, _ in bundles:
+    has_positives = len({one.bundle.members[1:2] for one in bundles}) > 1
+    for kind, bundle, given, prompt_hash, _ in bundles:
         located = [locate(image, file, layout) for image in given]
         images = tuple([path for path, _ in located]) if layout.images else ()
-        name = located[0][1] if located else group
-        made.append(Record(kind, msgspec.json.encode(bundle), images, None, fields, name, split))
+        name = located[0][1] if located else prompt_hash
+        # A positive draws its records' split. Several would each give their anchor a chance to be held out.
+        group = own_group or (int(prompt_hash, 16) if has_positives and not bundle.members[0].images else 0)
+        made.append(Record(kind, msgspec.json.encode(bundle), images, None, fields, name, split, group=group))
     members = [member for one in bundles for member in one.bundle.members] if left else []
     texts = [
         text for one in members for text in (_texts(one.conversation) if one.conversation else [one.text])
@@ -192,6 +231,8 @@ def _text_records(
             texts = [item for item in texts if item is not None] or [None]
     if len(texts) > MAX_TEXTS:
         raise RecordError(f"record too large: over {MAX_TEXTS:,} texts")
+    if layout.format == "csv" and not blank.name and not str(texts[0] or "").strip():
+        return [_rejected(EMPTY_ROW, blank.split)]
     return [_text_record(_unwrapped(text, used.text[0], left), blank) for text in texts]
 
 
@@ -232,6 +273,15 @@ def _kept(
         fields[f"own_{name}" if is_taken else name] = value
     log.add_kept(fields)
     return msgspec.json.encode(fields)
+
+
+def _group(row: dict[str, Any], used: Roles) -> int:
+    """Its field is taken out of the row unless it plays another role too. 7 and "7" are one group."""
+    if not used.group:
+        return 0
+    is_shared = any(used.group[0] in keys for role, keys in used.played().items() if role != "group")
+    value = row[used.group[0]] if is_shared else row.pop(used.group[0])
+    return 0 if value in EMPTY else xxh3_64_intdigest(str(value).strip().encode(errors="backslashreplace"))
 
 
 def _split(row: dict[str, Any], used: Roles, layout: FileLayout) -> int:

@@ -66,6 +66,11 @@ def split_off(value: Any, path: str) -> tuple[Any, Any]:
     return None, value
 
 
+def has_field(row: dict[str, Any], name: str) -> bool:
+    """A key counts even if its value is null."""
+    return _key(row, name) is not None or split_off(row, name)[0] is not None
+
+
 def _key(mapping: dict[str, Any], name: str) -> str | None:
     if name in mapping:
         return name
@@ -101,3 +106,10 @@ def path_name(name: str, path: Iterable[str | int]) -> str:
 def without_indices(name: str, path: Iterable[str | int]) -> str:
     """The path to a value and to the like of it in the other items of each list."""
     return path_name(name, [key for key in path if isinstance(key, str)])
+
+
+def is_among(name: str, names: tuple[str, ...]) -> bool:
+    """Whether a setting names the field, one that holds it, or its last key."""
+    parts = name.split(".")
+    spellings = [parts[-1], *(".".join(parts[:count]) for count in range(1, len(parts) + 1))]
+    return not set(map(plain_name, names)).isdisjoint(map(plain_name, spellings))

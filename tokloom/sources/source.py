@@ -6,19 +6,21 @@ tables = map(read, pieces(source))  # in this process; `mapping.map_pieces` uses
 
 import itertools
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from tokloom.core.encodings import codec_name
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Objective, SourceSettings
 from tokloom.core.terminal import log
 from tokloom.core.wording import nearest
 from tokloom.files.columnar import SMALL_FILE, reader_memory
-from tokloom.files.encodings import CERTAIN, codec_name
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.runner.memory import check_fits
 from tokloom.runner.runner import Runner
@@ -30,7 +32,8 @@ from tokloom.sources.listing import listing
 from tokloom.sources.piece import Group, Piece, cut_group
 from tokloom.sources.piece import read as read
 from tokloom.sources.probe import Probe
-from tokloom.store.record import Kind
+from tokloom.sources.splits import SplitNames
+from tokloom.store.record import SPLITS, Kind
 
 SMALL = SHARD_BYTES // 4  # a smaller file shares its piece with its neighbours
 FILE_WEIGHT = 1024  # what opening a file is worth, in bytes of text
@@ -43,6 +46,9 @@ class Source:
     entries: tuple[FileEntry, ...]
     found: dict[str, str]  # what was detected, for people to read
     given: FileLayout  # what the user's settings say about every file
+    skipped: dict[str, str]  # the files that give no record, each with the reason
+    kinds: frozenset[Kind]  # of its files' first records, where a conversation stands for any with a prompt
+    has_images: bool  # among those
     reader_memory: int = 0  # bytes that a process holds while it reads the most demanding file
 
     @property
@@ -58,19 +64,25 @@ def open_source(
     settings: SourceSettings,
     data: str,
     *,
-    objective: Objective = "next_token",
+    objective: Objective | Literal["auto"] = "next_token",
+    benchmarks: Collection[str] = (),
     text_only: bool = False,
     max_memory_gb: float = math.inf,
     runner: Runner | None = None,
 ) -> Source:
     """Find a source's files under `data`, an absolute folder or a URL, and how to read each.
 
+    `benchmarks` has the real paths of files that are never read.
     With `text_only` every record is a document, and messages name flags instead of parameters.
     It reads the start of every file; with a `runner`, its workers do that if there are many.
     """
     layout = replace(_given_layout(settings, text_only), objective=objective)
     auto = settings.path == "auto"
     given, sizes = listing(data, "." if auto else settings.path)
+    barred = {file for file in sizes if benchmarks and os.path.realpath(f"{data}/{file}") in benchmarks}
+    if barred == sizes.keys():
+        raise UserError(f"source: {some(sizes)} is in filter.decontaminate too; take it out of one of them")
+    sizes = {file: size for file, size in sizes.items() if file not in barred}
     readers = {file: reader_memory(f"{data}/{file}") for file, size in sizes.items() if size > SMALL_FILE}
     for file in filter(readers.get, readers):
         fix = "write it again with smaller row groups or batches, such as row_group_size=100"
@@ -78,11 +90,16 @@ def open_source(
     reader = max(readers.values(), default=0)
     spread: Spread = partial(runner.spread, memory=reader) if runner else map
     probes, skipped = choose(data, given, sizes, layout, spread)
+    skipped |= dict.fromkeys(sorted(barred), "it is a benchmark of filter.decontaminate")
     name = only_one(probes) if auto else settings.path
+    if objective == "auto":
+        found = {probe.entry.layout.objective: probe.entry.file for probe in probes}
+        objective = only_objective({key: file for key, file in found.items() if key != "auto"})
+        layout = replace(layout, objective=objective)
     if settings.documents != "auto" and all(probe.entry.layout.format != "txt" for probe in probes):
         log.warning(f"{layout.option('documents')} has no effect: {name} holds no plain text file")
-    if not settings.encoding:
-        _warn_of_guesses(probes)
+    names = SplitNames(data)
+    probes = [_settled(probe, objective, names.split_of(probe.entry.file)) for probe in probes]
     folders = ImageFolders(data, settings.images if isinstance(settings.images, str) else None)
     entries: list[FileEntry] = []
     notes: dict[str, dict[str, None]] = defaultdict(dict)
@@ -99,11 +116,43 @@ def open_source(
         entries += sections
     detected = {key: "; ".join(itertools.islice(values, 5)) for key, values in notes.items()}
     detected |= {"skipped": some(skipped)} if skipped else {}
+    if held_out := [f"{name} ({SPLITS[split]})" for name, split in names.held_out.items()]:
+        detected["held out"] = some(held_out, 20)
     # A file that is one JSON object is loaded whole, by each worker that reads a piece of it.
     whole = [
         2 * entry.size for entry in entries if entry.layout.format == "object" and entry.size > SMALL_FILE
     ]
-    return Source(settings.name or name, data, tuple(entries), detected, layout, max([reader, *whole]))
+    return Source(
+        name=settings.name or name,
+        data=data,
+        entries=tuple(entries),
+        found=detected,
+        given=layout,
+        skipped=skipped,
+        kinds=frozenset(probe.kind for probe in probes),
+        has_images=layout.images
+        and any(one.paths or one.pictured or one.kind == Kind.CAPTION for one in probes),
+        reader_memory=max([reader, *whole]),
+    )
+
+
+def only_objective(found: Mapping[Any, str]) -> Objective:
+    """`found` has a file or a source for each objective that some layout suggests."""
+    if len(found) > 1:
+        readings = " and ".join(f"{name} is for {objective}" for objective, name in found.items())
+        raise UserError(f"objective: {readings}; give each a run of its own, or set objective")
+    return next(iter(found), "next_token")
+
+
+def _settled(probe: Probe, objective: Objective, split: int) -> Probe:
+    layout = _settled_layout(probe.entry.layout, objective, split)
+    sections = [entry._replace(layout=layout) for entry in probe.sections]
+    return probe._replace(entry=probe.entry._replace(layout=layout), sections=sections)
+
+
+@lru_cache(maxsize=64)  # so that a folder's many files share one
+def _settled_layout(layout: FileLayout, objective: Objective, split: int) -> FileLayout:
+    return replace(layout, objective=objective, split=split)
 
 
 def _given_layout(settings: SourceSettings, text_only: bool) -> FileLayout:
@@ -122,16 +171,6 @@ def _given_layout(settings: SourceSettings, text_only: bool) -> FileLayout:
             f"{layout.option('encoding')}: {settings.encoding} is not an encoding; {fix}"
         ) from None
     return replace(layout, format=known[name.lower()], documents=settings.documents, encoding=encoding)
-
-
-def _warn_of_guesses(probes: list[Probe]) -> None:
-    guessed: dict[str, list[str]] = defaultdict(list)
-    for probe in probes:
-        if probe.entry.layout.encoding not in ("", *CERTAIN):
-            guessed[probe.entry.layout.encoding].append(probe.entry.file)
-    for encoding, files in guessed.items():
-        fix = f"set {probes[0].entry.layout.option('encoding')} to confirm or change it"
-        log.warning(f"{some(files)}: not UTF-8, so read as {encoding}, which is a guess; {fix}")
 
 
 def groups(source: Source, max_files: int | None = None) -> Iterator[Group]:

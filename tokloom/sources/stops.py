@@ -119,7 +119,7 @@ def _check_flag(adviser: Adviser, name: str, seen: Seen) -> None:
     if seen.traits & {"answer", "turn"} and plain_name(name.rpartition(".")[2]) in _MASKS:
         obeyed = "only a flag of 0, 1, true or false on a whole turn, such as `weight`, is obeyed"
         fix = f"change the data or, to supervise as usual, {adviser.ignoring(name)}"
-        _stop(seen, f'{name} (like "{seen.example}") decides what is supervised, but {obeyed}; {fix}')
+        _stop(seen, f"{name} decides what is supervised, but {obeyed}; {fix}")
 
 
 def _is_label(name: str, seen: Seen, by_values: bool) -> bool:

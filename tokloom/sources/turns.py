@@ -126,7 +126,7 @@ class TurnReader:
             keys = Keys(message, column)
             for name in _OPTIONAL if self._ignored else ():
                 if self._ignored & {name, plain_name(column) + name}:
-                    keys.take(name)
+                    self.left.append(Leftover(*keys.entry(name), "turn"))
             if keys.left.keys() & ROLE_KEYS or "parts" in keys.left:
                 yield keys
             else:
@@ -192,6 +192,10 @@ class TurnReader:
                     self.left.append(Leftover(path, text, "turn"))
                 elif text is not None and self._ignored.isdisjoint({name, "reasoning"}):
                     draft.reasoning.append(as_text(text))
+                elif text is not None:
+                    self.left.append(
+                        Leftover(f"{path}.{min(self._ignored & {name, 'reasoning'})}", text, "turn")
+                    )
             elif kind == "image":
                 self.slots.add_typed(self._image(*keys.entry(name, *_IMAGE_KEYS)))
                 draft.parts.append(None)

@@ -1,7 +1,7 @@
 """Notes, in the worker that reads a piece, each field that holds content and that no record used.
 
-A field's values are reduced to a count, one example and some traits. The main process adds up the pieces. The
-traits decide whether the field gets a quiet line or a warning, or stops the run.
+A field's values are reduced to a count, a place and some traits. No value is kept, since an unused column may
+be private. The main process adds up the pieces, and the traits decide whether the field stops the run.
 """
 
 import re
@@ -13,10 +13,11 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from tokloom.core.settings import Fields
 from tokloom.files.places import is_embedded
-from tokloom.sources.fields import NAMES, plain_name
-from tokloom.sources.layout import MEDIA, MEMBER, is_image, media_of
-from tokloom.sources.selection import Path, leaves, without_indices
+from tokloom.sources.fields import NAMES, plain_name, sparse_names
+from tokloom.sources.layout import MEMBER, is_image, media_of
+from tokloom.sources.selection import Path, has_field, leaves, without_indices
 from tokloom.sources.speakers import ROLE_KEYS, ROLES, speaker, truth
 from tokloom.store.kept import types_of
 
@@ -28,7 +29,7 @@ FIRST_ONLY = {"audio", "video", "role"}
 Used = Mapping[str, tuple[str, ...]]  # the keys that played each role
 
 MAX_FIELDS, OTHERS = 1000, "(other fields)"  # keys that are really data, such as ids, have no end
-EXAMPLE = 60  # characters
+LONG_STRETCH = 60  # characters that do not occur in a text by chance
 PROSE_WORDS, METADATA_WORDS = 3, 12  # the words that make prose; more under a name such as `license`
 
 
@@ -68,10 +69,10 @@ class Leftover(NamedTuple):
 
 
 class Seen(Struct):
-    """A field's values so far. `example` is its first prose, or else its first value."""
+    """A field's values so far. The example is its first prose, or else its first value."""
 
     count: int
-    example: str
+    length: int  # of the example
     path: list[str | int]  # from the field to the example
     file: str
     line: int | None
@@ -91,6 +92,9 @@ class Seen(Struct):
 class Summary(Struct):
     unused: dict[str, Seen]
     kept: dict[str, set[str]]  # the types of each `keep` column's values
+    named: list[str]  # those names of `fields` that some row has
+    skipped: list[str]  # members of tars, as FILE//MEMBER
+    has_content: bool  # some record is more than an empty text
 
 
 class FieldLog:
@@ -99,16 +103,29 @@ class FieldLog:
     def __init__(self) -> None:
         self.unused: dict[str, Seen] = {}
         self.kept: dict[str, set[str]] = {}
+        self.named: set[str] = set()
+        self.skipped: list[str] = []
+        self.has_content = False
         self.file = ""
         self.line: int | None = None
 
     def summary(self) -> Any:
         """A Summary as plain values, for a shard's entry in the work cache."""
-        return msgspec.to_builtins(Summary(self.unused, self.kept))
+        return msgspec.to_builtins(
+            Summary(self.unused, self.kept, sorted(self.named), self.skipped, self.has_content)
+        )
 
     def add_kept(self, fields: dict[str, Any]) -> None:
         for name, value in fields.items():
             self.kept.setdefault(name, set()).update(types_of(value))
+
+    def add_named(self, row: dict[str, Any], fields: Fields) -> None:
+        for name in sparse_names(fields).keys() - self.named:
+            if has_field(row, name):
+                self.named.add(name)
+
+    def add_skipped(self, members: list[str]) -> None:
+        self.skipped += [_storable(f"{self.file}//{member}") for member in members]
 
     def add_documents(self, rows: list[dict[str, Any]], names: Iterable[str], text: str) -> None:
         """The other columns of many plain documents at once. `line` is that of the first."""
@@ -128,7 +145,7 @@ class FieldLog:
         if name not in self.unused and len(self.unused) >= MAX_FIELDS:
             name = OTHERS
         if (seen := self.unused.get(name)) is None:
-            seen = self.unused[name] = Seen(0, "", [], "", None, {}, set(_kinds(name, filled[0])))
+            seen = self.unused[name] = Seen(0, 0, [], "", None, {}, set(_kinds(name, filled[0])))
             self._set_example(seen, *next(leaves(filled[0])), values.index(filled[0]), used)
         seen.count += len(filled)
         seen.traits.add(context)
@@ -142,10 +159,7 @@ class FieldLog:
                 seen.branches = list(dict.fromkeys(map(_storable, branches)))
 
     def _set_example(self, seen: Seen, path: Path, leaf: Any, row: int, used: Used) -> None:
-        if isinstance(leaf, dict):
-            leaf = leaf.get("path") or leaf.get(MEDIA) or "an image"
-        text = str(leaf).lower() if isinstance(leaf, bool) else " ".join(str(leaf)[:400].split())
-        seen.example = _storable(text[:EXAMPLE]) + ("..." if len(text) > EXAMPLE else "")
+        seen.length = min(len(str(leaf)), LONG_STRETCH)
         seen.path = [key if isinstance(key, int) else _storable(str(key)) for key in path]
         seen.file, seen.line = _storable(self.file), None if self.line is None else self.line + row
         seen.used = {role: list(map(_storable, keys)) for role, keys in used.items()}
@@ -231,6 +245,6 @@ def _contents(name: str, value: Any, texts: Sequence[str]) -> Iterator[tuple[str
 def _repeats(value: str, texts: Sequence[str]) -> bool:
     """Whether it is one of the texts, a long stretch of one, or all of them in some template."""
     texts = [text.strip() for text in texts]
-    if value in texts or (len(value) > EXAMPLE and any(value in text for text in texts)):
+    if value in texts or (len(value) > LONG_STRETCH and any(value in text for text in texts)):
         return True
     return len(texts) > 1 and all(line in value for text in texts for line in text.splitlines())

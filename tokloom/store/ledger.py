@@ -1,6 +1,7 @@
 """The account of what was left out: a line for each record, the reasons grouped, and the unused fields."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import BinaryIO
 
 import msgspec
@@ -8,11 +9,34 @@ import pyarrow as pa
 from msgspec import Struct
 
 from tokloom.core.errors import UserError
-from tokloom.core.wording import plural
+from tokloom.core.settings import SampleSettings
+from tokloom.core.wording import plural, printable
 from tokloom.store.record import Origin
 
 SHOWN_FIELDS = 50  # in the terminal; the manifest has them all
 KEEP_OR_IGNORE = "source.keep carries a field along, and source.ignore leaves it out"
+EMPTY_ROW = "empty row"  # of a table; nothing is lost or damaged
+_OTHER_TEMPLATE = "change the conversation, or name another template in tokenise.chat_template"
+# The kinds of reason that a sound record can have, each with the fix unless the reason gives one itself.
+# All other reasons are damage.
+UNSUPPORTED = {
+    "unknown role": "rename it to system, user, assistant or tool",
+    "unknown split": "rename it to train, val or test",
+    "unsupported content": "take that out of the record",
+    "unsupported image": "",
+    "a Git LFS pointer": "",
+    "image is a URL": "",
+    "image outside the data folder": "copy or link it in there",
+    "two readings": "",
+    "not one prompt": "",
+    "not one answer": "",
+    "record too large": "split it",
+    "holds a noncharacter that tokloom reserves": "take that out of the record",
+    "the chat template refused it": _OTHER_TEMPLATE,
+    "the chat template lost an image": _OTHER_TEMPLATE,
+    "the chat template rewrites other turns": _OTHER_TEMPLATE,
+    "the model's processor refused it": "change the image",
+}
 
 
 def origin_at(origins: pa.Table, row: int) -> Origin:
@@ -33,35 +57,65 @@ def listing(reasons: list[Reason]) -> str:
 
 
 class UnusedField(Struct, frozen=True):
-    """A column, turn key or part key that holds content, and is neither used, kept nor ignored."""
+    """A column, turn key or part key that is neither used, kept nor ignored. None of its values is stored."""
 
     name: str
     count: int  # of its values that are not empty
-    example: str
-    first: str  # where the example is
+    first: str  # where its first prose is, or else its first value
     advice: str
-    warning: bool  # it holds prose or images, not ids, scores or URLs
+    is_content: bool = msgspec.field(name="warning")  # it holds prose or images, not ids, scores or URLs
+    is_needed: bool = False  # without it the records may be wrong, so it stops a run
 
     @property
     def finding(self) -> str:
-        return f'{self.first}: {self.name} is not used ({plural(self.count, "value")}, like "{self.example}")'
+        return f"{self.first}: {self.name} is not used ({plural(self.count, 'value')})"
 
 
-def warning_lines(fields: list[UnusedField]) -> list[str]:
-    warned = [field for field in fields if field.warning]
-    lines = [f"{field.finding}; {field.advice}" for field in warned[:SHOWN_FIELDS]]
-    if rest := warned[SHOWN_FIELDS:]:
-        lines.append(f"{plural(len(rest), 'more field')} with content not used, such as {rest[0].name}")
+def refuse_needed(fields: list[UnusedField]) -> None:
+    if needed := [field for field in fields if field.is_needed]:
+        others = ", ".join(field.name for field in needed[1:SHOWN_FIELDS])
+        more = f". The same holds for {others}" if others else ""
+        raise UserError(f"{needed[0].finding}, and holds prose or images; {needed[0].advice}{more}")
+
+
+def unused_lines(fields: list[UnusedField], fix: str = KEEP_OR_IGNORE) -> list[str]:
+    """A line for each field with content, and one for all ids, scores and URLs."""
+    content = [field for field in fields if field.is_content][:SHOWN_FIELDS]
+    lines = [f"{field.finding}; {field.advice}" for field in content]
+    if others := [f"{field.name} ({field.count:,})" for field in fields if field not in content]:
+        more = f" and {len(others) - SHOWN_FIELDS:,} more" if len(others) > SHOWN_FIELDS else ""
+        lines.append(f"not used: {', '.join(others[:SHOWN_FIELDS])}{more}; {fix}")
     return lines
 
 
-def quiet_lines(fields: list[UnusedField], fix: str = KEEP_OR_IGNORE) -> list[str]:
-    """One line for all ids, scores and URLs, if there are any."""
-    quiet = [
-        f'{field.name} ({field.count:,} like "{field.example}")' for field in fields if not field.warning
-    ]
-    more = f" and {len(quiet) - SHOWN_FIELDS:,} more" if len(quiet) > SHOWN_FIELDS else ""
-    return [f"not used: {', '.join(quiet[:SHOWN_FIELDS])}{more}; {fix}"] if quiet else []
+def skipped_lines(source: str, skipped: Mapping[str, str]) -> bytes:
+    """For skipped.jsonl, from each file's reason."""
+    rows = (
+        {"source": source, "file": printable(file), "reason": printable(why)} for file, why in skipped.items()
+    )
+    return b"".join(msgspec.json.encode(row) + b"\n" for row in rows)
+
+
+def check_reasons(reasons: list[Reason], read: int, settings: SampleSettings, *, flags: bool = False) -> None:
+    """Stop for any sound record that cannot be read, and for too many damaged ones.
+
+    With `flags` the message names those of `tokloom tokenise`.
+    """
+    drop = "pass --unsupported drop" if flags else "set sample.unsupported: drop"
+    for reason in reasons if settings.unsupported == "stop" else ():
+        if reason.reason in UNSUPPORTED:
+            fixes = "; ".join(
+                filter(None, [UNSUPPORTED[reason.reason], f"to leave such records out, {drop}"])
+            )
+            raise UserError(f"{plural(reason.count, 'record')} cannot be read, like {reason.first}; {fixes}")
+    damaged = [reason for reason in reasons if reason.reason not in (*UNSUPPORTED, EMPTY_ROW)]
+    bad, limit = sum(reason.count for reason in damaged), settings.max_rejected
+    if bad > limit * read:
+        key = "--max-rejected" if flags else "sample.max_rejected"
+        raise UserError(
+            f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that {key} allows; "
+            f"fix them, or raise it{listing(damaged)}"
+        )
 
 
 class Ledger:
@@ -96,10 +150,3 @@ class Ledger:
 
     def listing(self) -> str:
         return listing(self.reasons)
-
-    def check_share(self, bad: int, read: int, limit: float, key: str) -> None:
-        if bad > limit * read:
-            raise UserError(
-                f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that {key} allows; "
-                f"fix them, or raise it{self.listing()}"
-            )

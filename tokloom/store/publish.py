@@ -7,14 +7,16 @@ Every output is built in a hidden folder and then published:
         publish(folder, target, kind)
 
 tokloom knows its own files from the manifests in the target. While files are being replaced there are no
-manifests, so that no reader sees a mixture; a journal then lists the names, in case the process dies.
+manifests, so that no reader sees a mixture. A journal then lists the names, and links to the earlier result
+lie in the hidden folder, where `readable` leads readers until the journal is gone. So the removal of the
+journal is the one step that switches results, whenever the process or the machine dies.
 """
 
 import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import get_args
@@ -26,7 +28,7 @@ from tokloom.core.errors import DamagedError, UserError
 from tokloom.core.settings import Strategy
 from tokloom.files import storage
 from tokloom.files.storage import Location
-from tokloom.store.manifest import MANIFEST, read_manifest, to_json
+from tokloom.store.manifest import MANIFEST, File, Manifest, read_manifest, to_json
 
 STATE = ".tokloom"  # the hidden folder of an output, for all that is not the result
 # The stores inside a store, by its kind. Those of an export are in its manifest.
@@ -41,6 +43,10 @@ REPORT_FILES = (
     *(f"plots/{name}.csv" for name in ("lengths", "fill", "merges")),
     *(f"plots/padding/{name}.png" for name in (*get_args(Strategy), "all")),
 )
+HASHED_ANYWAY = 2**24  # bytes
+_RESULTS = ("run", "corpus")  # the kinds of output that `tokloom.load` opens
+_EARLIER = f"{STATE}/earlier"
+_SHARD = re.compile(r"\d{5,}\.")
 _ENTRANCE = f"pack/{MANIFEST}"  # the first file that a reader of a pipeline's result opens
 _HEAD = re.compile(rb'\{\n  "format_version": \d+,\n  "kind": "([\w/]+)",\n  "meta": ')
 
@@ -90,25 +96,76 @@ def publish(built: Path, target: Location, kind: str, unlisted: Collection[str] 
     if not storage.is_url(target):
         _refuse_detours(Path(target), new, old)
 
-    journal = _journal(target, kind)
+    refuse_edited(target, kind, lambda name: name in new and _is_copy(built / name, f"{target}/{name}"))
+    journal, earlier = _journal(target, kind), f"{target}/{_EARLIER}"
+    # What is published into another output's staging folder reaches the disk with that.
+    flush = storage.flush if not storage.is_url(target) and STATE not in Path(target).parts else list
+    flush(built / name for name in new)
+    if kind in _RESULTS and not storage.exists(journal):
+        storage.remove_scratch(earlier)
+        for name in old:
+            storage.link(f"{target}/{name}", f"{earlier}/{name}")
     storage.write_bytes(journal, to_json(sorted(old | new)))
+    folders = [f"{target}/{folder}" for folder in ("", STATE, *_folders(old | new))]
+    flush([journal, *folders, *(f"{earlier}/{folder}" for folder in ("", *_folders(old)))])
     # A manifest vouches for all below it, so the outer ones go first and come back last.
     manifests = sorted(
         filter(_is_manifest, old | new), key=lambda name: (name != _ENTRANCE, name.count("/"), name)
     )
-    for name in [*manifests, *sorted(old - new)]:
+    for name in manifests:
         storage.remove(f"{target}/{name}")
-    for name in [*sorted(new.difference(manifests)), *reversed(manifests)]:
-        if name in new:
-            storage.move(built / name, f"{target}/{name}")
+    for name in sorted(new.difference(manifests)):
+        storage.move(built / name, f"{target}/{name}")
+    for name in sorted(old - new):
+        storage.remove(f"{target}/{name}")
+    flush(folders)
+    for name in filter(new.__contains__, reversed(manifests)):
+        storage.move(built / name, f"{target}/{name}")
+    flush(folders)
     storage.remove(journal)
+    flush([f"{target}/{STATE}"])
+    if kind in _RESULTS:
+        storage.remove_scratch(earlier)
     for folder in [STATE, *sorted(_folders(old - new), reverse=True)]:
         storage.remove_if_empty(f"{target}/{folder}")
 
 
+def readable(folder: str) -> str:
+    """Where a result's files are whole: in its folder, unless a run is replacing them or died doing so."""
+    is_changing = any(storage.exists(_journal(folder, kind)) for kind in _RESULTS)
+    earlier = f"{folder}/{_EARLIER}"
+    return earlier if is_changing and storage.exists(f"{earlier}/{MANIFEST}") else folder
+
+
+def refuse_edited(target: Location, kind: str, is_same: Callable[[str], bool] = lambda name: False) -> None:
+    """Raise if a file of the earlier output is not as tokloom wrote it, unless `is_same` as the new one."""
+    if stored_kind(str(target)) != kind or storage.exists(_journal(target, kind)):
+        return
+    written = storage.modified(f"{target}/{MANIFEST}")
+    for name, file in _store_files(str(target), kind).items():
+        path = f"{target}/{name}"
+        if _is_edited(path, file, written) and not is_same(name):
+            raise UserError(
+                f"{path}: changed since tokloom wrote it, and this run would replace it; move it elsewhere, "
+                "delete it if it is only damaged, or choose another output"
+            )
+
+
+def _is_edited(path: str, file: File | None, written: int) -> bool:
+    """Shards and large files are hashed only if they are younger than their manifest."""
+    if (size := storage.size(path)) is None:
+        return False
+    if file is None:
+        return _is_manifest(path) and _read(posixpath.dirname(path)) is None
+    is_bulk = size > HASHED_ANYWAY or _SHARD.match(posixpath.basename(path))
+    if size == file.size and is_bulk and storage.modified(path) <= written:
+        return False
+    return size != file.size or storage.sha256(path) != file.sha256
+
+
 def written_files(folder: Location, kind: str) -> set[str]:
     """The paths in a folder that belong to an output of this kind, finished or not."""
-    names = _store_files(str(folder), kind)
+    names = set(_store_files(str(folder), kind))
     if kind == "run" and _ENTRANCE in names:
         names.update(REPORT_FILES)
     with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
@@ -137,19 +194,28 @@ def stored_kind(folder: str) -> str | None:
     return head[1].decode() if head else None
 
 
-def _store_files(folder: str, kind: str) -> set[str]:
-    names, inner = set[str](), INNER_STORES.get(kind, ())
+def _store_files(folder: str, kind: str) -> dict[str, File | None]:
+    """Each file's entry in its manifest. A manifest has none."""
+    files, inner = dict[str, File | None](), INNER_STORES.get(kind, ())
     if stored_kind(folder) == kind:
-        names.add(MANIFEST)
-        with suppress(DamagedError):  # then its list is not to be trusted
-            manifest = read_manifest(folder)
-            names.update(manifest.all_files())
+        files[MANIFEST] = None
+        if manifest := _read(folder):
+            files |= manifest.all_files()
+            files |= msgspec.convert(manifest.meta.get("report", {}), dict[str, File])
             inner = msgspec.convert(manifest.meta, ExportMeta).stores if kind == "export" else inner
-            names.update(f"{name}/{MANIFEST}" for name in inner)
+            files |= {f"{name}/{MANIFEST}": None for name in inner}
     for name in inner:
-        paths = _store_files(f"{folder}/{name}", name if kind == "run" else f"{kind}/{name}")
-        names.update(f"{name}/{path}" for path in paths)
-    return names
+        inside = _store_files(f"{folder}/{name}", name if kind == "run" else f"{kind}/{name}")
+        files |= {f"{name}/{path}": file for path, file in inside.items()}
+    return files
+
+
+def _read(folder: str) -> Manifest | None:
+    """None if it is damaged, since its list is then not to be trusted."""
+    try:
+        return read_manifest(folder)
+    except DamagedError:
+        return None
 
 
 def _journal(folder: Location, kind: str) -> str:

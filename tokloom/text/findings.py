@@ -61,6 +61,12 @@ class Tally(Struct):
         return self.kind.upper() in Dropped.__members__
 
     @property
+    def is_loss(self) -> bool:
+        """A model never sees the reasoning of earlier turns, so that is lost only if it is supervised."""
+        is_reasoning = self.wording in (Dropped.EARLIER_REASONING, Dropped.LAST_REASONING)
+        return self.is_dropped and (self.supervised > 0 or not is_reasoning)
+
+    @property
     def wording(self) -> str:
         return (Dropped if self.is_dropped else Changed)[self.kind.upper()].value
 

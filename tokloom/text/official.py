@@ -3,14 +3,12 @@
 Run as a script, it answers one such question as JSON, so that the caller need not import transformers.
 """
 
-import copy
 import hashlib
 import inspect
 import json
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +18,7 @@ from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.files.hub import HubError, is_offline, model_file
-from tokloom.text.leaks import leaking_layers
+from tokloom.text.profile import PROMPTS_FILE, Profile, read_profile
 from tokloom.text.tiktokens import with_pattern
 from tokloom.text.tokenizer import Tokenizer, split_revision
 from tokloom.text.tokenizer import auto_tokenizer as auto_tokenizer
@@ -52,6 +50,7 @@ class Keys(NamedTuple):
 
 class Described(NamedTuple):
     tokenizer: Tokenizer
+    profile: Profile
     definition: str | None
     note: str | None
     unknown: tuple[str, ...] = ()  # files that may hold the chat template, but cannot be asked for offline
@@ -91,6 +90,7 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None, tokens: S
         official = auto_tokenizer(name, trust)
         processor = _processor_settings(paths)
         templates = named_templates(processor.get("chat_template") or official.chat_template)
+        profile = read_profile(paths, processor, official.model_max_length)
     except Exception as error:  # the hub, transformers and the parser each have kinds of their own
         if "trust_remote_code" in str(error):
             message = f"{name} runs code of its own; read that code, then allow it with {keys.trust}"
@@ -138,18 +138,15 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None, tokens: S
             if role not in special and role in "".join(templates.values())
         },
         matched_tokens=tuple(tokens),
-        has_images=any("image" in key for key in processor),
-        leaks_through=leaking_layers(config := _model_config(paths)),
-        is_jina="JinaEmbeddingsV4Model" in (config.get("architectures") or ()),
     )
-    return Described(tokenizer, definition, note, unknown)
+    return Described(tokenizer, profile, definition, note, unknown)
 
 
 def _fetch(name: str) -> tuple[dict[str, Path], tuple[str, ...]]:
     """The model's files that exist, and those of the template that the hub's cache knows nothing of."""
     repository, revision = split_revision(name)
     paths, unknown = {}, []
-    for file in () if Path(name).is_file() else (*TOKENIZER_FILES, *PROCESSOR_FILES):
+    for file in () if Path(name).is_file() else (*TOKENIZER_FILES, *PROCESSOR_FILES, PROMPTS_FILE):
         try:
             if path := model_file(repository, file, revision, fresh=True):
                 paths[file] = path
@@ -172,17 +169,6 @@ def named_templates(given: Any) -> dict[str, str]:
     if isinstance(given, list):
         return {entry["name"]: entry["template"] for entry in given}
     return given if isinstance(given, dict) else {"default": given} if given else {}
-
-
-def _model_config(paths: dict[str, Path]) -> dict[str, Any]:
-    """With the defaults of its type, which may be all that says what its layers are."""
-    import transformers
-
-    config: dict[str, Any] = {}
-    with suppress(Exception):  # without a config.json, or of a type that transformers does not know
-        config = dict(json.loads(paths["config.json"].read_bytes()))
-        config = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
-    return config
 
 
 def add_tokens(official: Any, tokens: Sequence[str]) -> None:

@@ -1,6 +1,6 @@
 """Turns a tokenizer's name into a `Loadable`: its description, and the folder of its definition.
 
-Importing transformers takes seconds, so its answer is kept in the user's cache. The key covers the name or
+Importing transformers takes seconds, so its answer is kept in the user's cache. The key covers the commit or
 the local files, the versions of transformers and tokenizers, and the code that builds the definition.
 """
 
@@ -21,9 +21,11 @@ from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
 from tokloom.core.wording import first_line, nearest
 from tokloom.files import storage
+from tokloom.files.hub import pinned_name
 from tokloom.runner.fingerprints import code_digest, version
 from tokloom.text import official
 from tokloom.text.official import Keys, describe, named_templates
+from tokloom.text.profile import Profile
 from tokloom.text.tiktokens import PATTERNS, REPOSITORIES
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, auto_tokenizer, read_definition
 from tokloom.text.tokenizer import import_function as import_function
@@ -64,7 +66,7 @@ def resolve(settings: TokeniseSettings, keys: Keys = PARAMS, *, conversations: b
         )
     if settings.template_kwargs:
         tokenizer = replace(tokenizer, template_kwargs=tokenizer.template_kwargs | template_kwargs(settings))
-    return Loadable(tokenizer, loadable.place)
+    return loadable._replace(tokenizer=tokenizer)
 
 
 def template_kwargs(settings: TokeniseSettings) -> dict[str, Any]:
@@ -96,8 +98,10 @@ def _cached(
     tokens: tuple[str, ...] = (),
 ) -> Loadable:
     """`pattern` and `tokens` are as for `describe`."""
-    identity: object = name
-    if storage.is_local(name):
+    identity: object
+    if not storage.is_local(name):
+        identity = name = pinned_name(name)
+    else:
         path = Path(name).expanduser()
         if not path.exists():
             raise UserError(f"{keys.tokenizer}: there is no folder {name}; give a folder, or a hub name")
@@ -108,10 +112,11 @@ def _cached(
     )
     folder = storage.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
     with suppress(OSError, ValueError):
-        tokenizer = msgspec.json.decode((folder / DESCRIPTION).read_bytes(), type=Tokenizer)
+        described = (folder / DESCRIPTION).read_bytes()
+        tokenizer, profile = msgspec.json.decode(described, type=tuple[Tokenizer, Profile])
         if storage.sha256(folder / DEFINITION) == tokenizer.sha256:
-            return Loadable(tokenizer, str(folder))
-    tokenizer, definition, note, unknown = describe(name, trust, keys, pattern, tokens)
+            return Loadable(tokenizer, str(folder), profile)
+    tokenizer, profile, definition, note, unknown = describe(name, trust, keys, pattern, tokens)
     if unknown and conversations:
         raise UserError(
             f"{keys.tokenizer}: the hub is offline, and its cache does not say whether {name} has a "
@@ -121,11 +126,11 @@ def _cached(
     if note:
         log.info(note)
     if definition is None:
-        return Loadable(tokenizer, name)
+        return Loadable(tokenizer, name, profile)
     storage.write_bytes(folder / DEFINITION, definition.encode())
     if not unknown:
-        storage.write_bytes(folder / DESCRIPTION, msgspec.json.encode(tokenizer))
-    return Loadable(tokenizer, str(folder))
+        storage.write_bytes(folder / DESCRIPTION, msgspec.json.encode((tokenizer, profile)))
+    return Loadable(tokenizer, str(folder), profile)
 
 
 def forget_tokenizers() -> None:
@@ -156,6 +161,7 @@ def _tiktoken(encoding: str, keys: Keys, conversations: bool) -> Loadable:
             f"{keys.tokenizer}: no tiktoken encoding {encoding}; {nearest(encoding, REPOSITORIES)}"
         )
     loadable = _cached(REPOSITORIES[encoding], False, keys, conversations, PATTERNS.get(encoding))
+    # An encoding belongs to no one model, so it has no profile.
     return Loadable(replace(loadable.tokenizer, backend="tiktoken", head=(), tail=()), loadable.place)
 
 

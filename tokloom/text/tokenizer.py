@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from tokloom.core.errors import UserError
 from tokloom.files import storage
+from tokloom.text.profile import Profile
 
 DEFINITION = "tokenizer.json"
 
@@ -41,9 +42,6 @@ class Tokenizer(Struct, frozen=True):
     template_kwargs: dict[str, Any] = {}  # the user's, and the model's other named tokens
     matched_tokens: tuple[str, ...] = ()  # tokenise.special_tokens
     around_image: tuple[str, str] = ("", "")  # the text that the model's processor writes around an image
-    has_images: bool = False  # its model has an image processor
-    leaks_through: str | None = None  # its model's layers that no mask keeps packed examples apart in
-    is_jina: bool = False  # its model is Jina Embeddings v4, or a fine-tuned copy
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -79,6 +77,7 @@ class Loadable(NamedTuple):
 
     tokenizer: Tokenizer
     place: str
+    profile: Profile = Profile()  # of the model that it belongs to
 
 
 def read_definition(folder: storage.Location) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tokloom.core.errors import UserError
 from tokloom.files import storage
-from tokloom.files.hub import HubError, model_file
+from tokloom.files.hub import HubError, commit_of, model_file
 from tokloom.vision.families import qwen
 from tokloom.vision.families.family import Model
 from tokloom.vision.families.table import MODELS, PROCESSORS
@@ -20,7 +20,7 @@ class NoFamily(UserError):
 class Checkpoint(NamedTuple):
     given: str  # as the user wrote it
     source: str  # an absolute folder, or a name on the hub
-    revision: str | None = None
+    revision: str | None = None  # on the hub, the commit that all of its files come from
     key: str = "encode.model"  # the setting that names it
 
     @classmethod
@@ -32,7 +32,7 @@ class Checkpoint(NamedTuple):
         if os.path.exists(path) or model.startswith((".", "/", "~", "models/")):
             raise cls(model, path, key=key).error("is not a folder; give the model's folder, or its hub name")
         name, _, revision = model.partition("@")
-        return cls(model, name, revision or None, key)
+        return cls(model, name, commit_of(name, revision or None), key)
 
     @property
     def local(self) -> bool:
@@ -45,12 +45,7 @@ class Checkpoint(NamedTuple):
         """Names the weights, wherever they lie: a folder's digest, or NAME@COMMIT."""
         if self.local:
             return storage.tree_digest(Path(self.source))
-        return f"{self.source}@{self.pinned().revision}"
-
-    def pinned(self) -> "Checkpoint":
-        """At the commit that its files come from now, so that the weights come from the same one."""
-        config = None if self.local else self._find("config.json")
-        return self._replace(revision=config.parent.name) if config else self
+        return f"{self.source}@{self.revision}"
 
     def read(self, name: str) -> dict[str, Any]:
         """One of its JSON files; empty if it has none of that name."""

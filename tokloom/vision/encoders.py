@@ -36,7 +36,7 @@ class Encoder(FileEncoder):
             encoding = _without_model(settings, image_max_len)
         encoder = cls(encoding).with_codebook(settings.codebook) if settings.codebook else cls(encoding)
         if checkpoint and encoding.model:
-            encoder = cls(encoding, checkpoint.pinned(), settings.device, batch_size)
+            encoder = cls(encoding, checkpoint, settings.device, batch_size)
         usual_sizes = usual_values("encode", "codebook_size")
         if settings.codebook_size not in {encoder.encoding.codebook_size, *usual_sizes}:
             raise UserError(

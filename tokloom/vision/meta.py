@@ -10,3 +10,4 @@ class EncodeMeta(Struct, frozen=True, omit_defaults=True):
     inputs: dict[str, str]  # the digests of the stores that it was made from
     versions: dict[str, str]
     frozen_parameters: int | None = None  # of a neural encoder
+    commit: str | None = None  # of the hub model that also gives the tokenizer

@@ -1,9 +1,13 @@
-"""Dense arrays for a notebook: row i of each is the same record, in source order or in that of a recipe."""
+"""Dense arrays for a notebook. Each split has its own, in which row i of each is the same record.
+
+Records are in source order or in that of a recipe. The names of held-out arrays start with `val_` or `test_`.
+"""
 
 import io
 import math
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,11 +25,12 @@ from tokloom.runner.workers import Shared
 from tokloom.store.arrays import Array
 from tokloom.store.checks import Faults, check_count, check_ids
 from tokloom.store.manifest import to_json
-from tokloom.store.record import TRAIN
+from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.store import Store, StoreWriter
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.reading import positions_shape
 
+ARRAYS = ("text_input_ids", "text_attention_mask", "img_tokens", "img_lengths", "img_grids", "splits")
 SHOWN = 5  # records whose lengths are printed, and whose tokens the manifest spells out
 PART_BYTES = 32 * 2**20
 
@@ -33,7 +38,8 @@ Shapes = Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
 
 
 class TensorsMeta(Struct, frozen=True, kw_only=True):
-    rows: int | None = None  # the first release had one for each example
+    rows: int | None = None  # of the arrays without a prefix; if it is not stated, one for each example
+    held_out: dict[str, int] = {}  # the rows of the others, by split
     tokenizer: dict[str, str]  # its name and SHA-256
     vocabulary: Vocabulary
     encoding: Encoding | None
@@ -51,9 +57,16 @@ def describe_tensors(job: Job) -> tuple[Shapes, list[str]]:
 def _describe(shared: Shared[Dataset], settings: Settings) -> tuple[Shapes, list[str]]:
     dataset = shared.get()
     records, stores = mixed_records(dataset, dataset.records), dataset.stores
-    shapes, first = _shapes(dataset, records, settings), records[:SHOWN].tolist()
+    rows, first = _row_shapes(dataset, records, settings), _first(dataset, records)
+    counts = np.bincount(dataset.splits[records], minlength=len(SPLITS)).tolist()
+    shapes = {
+        _named(split, name): ((count, *shape), dtype)
+        for split, count in enumerate(counts)
+        if count or split == TRAIN
+        for name, (shape, dtype) in rows.items()
+    }
     has_arrays = stores.encoding and not stores.encoding.processed
-    shown = (name for name in shapes if has_arrays or not name.startswith("img"))
+    shown = (name for name in rows if has_arrays or not name.startswith("img"))
     lines = [f"{name} {shapes[name][0]} {shapes[name][1]}" for name in shown]
     lengths = f"text {[len(stores.tokens.entry(record, 'ids')) for record in first]}"
     if has_arrays:
@@ -67,14 +80,29 @@ def _describe(shared: Shared[Dataset], settings: Settings) -> tuple[Shapes, list
         )
     elif several := _with_more_images(dataset, records):
         lines.append(f"img_tokens holds only the first image of {plural(several, 'record')} with several")
-    if held_out := int(np.count_nonzero(dataset.splits[records] != TRAIN)):
-        lines.append(f"{plural(held_out, 'row')} held out; `splits` is 0 for train, 1 for val and 2 for test")
+    for split, count in _held_out(shapes).items():
+        lines.append(f"{plural(count, 'row')} held out in {split}_text_input_ids and so on")
     if parameters := stores.encoded.meta.frozen_parameters:
         frozen = f"none of {parameters:,} parameters takes a gradient"
     else:
         subject = f" and the {stores.encoding.encoder} encoder have" if stores.encoding else " has"
         frozen = f"the tokenizer{subject} no trainable parameters"
     return shapes, [*lines, f"the encoders are frozen: {frozen}"]
+
+
+def _named(split: int, array: str) -> str:
+    return array if split == TRAIN else f"{SPLITS[split]}_{array}"
+
+
+def _held_out(shapes: Shapes) -> dict[str, int]:
+    return {split: shapes[f"{split}_splits"][0][0] for split in SPLITS if f"{split}_splits" in shapes}
+
+
+def _first(dataset: Dataset, records: Array) -> list[int]:
+    """The first records of the first split that has some."""
+    splits = dataset.splits[records]
+    first: list[int] = records[splits == splits.min()][:SHOWN].tolist()
+    return first
 
 
 def export(job: Job, shapes: Shapes, writer: StoreWriter) -> TensorsMeta:
@@ -86,38 +114,42 @@ def export(job: Job, shapes: Shapes, writer: StoreWriter) -> TensorsMeta:
             f"({settings.export.max_dense_gb:g}); set save_tensors: false and use tokloom.load, "
             "lower sample_size, or raise that limit"
         )
-    tasks = ((batch, job.workers.new_folder()) for batch in job.batches(max(1, PART_BYTES * rows // size)))
+    batches = job.batches(max(1, PART_BYTES * (rows + sum(_held_out(shapes).values())) // size))
+    tasks = ((batch, job.workers.new_folder()) for batch in batches)
     folders = list(job.workers.map(partial(_write_part, job.dataset, shapes), tasks))
     job.workers.write(writer, partial(_join, shapes, folders), shapes)
     writer.write_file("config.json", to_json({name: getattr(settings, name) for name in SHAPING}))
     records, stores = mixed_records(dataset, dataset.records), dataset.stores
     return TensorsMeta(
         rows=rows,
+        held_out=_held_out(shapes),
         tokenizer={"name": stores.tokens.meta.name, "sha256": stores.tokenizer.sha256},
         vocabulary=dataset.vocabulary,
         encoding=stores.encoding,
         frozen_parameters=stores.encoded.meta.frozen_parameters,
         records_with_more_images=_with_more_images(dataset, records),
-        first_records=[_readable(dataset.example(record)) for record in records[:SHOWN].tolist()],
+        first_records=[_readable(dataset.example(record)) for record in _first(dataset, records)],
         inputs={"pack": dataset.pack.digest},
     )
 
 
 def check(store: Store[TensorsMeta], examples: int) -> Faults:
-    rows = store.meta.rows or examples
+    meta = store.meta
     for name, file in store.manifest.files.items():
+        rows = meta.held_out.get(name.partition("_")[0], examples if meta.rows is None else meta.rows)
         if file.shape:
             yield from check_count(f"{store.folder}/{name}", "rows", file.shape[0], rows)
-    name = "text_input_ids.npy"
-    yield from check_ids(f"{store.folder}/{name}", store.array(name), store.meta.vocabulary.size)
+        if name.endswith("text_input_ids.npy"):
+            yield from check_ids(f"{store.folder}/{name}", store.array(name), meta.vocabulary.size)
 
 
 def _with_more_images(dataset: Dataset, records: Array) -> int:
     return int(np.count_nonzero(dataset.image_entries.lengths[records] > 1)) if dataset.stores.encoding else 0
 
 
-def _shapes(dataset: Dataset, records: Array, settings: Settings) -> Shapes:
-    stores, count, whole = dataset.stores, len(records), np.dtype(np.int64)
+def _row_shapes(dataset: Dataset, records: Array, settings: Settings) -> Shapes:
+    """Of one record in each array."""
+    stores, whole = dataset.stores, np.dtype(np.int64)
     shards = range(len(stores.tokens.shards))
     text = settings.text_max_len or max(int(stores.tokens.ragged(at, "ids").lengths.max()) for at in shards)
     positions, width = 0, 0
@@ -128,12 +160,12 @@ def _shapes(dataset: Dataset, records: Array, settings: Settings) -> Shapes:
         positions = max(settings.image_max_len or 0, longest)
     codes = len(pictured) and dataset.vocabulary.codes
     return {
-        "text_input_ids": ((count, text), whole),
-        "text_attention_mask": ((count, text), whole),
-        "img_tokens": ((count, positions, width), np.dtype(np.uint16 if codes else np.float32)),
-        "img_lengths": ((count,), whole),
-        "img_grids": ((count, 3), whole),
-        "splits": ((count,), np.dtype(np.uint8)),
+        "text_input_ids": ((text,), whole),
+        "text_attention_mask": ((text,), whole),
+        "img_tokens": ((positions, width), np.dtype(np.uint16 if codes else np.float32)),
+        "img_lengths": ((), whole),
+        "img_grids": ((3,), whole),
+        "splits": ((), np.dtype(np.uint8)),
     }
 
 
@@ -146,7 +178,7 @@ def _image_shape(stores: Stores, entry: int) -> tuple[int, int]:
 def _write_part(shared: Shared[Dataset], shapes: Shapes, task: tuple[Batch, str]) -> str:
     dataset, folder = shared.get(), task[1]
     records = records_of(dataset, task[0])
-    arrays = {name: np.zeros((len(records), *shape[1:]), dtype) for name, (shape, dtype) in shapes.items()}
+    arrays = {name: np.zeros((len(records), *shapes[name][0][1:]), shapes[name][1]) for name in ARRAYS}
     arrays["text_input_ids"][:], arrays["splits"][:] = dataset.vocabulary.pad_id, dataset.splits[records]
     for row, example in enumerate(map(dataset.example, records.tolist())):
         length = len(example.text_ids)
@@ -156,8 +188,10 @@ def _write_part(shared: Shared[Dataset], shapes: Shapes, task: tuple[Batch, str]
             positions = image.array()
             arrays["img_tokens"][row, : len(positions)] = positions
             arrays["img_lengths"][row], arrays["img_grids"][row] = len(positions), image.grid
-    for name, array in arrays.items():
-        storage.write_bytes(f"{folder}/{name}", array.ravel().view(np.uint8).data)
+    for split, name in product(range(len(SPLITS)), ARRAYS):
+        if _named(split, name) in shapes:
+            rows = arrays[name][arrays["splits"] == split]
+            storage.write_bytes(f"{folder}/{_named(split, name)}", rows.ravel().view(np.uint8).data)
     return folder
 
 

@@ -20,6 +20,7 @@ from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
 from tokloom.inspection.diff.revisions import LOCK, PARAMS, RESULT, STORES, Project, is_project
 from tokloom.store.manifest import MANIFEST
+from tokloom.store.publish import readable
 from tokloom.store.store import Store
 
 WORKSPACE = "workspace"
@@ -47,8 +48,8 @@ class Opener:
 
     def open(self, name: str) -> Side:
         """A result folder comes first, then a project's folder, then a revision or an experiment."""
-        if _is_result(name):
-            return _side(name, storage.absolute(name))
+        if _is_result(folder := readable(name)):
+            return _side(name, storage.absolute(folder))
         if is_project(Path(name)):
             return _side(name, storage.absolute(Path(name, RESULT)))
         if name == WORKSPACE:
@@ -76,7 +77,7 @@ def _is_result(name: str) -> bool:
 def _side(name: str, folder: str, commit: str | None = None) -> Side:
     if not storage.exists(folder):
         raise UserError(f"{name}: there is no result yet; run `dvc pull` or `dvc repro`")
-    dataset, path = load(folder), Path(folder)
+    dataset, path = load(folder, "all"), Path(folder)
     if dataset.is_one_pass:
         settings = _of_corpus(Store(folder, CorpusMeta).meta)
     elif (path / "config.json").is_file():

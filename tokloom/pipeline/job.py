@@ -1,0 +1,131 @@
+"""The job: what a run does where the user says nothing follows from the data's layout and from the model."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace as replace_run
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokloom.core.config import is_given, names_a_model, preset_for
+from tokloom.core.errors import UserError
+from tokloom.core.rules import check_together
+from tokloom.core.settings import Settings
+from tokloom.core.wording import plural
+from tokloom.curation.filters.benchmarks import benchmark_paths
+from tokloom.model.limits import check_max_len, check_objective
+from tokloom.model.naming import named_tokenizer
+from tokloom.pipeline.run import Run
+from tokloom.runner.runner import Runner
+from tokloom.sources.folders import NOUNS
+from tokloom.sources.source import Source, only_objective, open_source
+from tokloom.store.record import Kind
+
+Layers = Sequence[Mapping[str, Any]]  # the user's keys, as for `build_settings`
+
+NEEDS_MODEL = "conversations need a model, for its chat template; name yours with --model"
+
+
+def open_sources(settings: Settings, data: Path, runner: Runner | None = None) -> list[Source]:
+    if not data.is_dir():
+        fix = "give its folder as `data` and its name as `source`" if data.exists() else "check the path"
+        raise UserError(f"data: {settings.data} is not a folder; {fix}")
+    opened = partial(
+        open_source,
+        objective=settings.objective,
+        benchmarks=benchmark_paths(str(data), settings.filter.decontaminate),
+        max_memory_gb=settings.runtime.max_memory_gb,
+        runner=runner,
+    )
+    sources = [opened(source, str(data)) for source in settings.sources]
+    name, count = Counter(source.name for source in sources).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"source: {count} entries are called {name}; give each a `name` of its own")
+    return sources
+
+
+def with_objective(settings: Settings, sources: Sequence[Source]) -> Settings:
+    """With the objective that the sources were opened for, in place of `auto`."""
+    objective = only_objective({source.given.objective: source.name for source in sources})
+    check_together(settings := replace(settings, objective=objective))
+    return settings
+
+
+def with_job(run: Run, preset: str | None, layers: Layers) -> Run:
+    """The run with its job chosen, and its sources open."""
+    settings, sources = choose_job(run.settings, run.data, preset, layers, run.runner)
+    return replace_run(run, settings=settings, sources=sources)
+
+
+def choose_job(
+    settings: Settings, data: Path, preset: str | None, layers: Layers, runner: Runner | None = None
+) -> tuple[Settings, list[Source]]:
+    """A preset is a job already. What the user has set always stays."""
+    sources = open_sources(settings, data, runner)
+    if preset_for(preset, layers):
+        return with_objective(settings, sources), sources
+    kinds = _kinds(sources)
+    profile = named_tokenizer(settings).profile if settings.model else None
+    if profile and profile.has_towers and settings.objective == "auto" and kinds == {Kind.CAPTION}:
+        settings = replace(settings, objective="contrastive")
+        sources = open_sources(settings, data, runner)
+    settings = with_objective(settings, sources)
+    if settings.model and profile:
+        check_objective(settings.model, profile, settings.objective)
+        check_max_len(settings.model, profile, settings.pack, is_model=True)
+
+    is_corpus = kinds == {Kind.DOCUMENT} and settings.objective == "next_token"
+    if is_corpus and not is_given(layers, "pack.overflow"):
+        settings = replace(settings, pack=replace(settings.pack, overflow="split"))
+    if _suits_lazy(settings, sources) and not is_given(layers, "encode.lazy"):
+        settings = replace(settings, encode=replace(settings.encode, lazy=True))
+    return settings, sources
+
+
+def lacks_model(sources: Sequence[Source], preset: str | None, layers: Layers) -> bool:
+    """Another model's chat template would give tokens that look right, and are not."""
+    return Kind.CONVERSATION in _kinds(sources) and not (preset_for(preset, layers) or names_a_model(layers))
+
+
+def _kinds(sources: Sequence[Source]) -> set[Kind]:
+    return {kind for source in sources for kind in source.kinds}
+
+
+def _suits_lazy(settings: Settings, sources: Sequence[Source]) -> bool:
+    """At a model's own size a photo's pixels take up to a hundred times its file.
+
+    An image inside a compressed file can be read only from that file's start, which no loader can afford.
+    """
+    is_pixels = settings.model is not None and settings.encode.encoder in ("patches", "pixels")
+    entries = (entry for source in sources for entry in source.entries)
+    is_archived = any(entry.is_sequential and not entry.file.endswith((".tar", ".json")) for entry in entries)
+    return is_pixels and any(source.has_images for source in sources) and not is_archived
+
+
+def describe_job(settings: Settings, sources: Sequence[Source], preset: str | None, layers: Layers) -> str:
+    """A command's first line."""
+    kinds, has_images = _kinds(sources), any(source.has_images for source in sources)
+    data = " and ".join(noun for kind, noun in NOUNS.items() if kind in kinds)
+    data += " with images" if has_images and Kind.CAPTION not in kinds else ""
+    model = settings.model or f"the tokenizer of {settings.tokenise.tokenizer}"
+    is_sample = settings.sample_size != "all"
+    choices = [
+        f"a sample of {plural(int(settings.sample_size), 'record')}" if is_sample else "every record",
+        f"truncated at {plural(settings.text_max_len, 'token')}"
+        if settings.text_max_len
+        else "not truncated",
+    ]
+    if has_images:
+        budget = settings.image_max_len
+        choices.append(
+            f"images in up to {budget:,} positions" if budget else "images at the model's own size"
+        )
+        choices += ["read while loading"] if settings.encode.lazy else []
+    if settings.pack.overflow == "split":
+        choices.append("what is longer than a row goes on in the next")
+    line = f"job: {settings.objective} on {data}, for {model}; {', '.join(choices)}"
+    if preset_for(preset, layers) == "captions" and is_sample:
+        line += ". This is only a sample: with --data and without --preset, nothing is left out"
+    return line
