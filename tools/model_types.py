@@ -182,7 +182,7 @@ def table(groups: dict[str, set[str]]) -> str:
     comments = {
         "ENCODERS": "Those with a masked language model, and those like CLIP.",
         "PACKABLE": "`check_packing` passes, under eager attention, SDPA and FlashAttention's interface.",
-        "LEAKING": "It fails under at least one of them, or the model has layers that carry state along a row.",
+        "LEAKING": "It fails under one of them, or the model has layers that carry state along a row.",
         "UNTESTED": "It could not be run.",
     }
     parts = [

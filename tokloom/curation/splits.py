@@ -78,7 +78,7 @@ def draw(keys: Array, settings: SampleSettings) -> Array:
 def draw_together(drawn: Array, links: Links, counts: Array, settings: SampleSettings) -> None:
     """Give each group one split in `drawn`. `counts` is true for the records that the shares are taken of.
 
-    A group of more records than its share stays in train.
+    A group of more records than its share stays in train. So do all records, if every one was drawn.
     """
     records, members = np.unique(links.records, return_inverse=True)
     _, firsts, key_numbers = np.unique(links.keys, return_index=True, return_inverse=True)
@@ -91,6 +91,8 @@ def draw_together(drawn: Array, links: Links, counts: Array, settings: SampleSet
     room = np.array([0, settings.val_share, settings.test_share]) * np.count_nonzero(counts)
     splits[sizes > np.maximum(room[splits], 1)] = TRAIN
     drawn[records] = splits[groups]
+    if not np.any(drawn == TRAIN, where=counts):
+        drawn[:] = TRAIN
 
 
 def find_leaks(links: Links, given: Array) -> tuple[Array, Array]:
