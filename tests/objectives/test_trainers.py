@@ -235,3 +235,21 @@ def test_the_real_pairs_reach_trl_with_the_same_ids(tmp_path, data, llamas, sett
     for example, row in zip(examples, prepared, strict=True):
         for role, sequence in example.sequences.items():
             assert row["prompt_ids"] + row[f"{role}_ids"] == sequence.input_ids.tolist()
+
+
+def test_a_default_sft_config_trains_on_short_rows_and_is_told_about_long_ones(tmp_path, llamas, settings):
+    def trainer(rows, **keys):
+        examples = made(tmp_path, "next_token", rows, **keys)
+        options = {"train_dataset": examples.to_datasets().shuffle(0), "processing_class": examples.tokenizer()}
+        return trl.SFTTrainer(llamas[0], trl.SFTConfig(**settings), **options)
+
+    assert math.isfinite(first_loss(trainer(CHATS, pack__max_len=150)))
+    with pytest.raises(UserError, match="max_length=None"):
+        trainer(CHATS * 5)
+
+
+def test_a_trl_that_ignores_seq_lengths_gets_only_unpacked_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(trl, "__version__", "0.24.0")
+    with pytest.raises(UserError, match=r"TRL 0\.24\.0 ignores seq_lengths"):
+        made(tmp_path, "next_token", CHATS).to_datasets()
+    assert len(made(tmp_path, "next_token", CHATS, pack__strategy="pad").to_datasets()) == len(CHATS)

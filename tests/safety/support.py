@@ -1,5 +1,8 @@
 """The commands in this process, and everything that lies in a folder."""
 
+import json
+import tokloom
+from tests.stored.make import save_byte_tokenizer
 import io
 import os
 from contextlib import redirect_stderr, redirect_stdout
@@ -36,6 +39,26 @@ def run(tokenizer, *words, data="data", out="out", preset="corpus", status=0):
     changes = [f"tokenise.tokenizer={tokenizer}", "runtime.workers=1", *map(str, words)]
     flags = [f"-S{word}" if "=" in word else word for word in changes]
     return call("run", "--preset", preset, "--data", data, "--out", out, *flags, status=status)
+
+
+def job(model, *words, data="data", status=0):
+    """`tokloom run` as a new user types it: a model, some data and no preset."""
+    flags = [f"-S{word}" if "=" in word else word for word in ("runtime.workers=1", *map(str, words))]
+    named = ["--model", model] if model else []
+    return call("run", *named, "--data", data, "--out", "out", *flags, status=status)
+
+
+def byte_model(folder, model_type="llama", **config):
+    """The files of a model of that type, with the byte tokenizer."""
+    save_byte_tokenizer(folder)
+    Path(folder, "config.json").write_text(json.dumps({"model_type": model_type, **config}))
+    return Path(folder)
+
+
+def stored_texts(split="all", out="out"):
+    """The examples of a result of the byte tokenizer, without their EOS."""
+    examples = tokloom.load(out, split)
+    return [bytes(one.input_ids[one.input_ids < EOS].tolist()).decode() for one in examples]
 
 
 def tokenise(tokenizer, source, out, *words, status=0):

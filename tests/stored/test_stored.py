@@ -63,3 +63,39 @@ def test_its_merges_decode_to_its_codes(stored):
         tokens = example.input_ids[image.start + 1 : image.stop - 1] - examples.vocabulary.vocab_pad
         assert len(tokens) < 16
         assert merges.decode(tokens, (4, 4)).ravel().tolist() == image.values.tolist()
+
+
+@pytest.fixture(scope="module")
+def objectives(tmp_path_factory):
+    """Results of the first release for the other objectives, and one with splits and an unused column."""
+    folder = tmp_path_factory.mktemp("objectives")
+    with tarfile.open(Path(__file__).with_name("objectives-v1.tar.xz")) as tar:
+        tar.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "form"),
+    [
+        ("pairs", "chosen", "User: Q{at}?\nAssistant: {text}"),
+        ("labelled", "completion", "User: Q{at}?\nAssistant: {text}"),
+        ("prompts", "prompt", "User: {text}\nAssistant:"),
+        ("contrastive", "anchor", "Query: {text}"),
+    ],
+)
+def test_each_objectives_sequences_hold_the_texts(objectives, name, role, form):
+    main(["verify", str(objectives / name)])
+    sequences = [example.sequences[role].input_ids for example in tokloom.load(objectives / name)]
+    texts = [bytes(ids[ids < EOS].tolist()).decode() for ids in sequences]
+    assert texts == [form.format(at=at, text=text) for at, text in enumerate(TEXTS)]
+    batch = next(iter(tokloom.loader(objectives / name, batch_size=3)))
+    assert len(batch.get(role, batch)["input_ids"]) == 3
+    if name == "contrastive":  # in Jina's shape, which has a row for each image
+        assert batch["positive"]["pixel_values"].shape == (3, 4, 1176)
+
+
+def test_splits_stay_as_they_were_stored(objectives):
+    main(["verify", str(objectives / "splits")])
+    main(["show", str(objectives / "splits")])
+    splits = [example.split for example in tokloom.load(objectives / "splits", "all")]
+    assert splits == ["train", "val", "train", "test"]
