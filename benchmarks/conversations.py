@@ -75,7 +75,7 @@ def compare(name: str, model: str, data: Path) -> list[list[str]]:
             return measured
 
     ours = [TOKLOOM, "run", "--preset", "chat", "--data", data, "--out", "out"]
-    ours += ["-S", f"model={model}", "-S", "runtime.workers=2"]
+    ours += ["-S", f"model={model}", "-S", "runtime.workers=2", "-S", "pack.max_len=8192"]
     with tempfile.TemporaryDirectory() as folder:  # neither side pays for fetching the tokenizer
         measure([*ours, "--sample-size", 1], Path(folder))
     script = [PEERS, ROOT / "benchmarks/peers/conversations_datasets.py", data, model]

@@ -63,7 +63,15 @@ def from_nothing(command: list[object], scratch: Path) -> tuple[Measured, int]:
 def run_command(data: Path, *changes: str) -> list[object]:
     """`tokloom run` on all of a folder's captions."""
     changes = (f"data={data}", "sample_size=all", "save_tensors=false", "runtime.workers=2", *changes)
-    return [TOKLOOM, "run", "--out", "out", *(word for change in changes for word in ("-S", change))]
+    return [
+        TOKLOOM,
+        "run",
+        "--preset",
+        "captions",
+        "--out",
+        "out",
+        *(word for change in changes for word in ("-S", change)),
+    ]
 
 
 def compare(title: str, commands: dict[str, list[object]], count: int, rounds: int) -> dict[str, float]:

@@ -91,7 +91,7 @@ def tiles(scratch: Path) -> None:
     lines = (source / "Flickr8k.token.txt").read_text().splitlines(keepends=True)
     (data / "Flickr8k.token.txt").write_text("".join([line for line in lines if "#0\t" in line][:PHOTOS]))
     changes = f"model={SMOLVLM}", "encode.encoder=pixels", "image_max_len=1088", "pack.strategy=pad"
-    build([TOKLOOM, "run"], out := scratch / "tiles", f"data={data}", *changes)
+    build([TOKLOOM, "run", "--preset", "captions"], out := scratch / "tiles", f"data={data}", *changes)
     loaders: dict[str, list[object]] = {"`tokloom.loader`": [TILE_EPOCHS, "tokloom", out, 2]}
     for backend in ("pil", "torchvision"):
         loaders[f"a collator that calls the processor, `{backend}`"] = [TILE_EPOCHS, backend, data, 2]

@@ -40,6 +40,7 @@ def main(words=None):
         "image_max_len": args.image_max_len,
         "pack.max_len": 512,
         "pack.max_images": 2,
+        "pack.overflow": "drop",  # rows this short keep a step quick on a CPU
     }
     flags = [word for key, value in settings.items() if value for word in ("-S", f"{key}={value}")]
     command = [sys.executable, "-m", "tokloom", "run", "--preset", "chat", "--out", args.out, *flags]

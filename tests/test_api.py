@@ -39,7 +39,12 @@ def test_the_one_pass_and_the_stages_load_as_the_same_examples(tmp_path, form):
     write_jsonl(tmp_path / "data/texts.jsonl", [{"text": f"Text {at}. " * (at + 1)} for at in range(40)])
     flags = "--output-format", form, "--val-share", 0.3, "--seed", 0
     cli("tokenise", tmp_path / "data", tmp_path / "once", *flags)
-    keys = {"data": tmp_path / "data", "tokenise__tokenizer": GPT2, "sample__val_share": 0.3, "seed": 0}
+    keys = {
+        "data": tmp_path / "data",
+        "tokenise__tokenizer": GPT2,
+        "sample__val_share": 0.3,
+        "sample__split_seed": 0,
+    }
     build(tmp_path / "staged", "corpus", **keys)
     for split in ("train", "val"):
         once, staged = (tokloom.load(tmp_path / name, split) for name in ("once", "staged"))

@@ -51,7 +51,7 @@ def test_an_exponent_is_a_number_as_it_is_for_dvc():
     assert changed("sample.val_share=1e-3").sample.val_share == 0.001
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
     "text",
@@ -94,9 +94,9 @@ def test_a_preset_finds_its_source_in_other_data_and_shrinks_only_for_the_demo()
     ("text", "encoding"),
     [("Requête à traiter – €", "cp1252"), ("Запрос пользователя", "cp1251"), ("画像の説明です", "cp932")],
 )
-def test_a_guessed_encoding_is_named_in_a_warning(tmp_path, caplog, text, encoding):
+def test_a_config_file_in_a_legacy_encoding_is_refused_at_its_line(tmp_path, text, encoding):
     (tmp_path / "a").write_text(text := f'seed: 7\ntokenise:\n  prefix: "{text}: "\n', "utf-8-sig")
-    assert read_text(tmp_path / "a") == text and not caplog.text
-    (tmp_path / "a").write_text(text, encoding)
     assert read_text(tmp_path / "a") == text
-    assert encoding.removeprefix("cp") in caplog.text.partition("read as")[2]
+    (tmp_path / "a").write_text(text, encoding)
+    with pytest.raises(UserError, match=r"a:3: .*save it as UTF-8"):
+        read_text(tmp_path / "a")

@@ -13,7 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from tests.pipeline.test_sample import Sampled, chat
 from tests.runs import write_jsonl, write_photo
 from tokloom.curation import buckets, selections, survey
-from tokloom.curation.hashes import hash_texts, text_hashes
+from tokloom.curation.hashes import document_keys, text_hashes
 
 
 @pytest.fixture
@@ -72,11 +72,14 @@ def test_images_that_records_link_share_a_split(tmp_path):
     _, groups = connected_components(coo_array((np.ones(70), tuple(pairs.T)), (120, 120)), directed=False)
     groups = groups[pairs[:, 0]].tolist()
     for seed in range(3):
-        splits = [record["split"] for record in Sampled(tmp_path, seed=seed, sample__val_share=0.5).records]
+        splits = [
+            record["split"]
+            for record in Sampled(tmp_path, sample={"val_share": 0.5, "split_seed": seed}).records
+        ]
         assert len(set(zip(groups, splits, strict=True))) == len(set(groups)) and set(splits) == {0, 1}
 
 
 def test_a_document_has_the_same_key_as_a_string_and_as_a_row():
-    texts = ["", "a", "é😀" * 500]
+    texts = ["b", "a", "é😀" * 500]
     rows = pa.table({"text": pa.array(texts, pa.large_string()), "kind": pa.array([0] * 3, pa.uint8())})
-    assert hash_texts(texts).tolist() == text_hashes(rows)[:, 0].tolist()
+    assert document_keys(texts).tolist() == text_hashes(rows)[:, 0].tolist()

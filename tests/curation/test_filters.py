@@ -8,7 +8,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
 from tests.curation.support import Curated, prose
@@ -128,10 +128,12 @@ def test_a_condition_reads_a_cell_as_what_it_is_compared_with(condition, passing
         ({"languages": [False]}, "Norwegian"),
         ({"min_chars": 9, "max_chars": 8}, "above filter.max_chars"),
         ({"decontaminate": ["row.jsonl"]}, "filter.decontaminate: .*did you mean rows.jsonl"),
-        ({"decontaminate": ["rows.jsonl"]}, "no item of rows.jsonl has 12 words"),
+        ({"decontaminate": ["short.txt"]}, "no item of short.txt has 4 words"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, keys, message):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/short.txt").write_text("Only three words")
     with pytest.raises(UserError, match=message):
         Curated(tmp_path, [{"text": "a", "score": 2, "price": "0,5", "day": "01/02/2024"}], filter=keys)
 
@@ -186,7 +188,14 @@ def test_decontamination_ignores_case_and_punctuation_and_counts_for_each_benchm
         done.reasons[1]
         == f"decontaminate {names[0]}: natalia sold clips to 48 of her well-known friends in april"
     )
-    assert f"1 of 2 items in {names[0]} have fewer than 12 words" in caplog.text
+    assert f"1 of 2 items in {names[0]} have fewer than 4 words" in caplog.text
+
+
+def test_a_short_item_is_matched_as_a_whole(tmp_path):
+    items = [{"question": "Who invented the flying shuttle?", "answer": "Kay"}]
+    write_jsonl(tmp_path / "data/bench.jsonl", items)
+    rows = ["Quiz: who invented the flying shuttle", "Who invented the flying machine?", "Kay"]
+    assert Curated(tmp_path, rows, filter__decontaminate=["bench.jsonl"]).lines == [2, 3]
 
 
 def test_no_overlap_is_left_in_train_when_groups_of_images_decide_the_split(tmp_path):
@@ -195,8 +204,10 @@ def test_no_overlap_is_left_in_train_when_groups_of_images_decide_the_split(tmp_
     for at in range(60):
         write_photo(tmp_path / f"data/{at}.png", at, (8, 8))
     rows = [chat("<image><image>", QUESTION, images=[f"{at}.png", f"{at + 30}.png"]) for at in range(30)]
-    done = Curated(tmp_path, rows, filter__decontaminate=["bench.txt"], sample__val_share=0.5)
-    assert set(done.splits.values()) == {1} and done.meta["contaminated"]["bench.txt"] == 30 - len(done.lines)
+    clean = [chat(f"Is it {at}?", "Yes.") for at in range(10)]
+    done = Curated(tmp_path, rows + clean, filter__decontaminate=["bench.txt"], sample__val_share=0.5)
+    overlapping = [split for line, split in done.splits.items() if line <= 30]
+    assert set(overlapping) == {1} and done.meta["contaminated"]["bench.txt"] == 30 - len(overlapping)
 
 
 def test_a_broken_line_of_a_benchmark_is_refused(tmp_path):
@@ -235,7 +246,11 @@ def test_every_record_has_exactly_one_fate(tmp_path, rows, least, dedup, size, s
         "decontaminate": ["bench.txt"],
     }
     sample = {"dedup": dedup, "val_share": share, "max_rejected": 1}
-    done = Curated(tmp_path, rows, filter=filters, sample=sample, sample_size=size)
+    try:
+        done = Curated(tmp_path, rows, filter=filters, sample=sample, sample_size=size)
+    except UserError as refusal:
+        assert share and "no record is left in train" in str(refusal)
+        reject()
     counts, listed = done.counts, [*done.records, *done.rejected, *done.filtered, *done.duplicates]
     fates = ("kept", "rejected", "filtered", "duplicates", "not_sampled")
     assert len(rows) == counts["read"] == sum(counts[fate] for fate in fates)

@@ -184,15 +184,16 @@ def test_copies_of_photos_share_a_split_and_no_two_photos_are_merged(tmp_path, e
     assert splits[:count] != splits[count:]
 
     write_jsonl(folder / "rows.jsonl", [{"image": name, "text": "A photo."} for name in names])
-    assert Curated(tmp_path, **keys, **NEAR).repeats == {line + count: line for line in range(1, count + 1)}
+    pairs = sorted(map(sorted, Curated(tmp_path, **keys, **NEAR).repeats.items()))
+    assert pairs == [[line, line + count] for line in range(1, count + 1)]
 
 
-def test_a_copy_of_a_photo_that_the_source_holds_out_follows_it(tmp_path, photos, caplog):
+def test_a_copy_of_a_photo_that_the_source_holds_out_leaves_train(tmp_path, photos):
     listed = [("copy0", "a", "train"), ("0", "b", "test"), ("1", "c", "train"), ("copy1", "c", "val")]
     rows = [{"image": f"{name}.jpg", "text": text, "split": split} for name, text, split in listed]
     write_jsonl(photos[0] / "held.jsonl", [*rows, {"image": "2.jpg", "text": "c"}])
-    done = Curated(tmp_path, data=photos[0], source="held.jsonl", **NEAR)
-    assert done.splits == {1: 2, 2: 2, 4: 1, 5: 0} and "moved 1 record into val or test" in caplog.text
+    done = Curated(tmp_path, data=photos[0], source="held.jsonl", sample__max_leaked=1, **NEAR)
+    assert done.splits == {2: 2, 4: 1, 5: 0} and done.repeats == {1: 2, 3: 4}
 
 
 def test_pages_in_one_layout_and_plain_colours_are_different_images(tmp_path):

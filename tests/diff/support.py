@@ -40,7 +40,7 @@ def result(folder, name, records, file="rows.jsonl", preset="corpus", **keys):
 
 
 def by_id(folder):
-    return {example.fields["id"]: example for example in tokloom.load(folder)}
+    return {example.fields["id"]: example for example in tokloom.load(folder, "all")}
 
 
 def expected(a, b):
@@ -67,7 +67,7 @@ def expected(a, b):
 
 def reported(a, b, found):
     """The same, from the output of `tokloom diff`."""
-    datasets = tokloom.load(a), tokloom.load(b)
+    datasets = tokloom.load(a, "all"), tokloom.load(b, "all")
 
     def ids(record):
         sides = zip(datasets, (record["a"], record["b"]), strict=True)

@@ -157,7 +157,7 @@ def test_a_loss_mask_a_truncation_and_a_dropped_record_are_shown(tmp_path):
     old, new = found["records"]["changed"][0]["excerpts"]["labels"]
     assert "⟦Hello<|im_end|>⟧" in old and "Hello" in new and "⟦Hello" not in new
 
-    found = diff(a, made("b", pack__max_len=110))
+    found = diff(a, made("b", pack__max_len=110, pack__overflow="drop"))
     assert counts(found) == (0, 1, 0, 0)
     assert found["records"]["removed"][0]["dropped"].startswith("longer than pack.max_len")
     assert "dropped from A: longer than" in printed(tmp_path / "b", a)

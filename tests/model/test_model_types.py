@@ -37,7 +37,9 @@ def test_the_default_batch_is_safe_under_flash_attention(packed, batch_size):
     model = next(tiny_models("llama"))
     with flash_attention(model):
         assert tokloom.check_packing(model, tokloom.loader(packed, batch_size=batch_size))
-        assert not tokloom.check_packing(model, tokloom.loader(packed, batch_size=batch_size, isolation="none"))
+        assert not tokloom.check_packing(
+            model, tokloom.loader(packed, batch_size=batch_size, isolation="none")
+        )
 
 
 @pytest.mark.usefixtures("no_report")

@@ -3,13 +3,13 @@
 import pytest
 import torch
 import transformers
-from tokloom.text.leaks import leaking_layers
 
 import tokloom
 from tests.model.test_vision import TALKS, made, official_processor
 from tests.model.tiny import tiny_model
 from tests.runs import SMOLLM2, SMOLVLM, build, cli, write_jsonl, write_photo
 from tests.training.support import built, chat
+from tokloom.text.profile import leaking_layers
 
 SHORT = [
     chat("Name a colour.", "Teal.", system="Hi"),
@@ -82,7 +82,9 @@ def test_other_vision_models_keep_packed_examples_apart(tmp_path, models, name, 
 )
 def test_layers_that_carry_state_are_known_from_the_configuration(kinds, leaks):
     for kind in kinds.split():
-        assert bool(leaking_layers(transformers.AutoConfig.for_model(kind).to_dict())) == leaks, kind
+        assert (
+            bool(leaking_layers(transformers.AutoConfig.for_model(kind).get_text_config().to_dict())) == leaks
+        ), kind
 
 
 @pytest.mark.parametrize("prompt", ["Describe the image.", "What is <|im_end|> this?", ""])

@@ -141,9 +141,8 @@ def test_ids_equal_the_templates_and_labels_are_what_the_model_generates(tmp_pat
     typed = f"Type {stops[0]} or {words.eos_token} here."
     rows = [*CONVERSATIONS.values(), chat(typed, typed)]
     write_jsonl(tmp_path / "data/a.jsonl", rows)
-    build(
-        out := tmp_path / "out", "chat", data=tmp_path / "data", model=models / name, sample__max_rejected=0.2
-    )
+    keys = {"sample__unsupported": "drop", "tokenise__allow_dropped": True}
+    build(out := tmp_path / "out", "chat", data=tmp_path / "data", model=models / name, **keys)
     *examples, spelt = tokloom.load(out)
     refused = [row["reason"] for row in read_jsonl(out / "pack/dropped.jsonl")]
     assert refused == [
@@ -199,12 +198,14 @@ def test_ids_equal_the_templates_and_labels_are_what_the_model_generates(tmp_pat
     ) - {"repeats"}
 
 
-def test_a_loss_in_a_supervised_answer_is_a_warning_whose_fix_works(tmp_path, models):
+def test_a_loss_in_a_supervised_answer_stops_and_both_fixes_work(tmp_path, models):
     write_jsonl(tmp_path / "data/a.jsonl", [CONVERSATIONS["one"], *[CONVERSATIONS["reasoning"]] * 2])
     words = "--preset", "chat", "--model", models / "qwen3"
-    done = cli("run", *words, "--data", "data", "--out", "out", cwd=tmp_path)
+    refusal = cli("run", *words, "--data", "data", "--out", "out", cwd=tmp_path, status=2).stderr
+    done = cli("run", *words, "--data", "data", "--out", "out", "-Stokenise.allow_dropped=true", cwd=tmp_path)
     finding = "a.jsonl:2: the chat template dropped earlier reasoning"
     finding += ' (2 times, 2 in supervised answers, like "Early thought")'
+    assert f"error: {finding}; set tokenise.train_on to last" in refusal
     assert f"warning: {finding}; set tokenise.train_on to last" in done.stderr
     assert finding in cli("check", "data", *words, cwd=tmp_path).stdout
     assert "Early thought" in (tmp_path / "out/report.html").read_text()
@@ -216,7 +217,10 @@ def test_a_loss_in_a_supervised_answer_is_a_warning_whose_fix_works(tmp_path, mo
 
 def test_reasoning_inside_the_content_is_missed_too(tmp_path, models):
     examples = built(
-        tmp_path, [chat("Q", "<think>\nA zyzzyva.\n</think>\n\nA")], model=models / "deepseek_r1"
+        tmp_path,
+        [chat("Q", "<think>\nA zyzzyva.\n</think>\n\nA")],
+        model=models / "deepseek_r1",
+        tokenise__allow_dropped=True,
     )
     (tally,) = examples.stores.tokens.meta.findings
     assert (tally.kind, tally.supervised, tally.example) == ("last_reasoning", 1, "A zyzzyva.")

@@ -82,7 +82,8 @@ def loss_of(model, batch, labels):
 
 @pytest.mark.parametrize("name", [*FAST, *GENERIC])
 def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, models, no_report, name):
-    printed = made(tmp_path, model=models / name, pack__max_len=2**14, pack__strategy="pad")
+    max_len = 2**14 if name in ("llava_onevision", "qwen2_5_omni") else "auto"
+    printed = made(tmp_path, model=models / name, pack__max_len=max_len, pack__strategy="pad")
     assert ("through the model's own" in printed) == (name in GENERIC)
     assert "only the pixels" not in printed
     processor, examples = official_processor(models / name), tokloom.load(tmp_path / "out")
@@ -216,7 +217,7 @@ def test_a_tokenizer_may_be_paired_with_an_encoder_on_purpose(tmp_path, models, 
     codes = {"image_max_len": 16, "encode__codebook_size": 4, "vbpe__num_merges": 0, "export__formats": []}
     made(tmp_path, preset="vbpe", model=models / "llava_next", **codes)
     assert tokloom.load(tmp_path / "out").vocabulary.codes == 4
-    done = cli("run", "--data", "data/a.jsonl", "--out", "patches", cwd=tmp_path)
+    done = cli("run", "--preset", "captions", "--data", "data/a.jsonl", "--out", "patches", cwd=tmp_path)
     assert f"gets those of Qwen2-VL; to train it, set model to {SMOLVLM}" in done.stderr
 
 

@@ -29,6 +29,10 @@ def questions(count):
     ]
 
 
+def prompts(count):
+    return [{"prompt": row["prompt"]} for row in questions(count)]
+
+
 def triplets(count):
     return [
         {"query": f"query {at}", "positive": f"passage {at}", "negative": f"other {at}"}

@@ -80,7 +80,7 @@ def test_every_layout_gives_the_official_ids_and_supervises_only_the_answers(tmp
         for sequence, answer in zip(example.sequences.values(), (WHITE, PINK), strict=True):
             assert sequence.input_ids.tolist() == official(smollm2_words, [*prompt, answer]), name
             assert supervised_texts(sequence, smollm2_words) == [answer["content"] + "<|im_end|>"], name
-    assert not any(field.warning for field in examples.stores.sample.meta.sources[0].unused)
+    assert not any(field.is_content for field in examples.stores.sample.meta.sources[0].unused)
 
 
 @pytest.mark.parametrize("name", ["d.csv", "d.parquet"])
@@ -96,7 +96,7 @@ def test_tables_give_the_same_pairs(tmp_path, name, smollm2_words):
 @pytest.mark.parametrize("name", ["dpo", "kto"])
 def test_the_real_files_are_kept_whole_with_the_official_ids(tmp_path, data, name, smollm2_words):
     source = f"{name}_en_demo.json"
-    keys = {"model": SMOLLM2, "objective": "preference", "pack__max_len": 32768}
+    keys = {"model": SMOLLM2, "objective": "preference"}
     build(tmp_path / "out", "chat", data=data / "preference", source=source, **keys)
     examples, rows = tokloom.load(tmp_path / "out"), json.loads((data / "preference" / source).read_text())
     assert len(examples) == len(rows) == 300
@@ -179,7 +179,9 @@ BAD = {
 
 
 def test_a_bad_pair_is_rejected_with_its_reason(tmp_path):
-    examples = made(tmp_path, "preference", [*pairs(2), *BAD.values()], sample__max_rejected=1)
+    examples = made(
+        tmp_path, "preference", [*pairs(2), *BAD.values()], sample={"max_rejected": 1, "unsupported": "drop"}
+    )
     reasons = [line["reason"] for line in read_jsonl(tmp_path / "out/sample/rejected.jsonl")]
     assert len(examples) == 2 and all(wanted in reason for wanted, reason in zip(BAD, reasons, strict=True))
 
@@ -205,6 +207,7 @@ def test_a_pair_is_truncated_and_dropped_as_one(tmp_path, smollm2_words):
                 "preference",
                 [rows[0], *pairs(1)[:0], rows[0] | {"rejected": "a"}],
                 pack__max_len=limit,
+                pack__overflow="drop",
             )
         )
         == 1

@@ -7,6 +7,7 @@ import tokloom
 from tests.objectives.support import ASK, WHITE, made, official, questions
 from tests.runs import read_jsonl
 from tests.sources.messages import said
+from tokloom import UserError
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -34,9 +35,11 @@ def test_a_prompt_is_the_conversation_through_the_generation_prompt(tmp_path, sm
     ]
 
 
-def test_an_answer_that_is_not_kept_is_named(tmp_path):
-    (unused,) = made(tmp_path, "prompt", questions(2)).stores.sample.meta.sources[0].unused
-    assert unused.warning and unused.advice.startswith("to carry it along, set source.keep to [answer]")
+def test_an_answer_that_is_not_kept_stops_the_run(tmp_path):
+    with pytest.raises(
+        UserError, match=r"answer is not used .* to carry it along, set source.keep to \[answer\]"
+    ):
+        made(tmp_path, "prompt", questions(2))
 
 
 def test_a_prompt_is_dropped_rather_than_cut(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 import tokloom
 from tests.curation.support import Curated
-from tests.objectives.support import ASK, PINK, WHITE, labelled, made, pairs, questions, triplets
+from tests.objectives.support import ASK, PINK, WHITE, labelled, made, pairs, prompts, triplets
 from tests.pipeline.test_advice import RUN, tokloom_  # noqa: F401
 from tests.report.test_metrics import assert_counted
 from tests.runs import write_jsonl, write_photo
@@ -20,7 +20,7 @@ TABLES = {"export__formats": ["parquet", "arrow"]}
 RECORDS = {
     "pair": ("preference", [*pairs(7), {"chosen": "A b c.", "rejected": "A b."}]),
     "labelled": ("preference", labelled(5)),
-    "prompt": ("prompt", questions(5)),
+    "prompt": ("prompt", prompts(5)),
     "contrastive": ("contrastive", [*triplets(4), {"query": "a", "positive": "0.png"}]),
 }
 
@@ -101,9 +101,9 @@ def test_the_report_sets_the_answers_side_by_side_and_counts_the_longer(tmp_path
         ({"query": "a b", "pos": ["c d"], "neg": ["e f"]}, "contrastive"),
     ],
 )
-def test_the_default_objective_refuses_and_names_the_one_that_works(tmp_path, tokloom_, row, objective):  # noqa: F811
+def test_the_next_token_objective_refuses_and_names_the_one_that_works(tmp_path, tokloom_, row, objective):  # noqa: F811
     write_jsonl(tmp_path / "data/d.jsonl", [row])
-    assert f"set `objective: {objective}`" in tokloom_("check", "data")[1]
+    assert f"set `objective: {objective}`" in tokloom_("check", "data", "--preset", "chat")[1]
     status, said = tokloom_(*RUN)
     advice = said.partition(f"set `objective: {objective}`")[2].partition("\n")[0]
     assert status == 2 and not (tmp_path / "out/pack").exists()

@@ -192,7 +192,9 @@ def test_tools_and_template_variables_reach_the_trainer_and_differences_are_name
     records.append({"prompt": "<|im_end|>", "chosen": [WHITE], "rejected": [PINK]})
     keys = {"tokenise__chat_template": template, "tokenise__template_kwargs": ["mood=calm"]}
     examples = made(tmp_path, "preference", records, **keys)
-    row = examples.to_datasets()[0]
+    with pytest.raises(UserError, match=r"becomes that token.*exact=False"):
+        examples.to_datasets()
+    row = examples.to_datasets(exact=False)[0]
     options = {"tools": json.loads(row["tools"]), **row["chat_template_kwargs"]}
     assert (
         official(examples.tokenizer(), row["prompt"] + row["chosen"], **options)
@@ -225,7 +227,7 @@ def test_plain_pairs_stay_plain_and_are_not_mixed_with_conversations(tmp_path):
 
 
 def test_the_real_pairs_reach_trl_with_the_same_ids(tmp_path, data, llamas, settings):
-    keys = {"source": "dpo_en_demo.json", "model": SMOLLM2, "objective": "preference", "pack__max_len": 32768}
+    keys = {"source": "dpo_en_demo.json", "model": SMOLLM2, "objective": "preference"}
     build(tmp_path / "out", "chat", data=data / "preference", **keys)
     examples, arguments = tokloom.load(tmp_path / "out"), trl.DPOConfig(max_length=None, **settings)
     rows, words = examples.to_datasets(), examples.tokenizer()
@@ -240,7 +242,10 @@ def test_the_real_pairs_reach_trl_with_the_same_ids(tmp_path, data, llamas, sett
 def test_a_default_sft_config_trains_on_short_rows_and_is_told_about_long_ones(tmp_path, llamas, settings):
     def trainer(rows, **keys):
         examples = made(tmp_path, "next_token", rows, **keys)
-        options = {"train_dataset": examples.to_datasets().shuffle(0), "processing_class": examples.tokenizer()}
+        options = {
+            "train_dataset": examples.to_datasets().shuffle(0),
+            "processing_class": examples.tokenizer(),
+        }
         return trl.SFTTrainer(llamas[0], trl.SFTConfig(**settings), **options)
 
     assert math.isfinite(first_loss(trainer(CHATS, pack__max_len=150)))

@@ -1,4 +1,4 @@
-"""Each refusal and warning about fields names a setting, and giving that setting works."""
+"""Each refusal and note about fields names a setting, and giving that setting works."""
 
 import gzip
 import io
@@ -124,8 +124,9 @@ def test_a_refusals_advice_works(tmp_path, tokloom_, name):
     assert status == 2 and named in message
     assert tokloom_(*RUN, *changes(message))[0] == 0
     assert labels("out") == expected
-    assert tokloom_("check", "data") == (2, message)
-    assert tokloom_("check", "data", *changes(message))[0] == 0
+    status, checked = tokloom_("check", "data", "--preset", "chat")
+    assert status == 2 and checked.partition("error: ")[2] == message.partition("error: ")[2]
+    assert tokloom_("check", "data", "--preset", "chat", *changes(message))[0] == 0
 
 
 def test_interleaved_documents_are_refused_but_give_their_text(tmp_path, tokloom_):
@@ -176,15 +177,16 @@ def test_a_file_that_cannot_be_read_is_not_skipped(tmp_path, tokloom_, name, con
         {"text": "A riddle.", "answer": "zyzzyva"},
     ],
 )
-def test_each_choice_in_a_warning_ends_it(tmp_path, tokloom_, row):
+def test_each_choice_for_an_unused_field_works(tmp_path, tokloom_, row):
     save(tmp_path / "data", rows(row))
     status, printed = tokloom_(*RUN)
-    (warning,) = re.findall("warning: .*", printed)
-    use, keep, ignore = SETTING.findall(warning)
+    assert status == (0 if "text" in row else 2)
+    (finding,) = re.findall(" is not used .*", printed)
+    use, keep, ignore = SETTING.findall(finding)
     for key, value in (use, keep, ignore):
         status, printed = tokloom_(*RUN, "-S", f"{key}={value}")
         examples = tokloom.load("out")
-        assert status == 0 and "warning" not in printed
+        assert status == 0 and " is not used " not in printed
         assert ("zyzzyva" in examples.decode(examples[0].input_ids)) == (key == use[0])
         assert ("zyzzyva" in str(examples[0].fields)) == (key == keep[0])
 
@@ -193,12 +195,14 @@ def test_the_corpus_commands_advice_is_in_its_own_flags(tmp_path, tokloom_):
     save(tmp_path / "data", rows({"id": 1, "words": "One mill.", "the moral": "Grind on and on."}))
     words = ["tokenise", "data", "out", "--num-workers", "1", "--text-field", "words"]
     status, printed = tokloom_(*words)
-    assert status == 0 and 'not used: id (1 like "1"); --ignore' in printed and "source." not in printed
+    assert status == 0 and "not used: id (1); --ignore" in printed and "source." not in printed
     use, ignore = map(shlex.split, re.findall(r"pass (--[^;\n]*)", printed))
     for flags, text in ((use, "One mill.\nGrind on and on."), (words[-2:] + ignore, "One mill.")):
         status, printed = tokloom_(*words[:-2], *flags)
         examples = tokloom.load("out")
-        assert status == 0 and "warning" not in printed and examples.decode(examples[0].text_ids) == text
+        assert (
+            status == 0 and " is not used " not in printed and examples.decode(examples[0].text_ids) == text
+        )
     status, message = tokloom_(*words[:-2])
     assert status == 2 and tokloom_(*words[:-2], *shlex.split(message.partition("pass ")[2]))[0] == 0
 
@@ -216,14 +220,14 @@ def test_check_run_metrics_and_report_name_a_column_that_starts_late(tmp_path, t
     listed = [{"id": at, "text": f"Text {at}"} for at in range(3002)]
     listed[3000]["note"] = "A <b>late</b> note here."
     save(tmp_path / "data", rows(*listed))
-    warning = 'warning: d.jsonl:3001: note is not used (1 value, like "A <b>late</b> note here.")'
+    finding = "d.jsonl:3001: note is not used (1 value)"
     for words in (["check", "data", "--sample-size", "5"], [*RUN, "--sample-size", "5"]):
         status, printed = tokloom_(*words)
-        assert status == 0 and printed.count(warning) == 1 and 'not used: id (3,002 like "0")' in printed
+        assert status == 0 and printed.count(finding) == 1 and "not used: id (3,002)" in printed
     unused = json.loads((tmp_path / "out/metrics.json").read_text())["unused_fields"]["d.jsonl"]
     assert {name: field["count"] for name, field in unused.items()} == {"note": 1, "id": 3002}
     assert "set source.fields.text to [text, note]" in unused["note"]["advice"]
-    assert "A &lt;b&gt;late&lt;/b&gt; note here." in (tmp_path / "out/report.html").read_text()
+    assert finding in (tmp_path / "out/report.html").read_text()
 
 
 def test_kept_columns_reach_examples_and_tables_with_their_types(tmp_path):

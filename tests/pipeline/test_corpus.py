@@ -233,8 +233,9 @@ def test_a_rerun_replaces_only_its_own_files_and_mixes_in_nothing_old(tmp_path, 
         "train.bin",
         "train.origins",
     ]
+    capsys.readouterr()
     tokenise(corpus, out, "--output-format", "bin", "--no-append-eos", "--no-resume")
-    assert "reused 0 of 1" in capsys.readouterr().out.splitlines()[-2]
+    assert "reused 0 of 1" in capsys.readouterr().out
 
 
 def test_a_file_that_tokloom_did_not_write_is_not_replaced(tmp_path, corpus):

@@ -125,7 +125,7 @@ def earlier(tmp_path_factory):
 )
 def test_a_mistake_ends_in_one_message_and_leaves_the_earlier_result(earlier, change, words):
     before = tree(earlier / "out")
-    settings = "-S", "data=data", "-S", "source=captions.jsonl", "-S", change
+    settings = "--preset", "captions", "-S", "data=data", "-S", "source=captions.jsonl", "-S", change
     (message,) = cli("run", *settings, "--out", "out", cwd=earlier, status=2).stderr.splitlines()
     assert words in message
     assert tree(earlier / "out") == before

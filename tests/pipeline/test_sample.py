@@ -125,7 +125,7 @@ def test_no_image_is_in_two_splits_whatever_its_name_or_its_company(tmp_path, ro
     chains = [chat(f"copy{photo}.png", f"{photo + 1}.png") for photo in range(39) if photo % 4 != 3]
     write_jsonl(tmp_path / "data/chat.jsonl", chains)
     sampled = Sampled(
-        tmp_path, source=["captions.jsonl", "chat.jsonl"], sample__val_share=0.3, sample__test_share=0.3
+        tmp_path, source=["captions.jsonl", "chat.jsonl"], sample__val_share=0.15, sample__test_share=0.15
     )
     pairs = {(image, record["split"]) for record in sampled.records for image in record["images"]}
     assert len(pairs) == sampled.meta["images"]["distinct"] == 40
@@ -142,14 +142,15 @@ def test_new_data_moves_no_record_to_another_split(tmp_path, rows):
     ]
 
 
-def test_a_sources_own_splits_are_kept_and_an_image_in_two_is_reported(tmp_path, rows):
+def test_a_sources_own_splits_are_kept_and_an_image_in_two_leaves_train(tmp_path, rows):
     write_jsonl(
         tmp_path / "data/captions.jsonl",
         [row | {"split": "test" if at < 7 else "train"} for at, row in enumerate(rows)],
     )
-    sampled = Sampled(tmp_path)
-    assert Counter(SPLITS[record["split"]] for record in sampled.records) == {"test": 7, "train": 193}
-    assert "1 image in two splits, such as 1.png" in sampled.summary
+    for allowed, trained in ((False, 190), (True, 193)):
+        sampled = Sampled(tmp_path, sample__allow_leaks=allowed)
+        assert Counter(SPLITS[record["split"]] for record in sampled.records) == {"test": 7, "train": trained}
+        assert sampled.meta["images"]["in_two_splits"] == allowed
 
 
 @pytest.mark.parametrize("at_once", [7, 10**6])

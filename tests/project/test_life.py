@@ -18,6 +18,7 @@ from tests.project.test_dvc import WORKING, dvc, edit, ran
 from tests.runs import ROOT, cli, command, tree, write_jsonl, write_photo
 from tests.stored.make import save_byte_tokenizer
 from tokloom.core.config import build_settings, read_config
+from tokloom.runner.fingerprints import PIN, installed_pin
 
 TRAIN = """\
 import json, yaml, tokloom
@@ -105,27 +106,31 @@ def first_release(tmp_path):
     return project
 
 
-def test_a_project_of_the_first_release_runs_as_it_is_and_after_an_upgrade(first_release):
+def test_a_project_of_the_first_release_runs_after_an_upgrade(first_release):
     project = first_release
-    assert "tokloom init --upgrade" in dvc(project, "repro").stderr
+    assert "tokloom init --upgrade" in the_error(dvc(project, "repro", status=255))
     commit(project)
-    result = tree(project / "intermediate/export")
     params, pipeline = ((project / name).read_text() for name in ("params.yaml", "dvc.yaml"))
 
     assert "sample.own_splits" in cli("init", "--upgrade", cwd=project).stdout
     lines = (project / "params.yaml").read_text().splitlines()
     assert [line for line in lines if line in params.splitlines()] == params.splitlines()
-    assert lines[lines.index("tokenise:") - 2].startswith("  own_splits: replace ")
+    assert lines[lines.index("tokenise:") - 6].startswith("  own_splits: keep ")
     upgraded = (project / "dvc.yaml").read_text()
-    added = re.compile(r"    - (model|objective|filter)\n")
+    added = re.compile(r"    - (model|objective|filter|sample.unsupported)\n")
     assert added.sub("", upgraded) == pipeline
-    assert Counter(added.findall(upgraded)) == {"model": 4, "objective": 3, "filter": 3}
+    assert Counter(added.findall(upgraded)) == {
+        "model": 4,
+        "objective": 3,
+        "filter": 3,
+        "sample.unsupported": 1,
+    }
     dvc(project, "add", "data/texts")
     assert ran(dvc(project, "repro")) >= WORKING
-    assert tree(project / "intermediate/export") == result
+    assert len(tokloom.load(project / "intermediate", "all")) == 40
     commit(project)
     assert "data/texts.dvc" in in_git(project) and "data/texts/stories.jsonl" not in in_git(project)
-    dvc(project, "exp", "run", "-S", "sample.own_splits=keep")
+    dvc(project, "exp", "run", "-S", "sample.own_splits=replace")
 
     before = tree(project), (project / ".gitignore").read_bytes()
     assert len(cli("init", "--upgrade", cwd=project).stdout.splitlines()) == 1
@@ -176,6 +181,7 @@ def test_an_upgrade_restores_what_is_missing_and_keeps_the_users_changes(first_r
     ],
 )
 def test_a_misspelt_key_is_told_from_the_users_own(first_release, text, meant):
+    (first_release / PIN).write_text(installed_pin())
     with open(first_release / "params.yaml", "a") as file:
         file.write(f"{text}\n")
     done = command(sys.executable, "-m", "stages.validate", cwd=first_release, status=2 if meant else 0)
@@ -191,7 +197,7 @@ def test_a_users_own_model_key_stays_theirs_until_they_rename_it(first_release, 
     assert "model" not in read_config(params)
     assert "kept your own key model" in cli("init", "--upgrade", first_release).stdout
     assert "model" not in read_config(params)
-    assert re.sub(r"    - (objective|filter)\n", "", pipeline.read_text()) == before
+    assert re.sub(r"    - (objective|filter|sample.unsupported)\n", "", pipeline.read_text()) == before
 
     edit(params, f"model: {value}", f"network: {value}")
     edit(pipeline, f"device{listed}]", "device, network]")
@@ -218,6 +224,7 @@ def test_a_users_own_filter_or_objective_stays_theirs(first_release, own):
 
 def test_an_older_project_reruns_sample_for_a_filter_a_steps_code_or_an_objective(first_release):
     project, params = first_release, first_release / "params.yaml"
+    (project / PIN).write_text(installed_pin())
 
     def kept():
         dvc(project, "repro", "sample")
@@ -273,7 +280,7 @@ def test_a_wrong_model_or_a_missing_key_is_refused_while_the_result_is_still_the
     shutil.copytree(tiny_models.vit(project / "models/vit"), project / "models/cut")
     (project / "models/cut/model.safetensors").write_bytes(b"cut short")
     keys = "-Stokenise.tokenizer=models/bytes", "-Sencode.encoder=features", "-Sencode.model=models/vit"
-    cli("init", "--data", "data", *keys, cwd=project)
+    cli("init", "--preset", "captions", "--data", "data", *keys, cwd=project)
     assert "frozen: none of" in dvc(project, "repro").stdout
     commit(tmp_path)
     assert not in_git(tmp_path)
@@ -294,3 +301,20 @@ def test_a_wrong_model_or_a_missing_key_is_refused_while_the_result_is_still_the
         Path(project, "params.yaml").write_text(params.replace(old, new))
         assert words in the_error(dvc(project, "repro", status=255))
         assert result() == before and len(tokloom.load(project / "intermediate")) == 1
+
+
+def test_a_change_behind_a_linked_folder_reruns_sample(tmp_path):
+    project, shelves = tmp_path / "project", [tmp_path / "first", tmp_path / "second"]
+    stories(shelves[0], "Book"), stories(shelves[1], "Poem")
+    save_byte_tokenizer(project / "models/bytes")
+    (project / "data").mkdir()
+    (project / "data/first").symlink_to(shelves[0])
+    cli("init", "--data", "data", "-Ssource=.", "-Stokenise.tokenizer=models/bytes", cwd=project)
+    dvc(project, "repro", "sample")
+    stories(shelves[0], "Tale")
+    assert "sample" in ran(dvc(project, "repro", "sample"))
+
+    (project / "data/second").symlink_to(shelves[1])
+    assert "data/second is a linked folder" in the_error(dvc(project, "repro", "sample", status=255))
+    cli("init", "--upgrade", cwd=project)
+    assert "kept 80 of 80" in dvc(project, "repro", "sample").stdout

@@ -17,7 +17,7 @@ STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
 
 
 def test_this_repositorys_pipeline_is_the_template():
-    for name, text in project_files(Settings(), pinned=False).items():
+    for name, text in project_files(build_settings(), ROOT, pinned=False).items():
         assert name == "params.yaml" or (ROOT / name).read_text() == text, f"{name}: run `make templates`"
     assert set(gitignore_lines("data/demo")) <= set((ROOT / ".gitignore").read_text().splitlines())
     assert set(DVCIGNORE) <= set((ROOT / ".dvcignore").read_text().splitlines())
@@ -81,7 +81,7 @@ def test_each_stage_lists_the_parameters_that_it_was_released_with_and_the_newer
         "tokenise": "text_max_len tokenise model",
         "encode": "image_max_len batch_size seed encode model",
         "vbpe": "seed vbpe",
-        "pack": "batch_size seed sample.max_rejected pack",
+        "pack": "batch_size seed sample.max_rejected sample.unsupported pack",
         "export": f"{shaping} save_tensors export",
         "report": f"source {shaping} save_tensors vbpe pack export",
     }

@@ -52,7 +52,7 @@ def run_command(capsys):
 
 @pytest.fixture(scope="session")
 def mixed(tmp_path_factory):
-    """Three sources, with every fate that a record can have but `not sampled`, and every plain export."""
+    """Three sources, with every fate that a record can have but `not sampled`, and both tables."""
     root = tmp_path_factory.mktemp("mixed")
     build(
         root / "out",
@@ -63,9 +63,18 @@ def mixed(tmp_path_factory):
         image_max_len=64,
         sample={"dedup": True, "val_share": 0.2},
         tokenise__tokenizer=SMOLLM2,
-        pack={"max_len": 84, "max_images": 2},
-        export__formats=["parquet", "arrow", "bin", "llmc", "megatron"],
+        pack={"max_len": 84, "max_images": 2, "overflow": "drop"},
+        export__formats=["parquet", "arrow"],
     )
+    return root / "out"
+
+
+@pytest.fixture(scope="session")
+def streams(tmp_path_factory):
+    """Documents, in each export of bare ids."""
+    root = tmp_path_factory.mktemp("streams")
+    keys = {"sample__val_share": 0.2, "export__formats": ["bin", "llmc", "megatron"]}
+    build(root / "out", "corpus", data=write_texts(root / "data/texts.jsonl").parent, **keys)
     return root / "out"
 
 

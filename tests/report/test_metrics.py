@@ -22,7 +22,7 @@ def flat(figures, prefix=""):
 
 def assert_counted(folder):
     wanted = Counter()
-    for example in tokloom.load(folder):
+    for example in tokloom.load(folder, "all"):
         sequences = list(example.sequences.values()) or [example]
         for name in (f"sources.{example.origin.source}.{example.split}", f"splits.{example.split}"):
             wanted[f"{name}.records"] += 1
@@ -63,7 +63,7 @@ def test_a_recipe_adds_the_tokens_that_it_puts_into_the_rows(tmp_path):
     first, second = (figures["sources"][name]["train"] for name in names)
     assert (first["mixed_tokens"], second["mixed_tokens"]) == (3 * first["tokens"], second["tokens"])
     assert figures["splits"]["train"]["mixed_tokens"] == sum(
-        len(row.input_ids) for row in Rows(tokloom.load(out))
+        len(row.input_ids) for row in Rows(tokloom.load(out, "all"))
     )
 
 
@@ -71,8 +71,11 @@ def test_a_record_in_train_and_in_val_is_a_leak_whose_fix_works(tmp_path):
     texts = [{"text": sentence(number, 5)} for number in range(9)]
     write_jsonl(tmp_path / "data/train.jsonl", texts[:6] + texts[:1])
     write_jsonl(tmp_path / "data/val.jsonl", [texts[8], *texts[4:8], texts[8]])
-    said = build(out := tmp_path / "out", "corpus", data=tmp_path / "data", sample__val_share=0)
-    assert "2 records of val or test also in train, such as val.jsonl:2" in said
+    build(out := tmp_path / "out", "corpus", data=tmp_path / "data", sample={"val_share": 0, "max_leaked": 1})
+    assert json.loads((out / "metrics.json").read_text())["leaks"] == {"left_out": 2}
+    assert "train.jsonl:5 repeats a held-out record val.jsonl:2" in text_of(out, "duplicates")
+
+    build(out, "corpus", data=tmp_path / "data", sample={"val_share": 0, "allow_leaks": True})
     assert json.loads((out / "metrics.json").read_text())["leaks"] == {"records": 2}
     assert "2 of 6 (33%) val and test records are in train too" in text_of(out, "warnings")
     assert "Exact copies of an earlier record: 4" in text_of(out, "duplicates")

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import tokloom
-from tests.objectives.support import labelled, pairs, questions, triplets
+from tests.objectives.support import labelled, pairs, prompts, triplets
 from tests.report.conftest import HOSTILE, write_mixed, write_texts
 from tests.runs import GPT2, ROOT, SMOLLM2, build, read_jsonl, tree, write_jsonl, write_photo
 from tokloom.dataset.rows import Rows
@@ -75,7 +75,7 @@ JOBS = {
     "vbpe": ("vbpe", "chats.jsonl", {"image_max_len": 16, "encode__codebook_size": 4, "vbpe__num_merges": 6}),
     "pairs": ("chat", pairs(5), {"objective": "preference"}),
     "labelled": ("chat", labelled(4), {"objective": "preference"}),
-    "prompt": ("chat", questions(4), {"objective": "prompt"}),
+    "prompt": ("chat", prompts(4), {"objective": "prompt"}),
     "contrastive": ("chat", triplets(4), {"objective": "contrastive"}),
 }
 # Each chart's axis titles, and whether all its text is inside its card.
@@ -112,7 +112,7 @@ def test_each_preset_and_objective_has_a_page_that_fits_it(browser, tmp_path, jo
 
 
 def test_the_figures_are_those_counted_from_the_files(mixed):
-    examples, rows = tokloom.load(mixed), Rows(tokloom.load(mixed))
+    examples, rows = tokloom.load(mixed, "all"), Rows(tokloom.load(mixed, "all"))
     rejected, dropped = read_jsonl(mixed / "sample/rejected.jsonl"), read_jsonl(mixed / "pack/dropped.jsonl")
     ids, cut = (
         np.concatenate([np.load(path) for path in mixed.glob(f"tokenise/*.{name}.npy")])
@@ -173,7 +173,7 @@ def test_each_strategy_has_the_rows_and_padding_of_a_brute_force(mixed):
 
 
 def test_the_plots_count_every_example_and_row(mixed, coded):
-    dataset = tokloom.load(mixed)
+    dataset = tokloom.load(mixed, "all")
     dropped = [int(line["reason"].split()[-2]) for line in read_jsonl(mixed / "pack/dropped.jsonl")]
     lengths = [len(example.input_ids) for example in dataset] + dropped
     fills = [100 * len(row.input_ids) / 84 for row in Rows(dataset)]
@@ -237,7 +237,7 @@ def test_warnings_name_the_parameter(tmp_path, mixed, coded):
     assert tmp_path.name not in (tmp_path / "out/report.html").read_text()
 
 
-def test_a_result_without_rows_or_a_tokenizer_definition_has_a_page(tmp_path, monkeypatch, run_command):
+def test_a_result_without_a_tokenizer_definition_has_a_page(tmp_path, monkeypatch, run_command):
     (tmp_path / "own_bytes.py").write_text("def encode(text):\n    return list(text.encode())\n")
     monkeypatch.syspath_prepend(tmp_path)
     write_texts(tmp_path / "data/corpus.jsonl")
@@ -249,11 +249,6 @@ def test_a_result_without_rows_or_a_tokenizer_definition_has_a_page(tmp_path, mo
     assert "40 texts equal" in run_command(
         "verify", tmp_path / "out", "--against-source", "--trust-remote-code"
     )
-
-    build(tmp_path / "out", "corpus", pack__max_len=1, pack__overflow="drop", **options)
-    assert "Every example was dropped" in text_of(tmp_path / "out", "padding")
-    assert "40 of 40 (100%) records were dropped" in run_command("show", tmp_path / "out")
-    assert "whole" in run_command("verify", tmp_path / "out")
 
 
 def test_features_have_a_note_in_place_of_a_picture(tmp_path, run_command):

@@ -25,7 +25,7 @@ def official(corpora):
 def test_the_summary_accounts_for_every_record(mixed, facts, run_command):
     sources = facts(mixed)["sources"]
     assert [source["read"] for source in sources] == [23, 12, 4]
-    assert sum(source["train"] + source["val"] for source in sources) == len(tokloom.load(mixed))
+    assert sum(source["train"] + source["val"] for source in sources) == len(tokloom.load(mixed, "all"))
     assert "records: 39 read, 37 kept, 1 rejected, 1 duplicates" in run_command("show", mixed)
 
 
@@ -44,7 +44,7 @@ def test_an_example_shows_its_labels_images_and_line(coded, facts, run_command):
 
 
 def test_a_terminal_gets_colour_and_none_of_a_users_controls(mixed, run_command):
-    number = next(at for at, example in enumerate(tokloom.load(mixed)) if example.origin.line == 23)
+    number = next(at for at, example in enumerate(tokloom.load(mixed, "all")) if example.origin.line == 23)
     plain = run_command("show", mixed, "--example", number).replace("│", "")
     assert r"\x1b[2J\u202e [red]x[/red] שלום" in plain and "\x1b" not in plain
     coloured = cli(
@@ -54,7 +54,7 @@ def test_a_terminal_gets_colour_and_none_of_a_users_controls(mixed, run_command)
 
 
 def test_a_position_of_a_row_leads_to_its_record(mixed, facts):
-    dataset = tokloom.load(mixed)
+    dataset = tokloom.load(mixed, "all")
     number, row = max(
         enumerate(Rows(dataset)), key=lambda item: (len(item[1].pieces), -len(item[1].input_ids))
     )
@@ -69,12 +69,12 @@ def test_a_position_of_a_row_leads_to_its_record(mixed, facts):
     assert facts(mixed, "--row", short, "--token", 83)["padding"]
 
 
-def test_a_position_of_an_exported_bin_leads_to_its_record(mixed, facts):
-    ids = np.fromfile(mixed / "export/llmc/val.bin", np.uint16, offset=1024)
-    examples = {example.origin: example for example in tokloom.load(mixed, "val")}
-    origin, example = next(item for item in examples.items() if not item[1].images)
+def test_a_position_of_an_exported_bin_leads_to_its_record(streams, facts):
+    ids = np.fromfile(streams / "export/llmc/val.bin", np.uint16, offset=1024)
+    examples = {example.origin: example for example in tokloom.load(streams, "val")}
+    origin, example = list(examples.items())[1]
     start = ids.tobytes().index(example.input_ids.astype(np.uint16).tobytes()) // 2
-    found = facts(mixed, "--bin", "export/llmc/val.bin", "--token", start + 1)
+    found = facts(streams, "--bin", "export/llmc/val.bin", "--token", start + 1)
     assert (found["origin"], found["offset"], found["id"]) == (origin._asdict(), 1, example.input_ids[1])
 
 

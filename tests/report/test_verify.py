@@ -60,7 +60,7 @@ def cut(path):
 
 
 @pytest.mark.parametrize("damage", [flip, cut, Path.unlink])
-@pytest.mark.parametrize("name", ["mixed", "coded", *FORMATS])
+@pytest.mark.parametrize("name", ["mixed", "coded", "streams", *FORMATS])
 def test_a_flipped_byte_a_cut_and_a_loss_of_any_file_are_named(copy, run_command, name, damage):
     result = copy(name)
     assert "whole" in run_command("verify", result)
@@ -82,7 +82,7 @@ def test_a_flipped_byte_a_cut_and_a_loss_of_any_file_are_named(copy, run_command
         path.write_bytes(sound)
 
 
-@pytest.mark.parametrize("store", [*STORES, "export/tensors", "export/bin"])
+@pytest.mark.parametrize("store", [*STORES, "export/tensors", "export/arrow"])
 def test_a_missing_store_is_named(copy, run_command, store):
     shutil.rmtree((result := copy("mixed")) / store)
     assert f"{result / store}/manifest.json: missing" in run_command("verify", result, status=1)
@@ -107,7 +107,7 @@ def test_stores_of_two_runs_do_not_pass_as_one(copy, coded, run_command):
         ("mixed", "pack/00000.pieces.npy", (0, 2), lambda stop: stop - 1, "exactly once"),
         ("mixed", "pack/00000.pieces.npy", (0, 0), 9999, "not of this split"),
         ("mixed", "export/tensors/text_input_ids.npy", (0, 0), -1, "id -1 is outside"),
-        ("mixed", "export/bin/train.bin", 5, 65000, "id 65000 is outside"),
+        ("streams", "export/bin/train.bin", 5, 65000, "id 65000 is outside"),
         ("coded", "encode/00000.values.npy", 0, 4, "id 4 is outside 0 to 3"),
         ("coded", "vbpe/00000.tokens.npy", 0, 10, "id 10 is outside 0 to 9"),
         ("coded", "pack/00000.pieces.npy", (0, 2), 6, "inside an image"),

@@ -1,6 +1,6 @@
-from tests.safety.support import byte_model
 import pytest
 
+from tests.safety.support import byte_model
 from tests.stored.make import save_byte_tokenizer
 
 

@@ -1,9 +1,7 @@
 """The commands in this process, and everything that lies in a folder."""
 
-import json
-import tokloom
-from tests.stored.make import save_byte_tokenizer
 import io
+import json
 import os
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -11,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+import tokloom
+from tests.stored.make import save_byte_tokenizer
 from tokloom.cli.main import main
 
 EOS = 256
@@ -56,9 +56,11 @@ def byte_model(folder, model_type="llama", **config):
 
 
 def stored_texts(split="all", out="out"):
-    """The examples of a result of the byte tokenizer, without their EOS."""
+    """The examples of a result of the byte tokenizer, without their EOS and last line break."""
     examples = tokloom.load(out, split)
-    return [bytes(one.input_ids[one.input_ids < EOS].tolist()).decode() for one in examples]
+    return [
+        bytes(one.input_ids[one.input_ids < EOS].tolist()).decode().removesuffix("\n") for one in examples
+    ]
 
 
 def tokenise(tokenizer, source, out, *words, status=0):

@@ -55,7 +55,9 @@ def test_the_layout_decides_the_objective_for_run_check_and_init(llama, rows, ob
 def test_files_for_two_objectives_are_refused(llama):
     write_jsonl(Path("data/a.jsonl"), pairs(2))
     write_jsonl(Path("data/b.jsonl"), triplets(2))
-    assert "a.jsonl is for preference and b.jsonl is for contrastive" in job(llama, "source=.", status=2).stderr
+    assert (
+        "a.jsonl is for preference and b.jsonl is for contrastive" in job(llama, "source=.", status=2).stderr
+    )
 
 
 def test_conversations_ask_for_a_model():
@@ -96,7 +98,9 @@ def test_tokenise_keeps_to_the_context_of_a_model_but_not_of_a_tokenizer():
     model = byte_model("model", max_position_embeddings=64)
     call("tokenise", "data", "out", "--model", model)
     assert [len(row.input_ids) for row in tokloom.loader("out").dataset.rows] == [64, 36]
-    assert "takes 64" in call("tokenise", "data", "x", "--model", model, "--max-seq-length", 65, status=2).stderr
+    assert (
+        "takes 64" in call("tokenise", "data", "x", "--model", model, "--max-seq-length", 65, status=2).stderr
+    )
     tokenise(model, "data", "own", "--max-seq-length", 128)
     assert [len(row.input_ids) for row in tokloom.loader("own").dataset.rows] == [100]
 

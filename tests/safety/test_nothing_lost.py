@@ -38,7 +38,7 @@ def test_an_example_that_fits_no_row_stops_and_names_the_row_that_fits_all(llama
 @pytest.mark.parametrize("changes", [("pack.max_len=8", "pack.overflow=drop"), ("filter.min_chars=999",)])
 def test_an_empty_result_stops(llama, changes):
     write_jsonl(ROWS, CHATS)
-    assert changes[0].partition("=")[0] in job(llama, *changes, status=2).stderr
+    assert re.search(r"no (example|record) is left", job(llama, *changes, status=2).stderr)
 
 
 @pytest.mark.parametrize("key", ["mix", "repeat"])
@@ -81,7 +81,11 @@ def test_unused_prose_stops_supervised_data_and_is_listed_for_documents(llama):
     rows = [{"question": "What is 2 + 2?", "answer": "4", "working": "Add two and two together."}]
     write_jsonl(ROWS, rows)
     assert "working is not used" in job(llama, status=2).stderr
-    for change in ("source.ignore=[working]", "source.keep=[working]", "source.fields.answer=[working, answer]"):
+    for change in (
+        "source.ignore=[working]",
+        "source.keep=[working]",
+        "source.fields.answer=[working, answer]",
+    ):
         job(llama, change)
     assert stored_texts()[0].endswith("Add two and two together.\n4")
     write_jsonl(ROWS, [{"text": "A loom.", "working": "Add two and two together."}])
@@ -164,7 +168,9 @@ def test_a_logo_on_transparency_stays_visible(ink, ground):
     ImageDraw.Draw(logo).ellipse((8, 8, 24, 24), ink)
     logo.save(buffer := io.BytesIO(), "PNG")
     opened = open_image(buffer.getvalue())
-    assert opened.getpixel((0, 0)) == (ground,) * 3 and opened.getpixel((16, 16)) == logo.getpixel((16, 16))[:3]
+    assert (
+        opened.getpixel((0, 0)) == (ground,) * 3 and opened.getpixel((16, 16)) == logo.getpixel((16, 16))[:3]
+    )
 
 
 @pytest.mark.parametrize("form", ["bin", "llmc", "megatron"])

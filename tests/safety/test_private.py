@@ -21,7 +21,9 @@ LAYOUTS = {
     "documents": lambda count: [{"text": f"Text {at}"} for at in range(count)],
     "captions": lambda count: [{"image": "a.png", "caption": f"Photo {at}"} for at in range(count)],
     "alpaca": lambda count: [{"instruction": f"Say {at}.", "output": str(at)} for at in range(count)],
-    "conversations": lambda count: [chat(f"<image>Is it {at}?", "Yes.", image="a.png") for at in range(count)],
+    "conversations": lambda count: [
+        chat(f"<image>Is it {at}?", "Yes.", image="a.png") for at in range(count)
+    ],
     "pairs": pairs,
     "labelled": labelled,
     "prompts": lambda count: [{"prompt": f"Say {at}."} for at in range(count)],
@@ -33,7 +35,11 @@ def planted(layout, rng):
     """Rows with the word in unused and ignored columns and turn keys. One is a duplicate, and one is bad."""
     rows = LAYOUTS[layout](30)
     for row in rows:
-        unused = {"api_key": f"sk-{WORD}{rng.random()}", "url": f"https://{WORD}.example", "meta": {"id": WORD}}
+        unused = {
+            "api_key": f"sk-{WORD}{rng.random()}",
+            "url": f"https://{WORD}.example",
+            "meta": {"id": WORD},
+        }
         row |= dict(rng.sample(sorted(unused.items()), rng.randint(1, 3)))
         row["notes"] = f"A private remark about {WORD}, in whole sentences."
         if layout in ("documents", "captions"):
@@ -54,7 +60,9 @@ def save(rows, suffix):
         with path.open("w", newline="") as file:
             (writer := csv.DictWriter(file, names)).writeheader()
             for row in rows:
-                writer.writerow({key: one if type(one) is str else json.dumps(one) for key, one in row.items()})
+                writer.writerow(
+                    {key: one if type(one) is str else json.dumps(one) for key, one in row.items()}
+                )
     return path.name
 
 
@@ -75,7 +83,9 @@ def test_an_unused_or_ignored_value_is_in_no_file(byte_tokenizer, layout):
         keys += ["objective=prompt"] * (layout == "prompts")
         done = job(None, f"tokenise.tokenizer={byte_tokenizer}", *keys)
         assert holding(WORD, "out", ".work") == [] and WORD not in done.stdout + done.stderr
-        assert "api_key" in Path("out/metrics.json").read_text() and "out/report.html" in holding("api_key", "out")
+        assert "api_key" in Path("out/metrics.json").read_text() and "out/report.html" in holding(
+            "api_key", "out"
+        )
 
 
 def test_nor_in_being_vls_files_or_the_out_of_tokenise(byte_tokenizer):
@@ -98,7 +108,9 @@ def test_nor_in_a_projects_git_tree_which_also_names_no_folder_of_the_machine(tm
     tracked = {f"project/{name}" for name in command("git", "ls-files", cwd="project").stdout.splitlines()}
     assert "project/intermediate/metrics.json" in tracked.intersection(holding("api_key", "project"))
     assert holding(WORD, "project") == []
-    assert [name for name in holding(str(tmp_path), "project") if name in tracked or "intermediate" in name] == []
+    assert [
+        name for name in holding(str(tmp_path), "project") if name in tracked or "intermediate" in name
+    ] == []
 
 
 def test_no_output_names_the_machine_or_a_path_that_was_not_typed(tmp_path, monkeypatch):

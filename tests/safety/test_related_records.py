@@ -74,7 +74,9 @@ def splits_of(tokenizer, rows, objective):
         ("triplets", "contrastive"),
     ],
 )
-def test_no_group_is_in_two_splits_and_new_records_move_none_into_train(byte_tokenizer, layout, objective, seed):
+def test_no_group_is_in_two_splits_and_new_records_move_none_into_train(
+    byte_tokenizer, layout, objective, seed
+):
     rng = random.Random(seed)
     records = [(number, row) for number in range(120) for row in family(layout, number, rng)]
     rng.shuffle(records)
@@ -163,3 +165,15 @@ def test_a_benchmark_is_never_a_source(byte_tokenizer, source):
     run(byte_tokenizer, f"source='{source}'", *changes)
     assert stored_texts() == ["A loom weaves."]
     assert "filter.decontaminate too" in run(byte_tokenizer, "source=bench.jsonl", *changes, status=2).stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-checkpoint",)])
+def test_tokenise_obeys_a_split_field_that_starts_late(llama, flags):
+    for at in range(12):
+        write_jsonl(Path(f"data/{at:02}.jsonl"), [{"text": f"Text {at}"}])
+    write_jsonl(Path("data/12.jsonl"), [{"text": "Text 0", "split": "test"}, {"text": "Own", "split": "val"}])
+    tokenise(llama, "data", "out", "--output-format", "bin", "--checkpoint-interval", 1, *flags)
+    assert stored_texts("train") == [f"Text {at}" for at in range(1, 12)]
+    assert (stored_texts("val"), stored_texts("test")) == (["Own"], ["Text 0"])
+    tokenise(llama, "data", "out", "--ignore", "split")
+    assert len(stored_texts("train")) == 14

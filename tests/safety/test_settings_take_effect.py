@@ -54,7 +54,8 @@ def test_without_append_eos_both_commands_write_none(byte_tokenizer):
 CHANGES = [
     *("sample_size=5", "seed=1", "text_max_len=40", "image_max_len=9", "source=[a.jsonl]"),
     *("sample.val_share=0.6", "sample.test_share=0.4", "sample.dedup=true", "sample.own_splits=replace"),
-    *("tokenise.prefix=Query: ", "tokenise.eos_token=!", "tokenise.train_on=all"),
+    "sample.split_seed=1",
+    *("tokenise.prefix=Query: ", "tokenise.eos_token=!", "tokenise.train_on=last"),
     *("tokenise.chat_template=other.jinja", "encode.codebook_size=3", "encode.dtype=float16"),
     *("tokenise.template_kwargs=[tone=dry]", "tokenise.special_tokens=[photo]", "pack.image_prompt=Say it."),
     *(
@@ -84,6 +85,7 @@ OTHERS = {
     ),
     *("save_tensors", "export.formats", "export.max_dense_gb", "sample.max_rejected"),
     *("tokenise.trust_remote_code", "encode.device", "model"),
+    *("sample.unsupported", "sample.allow_leaks", "sample.max_leaked", "tokenise.allow_dropped"),
     *("objective", "tokenise.passage_prefix"),  # these need other data, which tests/objectives has
 }
 
@@ -111,7 +113,8 @@ def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, no_report, form
     put("data/bench.txt", b"A photo. " * 6)
     put("other.jinja", b"{% for m in messages %}[{{ m.content }}]{{ eos_token }}{% endfor %}")
     base = "source=[a.jsonl, b.jsonl]", "image_max_len=16", "encode.codebook_size=4", "vbpe.num_merges=4"
-    base += f"export.formats=[{form}]", "pack.max_len=128"
+    base += f"export.formats=[{form}]", "pack.max_len=128", "pack.overflow=drop"
+    base += ("tokenise.train_on=all",) * (form in STREAMS)
 
     def files():
         return {name: digest for name, digest in tree(f"out/export/{form}").items() if "manifest" not in name}

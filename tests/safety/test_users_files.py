@@ -140,9 +140,42 @@ def test_a_damaged_result_can_be_rebuilt_as_verify_advises(byte_tokenizer, name,
     run(byte_tokenizer)
     whole = tree("out")
     damage(Path("out", name))
-    assert "rebuild it" in call("verify", "out", status=1).stderr
+    assert "delete these files and run it again" in call("verify", "out", status=1).stderr
+    Path("out", name).unlink(missing_ok=True)
     run(byte_tokenizer)
     assert tree("out") == whole
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "report.html", "metrics.json", "export/bin/train.bin", "tokenise/00000.ids.npy"]
+)
+def test_a_rerun_refuses_to_replace_an_edited_output(byte_tokenizer, name):
+    run(byte_tokenizer)
+    put(f"out/{name}", Path("out", name).read_bytes()[:-1] + b"\t")
+    before = everything("out")
+    assert f"out/{name}: changed since tokloom wrote it" in run(byte_tokenizer, "seed=1", status=2).stderr
+    assert everything("out") == before
+
+
+def test_a_result_can_be_rebuilt_from_its_own_edited_config(byte_tokenizer):
+    run(byte_tokenizer)
+    config = Path("out/config.json")
+    config.write_text(config.read_text().replace('"sample_size": "all"', '"sample_size": 7'))
+    call("run", "--config", config, "--out", "out")
+    assert len(tokloom.load("out", "all")) == 7
+
+
+def test_files_reach_the_disk_before_their_manifest_is_in_place(byte_tokenizer, monkeypatch):
+    flushed, fsync = set(), os.fsync
+
+    def noting(handle):
+        if not Path("out/manifest.json").exists() and not Path("out/pack/manifest.json").exists():
+            flushed.add(os.fstat(handle).st_ino)
+        fsync(handle)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    run(byte_tokenizer)
+    assert [name for name in tree("out") if Path("out", name).stat().st_ino not in flushed] == []
 
 
 def test_a_failed_run_leaves_the_users_empty_folder(byte_tokenizer):

@@ -39,7 +39,7 @@ def corpus(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("corpus")
     for at in range(30):
         write_jsonl(folder / f"data/{at:02d}.jsonl", documents(at, 20))
-    options = ["--tokenizer", tokenizer, "--output-format", "bin", "--val-share", 0.1]
+    options = ["--tokenizer", tokenizer, "--output-format", "bin"]
     words = ["tokenise", folder / "data", "out", *options, "--checkpoint-interval", 1]
     cli(*words, "--num-workers", 1, cwd=folder)
     return Job([*words, "--num-workers", 2], {"data": folder / "data"}, tree(folder / "out"))

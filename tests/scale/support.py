@@ -33,7 +33,15 @@ class Job(NamedTuple):
     def run(cls, keys):
         changes = [f"{key.replace('__', '.')}={value}" for key, value in keys.items()]
         return cls(
-            ["run", "--out", "out", *(f"-S{change}" for change in [*changes, "runtime.workers=2"])], keys
+            [
+                "run",
+                "--preset",
+                "captions",
+                "--out",
+                "out",
+                *(f"-S{change}" for change in [*changes, "runtime.workers=2"]),
+            ],
+            keys,
         )
 
     @property
@@ -54,8 +62,8 @@ class Job(NamedTuple):
 
 
 def after_shards(count):
-    """`tokloom tokenise` reads three files of each finished shard to describe it."""
-    return "read", 3 * count
+    """`tokloom tokenise` reads two files of each finished shard to describe it."""
+    return "_describe", 2 * count
 
 
 def documents(seed, count, words=40):

@@ -118,6 +118,8 @@ def test_curation_gives_the_bytes_of_one_process(tmp_path, cluster):
         "sample": {"dedup": "near", "val_share": 0.1},
         "tokenise": {"trust_remote_code": True},
         "pack": {"repeat": [1.5, 2], "max_tokens": 300_000},
+        "encode": {"encoder": "codes", "codebook_size": 4},
+        "image_max_len": 4,
         "export": {"shuffle": True, "part_tokens": 100_000},
     }
     (tmp_path / "config.json").write_text(json.dumps(settings))

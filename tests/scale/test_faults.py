@@ -23,17 +23,21 @@ from tests.scale.support import (
     started,
     the_error,
 )
+from tokloom.cli.main import main
 from tokloom.store.manifest import read_manifest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="takes a run's children for its workers")
 
 PATCHES = {"save_tensors": True, "image_max_len": 16}
 CODES = {"encode__encoder": "codes", "encode__codebook_size": 16, "image_max_len": 16, "vbpe__num_merges": 8}
-# Sixteen kills, and four where there are merges to learn. The last `publish` is that of the whole result.
+# Sixteen kills, and four where there are merges to learn. The last `move` is that of the whole result.
 KILLS = [
     (
         PATCHES,
-        2 * ("sample", "tokenise", "pack", "export", "report") + ("encode", "_write_top") + 4 * ("publish",),
+        2 * ("sample", "tokenise", "pack", "export", "report")
+        + ("encode", "_write_top")
+        + 3 * ("move",)
+        + ("publish",),
     ),
     (CODES, 2 * ("encode", "vbpe")),
 ]
@@ -51,7 +55,7 @@ def visible_stores_are_whole(folder, *results):
 
 
 @pytest.mark.parametrize(("changes", "steps"), KILLS, ids=["patches", "codes"])
-def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_never_looks_whole(
+def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_leaves_a_whole_result(
     tmp_path, captions, changes, steps
 ):
     keys = captions.keys | {"sample_size": 30, **changes}
@@ -62,24 +66,24 @@ def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_never_looks_who
     old, new = tree(tmp_path / "old/out"), tree(tmp_path / "new/out")
     assert old != new
 
-    draw, refused = random.Random(0), 0
+    def ids(folder):
+        return [example.input_ids.tolist() for example in tokloom.load(folder)]
+
+    draw, halfway = random.Random(0), 0
     for trial, step in enumerate(steps):
         out = tmp_path / str(trial) / "out"
         shutil.copytree(tmp_path / "old/out", out)
-        first = counts[step] - len(new) if step == "publish" else 1
+        first = counts[step] - len(new) if step == "move" else 1
         with paused(words, (step, draw.randint(first, counts[step])), out.parent) as process:
             kill(process)
         visible_stores_are_whole(out, old, new)
-        try:
-            tokloom.load(out)
-            assert tree(out) in (old, new)
-        except tokloom.UserError as error:
-            refused += 1
-            assert "not a finished result" in str(error)
+        halfway += tree(out) not in (old, new)
+        assert ids(out) in (ids(tmp_path / "old/out"), ids(tmp_path / "new/out"))
+        main(["verify", str(out)])
         build(out, **keys)
         assert tree(out) == new, step
         assert not list(out.rglob(".*"))
-    assert bool(refused) == ("publish" in steps)
+    assert bool(halfway) == ("move" in steps)
 
 
 def test_tokenise_killed_twice_gives_the_same_bytes_and_redoes_no_finished_shard(tmp_path, corpus):
@@ -98,12 +102,13 @@ def test_tokenise_killed_twice_gives_the_same_bytes_and_redoes_no_finished_shard
     assert tree(tmp_path / "out") == corpus.expected
 
 
-def test_tokenise_killed_while_it_replaces_a_result_leaves_no_manifest(tmp_path, corpus):
+def test_tokenise_killed_while_it_replaces_a_result_leaves_the_earlier_one_readable(tmp_path, corpus):
     corpus.redo(tmp_path, "--output-format", "arrow")
     with paused(corpus.words, ("move", 4), tmp_path) as process:
         kill(process)
     with pytest.raises(tokloom.UserError, match="not a finished result"):
         read_manifest(tmp_path / "out")
+    assert len(tokloom.load(tmp_path / "out")) == 600
     corpus.redo(tmp_path)
     assert tree(tmp_path / "out") == corpus.expected
 
@@ -128,8 +133,8 @@ def test_ctrl_c_ends_with_one_line_and_the_next_run_carries_on(tmp_path, job):
 def test_ctrl_c_while_a_result_is_replaced_does_not_lock_the_user_out(tmp_path, captions):
     build(tmp_path / "out", **captions.keys, seed=1)
     shutil.copytree(tmp_path / "out", tmp_path / "counted/out")
-    nearly_done = operations(captions.words, tmp_path / "counted")["publish"] - 30
-    with paused([*captions.words, "-Sruntime.work_dir=empty"], ("publish", nearly_done), tmp_path) as process:
+    nearly_done = operations(captions.words, tmp_path / "counted")["move"] - 30
+    with paused([*captions.words, "-Sruntime.work_dir=empty"], ("move", nearly_done), tmp_path) as process:
         process.send_signal(signal.SIGINT)
         finish(process, 130)
     assert not (tmp_path / "out/pack/manifest.json").exists()

@@ -121,10 +121,10 @@ def cached(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def test_damaged_cache_entries_are_rebuilt_and_a_damaged_output_costs_none(tmp_path, captions):
+def test_damaged_cache_entries_are_rebuilt_and_a_lost_output_costs_none(tmp_path, captions):
     build(out := tmp_path / "out", **captions.keys)
     entries = sorted(tmp_path.glob(".work/*/*/values.npy"))
-    flip(out / "encode/00000.values.npy")
+    (out / "encode/00000.values.npy").unlink()
     flip(entries[0])
     flip(entries[1].with_name("shard.json"))
     entries[2].write_bytes(b"")

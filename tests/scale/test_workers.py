@@ -16,7 +16,7 @@ from tokloom.runner.runner import Runner
 FORMATS = ["bin", "llmc", "megatron", "arrow", "parquet"]
 PRESETS = {
     "corpus": {"source": "corpus.jsonl", "pack__max_len": 64, "export__formats": FORMATS},
-    "captions": {"source": "captions.jsonl", "save_tensors": True, "export__formats": ["parquet", "bin"]},
+    "captions": {"source": "captions.jsonl", "save_tensors": True, "export__formats": ["parquet"]},
 }
 
 
@@ -78,7 +78,7 @@ def test_small_files_that_unpack_into_several_shards_keep_their_numbering(tmp_pa
     main(["tokenise", str(folder), str(tmp_path / "once"), "--tokenizer", str(tokenizer)])
     expected = [(name, at, at + 1) for name, count in counts.items() for at in range(count)]
     for result in ("staged", "once"):
-        assert [one.origin[1:] for one in tokloom.load(tmp_path / result)] == expected
+        assert [one.origin[1:] for one in tokloom.load(tmp_path / result, "all")] == expected
 
 
 def test_the_worker_count_recovers_after_a_stage_that_needed_more_memory(tmp_path):

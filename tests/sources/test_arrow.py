@@ -48,7 +48,7 @@ def test_times_and_maps_do_not_cost_a_column(tmp_path):
     (record,), unused = accounted(tmp_path, keep=("notes",))
     assert json.loads(record["text"])["turns"][1] == turn("assistant", "A")
     assert json.loads(record["fields"]) == {"notes": {"a": "b"}}
-    assert unused["messages.at"].example.startswith("2024-05-01 12:00:00")
+    assert unused["messages.at"].count == 1
 
 
 @pytest.mark.parametrize(("path", "text_only"), [("auto", False), (".", True), ("*.arrow", True)])

@@ -84,20 +84,20 @@ def test_a_planted_word_reaches_the_record_or_its_field_is_named(layout, data):
         except UserError as refusal:
             assert key in str(refusal) or "zyzzyva" in str(refusal)
             return
-    is_named = any("zyzzyva" in field.example and key in field.name for field in unused.values())
+    is_named = any(key in field.name for field in unused.values())
     assert is_named or any(row["error"] or "zyzzyva" in row["text"] + "".join(row["images"]) for row in rows)
 
 
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("text_only", [False, True])
-def test_a_column_is_counted_over_all_rows_and_shown_by_its_first_prose(tmp_path, name, text_only):
+def test_a_column_is_counted_over_all_rows_and_placed_by_its_first_prose(tmp_path, name, text_only):
     rows = [{"id": at, "text": f"Text {at} " * 30, "note": "", "empty": None} for at in range(3200)]
     rows[2900]["note"], rows[3000]["note"], rows[3100]["note"] = "short", PROSE, "Later words of prose."
     _, unused = accounted(save(tmp_path, {name: written(name, rows)}), text_only=text_only)
     unused.pop("version", None)  # beside the rows of wrapped.json
-    assert [(field.name, field.count, field.example, field.warning) for field in unused.values()] == [
-        ("note", 3, PROSE, True),
-        ("id", 3200, "0", False),
+    assert [(field.name, field.count, field.is_content) for field in unused.values()] == [
+        ("note", 3, True),
+        ("id", 3200, False),
     ]
     lines = {"a.jsonl": ":3001", "comma.csv": ":3002", "a.parquet": ""}
     assert unused["note"].first.startswith(name + lines.get(name, ""))
@@ -122,7 +122,7 @@ def test_a_column_is_counted_over_all_rows_and_shown_by_its_first_prose(tmp_path
 def test_ids_scores_urls_and_repeats_are_quiet_and_content_is_not(tmp_path, more, warned):
     _, unused = accounted(save(tmp_path, {"a.jsonl": jsonl([{"messages": CHAT, **more}])}))
     assert set(unused) == set(more) - {"image"}
-    assert [name for name, field in unused.items() if field.warning] == warned
+    assert [name for name, field in unused.items() if field.is_content] == warned
 
 
 def test_turn_and_part_keys_are_named_by_their_path_and_can_be_kept_or_ignored(tmp_path):
@@ -214,14 +214,14 @@ def test_one_title_that_ends_like_a_sound_file_stops_nothing(tmp_path):
 def test_real_data_gets_no_warning(data, folder, path):
     rows, unused = accounted(data / folder, path)
     assert rows and not any(row["error"] for row in rows)
-    assert [field for field in unused.values() if field.warning] == []
+    assert [field for field in unused.values() if field.is_content] == []
 
 
 @pytest.mark.parametrize("path", ["captions.jsonl", "conversations.json", "corpus.jsonl"])
 def test_the_demo_gets_no_warning(demo, path):
     rows, unused = accounted(demo, path)
     assert rows and not any(row["error"] for row in rows)
-    assert [field for field in unused.values() if field.warning] == []
+    assert [field for field in unused.values() if field.is_content] == []
 
 
 def test_real_reasoning_is_kept(data):

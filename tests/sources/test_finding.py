@@ -72,10 +72,13 @@ def test_flickr30ks_malformed_line_affects_no_other(data):
     ("name", "split"),
     [
         ("train-00000-of-00002.jsonl", 0),
-        ("captions_val2017.jsonl", 1),
+        ("captions_val2017.jsonl", -1),
         ("validation/part-0.jsonl", 1),
-        ("TinyStoriesV2-valid.txt", 1),
-        ("wiki.test.txt", 2),
+        ("valid.txt", 1),
+        ("the_turing_test.txt", -1),
+        ("software_development.jsonl", -1),
+        ("half_test.go", -1),
+        ("test/main.py", -1),
         ("test_of_time.txt", -1),
         ("contest.jsonl", -1),
         ("train_test.jsonl", -1),
@@ -85,6 +88,23 @@ def test_flickr30ks_malformed_line_affects_no_other(data):
 def test_a_name_gives_its_split(tmp_path, name, split):
     save(tmp_path, {name: DOCUMENT if name.endswith("jsonl") else "x"})
     assert [row["split"] for row in records(tmp_path)] == [split]
+
+
+@pytest.mark.parametrize(
+    ("name", "sibling", "split"),
+    [
+        ("captions_val2017.jsonl", "captions_train2017.jsonl", 1),
+        ("TinyStoriesV2-valid.txt", "TinyStoriesV2-train.txt", 1),
+        ("wiki.test.txt", "wiki.train.txt", 2),
+        ("en_ewt-ud-dev.jsonl", "en_ewt-ud-train.jsonl", 1),
+        ("myTestSet.jsonl", "myTrainSet.jsonl", 2),
+        ("test/main.py", "train/main.py", 2),
+        ("the_turing_test.txt", "the_night_train.txt", -1),
+    ],
+)
+def test_a_part_of_a_name_gives_its_split_beside_one_for_train(tmp_path, name, sibling, split):
+    save(tmp_path, dict.fromkeys((name, sibling), DOCUMENT if name.endswith("jsonl") else "x"))
+    assert [row["split"] for row in records(tmp_path, name)] == [split]
 
 
 @pytest.mark.parametrize(

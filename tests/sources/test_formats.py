@@ -4,7 +4,6 @@ import gzip
 import json
 import lzma
 import random
-import re
 import tempfile
 import unicodedata
 
@@ -152,7 +151,8 @@ def test_every_layout_saved_in_every_way_gives_the_same_records(tmp_path, name):
     )
     for way, saving in SAVINGS.items():
         save(tmp_path, {f"set/{name}": saving(LAYOUTS[name])})
-        named = {"encoding": way} if way == "windows-1252" else {}
+        encoding = {"windows-1252": "windows-1252", "utf-16 without a mark": "utf-16-le"}.get(way)
+        named = {"encoding": encoding} if encoding else {}
         assert pairs(tmp_path, **named) == PAIRS, way
         assert [row["name"] for row in records(tmp_path, **named)] == [image for image, _ in PAIRS], way
 
@@ -215,7 +215,6 @@ def test_a_container_that_is_cut_short_is_an_error(tmp_path, content):
     ("name", "bad", "reason"),
     [
         ("a.jsonl", b'{"image": "a.jpg", "caption": "cut', "invalid JSON"),
-        ("a.jsonl", b'{"image": "a.jpg", "caption": "\xff\xfe\xfd\xfc"}', "not UTF-8"),
         ("a.jsonl", b'{"image": "a.jpg", "caption": "\\ud800"}', "invalid Unicode"),
         ("a.jsonl", b'{"image": "a.jpg", "caption": null}', "empty caption"),
         ("a.jsonl", b'{"image": "a.jpg"}', "no text field"),
@@ -278,37 +277,35 @@ def test_prose_that_resembles_data_stays_prose(tmp_path, text):
         ("一只狗在跑", "gb18030"),
     ],
 )
-def test_a_guessed_encoding_is_named_with_the_key_that_sets_it(tmp_path, caplog, text, encoding):
+def test_a_legacy_encoding_is_refused_with_the_key_that_sets_it(tmp_path, text, encoding):
     save(tmp_path, {"a.csv": table([{"id": 1, "text": text}]).encode(encoding)})
-    assert texts(tmp_path, encoding=encoding) == [text] and not caplog.text
+    assert texts(tmp_path, encoding=encoding) == [text]
     for text_only, key in ((False, "source.encoding"), (True, "--encoding")):
-        (guessed,) = texts(tmp_path, text_only=text_only)
-        name = re.search(rf"a\.csv: .*read as (\S+), which is a guess; set {key} ", caplog.text)[1]
-        assert guessed == text.encode(encoding).decode(name)
+        with pytest.raises(UserError, match=f"a.csv:2: not UTF-8; .* set {key} "):
+            texts(tmp_path, text_only=text_only)
 
 
-@pytest.mark.parametrize("good", ["plain", "é", "犬が走っている"])
-def test_one_bad_row_does_not_change_how_a_utf8_file_is_read(tmp_path, caplog, good):
-    row = jsonl([{"text": good}]).encode()
-    save(tmp_path, {"a.jsonl": row + b'{"text": "caf\xe9"}\n' + row})
-    before, bad, after = texts(tmp_path)
-    assert before == after == good and not caplog.text
-    assert bad.startswith("not UTF-8: byte 0xe9") and "source.encoding" in bad
+def test_utf_16_without_its_mark_is_refused(tmp_path):
+    save(tmp_path, {"a.jsonl": jsonl([{"text": "plain"}]).encode("utf-16-le")})
+    with pytest.raises(UserError, match=r"a.jsonl:1: not UTF-8; .* set source.encoding"):
+        texts(tmp_path)
 
 
-def test_a_byte_that_the_named_encoding_lacks_spoils_only_its_row(tmp_path):
+def test_a_byte_that_the_named_encoding_lacks_is_refused(tmp_path):
     save(tmp_path, {"a.csv": b"id,text\n1,caf\xe9\n2,\x81\n3,end\n"})
-    assert [text[:10] for text in texts(tmp_path, encoding="cp1252")] == ["café", "not CP1252", "end"]
+    with pytest.raises(UserError, match=r"a.csv:3: not CP1252"):
+        texts(tmp_path, encoding="cp1252")
 
 
 @pytest.mark.parametrize("pack", [dict, lambda files: {"a.tar": tar(files)}], ids=["folder", "tar"])
-def test_caption_files_share_one_guess_and_keep_their_own_unicode(tmp_path, caplog, pack):
+def test_caption_files_take_the_named_encoding_unless_they_have_a_mark(tmp_path, pack):
     captions = {"a": "Собака бежит по траве", "b": "Кошка спит на окне", "c": "Птица", "d": "é"}
-    encodings = {"a": "cp1251", "b": "cp1251", "c": "utf-16", "d": "utf-8"}
+    encodings = {"a": "cp1251", "b": "cp1251", "c": "utf-16", "d": "utf-8-sig"}
     files = {f"{name}.txt": text.encode(encodings[name]) for name, text in captions.items()}
     save(tmp_path, pack(files | {f"{name}.jpg": b"" for name in captions}))
-    assert texts(tmp_path) == list(captions.values())
-    assert caplog.text.count("read as cp1251") == 1
+    assert texts(tmp_path, encoding="cp1251") == list(captions.values())
+    with pytest.raises(UserError, match=r"txt:1\): not UTF-8"):
+        texts(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["utf-9", "base64"])
@@ -320,7 +317,7 @@ def test_an_unknown_encoding_is_refused(tmp_path, name):
 def test_odd_cells_in_a_column_of_documents_spoil_only_their_rows(tmp_path):
     cells = pa.array([b"a", None, b"\xff", b"", "é".encode()]).view(pa.string())
     pq.write_table(pa.table({"text": cells}), tmp_path / "a.parquet")
-    assert [text[:10] for text in texts(tmp_path)] == ["a", "empty text", "malformed ", "", "é"]
+    assert [text[:10] for text in texts(tmp_path)] == ["a", "malformed ", "", "é"]
 
 
 def test_places_stay_in_the_data_folder_but_follow_its_links(tmp_path):

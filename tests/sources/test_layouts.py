@@ -77,7 +77,7 @@ def test_every_layout_of_captions_gives_the_same_pairs_and_no_warning(tmp_path, 
         (b"0", "text 0"),
         (b"1", "text 1"),
     ]
-    assert not [field for field in unused.values() if field.warning]
+    assert not [field for field in unused.values() if field.is_content]
 
 
 def test_a_tars_numbered_images_are_one_record_and_an_extra_one_is_named(tmp_path):
@@ -89,7 +89,7 @@ def test_a_tars_numbered_images_are_one_record_and_an_extra_one_is_named(tmp_pat
     )
     (row,), unused = accounted(tmp_path)
     assert row["images"] == ["a.tar//k.jpg"]
-    assert {name: field.warning for name, field in unused.items()} == {
+    assert {name: field.is_content for name, field in unused.items()} == {
         "seg.png": True,
         "cls": False,
         "py": False,

@@ -33,7 +33,7 @@ def test_its_examples_and_batches_hold_the_texts(stored, preset):
     wanted = [[*text.encode(), EOS] for text in TEXTS]
     if preset == "captions":
         wanted[0] = wanted[0][:16]
-    examples = tokloom.load(stored / preset)
+    examples = tokloom.load(stored / preset, "all")
     for example, ids in zip(examples, wanted, strict=True):
         # A document's first token follows nothing, so it is not supervised.
         assert example.labels[example.labels != -100].tolist() == ids[preset == "corpus" :]
@@ -57,7 +57,10 @@ def test_its_pixels_are_the_photos(stored):
 
 
 def test_its_merges_decode_to_its_codes(stored):
-    examples, merges = tokloom.load(stored / "vbpe"), tokloom.VisualBPE.load(stored / "vbpe/vbpe/merges.json")
+    examples, merges = (
+        tokloom.load(stored / "vbpe", "all"),
+        tokloom.VisualBPE.load(stored / "vbpe/vbpe/merges.json"),
+    )
     for example in examples:
         (image,) = example.images
         tokens = example.input_ids[image.start + 1 : image.stop - 1] - examples.vocabulary.vocab_pad
@@ -86,7 +89,7 @@ def objectives(tmp_path_factory):
 def test_each_objectives_sequences_hold_the_texts(objectives, name, role, form):
     main(["verify", str(objectives / name)])
     sequences = [example.sequences[role].input_ids for example in tokloom.load(objectives / name)]
-    texts = [bytes(ids[ids < EOS].tolist()).decode() for ids in sequences]
+    texts = [bytes(ids[ids < EOS].tolist()).decode().rstrip() for ids in sequences]
     assert texts == [form.format(at=at, text=text) for at, text in enumerate(TEXTS)]
     batch = next(iter(tokloom.loader(objectives / name, batch_size=3)))
     assert len(batch.get(role, batch)["input_ids"]) == 3

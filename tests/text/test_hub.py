@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import tokloom
-from tests.runs import cli, write_jsonl
+from tests.runs import cli, write_jsonl, write_photo
 from tests.stored.make import save_byte_tokenizer
 from tokloom.text.engines import AWKWARD
 
@@ -25,6 +25,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.failing = {}, {}
+        self.commit, self.earlier = "a" * 40, {}  # the newest, and the files of the others by commit
         self.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(folder / "hf"),
@@ -37,13 +38,16 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.partition("?")[0].rpartition("/")[2]
-        content = self.server.files.get(name) if "/resolve/" in self.path else None
+        commit = next((commit for commit in self.server.earlier if commit in self.path), self.server.commit)
+        content = (
+            self.server.earlier.get(commit, self.server.files).get(name) if "/resolve/" in self.path else None
+        )
         status = self.server.failing.get(name, 404 if content is None else 200)
         body = content if status == 200 else b""
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         if status in (200, 404):
-            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("X-Repo-Commit", commit)
             self.send_header(
                 *(("ETag", hashlib.sha1(body).hexdigest()) if body else ("X-Error-Code", "EntryNotFound"))
             )
@@ -103,6 +107,33 @@ def test_offline_a_template_that_was_never_asked_for_is_not_taken_for_absent(hub
     offline = hub.env | {"HF_HUB_OFFLINE": "1"}
     cli("tokenise", "texts.jsonl", "tokens", "--tokenizer", "some/model", cwd=tmp_path, env=offline)
     assert "chat_template.json" in chat(status=2, HF_HUB_OFFLINE="1")
+
+
+def test_one_result_comes_from_one_commit(hub, tmp_path, qwen_files):
+    def publish(commit, word, side):
+        hub.earlier[hub.commit], hub.commit = hub.files, commit * 40
+        hub.files = {path.name: path.read_bytes() for path in qwen_files.iterdir() if path.is_file()}
+        images = json.loads(hub.files["preprocessor_config.json"]) | {
+            "min_pixels": 784,
+            "max_pixels": side**2,
+        }
+        images.pop("size", None)
+        hub.files["preprocessor_config.json"] = json.dumps(images).encode()
+        text = json.loads(hub.files["chat_template.json"])["chat_template"]
+        hub.files["chat_template.json"] = json.dumps({"chat_template": word + text}).encode()
+
+    def made(row, model="some/model"):
+        write_jsonl(tmp_path / "data/chat.jsonl", [{"prompt": "Q", "answer": "A", **row}])
+        cli("run", "--model", model, "--data", "data/chat.jsonl", "--out", "out", cwd=tmp_path, env=hub.env)
+        examples = tokloom.load(tmp_path / "out", data=tmp_path / "data")
+        return examples.decode(examples[0].input_ids[:1]), [len(one.array()) for one in examples[0].images]
+
+    write_photo(tmp_path / "data/a.png", 0, (224, 224))
+    publish("b", "old", 56)
+    assert made({}) == ("old", [])
+    publish("c", "new", 112)
+    assert made({"image": "a.png"}) == ("old", [16])
+    assert made({"image": "a.png"}, f"some/model@{hub.commit}") == ("new", [64])
 
 
 TEXTS = [

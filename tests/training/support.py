@@ -13,14 +13,14 @@ def chat(*texts, **fields):
 
 
 def built(folder, rows, **keys):
-    """The examples of these records under the chat preset. An image `N.png` is noise, sized by its N."""
+    """All examples of these records under the chat preset. An image `N.png` is noise, sized by its N."""
     write_jsonl(folder / "data/rows.jsonl", rows)
     for name in {name for row in rows for name in row.get("images", ())}:
         number = int(name.removesuffix(".png"))
         write_photo(folder / "data" / name, number, (60 + 30 * (number % 4), 150 - 30 * (number % 3)))
     keys = {"source": "rows.jsonl", "tokenise__tokenizer": SMOLLM2, "encode__lazy": False, **keys}
     build(folder / "out", "chat", data=folder / "data", **keys)
-    return tokloom.load(folder / "out")
+    return tokloom.load(folder / "out", "all")
 
 
 def supervised_texts(example, tokenizer):

@@ -81,7 +81,7 @@ def test_an_answer_that_the_prompt_quotes_is_supervised_only_as_the_answer(tmp_p
     ids=["trims", "rewrites", "drops old reasoning", "reasons and calls", "names the call in its result"],
 )
 def test_answers_are_found_as_the_template_writes_them(tmp_path, smollm2_words, body, messages, answers):
-    (example,) = under(tmp_path, template(body), [{"messages": messages}])
+    (example,) = under(tmp_path, template(body), [{"messages": messages}], tokenise__allow_dropped=True)
     official = smollm2_words.apply_chat_template(messages, chat_template=template(body))
     assert example.input_ids.tolist() == official["input_ids"]
     assert supervised_texts(example, smollm2_words) == [answer + END for answer in answers]
@@ -173,7 +173,7 @@ def test_an_example_with_nothing_to_learn_is_dropped_and_counted(tmp_path):
         chat("Q", " "),
         chat("\ufdec", "A"),
     ]
-    dataset = built(tmp_path, rows, text_max_len=60, sample__max_rejected=0.8)
+    dataset = built(tmp_path, rows, text_max_len=60, sample={"max_rejected": 0.6, "unsupported": "drop"})
     assert [example.origin.index for example in dataset] == [0]
     assert reasons(tmp_path) == {
         1: "nothing to learn: no answer",
@@ -182,13 +182,16 @@ def test_an_example_with_nothing_to_learn_is_dropped_and_counted(tmp_path):
         4: "holds a noncharacter that tokloom reserves: U+FDEC",
     }
     assert [reason.count for reason in dataset.pack.meta.dropped] == [3, 1]
-    with pytest.raises(UserError, match=r"4 of 5 records are bad.*sample\.max_rejected"):
-        built(tmp_path, rows, text_max_len=60)
+    with pytest.raises(UserError, match=r"3 of 5 records are bad.*sample\.max_rejected"):
+        built(tmp_path, rows, text_max_len=60, sample__unsupported="drop")
 
 
 def test_a_template_that_raises_drops_the_record_and_a_broken_one_is_refused(tmp_path):
     picky = template("{{ raise_exception('too rude') if 'rude' in m.content else m.content }}")
-    assert len(under(tmp_path, picky, [chat("Q", "A"), chat("rude", "A")], sample__max_rejected=0.5)) == 1
+    rows = [chat("Q", "A"), chat("rude", "A")]
+    with pytest.raises(UserError, match=r"rows.jsonl:2: .* too rude"):
+        under(tmp_path, picky, rows, sample__max_rejected=1)
+    assert len(under(tmp_path, picky, rows, sample__unsupported="drop")) == 1
     assert reasons(tmp_path) == {1: "the chat template refused it: too rude"}
     with pytest.raises(UserError, match=r"tokenise\.chat_template: line 1"):
         under(tmp_path, "{% for %}", [chat("Q", "A")])
@@ -248,7 +251,7 @@ def test_a_template_gets_the_ids_of_calls_and_results(tmp_path, smollm2_words):
     messages[1]["tool_calls"][0]["id"] = messages[2]["tool_call_id"] = "call_7"
     source = template(
         "{{ m.tool_call_id }}{{ m.content }}"
-        "{% for c in m.tool_calls %}{{ c.id }} {{ c.function.name }}{% endfor %}"
+        "{% for c in m.tool_calls %}{{ c.id }} {{ c.function | tojson }}{% endfor %}"
     )
     (example,) = under(tmp_path, source, [{"messages": messages}])
     assert example.input_ids.tolist() == smollm2_words.apply_chat_template(

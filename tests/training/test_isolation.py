@@ -8,6 +8,7 @@ import transformers
 import tokloom
 from tests.runs import SMOLLM2, SMOLVLM
 from tests.training.support import ONE_TILE, built, chat, pictured
+from tools.flash import flash_attention
 
 WAYS = [(isolation, side) for isolation in ("positions", "mask") for side in ("left", "right")]
 
@@ -130,3 +131,14 @@ def test_unpacked_batches_are_padded_as_the_tokenizer_pads(tmp_path, smollm2_wor
     )
     torch.testing.assert_close({name: batch[name] for name in official}, dict(official))
     assert (batch["labels"][batch["attention_mask"] == 0] == -100).all()
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_rows_with_images_are_safe_under_flash_attention(tmp_path, qwen, for_qwen, tiny_smolvlm, batch_size):
+    built(
+        tmp_path, pictured(3), tokenise__tokenizer=tiny_smolvlm, encode__model=tiny_smolvlm, pack__max_len=400
+    )
+    smolvlm = transformers.AutoModelForImageTextToText.from_pretrained(tiny_smolvlm)
+    for model, out in ((smolvlm, tmp_path / "out"), (qwen, for_qwen.stores.folder)):
+        with flash_attention(model):
+            assert tokloom.check_packing(model, tokloom.loader(out, batch_size=batch_size), batches=2)

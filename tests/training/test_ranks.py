@@ -22,7 +22,12 @@ def test_the_ranks_together_see_each_row_once_with_and_without_accelerate(tmp_pa
     built(tmp_path, [{"text": f"_{text}"} for text in TEXTS], tokenise__tokenizer=tmp_path / "bytes")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    env = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
 
     def rank(number):
         own = env | dict.fromkeys(("RANK", "LOCAL_RANK"), str(number)) | {"LOCAL_WORLD_SIZE": "2"}

@@ -77,7 +77,12 @@ def test_each_record_is_in_rows_of_its_own_split_or_dropped(tmp_path, strategy):
         {"text": f"{at} " + "word " * (at * 7 % 40), "split": ("train", "val", "test")[at % 3]}
         for at in range(60)
     ]
-    dataset = built(tmp_path, rows, tokenise__tokenizer=GPT2, pack__strategy=strategy, pack__max_len=32)
+    dataset = built(
+        tmp_path,
+        rows,
+        tokenise__tokenizer=GPT2,
+        pack={"strategy": strategy, "max_len": 32, "overflow": "drop"},
+    )
     seen = [row["index"] for row in read_jsonl(tmp_path / "out/pack/dropped.jsonl")]
     assert len(seen) == 60 - len(dataset) > 0
     for split in ("train", "val", "test"):
@@ -94,7 +99,7 @@ def test_mix_sets_the_shares_of_the_training_tokens_and_says_how(tmp_path):
             tmp_path / f"data/{name}.jsonl",
             [{"text": "word " * 99, "split": "train"}, *rows, {"text": name, "split": "val"}],
         )
-    keys = {"pack__mix": [3, 1], "pack__max_len": 64, "tokenise__tokenizer": GPT2}
+    keys = {"pack__mix": [3, 1], "pack__max_len": 64, "pack__overflow": "drop", "tokenise__tokenizer": GPT2}
     summary = build(
         tmp_path / "out", "chat", data=tmp_path / "data", source=["few.jsonl", "many.jsonl"], **keys
     )

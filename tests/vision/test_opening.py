@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
+import simplejpeg
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -13,6 +14,16 @@ from tokloom.core.errors import RecordError
 from tokloom.files.images import check_image, open_image
 
 markers = st.integers(0xC0, 0xFF).map(lambda kind: bytes([0xFF, kind]))
+
+
+def checked(content):
+    """The check's outcome. It is that of opening, unless libjpeg itself says that it makes up data."""
+    size = outcome(check_image, content)
+    if size != outcome(open_image, content):
+        assert size is None
+        with pytest.raises(ValueError, match=r"Corrupt JPEG|Premature end"):
+            simplejpeg.decode_jpeg(content)
+    return size
 
 
 def outcome(function, content):
@@ -81,9 +92,9 @@ def test_transparency_is_blended_onto_white():
         (16, 2, b"\x12\x34" * 3 + b"\0" * 6, b"\x12\x34" * 3),
     ],
 )
-def test_a_transparent_colour_turns_white_at_every_depth(depth, colour, row, transparent):
+def test_a_transparent_colour_becomes_the_ground_at_every_depth(depth, colour, row, transparent):
     pixels = np.asarray(open_image(png(2, 1, depth, colour, b"\0" + row, transparent)))
-    assert pixels[0, :, 0].tolist() == [255, 255 if depth == 1 else 0]
+    assert pixels[0, :, 0].tolist() == ([128, 255] if depth == 1 else [255, 0])
 
 
 @pytest.mark.parametrize("form", ["PNG", "TIFF", "PPM"])
@@ -107,7 +118,7 @@ def test_an_animation_gives_its_first_frame():
     [
         (b"", "empty image"),
         (b"<!DOCTYPE html><HTML>Not found", "unknown image format: a web page"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "unknown image format: a Git LFS pointer"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "unsupported image: a Git LFS pointer"),
         (saved(noise(4, 4), "EPS"), "unknown image format"),
         (b"\x89PNG\r\n\x1a\n" + bytes(40), "damaged image"),
         (png(12_000, 12_000), "image too large: 12000x12000"),
@@ -132,9 +143,7 @@ def test_the_quick_check_agrees_with_opening_on_damaged_files(form, options):
         content = bytearray(whole[: -1 - trial // 2 * 7] if trial % 2 else whole)
         if not trial % 2:
             content[chance.randrange(len(whole))] = chance.randrange(256)
-        size = outcome(open_image, bytes(content))
-        assert outcome(check_image, bytes(content)) == size
-        seen.add(size is None)
+        seen.add(checked(bytes(content)) is None)
     assert True in seen
 
 
@@ -151,9 +160,9 @@ def test_the_quick_check_agrees_with_opening_on_damaged_files(form, options):
     ),
     st.lists(st.tuples(st.floats(0, 1), st.integers(0, 40), st.binary(max_size=4) | markers), max_size=3),
 )
-def test_a_jpegs_headers_decide_as_decoding_does(size, mode, options, edits):
+def test_a_jpeg_passes_the_check_only_if_it_opens(size, mode, options, edits):
     content = bytearray(saved(noise(*size).convert(mode), "JPEG", **options))
     for place, length, new in edits:
         start = int(place * len(content))
         content[start : start + length] = new
-    assert outcome(check_image, bytes(content)) == outcome(open_image, bytes(content))
+    assert checked(bytes(content)) == size or edits

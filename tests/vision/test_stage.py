@@ -95,7 +95,7 @@ def test_an_image_that_cannot_be_decoded_is_stored_empty_with_its_reason(stage):
 
 def test_without_images_no_model_is_looked_for(stage):
     summary, store, _ = stage([], encode={"encoder": "features", "model": "./absent"})
-    assert (summary, len(store)) == ("encode: no images", 0)
+    assert (summary, len(store)) == ("", 0)
 
 
 def test_the_codebook_is_fitted_on_the_training_split_alone(stage):

@@ -56,7 +56,9 @@ def choose(
     filters.decontaminate(survey, splits.__getitem__)  # a group that is too large is in train only now
     is_kept = survey.fates == Fate.KEPT
     if np.any(splitter.given == TRAIN, where=is_kept) and not np.any(splits == TRAIN, where=is_kept):
-        raise UserError("sample.val_share and sample.test_share drew every record; lower them, or add data")
+        raise UserError(
+            "no record is left in train; lower sample.val_share and sample.test_share, or keep more records"
+        )
     return Chosen(images, leaks.duplicates, splits)
 
 

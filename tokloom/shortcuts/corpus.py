@@ -43,6 +43,10 @@ from tokloom.text.resolve import FLAGS, resolve
 from tokloom.text.tokenizer import Loadable, saved_files
 
 
+class HeldOut(Exception):
+    """A document's own field holds it out, and those that were written before it may repeat it."""
+
+
 @dataclass(frozen=True)
 class Corpus:
     """Settings with their source and tokenizer opened."""
@@ -50,6 +54,7 @@ class Corpus:
     settings: Settings
     source: Source
     loadable: Loadable
+    holds_out: bool  # then no document's split is known before all have been read
     # These two never change a byte.
     batch_size: int = BATCH_SIZE
     files_per_shard: int | None = None
@@ -73,13 +78,8 @@ class Corpus:
                 f"--max-seq-length: {settings.model} takes {context:,} tokens; lower it, or name only "
                 "its tokenizer, with --tokenizer"
             )
-        return cls(settings, source, loadable)
-
-    @property
-    def holds_out(self) -> bool:
-        """Then no document's split is known before all have been read."""
-        entries = self.source.entries
-        return has_shares(self.settings.sample) or any(entry.layout.split > TRAIN for entry in entries)
+        is_named = any(entry.layout.split > TRAIN for entry in source.entries)
+        return cls(settings, source, loadable, is_named or has_shares(settings.sample))
 
     @property
     def eos(self) -> int | None:
@@ -162,7 +162,10 @@ def write_corpus(
     def with_splits() -> Iterator[tuple[Tokenised, Array]]:
         nonlocal leaks
         if not corpus.holds_out:
-            yield from ((shard, np.zeros(shard.result.shard.entries, np.uint8)) for shard in shards())
+            for shard in shards():
+                if shard.result.shard.summary["held_out"]:
+                    raise HeldOut
+                yield shard, np.zeros(shard.result.shard.entries, np.uint8)
         elif tokenised := list(shards()):
             splits, leaks = corpus_splits(tokenised, sample)
             yield from ((shard, splits[shard.span]) for shard in tokenised)

@@ -1,8 +1,10 @@
 """Around the one pass: checkpoints, the status that a monitor reads, and putting the files into OUT."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,7 +16,7 @@ from tokloom.export.meta import CorpusMeta
 from tokloom.files import storage
 from tokloom.pipeline.tokenise import fast_or_reference
 from tokloom.runner.runner import Reuse, Runner
-from tokloom.shortcuts.corpus import Corpus, write_corpus
+from tokloom.shortcuts.corpus import Corpus, HeldOut, write_corpus
 from tokloom.shortcuts.status import STATUS, Status, StatusFile, read_status
 from tokloom.sources.mapping import Mapped
 from tokloom.store.manifest import MANIFEST
@@ -54,13 +56,18 @@ def tokenise_corpus(
             board.advance(documents, summary["tokens"], shard.piece.progress, result.reused)
             show(status)
 
-        def attempt(fast: bool) -> None:
+        def attempt(corpus: Corpus, fast: bool) -> None:
             board.restart()
             with StoreWriter.replace(out, "corpus") as writer, unchanged([corpus.source]):
                 write_corpus(corpus, runner, writer, fast, advance)
 
         with runner:
-            fast_or_reference(runner, attempt)
+            try:
+                fast_or_reference(runner, partial(attempt, corpus))
+            except HeldOut:
+                runner.keep = True
+                runner.take_tally()
+                fast_or_reference(runner, partial(attempt, dataclasses.replace(corpus, holds_out=True)))
         if not checkpoints.folder:
             runner.cache.trim(0, keep=used)
     return Store(out, CorpusMeta).meta, runner.take_tally()

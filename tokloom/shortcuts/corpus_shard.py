@@ -7,6 +7,8 @@ from tokloom.runner.tasks import Output
 from tokloom.sources.origins import ending_of
 from tokloom.sources.piece import Piece, read_texts
 from tokloom.sources.unused import FieldLog
+from tokloom.store.record import TRAIN
+from tokloom.store.tables import numbers
 from tokloom.text.documents import tokenise_texts
 from tokloom.text.tokenizer import Loadable
 
@@ -22,4 +24,5 @@ def tokenise_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool
     tokens = len(ids.values) - sum(len(ids.entry(row)) for row, _ in errors)
     files = {"rows.arrow": rows.select(["file", "line", "split"]), "keys.npy": document_keys(texts)}
     summary = {"errors": errors, "tokens": tokens, "ending": ending_of(rows), "fields": log.summary()}
+    summary["held_out"] = bool((numbers(rows["split"]) > TRAIN).any())
     return Output(len(texts), ids.files("ids") | files, summary, tuple(notes))

@@ -152,7 +152,7 @@ def _find(keys: tuple[str, ...], fields: Fields, role: str) -> tuple[str, ...]:
 def roles(keys: tuple[str, ...], fields: Fields, text_only: bool) -> Roles:
     names, given = {key: plain_name(key) for key in keys}, given_names(fields)
     named, find = partial(_named, keys), partial(_find, keys, fields)
-    keys_of = {role: find(role) if role == "text" or not text_only else () for role in NAMES}
+    keys_of = {role: find(role) if role in ("text", "split") or not text_only else () for role in NAMES}
     if text_only and "text" not in given:
         keys_of["text"] = named({"text"}) or keys_of["text"]
     asked = given.keys() & {"prompt", "answer"}

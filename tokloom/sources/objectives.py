@@ -41,7 +41,8 @@ def _is_preference(rows: Rows, keys: tuple[str, ...], layout: FileLayout) -> boo
         return not any(isinstance(side, list) and side and isinstance(side[0], str) for side in sides)
     if not (used.label and (used.conversation or (used.prompt and used.answer))):
         return False
-    return all(str(row.get(used.label[0])).lower() in ("true", "false") for row in rows)
+    labels = {str(row.get(used.label[0])).lower() for row in rows} - {"none", ""}
+    return bool(labels) and labels <= {"true", "false"}
 
 
 def _is_prompts(rows: Rows, keys: tuple[str, ...], layout: FileLayout) -> bool:

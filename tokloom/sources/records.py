@@ -173,7 +173,7 @@ def read_bundles(
 def _bundle_records(row: dict[str, Any], file: str, layout: FileLayout, log: FieldLog) -> list[Record]:
     bundles, used, split, own_group = read_bundles(row, layout, left := list[Leftover]())
     made, fields = [], _kept(row, layout, log, bundles[0].fields)
-    has_positives = len({one.bundle.members[1:2] for one in bundles}) > 1
+    has_positives = any(one.bundle.members[1:2] != bundles[0].bundle.members[1:2] for one in bundles[1:])
     for kind, bundle, given, prompt_hash, _ in bundles:
         located = [locate(image, file, layout) for image in given]
         images = tuple([path for path, _ in located]) if layout.images else ()

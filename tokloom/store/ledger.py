@@ -75,7 +75,7 @@ def refuse_needed(fields: list[UnusedField]) -> None:
     if needed := [field for field in fields if field.is_needed]:
         others = ", ".join(field.name for field in needed[1:SHOWN_FIELDS])
         more = f". The same holds for {others}" if others else ""
-        raise UserError(f"{needed[0].finding}, and holds prose or images; {needed[0].advice}{more}")
+        raise UserError(f"{needed[0].finding}, and training may need it; {needed[0].advice}{more}")
 
 
 def unused_lines(fields: list[UnusedField], fix: str = KEEP_OR_IGNORE) -> list[str]:

@@ -29,10 +29,9 @@ _NO_LIMIT = 10**9  # a tokenizer without one says 1e30
 _SIGNS = {
     "linear attention": r"linear_att|linear_conv|linear_key_head|lightning|deltanet|rwkv|xlstm",
     "state-space layers": r"mamba|^ssm_|recurrent|lru_width",
-    "ALiBi": r"^alibi$",
-    "attention in both directions": r"^use_bidirectional_attention$",
     "convolutions": r"^conv$|conv_l_cache|conv_kernel|^lfm2",
 }
+_SWITCHES = {"alibi": "ALiBi", "use_bidirectional_attention": "attention in both directions"}
 
 
 class Profile(Struct, frozen=True, omit_defaults=True):
@@ -128,6 +127,9 @@ def _prompts(paths: Mapping[str, Path]) -> tuple[str, str]:
 
 def leaking_layers(config: Config) -> str | None:
     """Of a language model. A vision tower's layers see each image alone, so they do not count."""
+    for key, kind in _SWITCHES.items():
+        if config.get(key) in (True, "all"):
+            return kind
     listed = config.get("layer_types") or config.get("layers_block_type")
     names = [config.get("model_type", ""), *(listed or (key for key, value in config.items() if value))]
     # Some hybrids call every layer that.

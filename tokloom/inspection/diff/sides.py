@@ -148,7 +148,7 @@ def _of_manifests(dataset: Dataset) -> Values:
         "tokenise.train_on": tokenised.train_on,
         **_flat({"pack": _plain(packed.settings)}),
     }
-    del values["pack.strategy"]  # which is stored as `auto` was resolved
+    del values["pack.strategy"], values["pack.max_len"]  # which are stored as `auto` was resolved
     return values
 
 
