@@ -245,7 +245,7 @@ def test_every_record_has_exactly_one_fate(tmp_path, rows, least, dedup, size, s
         "where": ["score > 0"],
         "decontaminate": ["bench.txt"],
     }
-    sample = {"dedup": dedup, "val_share": share, "max_rejected": 1}
+    sample = {"dedup": dedup, "val_share": share, "max_rejected": 1, "max_leaked": 1}
     try:
         done = Curated(tmp_path, rows, filter=filters, sample=sample, sample_size=size)
     except UserError as refusal:

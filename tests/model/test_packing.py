@@ -10,6 +10,7 @@ from tests.model.tiny import tiny_model
 from tests.runs import SMOLLM2, SMOLVLM, build, cli, write_jsonl, write_photo
 from tests.training.support import built, chat
 from tokloom.text.profile import leaking_layers
+from tools.flash import flash_attention
 
 SHORT = [
     chat("Name a colour.", "Teal.", system="Hi"),
@@ -68,6 +69,10 @@ def test_other_vision_models_keep_packed_examples_apart(tmp_path, models, name, 
     made(tmp_path, talks, model=models / name, pack__strategy="best")
     check = tokloom.check_packing(model, tokloom.loader(tmp_path / "out"))
     assert check.passed and (check.examples, check.rows) == (3, 1)
+    made(tmp_path, talks * 2, model=models / name, pack__strategy="best", pack__max_images=2)
+    with flash_attention(model):
+        check = tokloom.check_packing(model, tokloom.loader(tmp_path / "out"))
+    assert check.passed and check.examples > check.rows == 2
 
 
 @pytest.mark.parametrize(

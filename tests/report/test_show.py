@@ -105,7 +105,7 @@ def test_a_mistake_gets_one_message(mixed, coded, corpora, run_command, tmp_path
     for words, said in [
         ((mixed, "--example", 999), "out of range"),
         ((mixed, "--row", 0, "--token", 84), "give 0 to 83"),
-        ((mixed, "--token", 10**9), "out of range"),
+        ((corpora / "bin", "--token", 10**9), "out of range"),
         ((mixed, "--bin", "train.bin"), "needs --token"),
         ((coded, "--token", 0), "say where"),
         ((corpora / "bin", "--row", 0), "have no rows"),

@@ -29,13 +29,13 @@ def test_a_files_or_folders_name_holds_it_out(name, split):
     assert [row["split"] for row in records(Path("data").absolute())] == [split]
 
 
-def test_a_split_value_holds_its_record_out_and_an_unknown_one_is_named(byte_tokenizer):
+def test_a_split_value_holds_its_record_out_and_an_unknown_one_is_counted(byte_tokenizer):
     values = {"eval": "val", "DEV": "val", "hold-out": "val", "testing": "test", "public_test": "test"}
     values |= {"test_prefs": "test", "restval": "train", "train_sft": "train", "spare": "train"}
     write_jsonl(Path("data/a.jsonl"), [{"text": value, "split": value} for value in values])
     said = run(byte_tokenizer, "sample.val_share=0").stdout
     assert [example.split for example in tokloom.load("out", "all")] == list(values.values())
-    assert "name no split spare" in said
+    assert "not used: split (1)" in said
 
 
 @pytest.fixture

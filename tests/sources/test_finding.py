@@ -190,7 +190,7 @@ def test_text_only_takes_every_record_for_a_document(tmp_path):
     )
     rows = records(tmp_path, ".", text_only=True)
     assert [(row["text"], row["images"], row["split"]) for row in rows] == [
-        ("x", [], -1),
+        ("x", [], 2),
         ("image,caption\na.jpg,x\n", [], -1),
     ]
 

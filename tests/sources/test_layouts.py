@@ -92,7 +92,6 @@ def test_a_tars_numbered_images_are_one_record_and_an_extra_one_is_named(tmp_pat
     assert {name: field.is_content for name, field in unused.items()} == {
         "seg.png": True,
         "cls": False,
-        "py": False,
     }
 
 

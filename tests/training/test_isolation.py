@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import tokloom
+from tests import tiny_models
 from tests.runs import SMOLLM2, SMOLVLM
 from tests.training.support import ONE_TILE, built, chat, pictured
 from tools.flash import flash_attention
@@ -133,12 +134,17 @@ def test_unpacked_batches_are_padded_as_the_tokenizer_pads(tmp_path, smollm2_wor
     assert (batch["labels"][batch["attention_mask"] == 0] == -100).all()
 
 
-@pytest.mark.parametrize("batch_size", [1, 2])
-def test_rows_with_images_are_safe_under_flash_attention(tmp_path, qwen, for_qwen, tiny_smolvlm, batch_size):
-    built(
-        tmp_path, pictured(3), tokenise__tokenizer=tiny_smolvlm, encode__model=tiny_smolvlm, pack__max_len=400
-    )
-    smolvlm = transformers.AutoModelForImageTextToText.from_pretrained(tiny_smolvlm)
-    for model, out in ((smolvlm, tmp_path / "out"), (qwen, for_qwen.stores.folder)):
+@pytest.mark.parametrize("family", ["qwen", "smolvlm", "llava"])
+def test_rows_with_images_are_safe_under_flash_attention(tmp_path, qwen, qwen_keys, tiny_smolvlm, family):
+    if family == "qwen":
+        model, keys = qwen, qwen_keys | {"image_max_len": 48, "pack__max_len": 104}
+    else:
+        folder = tiny_smolvlm if family == "smolvlm" else tiny_models.llava(tmp_path / "llava")
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+        keys = {"tokenise__tokenizer": folder, "encode__model": folder, "pack__max_len": 256}
+    built(tmp_path, pictured(15), **keys)
+    for batch_size in (1, 2):
+        loader = tokloom.loader(tmp_path / "out", batch_size=batch_size)
         with flash_attention(model):
-            assert tokloom.check_packing(model, tokloom.loader(out, batch_size=batch_size), batches=2)
+            check = tokloom.check_packing(model, loader)
+        assert check.passed and check.examples > check.rows == batch_size

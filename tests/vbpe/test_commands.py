@@ -126,7 +126,7 @@ def test_dataset_writes_being_vl_layout(dataset, pictures, mode, markers, capsys
     tokenizer = save_tokenizer(Path("model"), markers)
     first_code = 256 + len(markers)
     Path("m.pkl").write_bytes(pickle.dumps([((0, 1), 3), ((2, 3), 4)]))
-    vbpe(*dataset, "--mode", mode, "--vbpe_path", "m.pkl", "--vocab_end", 1000, "-Ssource.keep=[id]")
+    vbpe(*dataset, "--mode", mode, "--vbpe_path", "m.pkl", "--vocab_end", 1000, "-Ssource.keep=[id, extra]")
     rest = "<reserved08706> And? Squares é</s>" if mode == "sft" else ""
     texts = {0: f"<eoss>What? Greys.</s>{rest}", 2: "<eoss>What? More.</s>"}
     base, merged = [], []

@@ -101,10 +101,10 @@ class Collator:
         from tokloom.dataset.unsupervised import with_finite_loss
 
         lengths = [[len(row.input_ids)] if self.isolation == "none" else row.lengths for row in rows]
-        if self.isolation == "flash":
+        if is_joined := self.joins(rows):
             rows, lengths = [_joined(rows)], [list(chain.from_iterable(lengths))]
         longest = max(len(row.input_ids) for row in rows)
-        shape = len(rows), longest if self.width is None or self.isolation == "flash" else self.width
+        shape = len(rows), longest if self.width is None or is_joined else self.width
         ids, labels = np.full(shape, self.pad_id, np.int64), np.full(shape, IGNORE, np.int64)
         real, images, stretches = np.zeros(shape, bool), [], []
         for at, row in enumerate(rows):
@@ -141,6 +141,18 @@ class Collator:
         batch["labels"] = with_finite_loss(batch["labels"])
         batch.is_filler = isinstance(rows[0], FillerRow)
         return batch
+
+    def joins(self, rows: Sequence[Row]) -> bool:
+        """Whether the batch is one row without padding.
+
+        So it is for packed rows with pixels in a model like LLaVA, whose tower would take the boundaries of
+        the text for those of its patches.
+        """
+        if self.isolation != "positions" or not self.packed or len(rows) < 2:
+            return self.isolation == "flash"
+        encoding = self.encoding
+        is_llava = encoding is not None and (encoding.layout, encoding.encoder) == ("llava", "pixels")
+        return (is_llava or self.encoded is not None) and any(row.images for row in rows)
 
     def _needs_boundaries(self, rows: Sequence[Row]) -> bool:
         """FlashAttention finds the examples by their positions only in a batch of one row.
@@ -217,12 +229,12 @@ def _is_qwen_vl(dataset: Dataset) -> bool:
 
 
 def _joined(rows: Sequence[Row]) -> Row:
-    """FlashAttention takes a batch as one row without padding. Its pieces are left out."""
     starts = offsets_of([len(row.input_ids) for row in rows]).tolist()
     images = [image.moved(start) for row, start in zip(rows, starts, strict=False) for image in row.images]
     ids = np.concatenate([row.input_ids for row in rows])
     labels = np.concatenate([row.labels for row in rows])
-    return type(rows[0])(ids, labels, images, (), rows[0].split)
+    pieces = tuple(piece for row in rows for piece in row.pieces)
+    return type(rows[0])(ids, labels, images, pieces, rows[0].split)
 
 
 def embed(model: Any, batch: Mapping[str, Any], image_token: int | None = None) -> Batch:

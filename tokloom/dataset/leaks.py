@@ -93,7 +93,7 @@ def check_packing(model: Any, loader: "Loader", *, batches: int = 1) -> PackingC
 
 def _examples(group: list[Row], collator: Collator, width: int) -> Iterator[tuple[Row, tuple[int, slice]]]:
     """Each example as a row of its own, and where it is in the batch."""
-    is_flat, start = collator.isolation == "flash", 0
+    is_flat, start = collator.joins(group), 0
     for number, row in enumerate(group):
         if not is_flat:
             start = width - len(row.input_ids) if collator.padding_side == "left" else 0
