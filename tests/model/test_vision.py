@@ -82,12 +82,8 @@ def loss_of(model, batch, labels):
 
 @pytest.mark.parametrize("name", [*FAST, *GENERIC])
 def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, models, no_report, name):
-    # Some of the folders state no context, and their type's default is too short for these images.
-    folder = shutil.copytree(models / name, tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config)["max_position_embeddings"] = 2**14
-    (folder / "config.json").write_text(json.dumps(config))
-    printed = made(tmp_path, model=folder, pack__max_len=2**14, pack__strategy="pad")
+    max_len = "auto" if name in ("smolvlm2", "qwen2_5_vl") else 2**14  # their contexts are shorter
+    printed = made(tmp_path, model=models / name, pack__max_len=max_len, pack__strategy="pad")
     assert ("through the model's own" in printed) == (name in GENERIC)
     assert "only the pixels" not in printed
     processor, examples = official_processor(models / name), tokloom.load(tmp_path / "out")

@@ -315,6 +315,6 @@ def test_a_change_behind_a_linked_folder_reruns_sample(tmp_path):
     assert "sample" in ran(dvc(project, "repro", "sample"))
 
     (project / "data/second").symlink_to(shelves[1])
-    assert "data/second is a linked folder" in the_error(dvc(project, "repro", "sample", status=255))
+    assert "data/second is a linked folder" in the_error(dvc(project, "repro", "-f", "sample", status=255))
     cli("init", "--upgrade", cwd=project)
     assert "kept 80 of 80" in dvc(project, "repro", "sample").stdout

@@ -147,6 +147,8 @@ def test_jinas_captions_are_queries_and_its_images_have_their_own_size(qwen_file
     assert np.array_equal(example.images[0].array(), pixels) and len(pixels) > 256
 
 
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 8192}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
@@ -159,7 +161,14 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ({"model_type": "llava", "text_config": {"max_position_embeddings": 300}}, "decoder", 300),
         ({"model_type": "bert"}, "encoder", 512),
         ({"model_type": "xlm-roberta", "max_position_embeddings": 514}, "encoder", 512),
-        ({"model_type": "clip"}, "encoder", 77),
+        ({"model_type": "clip", "text_config": {"hidden_size": 512}}, "encoder", 77),
+        ({"model_type": "llava"}, "decoder", None),
+        ({"model_type": "deepseek_v3"}, "decoder", None),
+        (
+            {"model_type": "llama", "max_position_embeddings": 131072, "rope_scaling": LLAMA3},
+            "decoder",
+            131072,
+        ),
         ({"model_type": "bart"}, "encoder-decoder", 1024),
         ({"model_type": "new", "architectures": ["NewForCausalLM"]}, "decoder", None),
         ({"model_type": "new"}, None, None),

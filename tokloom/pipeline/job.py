@@ -108,7 +108,10 @@ def describe_job(settings: Settings, sources: Sequence[Source], preset: str | No
     """A command's first line."""
     kinds, has_images = _kinds(sources), any(source.has_images for source in sources)
     data = " and ".join(noun for kind, noun in NOUNS.items() if kind in kinds)
-    data += " with images" if has_images and Kind.CAPTION not in kinds else ""
+    if not has_images:
+        data = data.replace(NOUNS[Kind.CAPTION], "captions")
+    elif Kind.CAPTION not in kinds:
+        data += " with images"
     model = settings.model or f"the tokenizer of {settings.tokenise.tokenizer}"
     is_sample = settings.sample_size != "all"
     choices = [

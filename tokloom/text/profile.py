@@ -63,18 +63,22 @@ class Profile(Struct, frozen=True, omit_defaults=True):
 
 def read_profile(paths: Mapping[str, Path], processor: Config, tokenizer_limit: int) -> Profile:
     """`paths` has the model's files by name, and `processor` the settings in those of its processor."""
-    sections = [_with_defaults(paths)]
+    stated = json.loads(paths["config.json"].read_bytes()) if "config.json" in paths else {}
+    sections = [_with_defaults(stated)]
     while inner := next(filter(None, map(sections[-1].get, _TEXT_SECTIONS)), None):
         sections.append(inner)
     config, text = sections[0], sections[-1]
     kind, is_jina = _kind(config), "JinaEmbeddingsV4Model" in (config.get("architectures") or ())
+    # A saved section leaves out its type's defaults. Elsewhere a default limits only a table of positions.
+    is_stated = any(map(stated.get, (*_TEXT_SECTIONS, *_CONTEXT_KEYS)))
+    context = _context(text, kind) if is_stated or not text.get("rope_parameters") else None
     named = {"image": any("image" in key for key in processor)}
     named["video"] = any("video" in key for section in sections for key in section)
     named["audio"] = any("audio" in key for section in sections for key in section)
     return Profile(
         kind=kind,
         model_types=tuple(dict.fromkeys(filter(None, (section.get("model_type") for section in sections)))),
-        context=_context(text, kind) or (int(tokenizer_limit) if tokenizer_limit < _NO_LIMIT else None),
+        context=context or (int(tokenizer_limit) if tokenizer_limit < _NO_LIMIT else None),
         modalities=("text", *(name for name in named if named[name])),
         prefixes=JINA_PREFIXES if is_jina else _prompts(paths),
         is_jina=is_jina,
@@ -82,11 +86,11 @@ def read_profile(paths: Mapping[str, Path], processor: Config, tokenizer_limit: 
     )
 
 
-def _with_defaults(paths: Mapping[str, Path]) -> Config:
+def _with_defaults(stated: Config) -> Config:
     """config.json with the defaults of its type, which may be all that says what its layers are."""
     import transformers
 
-    config: dict[str, Any] = json.loads(paths["config.json"].read_bytes()) if "config.json" in paths else {}
+    config = dict(stated)
     with suppress(Exception):  # of a type that transformers does not know, or that it refuses
         config |= transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
     return config
@@ -112,9 +116,10 @@ def _context(config: Config, kind: Kind | None) -> int | None:
         return positions - 2  # RoBERTa and its kin keep their first two positions for padding
     # Qwen's owners extend a model by adding YaRN to its config.json, and leave its positions as they were.
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    return max(
-        positions, int((rope.get("factor") or 0) * (rope.get("original_max_position_embeddings") or 0))
-    )
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return positions
+    extended = (rope.get("factor") or 0) * (rope.get("original_max_position_embeddings") or 0)
+    return max(positions, int(extended))
 
 
 def _prompts(paths: Mapping[str, Path]) -> tuple[str, str]:
