@@ -291,6 +291,11 @@ def test_utf_16_without_its_mark_is_refused(tmp_path):
         texts(tmp_path)
 
 
+def test_a_stray_zero_byte_in_a_short_file_is_text(tmp_path):
+    save(tmp_path, {"a.csv": b"id,text\n1,padded\0\n"})
+    assert texts(tmp_path) == ["padded\0"]
+
+
 def test_a_byte_that_the_named_encoding_lacks_is_refused(tmp_path):
     save(tmp_path, {"a.csv": b"id,text\n1,caf\xe9\n2,\x81\n3,end\n"})
     with pytest.raises(UserError, match=r"a.csv:3: not CP1252"):

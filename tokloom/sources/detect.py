@@ -39,6 +39,7 @@ _REFUSED = {
 }
 _TURN = rb'(?i)\[ *\{.{0,65536}?"(?:role|from|speaker)" *:'
 _FEW_LINES = re.compile(rb"(?:.*+\n){3}")
+STRAY_ZEROS = 2  # bytes, which even a short text may hold
 DATA_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *_BINARY_SUFFIXES, ".txt")
 
 
@@ -108,7 +109,7 @@ def _head(blocks: Iterator[bytes]) -> tuple[bytes, bool]:
 def _check_text(head: bytes, whole: bool, entry: FileEntry) -> None:
     """UTF-16 without its byte-order mark is valid UTF-8, but for its many zero bytes."""
     sample = head[: streams.HEAD]
-    if sample.count(0) * 100 > len(sample):
+    if sample.count(0) > max(len(sample) // 100, STRAY_ZEROS):
         if entry.layout.format or stem_and_suffix(entry.file)[1] in DATA_SUFFIXES:
             raise Undecodable(f":{sample.count(10, 0, sample.index(0)) + 1}", UTF8)
         fix = f"if it is text, save it as UTF-8 or set {entry.layout.option('encoding')}"
