@@ -178,3 +178,12 @@ def test_the_profile_is_read_from_the_models_files(config, kind, context):
     (path := Path("config.json")).write_text(json.dumps(config))
     profile = read_profile({path.name: path}, {}, 10**30)
     assert (profile.kind, profile.context) == (kind, context)
+
+
+def test_init_takes_a_models_path_from_the_project():
+    write_jsonl(Path("data/a.jsonl"), [{"text": "A loom."}])
+    byte_model("own")
+    refusal = call("init", "project", "--model", "own", "--data", "data", status=2).stderr
+    assert "copy it to project/models/own, and name it models/own" in refusal
+    byte_model("project/models/own")
+    call("init", "project", "--model", "models/own", "--data", "data")

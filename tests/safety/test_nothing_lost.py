@@ -13,6 +13,7 @@ import tokloom
 from tests.runs import GPT2, read_jsonl, write_jsonl, write_photo
 from tests.safety.support import call, job, put, stored_texts, tokenise
 from tests.sources.messages import said
+from tests.sources.saving import parquet
 from tests.training.support import chat
 from tokloom.core.errors import RecordError
 from tokloom.files.images import check_image, open_image
@@ -33,6 +34,28 @@ def test_an_example_that_fits_no_row_stops_and_names_the_row_that_fits_all(llama
     assert len(tokloom.load("out")) == 41
     job(llama, "pack.max_len=64", "pack.overflow=drop")
     assert len(tokloom.load("out")) == 40
+
+
+@pytest.mark.parametrize(
+    ("row", "is_offered"),
+    [
+        ({"prompt": "Q", "answer": "x" * 99}, True),
+        ({"prompt": "x" * 99, "answer": "A"}, False),
+        ({"prompt": "x" * 99}, False),
+        ({"prompt": "x" * 99, "chosen": "A", "rejected": "B"}, False),
+        ({"prompt": "Q", "chosen": "A" * 99, "rejected": "B"}, True),
+    ],
+)
+def test_truncation_is_offered_only_where_it_leaves_something_to_learn(llama, row, is_offered):
+    write_jsonl(ROWS, [row])
+    assert ("set text_max_len: 64" in job(llama, "pack.max_len=64", status=2).stderr) == is_offered
+    job(llama, "pack.max_len=64", "text_max_len=64", status=0 if is_offered else 2)
+
+
+@pytest.mark.parametrize("names", ["ABCD", ["option_a", "option_b"], ["choice1", "choice2"]])
+def test_a_questions_choices_are_needed_however_short(llama, names):
+    write_jsonl(ROWS, [{"question": "Which is a fibre?", **dict.fromkeys(names, "Wool"), "answer": "A"}])
+    assert f"{names[0]} is not used" in job(llama, status=2).stderr
 
 
 @pytest.mark.parametrize("changes", [("pack.max_len=8", "pack.overflow=drop"), ("filter.min_chars=999",)])
@@ -58,8 +81,11 @@ def test_a_wholly_empty_text_column_stops_and_names_the_one_with_prose(llama):
 
 def test_empty_rows_of_a_table_are_no_documents(llama):
     put("data/a.csv", b"id,text\n1,One\n,\n2,\n,\n3,Three\n")
-    job(llama)
-    assert stored_texts() == ["One", "Three"]
+    rows = [{"id": 1, "text": "One"}, {"id": None, "text": None}, {"id": 2, "text": None}]
+    put("tables/a.parquet", parquet([*rows, {"id": 3, "text": "Three"}]))
+    for data in ("data", "tables"):
+        job(llama, data=data)
+        assert stored_texts() == ["One", "Three"]
 
 
 @pytest.mark.parametrize(
@@ -109,6 +135,11 @@ FILES = {
     "book/two.rst": "Two\n===",
     "license.txt": "Anyone may.",
     "notes.txt": "Some notes.",
+    "notes.md": "The same stem.",
+    "2301.00001.txt": "A paper.",
+    "2301.00002.txt": "Another paper.",
+    "2302.00001.txt": "A later paper.",
+    "zeal.md": "After those.",
     "src/half_test.go": "package half",
     "test/main.py": "print(1)",
 }
@@ -156,6 +187,8 @@ def jpeg(**options):
 def test_a_jpeg_that_is_damaged_before_its_end_marker_is_rejected(options, damage):
     whole = jpeg(**options)
     assert check_image(whole) == check_image(whole + b"trailing bytes") == (128, 128)
+    for padding in (b"\1\2\3", bytes(12), bytes(5000)):
+        assert check_image(whole[:-2] + padding + whole[-2:]) == (128, 128)
     start, stop = len(whole) // 3, len(whole) - 500
     middle = {"cut out": b"", "zeros": bytes(stop - start), "early end": b"\xff\xd9" + whole[start:stop]}
     with pytest.raises(RecordError, match=r"damaged|truncated"):

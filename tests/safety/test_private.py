@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import tokloom
 from tests.objectives.support import labelled, pairs, triplets
 from tests.project.conftest import IDENTITY
 from tests.runs import SMOLVLM, command, write_jsonl, write_photo
@@ -122,3 +123,11 @@ def test_no_output_names_the_machine_or_a_path_that_was_not_typed(tmp_path, monk
     call("tokenise", "texts", "tokens", "--tokenizer", byte_model("own"))
     for private in (WORD, str(tmp_path), f"{Path.home()}/"):
         assert holding(private, "out", "tokens") == []
+
+
+def test_an_ignored_key_inside_a_kept_column_is_not_kept(llama):
+    rows = [chat("Q", "A", meta={"topic": "looms", "password": WORD})]
+    write_jsonl(Path("data/rows.jsonl"), rows)
+    job(llama, "source.keep=[meta]", "source.ignore=[meta.password]", "export.formats=[arrow]")
+    assert tokloom.load("out")[0].fields == {"meta": {"topic": "looms"}} and holding(WORD, "out") == []
+    assert "source.ignore too" in job(llama, "source.keep=[meta]", "source.ignore=[meta]", status=2).stderr

@@ -8,7 +8,8 @@ import pytest
 
 import tokloom
 from tests.runs import read_jsonl, write_jsonl, write_photo
-from tests.safety.support import job, run, stored_texts, tokenise
+from tests.safety.support import job, put, run, stored_texts, tokenise
+from tests.sources.saving import tar
 from tests.training.support import chat
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -177,3 +178,35 @@ def test_tokenise_obeys_a_split_field_that_starts_late(llama, flags):
     assert (stored_texts("val"), stored_texts("test")) == (["Own"], ["Text 0"])
     tokenise(llama, "data", "out", "--ignore", "split")
     assert len(stored_texts("train")) == 14
+
+
+@pytest.mark.parametrize("pictured", [False, True])
+def test_a_folder_inside_a_tar_holds_its_members_out(byte_tokenizer, pictured):
+    members = {}
+    for at, folder in enumerate(["set/train", "set/test", "set/train", "set/val"]):
+        members[f"{folder}/{at}.txt"] = f"Text {at}".encode()
+        if pictured:
+            members[f"{folder}/{at}.png"] = write_photo(Path("photo.png"), at).read_bytes()
+    put("data/a.tar", tar(members))
+    job(None, f"tokenise.tokenizer={byte_tokenizer}")
+    tokenise(byte_tokenizer, "data", "tokens")
+    for out in ("out", "tokens"):
+        found = {example.origin.index: example.split for example in tokloom.load(out, "all")}
+        assert found == dict(enumerate(["train", "test", "train", "val"]))
+
+
+@pytest.mark.parametrize("held", [7, "7", 7.0, "7.0"])
+def test_a_group_is_the_same_however_its_number_was_saved(llama, held):
+    write_jsonl(Path("data/train.jsonl"), [{"text": f"Text {at}", "author": at} for at in range(20)])
+    write_jsonl(Path("data/test.jsonl"), [{"text": "Other", "author": held}])
+    job(llama, "source.fields.group=author")
+    assert stored_texts("train") == [f"Text {at}" for at in range(20) if at != 7]
+
+
+@pytest.mark.parametrize("withheld", ["", None])
+def test_a_test_prompt_leaves_train_even_if_its_answer_is_withheld(llama, withheld):
+    rows = [{"question": f"Is it {at}?", "answer": "Yes."} for at in range(40)]
+    write_jsonl(Path("data/train.jsonl"), rows)
+    write_jsonl(Path("data/test.jsonl"), [rows[3] | {"answer": withheld}])
+    job(llama)
+    assert [example.origin.index for example in tokloom.load("out")] == [at for at in range(40) if at != 3]

@@ -248,6 +248,9 @@ def test_vbpe_train_replaces_its_own_files_but_not_the_users(name):
     for count in (2, 3):
         call(*words, "--save_intermediate", "--num_merges", count)
     assert len(tokloom.VisualBPE.load("out/merges.json").merges) == 3
+    edited = put(mine, mine.read_bytes() + b"\n").read_bytes()
+    assert "changed since tokloom wrote it" in call(*words, "--save_intermediate", status=2).stderr
+    assert mine.read_bytes() == edited
 
 
 @pytest.mark.parametrize("source", ["auto", ".", "**/*.png"])

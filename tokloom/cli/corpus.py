@@ -172,6 +172,8 @@ def tokenise(arguments: argparse.Namespace) -> None:
     with progress(sys.stderr.isatty() and not arguments.no_rich_ui, arguments.report_interval) as show:
         meta, tally = tokenise_corpus(corpus, out, checkpoints, status, show)
 
+    status.documents = meta.records["kept"]  # without the leaks
+    status.tokens = sum(split.tokens for split in meta.splits.values())
     lines = [f"wrote {out} as {meta.format}: {totals(status)}; {tally}", *meta.split_lines()]
     lines += [f"  {meta.type_note()}"] if meta.dtype else []
     for split in ("val", "test"):

@@ -167,7 +167,9 @@ def _refuse_overflow(
         fixes.append(f"to fit all, set pack.max_len: {longest}")
     if "pack.max_len" in unfit[first] and has_images:
         fixes.append("to shorten them, lower image_max_len or text_max_len")
-    elif "pack.max_len" in unfit[first]:
+    elif "pack.max_len" in unfit[first] and all(
+        _may_truncate(stores, one, settings.max_len) for one in unfit
+    ):
         is_whole = stores.has_bundles or stores.field(first, "kind") == Kind.CONVERSATION
         fixes.append(f"to truncate them, set text_max_len: {max(settings.max_len - (not is_whole), 1)}")
     if settings.overflow == "stop" and not (stores.has_bundles or has_images):
@@ -177,6 +179,16 @@ def _refuse_overflow(
         f"like {stores.origin(first)} ({unfit[first]}); {'; '.join(fixes)}; "
         "to leave them out, set pack.overflow: drop"
     )
+
+
+def _may_truncate(stores: Stores, record: int, limit: int) -> bool:
+    """A prompt is never cut, and an answer that starts after the limit would be lost."""
+    kind = stores.field(record, "kind")
+    if kind not in (Kind.CONVERSATION, Kind.PAIR, Kind.LABELLED):
+        return bool(kind != Kind.PROMPT)
+    shard, at = stores.tokens.locate(record)
+    start, stop = stores.tokens.read(shard, "ids_offsets.npy")[at : at + 2]
+    return bool(stores.tokens.read(shard, "mask.npy")[start:stop][:limit].any())
 
 
 def _unfit(sizes: Sizes, settings: RowSettings) -> dict[int, str]:

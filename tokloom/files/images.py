@@ -30,6 +30,7 @@ _IMPOSTORS = {
     b"ftyphei": "unsupported image: HEIC; convert it to JPEG",
 }
 NEAR_WHITE = 240
+FEW_BYTES = 16  # twice what libjpeg reads ahead
 # libjpeg's words for a fault in the coded data, after which it makes up the rest of the picture.
 _DAMAGED_SCAN = re.compile(
     r"premature end|bad \w+ code|instead of RST|before marker 0xd[0-79]", re.IGNORECASE
@@ -75,10 +76,19 @@ def check_image(data: bytes) -> tuple[int, int]:
             )
         except ValueError as error:
             open_image(data)  # which names a truncated file as that, and opens unusual ones
-            if _DAMAGED_SCAN.search(str(error)):
+            if _DAMAGED_SCAN.search(str(error)) and not _is_padding(data, str(error)):
                 raise RecordError(f"damaged image: {first_line(error)}") from error
         width, height = image.size
         return (height, width) if _orientation(image) >= 5 else (width, height)
+
+
+def _is_padding(data: bytes, complaint: str) -> bool:
+    """Whether the bytes before the end marker are a camera's: a few, or zeros of which none was decoded."""
+    if not (extra := re.search(r"(\d+) extraneous bytes before marker 0xd9", complaint)):
+        return False
+    coded = data[: data.rfind(b"\xff\xd9")]
+    zeros = len(coded) - len(coded.rstrip(b"\0"))
+    return abs(int(extra[1]) - zeros) <= FEW_BYTES
 
 
 @contextmanager

@@ -41,6 +41,6 @@ def _losses(figures: dict[str, Any], settings: Settings) -> list[str]:
         "left out as duplicates (sample.dedup; see sample/duplicates.jsonl)": records["duplicates"] - leaks,
         "left out as leaks (sample.allow_leaks; see sample/duplicates.jsonl)": leaks,
         f"truncated (text_max_len: {settings.text_max_len})": figures["text"]["truncated"],
-        "dropped (pack.max_len, pack.max_images, pack.overflow; see pack/dropped.jsonl)": dropped,
+        "dropped (see pack/dropped.jsonl for the reasons)": dropped,
     }
     return [f"{count:,} of {records['read']:,} records {what}" for what, count in losses.items() if count]

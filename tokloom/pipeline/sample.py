@@ -152,6 +152,9 @@ def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
             f"{plural(images.in_two_splits, 'image')} in two splits, such as "
             f"{images.in_two_splits_first[0]}: as a negative, or in both val and test"
         )
+    for split, share in (("val", run.settings.sample.val_share), ("test", run.settings.sample.test_share)):
+        if share and not meta.splits[split]:
+            lines.append(f"no record is in {split}; raise sample.{split}_share, or add unrelated records")
     if not meta.splits["train"]:
         lines.append(f"no record is in train; {SPLIT_AGAIN}")
     lines += meta.curation_lines()

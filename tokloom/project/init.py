@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ def init(
 ) -> list[str] | None:
     """Returns lines for the user, or None if the folder was a project already."""
     named = next((layer["data"] for layer in reversed(layers) if "data" in layer), DEMO)
+    _refuse_models_elsewhere(build_settings(preset, layers), folder)
     if data or named != DEMO:
         settings, job = _with_data(data or Path(str(named)), Path(os.path.abspath(folder)), preset, layers)
     else:
@@ -58,6 +60,16 @@ def init(
     return [job, wrote] if is_new else None
 
 
+def _refuse_models_elsewhere(settings: Settings, folder: Path) -> None:
+    """In the project, a folder that is only here would be taken for a name on the hub."""
+    for name in filter(None, [settings.model, settings.tokenise.tokenizer, settings.encode.model]):
+        if os.path.exists(name) and not (folder / name).exists():
+            inside = f"models/{Path(name).name}"
+            raise UserError(
+                f"{name}: is outside the project; copy it to {folder / inside}, and name it {inside}"
+            )
+
+
 def _with_data(
     given: Path, folder: Path, preset: str | None, layers: list[dict[str, Any]]
 ) -> tuple[Settings, str]:
@@ -80,7 +92,8 @@ def _with_data(
     named = tuple(
         replace(source, path=path) if source.path == "auto" else source for source in settings.sources
     )
-    chosen, sources = choose_job(replace(settings, source=named), data, preset, layers)
+    with chdir(folder if folder.is_dir() else "."):  # a model's path starts from the project
+        chosen, sources = choose_job(replace(settings, source=named), data, preset, layers)
     if lacks_model(sources, preset, layers):
         raise UserError(f"{sources[0].name}: {NEEDS_MODEL}")
     if isinstance(settings.source, str):

@@ -28,7 +28,7 @@ from tokloom.sources.outputs import is_loose_output
 from tokloom.sources.splits import SplitNames
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import to_json
-from tokloom.store.publish import publish
+from tokloom.store.publish import publish_loose
 from tokloom.store.record import TRAIN
 from tokloom.store.store import Store
 from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
@@ -73,7 +73,7 @@ def encode_images(images: Path, output: Path, keys: Mapping[str, Any]) -> Iterat
                 if fits:
                     codebook.load(fitted)
                     earlier.append(fitted.name)
-        publish(built, output.parent, output.name, earlier)
+        publish_loose(built, output.parent, output.name, earlier)
         yield f"wrote {shape} to {output}, and the files in that order to {listing}"
         if fits:
             yield f"wrote the codebook to {fitted}"
@@ -136,7 +136,7 @@ def train_merges(data: Path, output: Path, settings: Settings, checks: bool, sta
         if stats:
             figures = {"grids": len(grids), "codes": grids.size, "merges": _steps(model, left.tolist())}
             (built / steps.name).write_bytes(to_json(figures))
-        publish(built, output.parent, output.name, earlier)
+        publish_loose(built, output.parent, output.name, earlier)
     mean = f"{left[-1] / len(grids):,.1f} of {grids[0].size:,}"
     yield f"tokens left on {plural(len(grids), 'grid')}: {mean} ({left[-1] / left[0]:.1%})"
     yield f"wrote {plural(len(model.merges), f'{model.method} merge')} to {output}"
@@ -199,7 +199,7 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, *keys: Mapping[s
             storage.move(Path(written.folder, name), built / name)
         forms = [f"{split}{form}" for split in ("", "val_", "test_") for form in ("base", "vbpe")]
         paths = [folder / f"{stem}_{ending}.jsonl" for ending in (*forms, *LISTS)]
-        publish(built, folder, paths[0].name, _earlier_json(paths))
+        publish_loose(built, folder, paths[0].name, _earlier_json(paths))
         yield from (f"wrote {folder / name}" for name in written.manifest.files)
 
 

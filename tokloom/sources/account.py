@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokloom.core.errors import UserError
 from tokloom.core.wording import nearest
 from tokloom.sources.advice import Adviser
-from tokloom.sources.fields import sparse_names
+from tokloom.sources.fields import plain_name, sparse_names
 from tokloom.sources.layout import FileLayout
 from tokloom.sources.selection import is_among
 from tokloom.sources.stops import check_fields
@@ -58,6 +58,8 @@ class FieldAccount:
             fix = self.layout.advise("fields.text", others[0]) if others else "name a file that has some text"
             raise UserError(f"{source}: the text of every record is empty; {fix}")
         for name in self.layout.keep:
+            if plain_name(name) in map(plain_name, self.layout.ignore):
+                raise UserError(f"source.keep: {name} is in source.ignore too; take it out of one of them")
             if not self.kept[name]:
                 fix = nearest(name, not_kept) if not_kept else "take it out"
                 raise UserError(f"source.keep: no record of {source} has {name}; {fix}")

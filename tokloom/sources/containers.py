@@ -14,7 +14,7 @@ from tokloom.core.encodings import encoding_of, lines_before
 from tokloom.core.errors import RecordError
 from tokloom.files import places, streams
 from tokloom.files.streams import LFS_FIX, LFS_POINTER, Undecodable, Unreadable
-from tokloom.sources.fields import USUAL, plain_name, roles
+from tokloom.sources.fields import USUAL, given_names, plain_name, roles
 from tokloom.sources.jsons import as_row, parse
 from tokloom.sources.layout import (
     COMPRESSED,
@@ -29,6 +29,8 @@ from tokloom.sources.layout import (
     is_image,
     stem_and_suffix,
 )
+from tokloom.sources.splits import SplitNames
+from tokloom.store.record import SPLITS, TRAIN
 
 SIDECARS = (".txt", ".caption", ".text")
 _TABLES = (".csv", ".tsv", ".jsonl", ".parquet", ".arrow", ".token", ".tar")
@@ -73,19 +75,20 @@ def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
     """
     last: dict[str, Any] | None = None
     seen, skipped, about = set[tuple[bool, bool]](), list[str](), dict[str, bytes | None]()
-    all_texts = True
+    all_texts, names = True, SplitNames(None)
     for key, sample in _samples(file):
         halves = _halves(sample.values())
         alone = _by_name(key, sample)
         if not halves[0] and all(map(is_about, alone)):
             about |= alone
             continue
-        if any(halves):
-            rows = [_row(key, sample, layout)]
-            all_texts &= rows[0].keys() == {"text"}
+        if any(halves) and not (all_texts and _are_loose_texts(key, alone, layout)):
+            row = _row(key, sample, layout)
+            all_texts &= row.keys() == {"text"}
+            rows = [_with_split(row, names.split_of(f"{key}.jpg" if halves[0] else min(alone)))]
             seen.add(halves)
         else:
-            rows = list(_documents(alone, all_texts, skipped, layout))
+            rows = list(_documents(alone, all_texts, skipped, names, layout))
             seen |= {(False, True)} if rows else set()
         for row in rows:
             if last:
@@ -94,10 +97,22 @@ def tar(file: BinaryIO, layout: FileLayout) -> Iterator[Any]:
             skipped = []
     if seen == {(True, False), (False, True)}:
         raise Unreadable("holds images and texts, but none under the same name; unpack it first")
-    rows = [*filter(None, [last]), *_documents(about, all_texts, skipped, layout)]
+    rows = [*filter(None, [last]), *_documents(about, all_texts, skipped, names, layout)]
     if rows and skipped:
         rows[-1][SKIPPED] = [*rows[-1].get(SKIPPED, ()), *skipped]
     yield from rows
+
+
+def _are_loose_texts(key: str, contents: dict[str, bytes | None], layout: FileLayout) -> bool:
+    """Such as ch.1.txt and ch.2.txt. But KEY.prompt.txt and KEY.answer.txt are the columns of one row."""
+    endings = (name.removeprefix(f"{key}.").rpartition(".")[0] for name in contents)
+    is_row = bool(given_names(layout.fields)) or not USUAL.isdisjoint(map(plain_name, endings))
+    return None not in contents.values() and not is_row
+
+
+def _with_split(row: dict[str, Any], split: int) -> dict[str, Any]:
+    """A member's name holds its row out, unless the row names a split itself."""
+    return {"split": SPLITS[split]} | row if split > TRAIN else row
 
 
 def _by_name(key: str, sample: Sample) -> dict[str, bytes | None]:
@@ -114,7 +129,7 @@ def _by_name(key: str, sample: Sample) -> dict[str, bytes | None]:
 
 
 def _documents(
-    contents: dict[str, bytes | None], wanted: bool, skipped: list[str], layout: FileLayout
+    contents: dict[str, bytes | None], wanted: bool, skipped: list[str], names: SplitNames, layout: FileLayout
 ) -> Iterator[dict[str, Any]]:
     """A row for each text, if such rows are `wanted`. The other names are added to `skipped`."""
     for name, content in contents.items():
@@ -122,7 +137,7 @@ def _documents(
             skipped.append(name)
             continue
         try:
-            yield {"text": _decoded(name, content, layout)}
+            yield _with_split({"text": _decoded(name, content, layout)}, names.split_of(name))
         except RecordError as error:
             yield {ERROR: str(error)}
 

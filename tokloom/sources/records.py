@@ -30,7 +30,7 @@ from tokloom.sources.selection import is_among, select, split_off
 from tokloom.sources.splits import split_of_value
 from tokloom.sources.unused import Context, FieldLog, Leftover
 from tokloom.store.ledger import EMPTY_ROW
-from tokloom.store.record import Conversation, Kind
+from tokloom.store.record import TRAIN, Conversation, Kind
 
 MAX_TEXTS = 10_000  # in one row's list
 TABLES = ("csv", "parquet", "arrow")
@@ -100,6 +100,8 @@ def convert(row: Any, file: str, layout: FileLayout, log: FieldLog) -> list[Reco
     split, given = _split(rest, used, layout), take_images(rest, used, layout)
     talk = None
     if is_conversation(rest, used, layout):
+        if split > TRAIN and all(rest[key] in EMPTY for key in used.answer):
+            used = used._replace(answer=())  # it may be withheld, and the prompt must still stay out of train
         talk, given = conversation(rest, used, given, layout, left)
     located = [locate(image, file, layout) for image in given]
     left += image_leftovers(given, used) if given else ()
@@ -231,7 +233,8 @@ def _text_records(
             texts = [item for item in texts if item is not None] or [None]
     if len(texts) > MAX_TEXTS:
         raise RecordError(f"record too large: over {MAX_TEXTS:,} texts")
-    if layout.format == "csv" and not blank.name and not str(texts[0] or "").strip():
+    is_null = texts == [None] or (layout.format == "csv" and not str(texts[0]).strip())
+    if is_null and layout.format in TABLES and not blank.name:
         return [_rejected(EMPTY_ROW, blank.split)]
     return [_text_record(_unwrapped(text, used.text[0], left), blank) for text in texts]
 
@@ -267,6 +270,8 @@ def _kept(
     """The `keep` columns, and `more` that the objective itself carries along."""
     if not (layout.keep or more):
         return None
+    for name in layout.ignore:  # which may lie inside one that is kept
+        row = split_off(row, name)[1]
     fields = {name: without_bytes(split_off(row, name)[0]) for name in layout.keep}
     for name, value in (more or {}).items():
         is_taken = fields.get(name) is not None and name != "label"
@@ -276,12 +281,13 @@ def _kept(
 
 
 def _group(row: dict[str, Any], used: Roles) -> int:
-    """Its field is taken out of the row unless it plays another role too. 7 and "7" are one group."""
+    """Its field is taken out of the row unless it plays another role too. 7, "7" and 7.0 are one group."""
     if not used.group:
         return 0
     is_shared = any(used.group[0] in keys for role, keys in used.played().items() if role != "group")
     value = row[used.group[0]] if is_shared else row.pop(used.group[0])
-    return 0 if value in EMPTY else xxh3_64_intdigest(str(value).strip().encode(errors="backslashreplace"))
+    name = str(value).strip().removesuffix(".0")
+    return 0 if value in EMPTY else xxh3_64_intdigest(name.encode(errors="backslashreplace"))
 
 
 def _split(row: dict[str, Any], used: Roles, layout: FileLayout) -> int:

@@ -55,7 +55,8 @@ def mentions_held_out(file: str) -> bool:
 class SplitNames:
     """Gives the files in one data folder their splits, and notes the names that held some out."""
 
-    def __init__(self, data: str) -> None:
+    def __init__(self, data: str | None) -> None:
+        """None is for the members of a tar, which come one by one, so that only a whole name counts."""
         self.held_out: dict[str, int] = {}  # by the path of a file or a folder
         self._data = data
         self._of_folders = cache(self._of_folders_once)
@@ -98,7 +99,7 @@ class SplitNames:
 
     def _siblings_once(self, folder: str) -> set[tuple[Context, bool]]:
         """Each reading of each name in a folder, and whether it is train."""
-        names = storage.names_in(f"{self._data}/{folder}".rstrip("/"))
+        names = [] if self._data is None else storage.names_in(f"{self._data}/{folder}".rstrip("/"))
         spellings = (spelling for name in names for spelling in (name, _stem(name)))
         return {(context, split == TRAIN) for name in spellings for context, split in _readings(_words(name))}
 

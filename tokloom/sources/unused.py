@@ -49,6 +49,7 @@ REASONING = word_set("reasoning thinking thought thoughts cot rationale")
 # Under these names even one word is content.
 _CONTENT = ANSWERS | REASONING | word_set("choices options hint explanation context passage")
 _CONTENT |= word_set(" ".join((NAMES["text"][0], *NAMES["prompt"], *NAMES["system"], *NAMES["tools"])))
+_CHOICE = re.compile(r"(option|choice|op)?[a-e]|(option|choice|ending)\d")  # of a question, as a column
 _NEVER_PROSE = word_set("exif info licenses categories")
 _VERDICTS = {
     **dict.fromkeys(word_set("good chosen accepted desirable correct thumbsup"), "true"),
@@ -237,7 +238,9 @@ def _contents(name: str, value: Any, texts: Sequence[str]) -> Iterator[tuple[str
                     yield "image", path, leaf
                 continue
             is_named = {plain_name(name.rpartition(".")[2]), plain_name(key)} & _CONTENT and not is_metadata
-            least = 0 if is_named and key != "label" else METADATA_WORDS if is_metadata else PROSE_WORDS
+            least = METADATA_WORDS if is_metadata else PROSE_WORDS
+            if (is_named and key != "label") or _CHOICE.fullmatch(plain_name(name)):
+                least = 0
             if len(_WORD.findall(leaf[:400])) >= least and leaf.strip() and not _repeats(leaf.strip(), texts):
                 yield "prose", path, leaf
 

@@ -12,6 +12,7 @@ lie in the hidden folder, where `readable` leads readers until the journal is go
 journal is the one step that switches results, whenever the process or the machine dies.
 """
 
+import hashlib
 import os
 import posixpath
 import re
@@ -130,6 +131,22 @@ def publish(built: Path, target: Location, kind: str, unlisted: Collection[str] 
         storage.remove_if_empty(f"{target}/{folder}")
 
 
+def publish_loose(built: Path, target: Path, kind: str, earlier: Collection[str]) -> None:
+    """For files without a manifest. The user's cache keeps their hashes, so that an edit is noticed."""
+    key = hashlib.sha256(os.fsencode((target / kind).resolve())).hexdigest()[:32]
+    record, hashes = storage.user_cache() / f"written/{key}.json", dict[str, str]()
+    if not storage.exists(_journal(target, kind)):
+        with suppress(OSError, ValueError):
+            hashes = msgspec.json.decode(record.read_bytes(), type=dict[str, str])
+    new = {path.name: storage.sha256(path) for path in built.iterdir()}
+    for name in sorted(hashes.keys() & {*earlier, *new}):
+        if (target / name).is_file() and storage.sha256(target / name) not in (hashes[name], new.get(name)):
+            raise _edited(target / name)
+    publish(built, target, kind, earlier)
+    with suppress(OSError):
+        storage.write_bytes(record, to_json(new))
+
+
 def readable(folder: str) -> str:
     """Where a result's files are whole: in its folder, unless a run is replacing them or died doing so."""
     is_changing = any(storage.exists(_journal(folder, kind)) for kind in _RESULTS)
@@ -145,10 +162,14 @@ def refuse_edited(target: Location, kind: str, is_same: Callable[[str], bool] = 
     for name, file in _store_files(str(target), kind).items():
         path = f"{target}/{name}"
         if _is_edited(path, file, written) and not is_same(name):
-            raise UserError(
-                f"{path}: changed since tokloom wrote it, and this run would replace it; move it elsewhere, "
-                "delete it if it is only damaged, or choose another output"
-            )
+            raise _edited(path)
+
+
+def _edited(path: Location) -> UserError:
+    return UserError(
+        f"{path}: changed since tokloom wrote it, and this run would replace it; move it elsewhere, "
+        "delete it if it is only damaged, or choose another output"
+    )
 
 
 def _is_edited(path: str, file: File | None, written: int) -> bool:
