@@ -1,6 +1,7 @@
 """Order, ranks, resuming and workers."""
 
 import json
+import pickle
 from itertools import islice
 
 import pytest
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 
 import tokloom
 from tests.runs import GPT2, SMOLVLM, write_photo
-from tests.training.support import ONE_TILE, built, pictured
+from tests.training.support import ONE_TILE, built, chat, pictured
+from tokloom.dataset.parcels import Sender
 
 ROWS = 23
 SHAPES = st.tuples(st.integers(1, 4), st.integers(1, 5))  # ranks, and batch size
@@ -197,3 +199,13 @@ def test_workers_give_the_same_batches_of_text(out, options):
     for wanted, batch in zip(alone, sent, strict=True):
         assert isinstance(batch, tokloom.Batch)
         torch.testing.assert_close(batch, wanted, rtol=0, atol=0)
+
+
+def test_a_worker_sends_packed_text_without_shared_memory(tmp_path):
+    """Each tensor in shared memory costs more than building the batch."""
+    built(tmp_path, [chat(f"Q{at}", "A") for at in range(8)], pack__max_len=100)
+    loader = tokloom.loader(tmp_path / "out")
+    rows = loader.dataset.rows[:2]
+    parcel = Sender(loader.collate_fn, loader.rows.dataset.stores.encoded)(rows)
+    assert "cu_seq_lens_q" in parcel.batch and not any(map(torch.is_tensor, parcel.batch.values()))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(parcel)), loader.collate_fn(rows))

@@ -23,6 +23,7 @@ from tokloom.vision.encoding import Encoding
 from tokloom.vision.reading import StoredImage
 
 ROW_INTEGERS = {"input_ids", "labels", "position_ids", "attention_mask", "mm_token_type_ids"}
+BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k"}  # which stay int32
 
 _image_stores = WeakValueDictionary[int, Store[Any]]()  # of this process's loaders, by their `id`
 
@@ -30,7 +31,7 @@ _image_stores = WeakValueDictionary[int, Store[Any]]()  # of this process's load
 class Parcel(NamedTuple):
     """What is the batch once it is unpickled."""
 
-    batch: dict[str, Any]  # with int32 arrays for the tensors of ROW_INTEGERS
+    batch: dict[str, Any]  # with int32 arrays for the tensors of ROW_INTEGERS and BOUNDARIES
     is_filler: bool
     encoding: Encoding | None
     store: int
@@ -52,6 +53,7 @@ class Sender:
         for name in batch.keys() & ROW_INTEGERS:
             if batch[name].dtype == torch.int64 and (array := batch[name].numpy()).max(initial=0) < 2**31:
                 batch[name] = array.astype(np.int32)
+        batch.update({name: batch[name].numpy() for name in batch.keys() & BOUNDARIES})
         images = [[(_to_send(one), one.grid) for one in row] for row in self._collator.images_to_add(rows)]
         return Parcel(batch, batch.is_filler, self._collator.encoding, self._store, images)
 
@@ -70,10 +72,10 @@ def _opened(contents: tuple[Any, ...]) -> Batch:
     def values(sent: int | torch.Tensor) -> Array:
         return _image_stores[parcel.store].entry(sent, "values") if isinstance(sent, int) else sent.numpy()
 
-    batch = Batch(
-        (name, torch.from_numpy(value.astype(np.int64)) if isinstance(value, np.ndarray) else value)
-        for name, value in parcel.batch.items()
-    )
+    batch = Batch(parcel.batch)
+    for name, value in parcel.batch.items():
+        if isinstance(value, np.ndarray):
+            batch[name] = torch.from_numpy(value.astype(np.int32 if name in BOUNDARIES else np.int64))
     batch["labels"], batch.is_filler = with_finite_loss(batch["labels"]), parcel.is_filler
     images: list[list[StoredImage]] = [[(values(sent), grid) for sent, grid in row] for row in parcel.images]
     return with_images(batch, parcel.encoding, images)

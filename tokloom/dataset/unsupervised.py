@@ -33,4 +33,4 @@ def _is_labels(tensor: torch.Tensor) -> bool:
 
 
 def with_finite_loss(labels: torch.Tensor) -> torch.Tensor:
-    return labels if (labels >= 0).any() else labels.as_subclass(Unsupervised)
+    return labels if labels.numpy().max(initial=-1) >= 0 else labels.as_subclass(Unsupervised)
