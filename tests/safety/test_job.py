@@ -187,3 +187,10 @@ def test_init_takes_a_models_path_from_the_project():
     assert "copy it to project/models/own, and name it models/own" in refusal
     byte_model("project/models/own")
     call("init", "project", "--model", "models/own", "--data", "data")
+
+
+def test_init_takes_fields_that_name_another_objective(llama):
+    write_jsonl(Path("data/a.jsonl"), [{"prompt": "Snow?", "good": "White.", "bad": "Pink."}])
+    fields = "-Ssource.fields.chosen=good", "-Ssource.fields.rejected=bad"
+    said = call("init", "project", "--model", llama, "--data", "data", *fields).stdout
+    assert said.startswith("job: preference")

@@ -4,11 +4,12 @@ import random
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tokloom
 from tests.runs import read_jsonl, write_jsonl, write_photo
-from tests.safety.support import job, put, run, stored_texts, tokenise
+from tests.safety.support import call, job, put, run, stored_texts, tokenise
 from tests.sources.saving import tar
 from tests.training.support import chat
 
@@ -210,3 +211,21 @@ def test_a_test_prompt_leaves_train_even_if_its_answer_is_withheld(llama, withhe
     write_jsonl(Path("data/test.jsonl"), [rows[3] | {"answer": withheld}])
     job(llama)
     assert [example.origin.index for example in tokloom.load("out")] == [at for at in range(40) if at != 3]
+
+
+def test_vbpe_dataset_keeps_a_held_out_photo_out_of_its_training_file(byte_tokenizer):
+    rows = [chat("<image>What?", f"Photo {at}.", image=f"{at}.png", split="train") for at in range(12)]
+    for at, row in enumerate(rows):
+        write_photo(Path("data", row["image"]), at, (8, 8))
+    np.save("codebook.npy", np.zeros((2, 8, 8, 3), np.uint8))
+    words = ["vbpe", "dataset", "--mode", "sft", "--json_path", ROWS, "--image_path", "data"]
+    words += ["--model_path", byte_tokenizer, "--codebook", "codebook.npy", "--image_max_len", 4]
+    words += ["--output_dir", "out", "--dataset_name", "set", "--num_workers", 1]
+    write_jsonl(ROWS, [*rows, rows[0] | {"split": "test"}])
+    call(*words)
+    trained = [line["image"] for line in read_jsonl(Path("out/set_base.jsonl"))]
+    assert trained == [row["image"] for row in rows[1:]]
+    assert [line["image"] for line in read_jsonl(Path("out/set_test_base.jsonl"))] == ["0.png"]
+    assert [line["line"] for line in read_jsonl(Path("out/set_duplicates.jsonl"))] == [1]
+    write_jsonl(ROWS, [*rows, *(row | {"split": "test"} for row in rows[:2])])
+    assert "sample.allow_leaks" in call(*words, status=2).stderr

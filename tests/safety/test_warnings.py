@@ -75,7 +75,7 @@ WARNINGS = {
     },
     "shortcuts/vbpe.py": {"left out {name}": AskedBy("--max_rejected")},
     "sources/source.py": {"holds no plain text file": NO_EFFECT},
-    "text/engines.py": {"the reference redid it": SAME_IDS},
+    "text/engines.py": {"the reference redid it": SAME_IDS, "[refusal]": SAME_IDS},
     "text/processor.py": {"the reference takes over": SAME_IDS},
     "vbpe/model.py": {"the pairs ran out": "every merge that the images allow is made"},
 }
@@ -87,6 +87,8 @@ def messages(module):
     for node in ast.walk(ast.parse(module.read_text())):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(PRINTERS):
             yield ast.unparse(node.args[0])
+        elif isinstance(node, ast.Assign) and ast.unparse(node).startswith("notes = ["):
+            yield ast.unparse(node.value)
         elif isinstance(node, ast.FunctionDef) and node.name == "_differences":
             yield from (ast.unparse(one.value) for one in ast.walk(node) if isinstance(one, ast.Yield))
 

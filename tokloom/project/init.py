@@ -28,11 +28,11 @@ def init(
 ) -> list[str] | None:
     """Returns lines for the user, or None if the folder was a project already."""
     named = next((layer["data"] for layer in reversed(layers) if "data" in layer), DEMO)
-    _refuse_models_elsewhere(build_settings(preset, layers), folder)
     if data or named != DEMO:
         settings, job = _with_data(data or Path(str(named)), Path(os.path.abspath(folder)), preset, layers)
     else:
         settings = build_settings(preset, layers)
+        _refuse_models_elsewhere(settings, folder)
         job = f"job: the demo of the preset {preset or 'captions'}"
         job += "" if settings.sample_size == "all" else f", a sample of {settings.sample_size} records"
         if not importlib.util.find_spec("skimage"):
@@ -65,9 +65,8 @@ def _refuse_models_elsewhere(settings: Settings, folder: Path) -> None:
     for name in filter(None, [settings.model, settings.tokenise.tokenizer, settings.encode.model]):
         if os.path.exists(name) and not (folder / name).exists():
             inside = f"models/{Path(name).name}"
-            raise UserError(
-                f"{name}: is outside the project; copy it to {folder / inside}, and name it {inside}"
-            )
+            copy = os.path.relpath(folder / inside)
+            raise UserError(f"{name}: is outside the project; copy it to {copy}, and name it {inside}")
 
 
 def _with_data(
@@ -89,6 +88,7 @@ def _with_data(
     )
     layers = [*layers, {"data": name}]
     settings = build_settings(preset, layers)
+    _refuse_models_elsewhere(settings, folder)
     named = tuple(
         replace(source, path=path) if source.path == "auto" else source for source in settings.sources
     )
