@@ -12,7 +12,8 @@ from PIL import Image
 
 from tokloom.core.settings import Fields, SourceSettings
 from tokloom.sources.account import FieldAccount
-from tokloom.sources.source import open_source, pieces, read
+from tokloom.sources.piece import read
+from tokloom.sources.source import open_source, pieces
 from tokloom.sources.unused import FieldLog
 
 

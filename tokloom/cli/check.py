@@ -5,9 +5,10 @@ import glob
 import tempfile
 from pathlib import Path
 
-from tokloom.cli.arguments import Commands, add_settings, data_and_source, layers_from
+from tokloom.cli.arguments import Commands, add_settings, layers_from
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import say
+from tokloom.files.storage import data_and_source
 
 SAMPLE_OF_A_PRESET = 10_000
 

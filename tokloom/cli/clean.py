@@ -35,12 +35,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{folder}: a run is using it; wait until that has ended")
     if arguments.tokenizers:
         from tokloom.model.verdict import forget_verdicts
-        from tokloom.runner.fingerprints import forget_digests
         from tokloom.text.resolve import forget_tokenizers
 
         forget_tokenizers()
         forget_verdicts()
-        forget_digests()
     say(f"removed {freed / 1e6:,.1f} MB from {folder}")
 
 

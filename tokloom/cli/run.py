@@ -9,11 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tokloom.cli.arguments import Commands, add_settings, data_and_source, layers_from
+from tokloom.cli.arguments import Commands, add_settings, layers_from
 from tokloom.core.errors import UserError
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import say
 from tokloom.files import storage
+from tokloom.files.storage import data_and_source
 
 # Each of these flags sets one parameter.
 FLAGS = {

@@ -14,12 +14,11 @@ import msgspec
 import yaml
 from msgspec import inspect as types
 
-from tokloom.core.dvc_file import tokloom_names, used_names
+from tokloom.core.dvc_file import used_names
 from tokloom.core.encodings import encoding_of, lines_before
 from tokloom.core.errors import UserError
 from tokloom.core.rules import check_together
-from tokloom.core.settings import DEMO, DEMO_PRESETS, EVERYDAY_NAMES, NEWER_KEYS, PRESETS, Settings
-from tokloom.core.terminal import log
+from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Settings
 from tokloom.core.wording import nearest
 
 
@@ -96,35 +95,15 @@ def read_config(path: Path) -> dict[str, Any]:
     return values
 
 
-def taken_keys(values: Mapping[str, Any], pipeline: Mapping[str, Any]) -> set[str]:
-    """Those of tokloom's newer keys that an older project has for a purpose of its own."""
-    listed, used = tokloom_names(pipeline), used_names(pipeline)
-    unlisted = (name for name in NEWER_KEYS if listed and name in values and name not in listed)
-    return {name for name in unlisted if name in used or not _could_be_ours(name, values[name])}
-
-
-def _could_be_ours(key: str, value: Any) -> bool:
-    if isinstance(_TYPES[key], types.StructType):
-        return value is None or (isinstance(value, dict) and any(f"{key}.{name}" in _TYPES for name in value))
-    words = choices(key)
-    return value in words if words else not isinstance(value, dict | list)
-
-
 def _without_users_keys(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """A key is the user's if a stage reads it, or if it looks like none of tokloom's."""
-    pipeline = read_mapping(path)
-    known = set(Settings.__struct_fields__) - taken_keys(values, pipeline)
-    unheard_of = set(NEWER_KEYS) - tokloom_names(pipeline)  # in this project, so nobody meant them
+    known, used = Settings.__struct_fields__, used_names(read_mapping(path))
     for name, value in values.items():
-        meant = name not in known and _resembles(name, value)
-        if meant and meant.partition(".")[0] not in unheard_of and name not in used_names(pipeline):
-            message = (
+        if name not in known and name not in used and (meant := _resembles(name, value)):
+            raise UserError(
                 f"{name}: unknown key; did you mean {meant}? If it is your own, list it in the `params` "
                 "of your stage in dvc.yaml"
             )
-            if not meant.startswith(EVERYDAY_NAMES):
-                raise UserError(message)
-            log.warning(f"params.yaml: {message}")
     return {name: value for name, value in values.items() if name in known}
 
 

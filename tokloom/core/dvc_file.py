@@ -19,12 +19,6 @@ def used_names(document: Mapping[str, Any]) -> set[str]:
     return listed | set(re.findall(r"\$\{\s*([^\s.\[}]+)", str(document)))
 
 
-def tokloom_names(document: Mapping[str, Any]) -> set[str]:
-    """The top-level keys that tokloom's own stages list."""
-    stages = [stage for name, stage in stages_of(document).items() if is_tokloom_stage(name, stage)]
-    return {key.partition(".")[0] for stage in stages for key in listed_keys(stage)}
-
-
 def stages_of(document: Mapping[str, Any]) -> Mapping[str, Any]:
     stages = document.get("stages")
     return stages if isinstance(stages, Mapping) else {}

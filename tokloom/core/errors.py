@@ -6,10 +6,6 @@ from types import ModuleType
 
 from tokloom import __version__
 
-# The first release had these two here.
-from tokloom.core.wording import first_line as first_line
-from tokloom.core.wording import nearest as nearest
-
 
 class TokloomError(Exception):
     """A failure that is understood, but is not the user's mistake."""

@@ -241,10 +241,6 @@ def read_by(*stages: str) -> list[str]:
 # The keys that decide a source's ids and images, before any packing.
 SHAPING = tuple(key for key in read_by("sample", "tokenise", "encode") if key != "source")
 
-# Top-level keys that the first release lacked, so that its projects may use those names themselves.
-NEWER_KEYS = ("model", "objective", "filter")
-# Newer keys whose names, such as `steps` and `shuffle`, such a project may well have at its top level.
-EVERYDAY_NAMES = ("filter", "pack.repeat", "pack.max_tokens", "export.shuffle", "export.part_tokens")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "captions": {

@@ -10,10 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokloom.core.errors import TokloomError
-
-# The first release had these two here.
-from tokloom.core.wording import plural as plural
-from tokloom.core.wording import printable as printable
+from tokloom.core.wording import printable
 
 # Python looks for cycles after every 700 new objects, which takes a tenth of an import or a shard.
 GC_THRESHOLD = 100_000

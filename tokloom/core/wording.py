@@ -1,4 +1,4 @@
-"""Parts of messages. They also reach stored reasons and the report, so every fingerprint covers them."""
+"""Parts of messages. They also reach stored reasons and the report."""
 
 import difflib
 import re

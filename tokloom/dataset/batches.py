@@ -14,7 +14,8 @@ from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.dataset.rows import FillerRow, Row
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
-from tokloom.vision.encoding import Encoding, Patches
+from tokloom.vision.encoding import Encoding
+from tokloom.vision.families.qwen import Patches
 from tokloom.vision.families.table import FAMILIES
 from tokloom.vision.reading import StoredImage, model_inputs
 

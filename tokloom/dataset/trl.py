@@ -7,7 +7,6 @@ records that have rows, as messages in the form that the chat template was given
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,7 +18,7 @@ from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset, Image
 from tokloom.dataset.rows import Rows, records_with_rows
 from tokloom.files.images import as_plain_rgb
-from tokloom.runner.fingerprints import code_digest
+from tokloom.runner.fingerprints import stage_digest
 from tokloom.store.record import Bundle, Conversation, Kind, Member, Turn, kind_counts
 from tokloom.text.answers import shared_start
 from tokloom.text.chat import ChatTokenizer, supervised_answers
@@ -58,7 +57,7 @@ def to_datasets(dataset: Dataset, exact: bool) -> Any:
         features, rows = _Messages(dataset, datasets, kind, exact).layout()
     else:
         features, rows = _packed(dataset, datasets)
-    identity = f"{dataset.pack.digest} {dataset.split} {exact} {code_digest(Path(__file__))}"
+    identity = f"{dataset.pack.digest} {dataset.split} {exact} {stage_digest('pack')}"
     fingerprint = f"tokloom-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     try:
         made = datasets.Dataset.from_generator(rows, datasets.Features(features), fingerprint=fingerprint)

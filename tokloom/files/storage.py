@@ -47,7 +47,7 @@ def data_and_source(path: Path) -> tuple[Path, str]:
 
 
 def user_cache() -> Path:
-    """The folder for small things that outlive a project: resolved tokenizers, code digests and the demo."""
+    """The folder for small things that outlive a project: resolved tokenizers and the demo."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("TOKLOOM_CACHE") or root / "tokloom")
 

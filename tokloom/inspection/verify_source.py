@@ -28,15 +28,16 @@ from tokloom.pipeline.job import open_sources
 from tokloom.shortcuts.corpus import open_corpus
 from tokloom.shortcuts.status import read_status
 from tokloom.sources.origins import Numbering, ending_of
-from tokloom.sources.source import Source, pieces, read
+from tokloom.sources.piece import read
+from tokloom.sources.source import Source, pieces
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Bundle, Conversation, Kind, Member, Origin
 from tokloom.text.chat import ChatTokenizer
 from tokloom.text.dates import official_date
-from tokloom.text.official import Keys, add_tokens, auto_tokenizer, describe
-from tokloom.text.resolve import import_function, resolve
+from tokloom.text.official import Keys, add_tokens, describe
+from tokloom.text.resolve import resolve
 from tokloom.text.template import OWN_IMAGE
-from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer
+from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, auto_tokenizer, import_function
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.official import official_inputs
 from tokloom.vision.own_processor import OwnProcessor

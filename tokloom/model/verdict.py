@@ -18,7 +18,7 @@ from msgspec import Struct
 from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.terminal import log
 from tokloom.files import storage
-from tokloom.runner.fingerprints import code_digest, version
+from tokloom.runner.fingerprints import stage_digest, version
 from tokloom.text.resolve import local_identity
 from tokloom.vision.checkpoint import Checkpoint
 from tokloom.vision.encoding import Encoding
@@ -50,7 +50,7 @@ def verdict_on(checkpoint: Checkpoint, fast: Encoding | None, trust: bool) -> tu
     """The verdict, and the folder of the processor's files if it has `processed`."""
     model = "@".join(filter(None, [checkpoint.source, checkpoint.revision]))
     identity = local_identity(Path(model)) if checkpoint.local else [checkpoint.source, checkpoint.revision]
-    code = code_digest(Path(__file__).with_name("proof.py"))
+    code = stage_digest("encode")
     key = msgspec.json.encode([identity, fast, trust, list(map(version, LIBRARIES)), code])
     folder = storage.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
     with suppress(OSError, ValueError):

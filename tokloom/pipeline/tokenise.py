@@ -28,12 +28,12 @@ from tokloom.store.manifest import Shard, shard_file
 from tokloom.store.record import Kind, kind_counts
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
-from tokloom.text.document_shard import tokenise_document_shard
+from tokloom.text.document_shard import Options, tokenise_document_shard
 from tokloom.text.engines import Disagreement
 from tokloom.text.findings import NO_ANSWER, Tally, summed
 from tokloom.text.profile import Profile
 from tokloom.text.resolve import template_kwargs
-from tokloom.text.shard import Options, tokenise_shard
+from tokloom.text.shard import tokenise_shard
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
 
 T = TypeVar("T")

@@ -1,7 +1,8 @@
 """The validate stage: refuses mistakes while the earlier result is still there.
 
 DVC deletes a stage's outputs before it runs the stage. So whatever can be known to fail without reading the
-data fails here. It also stamps each stage's local models, so that DVC reruns a stage when they change.
+data fails here. It also writes each stage's stamp: the digests of its code and of the local files that it
+reads, so that DVC reruns a stage when one changes.
 """
 
 from operator import attrgetter
@@ -21,6 +22,7 @@ from tokloom.pipeline.links import refuse_untracked_links
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
+from tokloom.runner.fingerprints import STAGE_PACKAGES, stage_digest
 from tokloom.store.manifest import to_json
 from tokloom.store.store import Store
 from tokloom.vision.checkpoint import Checkpoint
@@ -30,7 +32,6 @@ from tokloom.vision.meta import EncodeMeta
 MODELS, PARAMS, PIPELINE = Path("models"), Path("params.yaml"), Path("dvc.yaml")
 # The keys that may name a local file, by the stage that reads them.
 FILE_KEYS = {
-    "sample": (),
     "tokenise": ("tokenise.tokenizer", "tokenise.chat_template"),
     "encode": ("encode.model", "encode.codebook"),
     "vbpe": ("vbpe.merges",),
@@ -50,7 +51,7 @@ def validate(run: Run) -> str:
     refuse_untracked_links("sample", run.settings.data)
     refuse_untracked_links("validate", str(MODELS))
     stamps = _stamps(run.settings)
-    stamps["sample"] |= _filter_stamp(run)
+    stamps["sample"]["steps"] = _step_digests(run)
     _check_models(run)
     for stage, stamp in stamps.items():
         storage.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
@@ -58,17 +59,14 @@ def validate(run: Run) -> str:
 
 
 def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
-    stamps: dict[str, dict[str, object]] = {}
+    stamps: dict[str, dict[str, object]] = {stage: {"code": stage_digest(stage)} for stage in STAGE_PACKAGES}
     overruled = ["tokenise.tokenizer"] if settings.model else []
     if settings.model and has_own_images(settings):
         overruled.append("encode.model")
     for stage, keys in FILE_KEYS.items():
         names = {key: attrgetter(key)(settings) for key in keys if key not in overruled}
         paths = {key: _local(key, name) for key, name in names.items() if name}
-        stamps[stage] = {key: storage.tree_digest(path) for key, path in paths.items() if path}
-    if settings.objective != "next_token":  # which a project that was not upgraded does not list
-        stamps["sample"]["objective"] = settings.objective
-    # Both stages read these, and a project that was not upgraded does not list `model` for them.
+        stamps[stage] |= {key: storage.tree_digest(path) for key, path in paths.items() if path}
     shared: dict[str, object] = {"own_images": True} if has_own_images(settings) else {}
     if commit := shared_commit(settings):
         shared["commit"] = commit
@@ -78,12 +76,12 @@ def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
     return stamps | {stage: stamps[stage] | shared for stage in ("tokenise", "encode")}
 
 
-def _filter_stamp(run: Run) -> dict[str, object]:
-    """The filters themselves, which a project that was not upgraded does not list, and their code."""
+def _step_digests(run: Run) -> list[str]:
+    """Checks all filters, and digests the code of `filter.steps`."""
     if run.settings.sample.dedup == "near":
         require("rensa", "curation")
     if run.settings.filter == FilterSettings():
-        return {}
+        return []
     from tokloom.curation.filters.rules import Filters
     from tokloom.curation.filters.user_code import UserFunction
 
@@ -92,7 +90,7 @@ def _filter_stamp(run: Run) -> dict[str, object]:
         if isinstance(step, UserFunction):
             _check_tracked(step.name, step.files())
         step.load()
-    return {"filter": run.settings.filter, "code": [step.digest for step in steps]}
+    return [step.digest for step in steps]
 
 
 def _check_tracked(name: str, files: list[Path]) -> None:

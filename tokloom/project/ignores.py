@@ -20,11 +20,9 @@ def gitignore_lines(data: str) -> list[str]:
 
 def write_ignores(folder: Path, data: str) -> list[str]:
     """Returns the names of the files that changed."""
-    # The first release's lines, which hide DVC's files.
-    outdated = ["/models/*", *(f"/{name}/" for name in _input_folders(data) if name != "models")]
     changed = {
-        ".gitignore": _ensure_lines(folder / ".gitignore", gitignore_lines(data), outdated),
-        ".dvcignore": _ensure_lines(folder / ".dvcignore", DVCIGNORE, ()),
+        ".gitignore": _ensure_lines(folder / ".gitignore", gitignore_lines(data)),
+        ".dvcignore": _ensure_lines(folder / ".dvcignore", DVCIGNORE),
     }
     return [name for name in changed if changed[name]]
 
@@ -35,22 +33,12 @@ def _input_folders(data: str) -> list[str]:
     return ["data", "models", *([] if elsewhere else [path.as_posix()])]
 
 
-def _ensure_lines(path: Path, wanted: Sequence[str], outdated: Sequence[str]) -> bool:
-    old = path.read_bytes() if path.exists() else b""
-    lines = old.splitlines(keepends=True)
-    present = {line.rstrip(b"\r\n") for line in lines}
+def _ensure_lines(path: Path, wanted: Sequence[str]) -> bool:
+    """The order of tokloom's lines matters, so if one is missing all are written again, at the end."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     ours = [line.encode() for line in wanted]
-    if present.issuperset(ours):
+    if {line.rstrip(b"\r\n") for line in lines}.issuperset(ours):
         return False
-    if ours[-1] in present:
-        # tokloom has written here before. The order of its lines matters, so they are written again together.
-        stale = {*ours[1:], *(line.encode() for line in outdated)}
-        at = next(at for at, line in enumerate(lines) if line.rstrip(b"\r\n") in stale | {ours[-1]})
-        above, below = lines[:at], [line for line in lines[at:] if line.rstrip(b"\r\n") not in stale]
-    else:
-        above, below = lines, []
-    kept = {line.rstrip(b"\r\n") for line in [*above, *below]}
-    added = [line + b"\n" for at, line in enumerate(ours) if at or line not in kept]
-    gap = [b"\n"] if above and not above[-1].endswith(b"\n") else []
-    path.write_bytes(b"".join([*above, *gap, *added, *below]))
+    theirs = [line if line.endswith(b"\n") else line + b"\n" for line in lines if line.rstrip() not in ours]
+    path.write_bytes(b"".join(theirs) + b"\n".join(ours) + b"\n")
     return True

@@ -18,7 +18,7 @@ from tokloom.core.config import build_settings, choices
 from tokloom.core.settings import ABOUT, DEMO, SHAPING, Settings, read_by
 from tokloom.core.terminal import GC_THRESHOLD
 from tokloom.pipeline.links import linked_folders
-from tokloom.runner.fingerprints import PIN, ROOT, SHARD_WRITERS, code_files
+from tokloom.runner.fingerprints import PACKAGE, PIN
 
 
 class Stage(NamedTuple):
@@ -27,16 +27,15 @@ class Stage(NamedTuple):
     outs: tuple[str, ...]
 
 
-_STAMPED = ("sample", "tokenise", "encode", "vbpe")
-_STORES = (*_STAMPED, "pack")
+_STORES = ("sample", "tokenise", "encode", "vbpe", "pack")
 STAGES = {
-    "demo": Stage("Build the demo's data", (), ()),
     "validate": Stage("Refuse bad settings before any result is deleted", (), ("validate",)),
+    "demo": Stage("Build the demo's data", (), ()),
     "sample": Stage("Read, check, sample and split the records", (), ("sample",)),
     "tokenise": Stage("Tokenise the sampled records", ("sample/records",), ("tokenise",)),
     "encode": Stage("Encode each distinct image", ("sample/images",), ("encode",)),
     "vbpe": Stage("Learn and apply visual merges", ("sample/images", "encode"), ("vbpe",)),
-    "pack": Stage("Plan which examples share a row", _STAMPED, ("pack",)),
+    "pack": Stage("Plan which examples share a row", _STORES[:-1], ("pack",)),
     "export": Stage("Write dense tensors and other tools' layouts", _STORES, ("export",)),
     "report": Stage("Write the metrics, the plots and the page", _STORES, ("report.html", "plots/padding")),
 }
@@ -108,17 +107,6 @@ def stage_script(name: str) -> str:
     return f'"""{STAGES[name].purpose}."""\n\n{imports}\nif __name__ == "__main__":\n{body}'
 
 
-def _code_deps(name: str) -> list[str]:
-    """The files that can change a stage's outputs: those of a fingerprint, the defaults, and package data."""
-    package = ROOT / "tokloom"
-    files = set(code_files(package / f"pipeline/{name}.py", *SHARD_WRITERS))
-    files |= {data for file in files for data in file.parent.glob(f"{file.stem}.*")}  # page.py has page.html
-    files.add(package / ("demo_texts" if name == "demo" else "core/settings.py"))
-    if name == "report":
-        files.add(package / "__init__.py")  # the page shows the version
-    return sorted(file.relative_to(ROOT).as_posix() for file in files)
-
-
 def _params(name: str) -> list[str]:
     """Besides their own keys, export records how the tensors were made, and report shows every key."""
     if name == "report":
@@ -127,22 +115,21 @@ def _params(name: str) -> list[str]:
 
 
 def dvc_yaml(*, pinned: bool, demo: bool, links: Mapping[str, Sequence[str]]) -> str:
-    """`pinned` stages depend on the installed version; the others on the code beside them.
+    """With `pinned`, `validate` depends on the installed version, and else on the package beside it.
 
     `links` has the linked folders that a stage depends on.
     """
     stages: dict[str, dict[str, Any]] = {}
     for name, stage in STAGES.items():
-        stamp = [f"validate/{name}.json"] if name in _STAMPED else []
-        deps = [f"stages/{name}.py", *([PIN] if pinned else _code_deps(name))]
+        stamp = [f"validate/{name}.json"] if name != "validate" else []
         stages[name] = {
             "cmd": f"python -m stages.{name}",
-            "deps": deps + [f"intermediate/{dep}" for dep in (*stamp, *stage.deps)],
+            "deps": [f"stages/{name}.py", *(f"intermediate/{dep}" for dep in (*stamp, *stage.deps))],
             "params": _params(name),
             "outs": [f"intermediate/{out}" for out in stage.outs],
         }
     stages["demo"]["outs"].append(DEMO)
-    stages["validate"]["deps"].append("models")
+    stages["validate"]["deps"] += [PIN if pinned else "tokloom", "models"]
     stages["validate"]["params"].append({"params.yaml": None})
     stages["sample"]["deps"].append("${data}")
     for name, folders in links.items():
@@ -178,5 +165,5 @@ def project_files(settings: Settings, folder: Path, *, pinned: bool) -> dict[str
 
 
 if __name__ == "__main__":
-    for file, text in project_files(build_settings(), ROOT, pinned=False).items():
-        (ROOT / file).write_text(text)
+    for file, text in project_files(build_settings(), PACKAGE.parent, pinned=False).items():
+        (PACKAGE.parent / file).write_text(text)

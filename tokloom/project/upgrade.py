@@ -1,7 +1,7 @@
-"""`tokloom init --upgrade`: adds to a project what the installed release needs, and removes nothing.
+"""`tokloom init --upgrade`: writes tokloom's stages again, and adds the keys that params.yaml lacks.
 
-The user's values, comments, stages and changes to tokloom's stages all stay. Every new file is worked out
-before the first is written.
+The user's values, comments and stages stay, and so do their additions to tokloom's stages. Every new file is
+worked out before the first is written.
 """
 
 import io
@@ -16,7 +16,7 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from tokloom.core.config import build_settings, read_config, read_mapping, read_text, taken_keys
+from tokloom.core.config import build_settings, read_config, read_text
 from tokloom.core.dvc_file import is_tokloom_stage
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
@@ -39,18 +39,8 @@ def upgrade(folder: Path) -> list[str]:
     pipeline = yaml.safe_load(templates["dvc.yaml"])
     contents = {name: text for name, text in templates.items() if not (folder / name).exists()}
     lines = [f"wrote {name}" for name in contents]
-    taken = set[str]()
-    if not contents.keys() & {"params.yaml", "dvc.yaml"}:
-        taken = taken_keys(read_mapping(folder / "params.yaml"), read_mapping(folder / "dvc.yaml"))
-    for key in sorted(taken):
-        lines.append(
-            f"kept your own key {key}, which tokloom ignores; to get tokloom's, rename it and upgrade again"
-        )
-        for stage in pipeline["stages"].values():
-            if key in stage.get("params", ()):
-                stage["params"].remove(key)
     edits: dict[str, Callable[[Any], Iterator[str]]] = {
-        "params.yaml": lambda document: _add_parameters(document, settings, taken),
+        "params.yaml": lambda document: _add_parameters(document, settings),
         "dvc.yaml": lambda document: _add_stages(document, pipeline),
     }
     for name, edit in edits.items():
@@ -58,7 +48,7 @@ def upgrade(folder: Path) -> list[str]:
             text, added = _edited(folder / name, edit)
             if added:
                 contents[name] = text
-                lines.append(f"added to {name}: {', '.join(added)}")
+                lines.append(f"changed in {name}: {', '.join(added)}")
     for name, text in templates.items():
         is_script = name.startswith("stages/") and "__init__" not in name
         if is_script and name not in contents and read_text(folder / name).splitlines() != text.splitlines():
@@ -82,7 +72,7 @@ def _replace(path: Path, text: str) -> None:
 
 
 def _edited(path: Path, edit: Callable[[Any], Iterator[str]]) -> tuple[str, list[str]]:
-    """A YAML file's text after an edit, in its own layout, and what the edit says that it added."""
+    """A YAML file's text after an edit, in its own layout, and what the edit says that it changed."""
     text = read_text(path)
     plain = text.replace("\r\n", "\n")
     editor = YAML()
@@ -111,12 +101,10 @@ def _is_block(value: Any) -> bool:
     return isinstance(value, CommentedMap) and not value.fa.flow_style()
 
 
-def _add_parameters(document: CommentedMap, settings: Settings, taken: set[str]) -> Iterator[str]:
+def _add_parameters(document: CommentedMap, settings: Settings) -> Iterator[str]:
     """Each missing key gets the value that it had while it was missing, so no result changes."""
     for key, value in (parameter_values(settings) | {"sample.split_seed": settings.seed}).items():
         section, _, name = key.rpartition(".")
-        if section in taken:
-            continue
         if section and document.get(section) is None:
             document[section] = CommentedMap()
         mapping = document[section] if section else document
@@ -148,6 +136,8 @@ def _add_stages(document: CommentedMap, pipeline: Mapping[str, Any]) -> Iterator
         elif not is_tokloom_stage(name, document["stages"][name]):
             log.warning(f"dvc.yaml: the stage {name} does not run stages/{name}.py, so it is left as it is")
         else:
+            if PIN not in wanted["deps"] and PIN in (document["stages"][name].get("deps") or ()):
+                document["stages"][name]["deps"].remove(PIN)
             for field, entries in wanted.items():
                 added = () if field == "cmd" else _extend(document["stages"][name], field, entries)
                 yield from (f"{entry} in {name}" for entry in added)

@@ -14,7 +14,7 @@ from tokloom.report.tokens import Word, gap, image_tokens, words
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.vbpe.model import VisualBPE
-from tokloom.vision.encoding import Tiles
+from tokloom.vision.families.smolvlm import Tiles
 
 EXAMPLES, PICTURES, WORDS, SIDES = 5, 2, 320, 4
 SIDE, SHOWN_SIDE = 480, 280  # a picture's longer side in the file, at most, and on the page

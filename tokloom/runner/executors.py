@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import inspect
 import logging
 import multiprocessing
 import os
@@ -19,7 +18,7 @@ from tokloom.core.errors import UserError, require
 from tokloom.core.terminal import GC_THRESHOLD
 from tokloom.core.wording import first_line
 from tokloom.files import storage
-from tokloom.runner.fingerprints import fingerprint
+from tokloom.runner.fingerprints import installed_pin, versions
 
 T = TypeVar("T")
 
@@ -47,7 +46,7 @@ class Needs(NamedTuple):
         return work()
 
     def check(self) -> None:
-        installed = fingerprint(inspect.getfile(self.function), self.libraries)
+        installed = {"tokloom code": installed_pin(), **versions(*self.libraries)}
         odd = [name for name, version in self.versions.items() if installed.get(name) != version]
         if odd:
             listed = "; ".join(f"{name} {installed.get(name)}, not {self.versions[name]}" for name in odd)

@@ -1,7 +1,6 @@
 """The runner: maps a pure function over shards, and keeps each result in the work cache."""
 
 import hashlib
-import inspect
 import itertools
 import os
 import time
@@ -23,7 +22,7 @@ from tokloom.files import storage
 from tokloom.files.streams import forget_cursors
 from tokloom.runner.cache import RECEIPT, Cache, default_folder
 from tokloom.runner.executors import Needs, ProcessPool, cores, dask_client
-from tokloom.runner.fingerprints import fingerprint
+from tokloom.runner.fingerprints import installed_pin, versions
 from tokloom.runner.memory import LEAST_SHARD_BYTES, PROCESS_BYTES, check_fits
 from tokloom.runner.tasks import Output, Task
 from tokloom.store.manifest import Shard
@@ -219,8 +218,8 @@ class Runner:
         return self._run(calls, needs, False if in_worker else None)
 
     def _needs(self, function: Callable[..., Any], libraries: tuple[str, ...]) -> Needs:
-        versions = fingerprint(inspect.getfile(function), libraries)
-        return Needs(function, libraries, versions, self.cache.folder)
+        used = {"tokloom code": installed_pin(), **versions(*libraries)}
+        return Needs(function, libraries, used, self.cache.folder)
 
     def _warn(self, note: str) -> None:
         if note not in self._said:

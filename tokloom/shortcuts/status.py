@@ -111,8 +111,7 @@ class StatusFile:
 
 
 def read_status(out: str, checkpoint_dir: str | None = None) -> Status:
-    # The first release wrote it to the top of a --checkpoint-dir.
-    others = [f"{checkpoint_dir}/{name}" for name in (STATUS, "status.json")] if checkpoint_dir else []
+    others = [f"{checkpoint_dir}/{STATUS}"] if checkpoint_dir else []
     for path in (f"{out}/{STATUS}", *others):
         with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return msgspec.json.decode(storage.read_bytes(path), type=Status)

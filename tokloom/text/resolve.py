@@ -23,7 +23,6 @@ from tokloom.core.wording import first_line, nearest
 from tokloom.files import storage
 from tokloom.files.hub import pinned_name
 from tokloom.runner.fingerprints import code_digest, version
-from tokloom.text import official
 from tokloom.text.official import Keys, describe, named_templates
 from tokloom.text.profile import Profile
 from tokloom.text.tiktokens import PATTERNS, REPOSITORIES
@@ -107,9 +106,7 @@ def _cached(
             raise UserError(f"{keys.tokenizer}: there is no folder {name}; give a folder, or a hub name")
         name, identity = str(path.resolve()), local_identity(path)
     versions = version("transformers"), version("tokenizers")
-    key = msgspec.json.encode(
-        [identity, trust, pattern, tokens, versions, code_digest(Path(official.__file__))]
-    )
+    key = msgspec.json.encode([identity, trust, pattern, tokens, versions, code_digest("text")])
     folder = storage.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
     with suppress(OSError, ValueError):
         described = (folder / DESCRIPTION).read_bytes()
