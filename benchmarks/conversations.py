@@ -25,7 +25,7 @@ from benchmarks.measure import (
     verdict,
 )
 from tokloom.core.settings import TokeniseSettings
-from tokloom.store.record import Conversation, ToolCall, Turn
+from tokloom.store.record import RecordSequence, ToolCall, Turn
 from tokloom.text.chat import ChatTokenizer
 from tokloom.text.official import Keys
 from tokloom.text.resolve import resolve
@@ -95,16 +95,16 @@ def compare(name: str, model: str, data: Path) -> list[list[str]]:
     return rows
 
 
-def long_conversation(turns: int, calls: bool) -> Conversation:
+def long_conversation(turns: int, calls: bool) -> RecordSequence:
     texts = (message["content"] for message in corpus_messages())
     if not calls:
         roles = itertools.cycle(["user", "assistant"])
-        return Conversation(tuple(Turn(next(roles), (next(texts),)) for _ in range(turns)))
+        return RecordSequence(tuple(Turn(next(roles), (next(texts),)) for _ in range(turns)))
     made = [Turn("user", (next(texts),))]
     for number in range(turns // 2 - 1):
         call = ToolCall("search", {"query": next(texts)}, f"{number:09}")
         made += [Turn("assistant", (), (call,)), Turn("tool", (next(texts),), call_id=call.id)]
-    return Conversation((*made, Turn("assistant", (next(texts),))))
+    return RecordSequence((*made, Turn("assistant", (next(texts),))))
 
 
 def growth(name: str, model: str, calls: bool) -> list[str]:

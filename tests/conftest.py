@@ -9,8 +9,8 @@ import pytest
 from tests import tiny_models
 from tests.runs import real_data
 from tokloom.core.terminal import GC_THRESHOLD
+from tokloom.pipeline import all_stages
 from tokloom.pipeline.demo import build_demo
-from tokloom.shortcuts import all_stages
 from tokloom.text import engines
 from tokloom.vision import resizing
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tokloom.core.config import build_settings
+from tokloom.pipeline.all_stages import run_all
 from tokloom.pipeline.run import Run
-from tokloom.shortcuts.all_stages import run_all
+from tokloom.pipeline.settings import build_settings
 
 ROOT = Path(__file__).parents[1]
 GPT2 = "openai-community/gpt2"

@@ -38,7 +38,7 @@ def load(
     elif storage.is_url(path):
         raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
     else:
-        dataset = Dataset.open(Path(path), split, None if data is None else Path(data))
+        dataset = Dataset.open(Path(path), split, None if data is None else str(data))
     if split == "train" and not dataset.pack.meta.splits["train"].rows:
         raise UserError(f'{folder}: all of its examples are held out; give split="val", "test" or "all"')
     return dataset
@@ -77,12 +77,12 @@ def loader(
     from tokloom.dataset.distinct import DistinctSchedule
     from tokloom.dataset.loader import Loader, distributed_rank
     from tokloom.dataset.roles import RoleCollator
-    from tokloom.dataset.rows import Bundles, Rows
+    from tokloom.dataset.rows import Rows, WholeRecords
     from tokloom.dataset.schedule import Schedule
 
     dataset = load(folder, split, data)
-    meta, objective = dataset.pack.meta, dataset.stores.tokens.meta.objective
-    rows = Bundles(dataset) if dataset.stores.has_bundles else Rows(dataset)
+    meta, objective = dataset.pack.meta, dataset.stores.objective
+    rows = Rows(dataset) if objective.packs else WholeRecords(dataset)
     if not rows:
         filled = ", ".join(name for name, figures in meta.splits.items() if figures.rows)
         raise UserError(f"{folder}: no rows in split {split!r}; there are some in {filled or 'none'}")
@@ -96,10 +96,10 @@ def loader(
         seed=meta.seed if seed is None else seed,
         drop_last=drop_last,
     )
-    side = padding_side or ("left" if objective == "prompt" else "right")
+    side = padding_side or ("left" if objective.generates else "right")
     collator = Collator.of(dataset, trim, side, isolation, mrope, mask_dtype)
     if isinstance(rows, Rows):
         return Loader(rows, schedule, collator, **options)
-    if objective == "contrastive":
+    if objective.embeds:
         schedule = DistinctSchedule(schedule, dataset.sequence_sizes.take(rows.records))
     return Loader(rows, schedule, RoleCollator.of(dataset, collator), **options)

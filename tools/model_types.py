@@ -19,10 +19,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.auto import modeling_auto as auto
 
 import tokloom
-from tokloom.core.config import build_settings
 from tokloom.core.wording import first_line
+from tokloom.pipeline.all_stages import run_all
 from tokloom.pipeline.run import Run
-from tokloom.shortcuts.all_stages import run_all
+from tokloom.pipeline.settings import build_settings
 from tokloom.text.profile import leaking_layers
 from tokloom.vision.families.table import FAMILIES
 from tools.flash import flash_attention

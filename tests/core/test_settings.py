@@ -3,8 +3,9 @@ import json
 import pytest
 
 from tokloom import UserError
-from tokloom.core.config import build_settings, parse_change, read_config, read_text
+from tokloom.core.config import parse_change, read_config, read_text
 from tokloom.core.settings import Settings
+from tokloom.pipeline.settings import build_settings
 
 
 def changed(*changes):

@@ -10,7 +10,8 @@ import pytest
 from tokloom import UserError
 from tokloom.core.errors import DamagedError
 from tokloom.store.arrays import Ragged
-from tokloom.store.store import Store, StoreWriter
+from tokloom.store.store import Store
+from tokloom.store.writer import StoreWriter
 
 ENTRIES = [[1, 2, 3], [], [4], list(range(50_000)), [5, 6]]
 

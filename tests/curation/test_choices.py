@@ -9,11 +9,12 @@ import pyarrow as pa
 import pytest
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from tokloom.curation.hashes import document_keys
 
 from tests.pipeline.test_sample import Sampled, chat
 from tests.runs import write_jsonl, write_photo
 from tokloom.curation import buckets, selections, survey
-from tokloom.curation.hashes import document_keys, text_hashes
+from tokloom.curation.batch import text_hashes
 
 
 @pytest.fixture

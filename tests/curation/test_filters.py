@@ -17,7 +17,7 @@ from tests.training.support import chat
 from tokloom import UserError
 from tokloom.curation import minhash
 from tokloom.curation.filters import languages
-from tokloom.curation.filters.conditions import parse
+from tokloom.sources.shards import parse
 
 QUESTION = (
     "Natalia sold clips to 48 of her well-known friends in April, and then she didn't sell half as many."

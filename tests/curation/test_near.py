@@ -17,7 +17,7 @@ from tests.runs import tree, write_jsonl
 from tests.training.support import chat
 from tokloom import UserError
 from tokloom.curation import minhash, similar
-from tokloom.curation.groups import Groups
+from tokloom.curation.similar import Groups
 from tokloom.curation.words import words_of
 
 NEAR = {"sample__dedup": "near"}

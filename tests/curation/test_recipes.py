@@ -16,7 +16,7 @@ from tests.runs import build, cli, tree, write_jsonl
 from tokloom import UserError
 from tokloom.core.settings import PackSettings
 from tokloom.export import job, shuffling
-from tokloom.export.parts import part_starts
+from tokloom.export.documents import part_starts
 from tokloom.packing.mix import follow_recipe
 
 EOS = 50256

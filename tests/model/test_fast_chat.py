@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.model.test_text import each_family
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import TokeniseSettings
-from tokloom.sources.turns import TurnReader
-from tokloom.store.record import Conversation, ToolCall, Turn
+from tokloom.sources.layouts.turns import TurnReader
+from tokloom.store.record import RecordSequence, ToolCall, Turn
 from tokloom.text import rendering
 from tokloom.text.chat import chat_tokenizer as loaded
 from tokloom.text.engines import AWKWARD
@@ -50,7 +50,7 @@ def conversations(draw):
             call = ToolCall("find", {"query": draw(texts)}, f"{number:09}")
             turns += [Turn("assistant", (), (call,)), Turn("tool", (draw(texts),), call_id=call.id)]
         turns.append(Turn("assistant", (draw(texts),), reasoning=draw(st.just("") | texts)))
-    return Conversation(tuple(turns))
+    return RecordSequence(tuple(turns))
 
 
 def comparable(chat):
@@ -88,7 +88,7 @@ def test_the_reference_is_left_only_the_text_that_the_tokens_do_not_spell(models
         SpanEncoder, "_by_reference", lambda *given: slow.append(given[1]) or by_reference(*given)
     )
     answers = "Teal, or 緑.", "cafe\u0301", "👍🏽 \n\n    done"
-    batch = [Conversation((Turn("user", ("Well?",)), Turn("assistant", (text,)))) for text in answers]
+    batch = [RecordSequence((Turn("user", ("Well?",)), Turn("assistant", (text,)))) for text in answers]
     _, notes = chat_tokenizer(models / name).encode_all(batch, "assistant", None, True)
     # Qwen's normaliser composes the accent.
     assert (notes, [answers[1] in text for text in slow]) == ([], [True] * (name == "qwen3"))
@@ -108,7 +108,7 @@ def test_a_template_is_rendered_no_more_often_for_a_longer_conversation(models, 
     )
     work = []
     for count in (10, 100):
-        chat.encode(Conversation((*exchange, Turn("assistant", ("Yes.",))) * count), "assistant", None)
+        chat.encode(RecordSequence((*exchange, Turn("assistant", ("Yes.",))) * count), "assistant", None)
         work.append(sum(rendered))
         rendered.clear()
     assert work[1] <= 11 * work[0]

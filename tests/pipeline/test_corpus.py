@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 from tests.runs import GPT2, build, cli, read_jsonl, tree, write_jsonl
 from tokloom.cli.main import main
-from tokloom.export.formats import DOCUMENT_FORMATS
+from tokloom.export.formats.table import DOCUMENT_FORMATS
 
 EOS = 50256
 TEXTS = [f"  Document {number} <|endoftext|> é\r\n" + "word " * (number % 50) for number in range(300)] + [""]

@@ -7,7 +7,9 @@ import pytest
 
 from tests.runs import read_jsonl, settings_for, write_jsonl, write_photo
 from tokloom import UserError
-from tokloom.curation import buckets, decoding, sampling
+from tokloom.curation import buckets
+from tokloom.curation import images as decoding
+from tokloom.curation import selection as sampling
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.store.record import SPLITS

@@ -17,7 +17,8 @@ from tests.project.conftest import commit
 from tests.project.test_dvc import WORKING, dvc, edit, ran
 from tests.runs import ROOT, cli, command, tree, write_jsonl, write_photo
 from tests.stored.make import save_byte_tokenizer
-from tokloom.core.config import build_settings, read_config
+from tokloom.core.config import read_config
+from tokloom.pipeline.settings import build_settings
 from tokloom.runner.fingerprints import PIN, installed_pin
 
 TRAIN = """\

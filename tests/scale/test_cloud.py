@@ -10,7 +10,7 @@ import pytest
 from tests.runs import cli, tree, write_jsonl
 from tests.scale.support import finish, paused, redone, the_error
 from tokloom.core.settings import SourceSettings
-from tokloom.shortcuts.corpus import open_corpus
+from tokloom.pipeline.corpus import open_corpus
 
 boto3 = pytest.importorskip("boto3")
 server = pytest.importorskip("moto.server")

@@ -20,8 +20,8 @@ from tokloom.core.terminal import log
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
+from tokloom.runner.cache import Output, Task
 from tokloom.runner.runner import Runner
-from tokloom.runner.tasks import Output, Task
 
 
 def alone_in(folder, number):

@@ -9,12 +9,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+from tokloom.sources.piece import read
 
 from tokloom.core.settings import Fields, SourceSettings
-from tokloom.sources.account import FieldAccount
-from tokloom.sources.piece import read
+from tokloom.sources.fields.account import FieldAccount
+from tokloom.sources.fields.unused import FieldLog
 from tokloom.sources.source import open_source, pieces
-from tokloom.sources.unused import FieldLog
 
 
 def source_at(folder, path="auto", *, text_only=False, fields=None, **settings):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.sources.messages import CALLING, WITH_IDS, said
 from tests.sources.saving import WRITERS, accounted, jsonl, parquet, save, tar, texts, written
 from tokloom.core.errors import UserError
-from tokloom.sources.fields import USUAL
+from tokloom.sources.fields.names import USUAL
 
 CHAT = [said("user", "Q"), said("assistant", "A")]
 PROSE = "Some words of prose."

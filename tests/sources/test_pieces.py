@@ -7,11 +7,12 @@ import sys
 from functools import cache
 
 import pytest
+from tokloom.sources.piece import read
 
 from tests.sources.saving import jsonl, parquet, records, rows_of, save, source_at, texts, written, zstd
 from tokloom.core.errors import UserError
 from tokloom.files import storage
-from tokloom.sources.piece import cut_group, read, scan
+from tokloom.sources.shards import cut_group, scan
 from tokloom.sources.source import groups, pieces
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests import tiny_models
 from tests.runs import SMOLLM2, SMOLVLM
-from tokloom.shortcuts import all_stages as stages
+from tokloom.pipeline import all_stages as stages
 
 
 @pytest.fixture(scope="package", autouse=True)

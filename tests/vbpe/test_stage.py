@@ -8,11 +8,11 @@ import pytest
 
 from tests.vbpe import brute_force
 from tokloom import UserError, VisualBPE
-from tokloom.core.config import build_settings
 from tokloom.pipeline import vbpe as stage
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
+from tokloom.pipeline.settings import build_settings
 from tokloom.store.store import Store
 from tokloom.vbpe import shards
 

@@ -10,13 +10,12 @@ import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from tokloom.vision.geometry import grid_of, tokens_of
 
 from tests import tiny_models
 from tests.vision.support import SMOLVLM, assert_same, encoder_for, noise, saved
 from tokloom.core.errors import UserError
-from tokloom.vision.geometry import grid_of, tokens_of
-from tokloom.vision.official import official_inputs
-from tokloom.vision.reading import model_inputs, picture, placeholder, positions
+from tokloom.vision.encoder_table import encoder_of, official_inputs
 
 sides = st.one_of(st.integers(1, 60), st.integers(1, 900))
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -25,9 +24,9 @@ quick = settings(max_examples=60, derandomize=True, deadline=None, database=None
 def check(encoder, model, image, budget):
     """Keeps to the budget, and equals the official result where there is one."""
     (entry,) = encoder.encode([saved(image, "BMP")])
-    assert 0 < len(positions(encoder.encoding, *entry)) <= (budget or np.inf)
+    assert 0 < len(encoder_of(encoder.encoding).positions(*entry)) <= (budget or np.inf)
     if official := official_inputs(encoder.encoding, model, image):
-        assert_same(model_inputs(encoder.encoding, [[entry]]), official)
+        assert_same(encoder_of(encoder.encoding).collate([[entry]]), official)
     return official
 
 
@@ -36,7 +35,9 @@ def test_patches_equal_the_official_ones_for_every_photo(either, photos):
     official = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 3136, "longest_edge": 196 * 256})
     assert len(photos) == either.value(14, 323)
     for path, entry in zip(photos, encoder.encode(path.read_bytes() for path in photos), strict=True):
-        assert_same(model_inputs(encoder.encoding, [[entry]]), dict(official(images=[Image.open(path)])))
+        assert_same(
+            encoder_of(encoder.encoding).collate([[entry]]), dict(official(images=[Image.open(path)]))
+        )
 
 
 @quick
@@ -56,7 +57,9 @@ def test_constants_come_from_the_named_model(tmp_path):
     encoder, images = encoder_for("pixels", str(tmp_path), 1024), [noise(500, 375), noise(9, 20)]
     entries = list(encoder.encode(map(saved, images)))
     assert encoder.encoding.encoder == "patches"
-    assert_same(model_inputs(encoder.encoding, [entries[:1], [], entries[1:]]), dict(official(images=images)))
+    assert_same(
+        encoder_of(encoder.encoding).collate([entries[:1], [], entries[1:]]), dict(official(images=images))
+    )
 
 
 def test_smolvlm_batches_and_markup_equal_its_processors(photos):
@@ -66,10 +69,12 @@ def test_smolvlm_batches_and_markup_equal_its_processors(photos):
         encoder = encoder_for("pixels", SMOLVLM, budget)
         entries = list(encoder.encode(map(saved, images)))
         official = processor.image_processor(images=[images, images[1:]], size={"longest_edge": edge})
-        assert_same(model_inputs(encoder.encoding, [entries, entries[1:]]), dict(official))
+        assert_same(encoder_of(encoder.encoding).collate([entries, entries[1:]]), dict(official))
         grid = entries[1].grid
         ids = processor(text="<image>", images=images[1:], size={"longest_edge": edge})["input_ids"][0]
-        assert processor.decode(ids) == placeholder(encoder.encoding, grid, tokens_of(encoder.encoding, grid))
+        assert processor.decode(ids) == encoder_of(encoder.encoding).placeholder(
+            grid, tokens_of(encoder.encoding, grid)
+        )
 
 
 @pytest.mark.parametrize(
@@ -101,15 +106,15 @@ def test_llava_pads_and_counts_tokens_as_its_processor(tmp_path):
     processor = transformers.AutoProcessor.from_pretrained(model, backend="pil")
     official, encoder = processor(text="<image>", images=[image]), encoder_for("pixels", model)
     (entry,) = encoder.encode([saved(image)])
-    assert_same(model_inputs(encoder.encoding, [[entry]]), {"pixel_values": official["pixel_values"]})
-    text = placeholder(encoder.encoding, entry.grid, tokens_of(encoder.encoding, entry.grid))
+    assert_same(encoder_of(encoder.encoding).collate([[entry]]), {"pixel_values": official["pixel_values"]})
+    text = encoder_of(encoder.encoding).placeholder(entry.grid, tokens_of(encoder.encoding, entry.grid))
     assert text == processor.decode(official["input_ids"][0])
 
 
 def test_the_picture_of_tiles_is_the_whole_image(tiny):
     encoder, image = encoder_for("pixels", tiny("smolvlm")), noise(256, 128)
     (entry,) = encoder.encode([saved(image)])
-    assert np.array_equal(picture(encoder.encoding, *entry, None), image)
+    assert np.array_equal(encoder_of(encoder.encoding).picture(*entry, None), image)
 
 
 def test_pixels_import_neither_torch_nor_transformers(photos):

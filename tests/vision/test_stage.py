@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 import transformers
 from PIL import Image
+from tokloom.vision.reading import remake
 
 from tests.vision.support import assert_same, noise, saved
 from tokloom.core.errors import UserError
@@ -16,10 +17,11 @@ from tokloom.core.settings import Settings
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.store.record import IMAGES
-from tokloom.store.store import Store, StoreWriter
+from tokloom.store.store import Store
+from tokloom.store.writer import StoreWriter
 from tokloom.vision import shards
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.encoding import Encoding
-from tokloom.vision.reading import model_inputs, picture, remake
 
 FILES = [saved(noise(100 + 30 * number, 90, number)) for number in range(6)]
 
@@ -60,14 +62,14 @@ def official():
 def test_the_store_holds_each_images_official_patches(stage):
     _, store, encoding = stage()
     entries = [(store.entry(number, "values"), grid) for number, grid in enumerate(store.column("grid"))]
-    assert_same(model_inputs(encoding, [entries]), official())
+    assert_same(encoder_of(encoding).collate([entries]), official())
     assert store.column("tokens").tolist() == (official()["image_grid_thw"].prod(axis=1) // 4).tolist()
 
 
 def test_a_lazy_store_holds_only_sizes_and_remakes_the_same(stage):
     _, store, encoding = stage(encode={"lazy": True})
     entries = [(remake(encoding, file), grid) for file, grid in zip(FILES, store.column("grid"), strict=True)]
-    assert_same(model_inputs(encoding, [entries]), official())
+    assert_same(encoder_of(encoding).collate([entries]), official())
     assert store.shards[0].files.keys() == {"grid.npy", "tokens.npy"}
 
 
@@ -103,7 +105,8 @@ def test_the_codebook_is_fitted_on_the_training_split_alone(stage):
     settings = {"image_max_len": 16, "encode": {"encoder": "codes", "codebook_size": 64}}
     _, store, encoding = stage(list(map(saved, images)), splits=[0, 1, 0], **settings)
     rebuilt = [
-        picture(encoding, store.entry(n, "values"), (1, 4, 4), store.array("codebook.npy")) for n in range(3)
+        encoder_of(encoding).picture(store.entry(n, "values"), (1, 4, 4), store.array("codebook.npy"))
+        for n in range(3)
     ]
     assert [np.array_equal(*pair) for pair in zip(rebuilt, images, strict=True)] == [True, False, True]
     assert "reused 3 of 3" in stage(list(map(saved, images)), splits=[0, 2, 0], **settings)[0]

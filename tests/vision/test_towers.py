@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.vision.support import encoder_for
 from tokloom.core.errors import RecordError, UserError
-from tokloom.vision.reading import model_inputs, positions
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.towers import assert_frozen, pick_device
 
 
@@ -37,8 +37,8 @@ def processed(kind, model, paths, **options):
 def features(model, paths, budget=None, **settings):
     encoder = encoder_for("features", model, budget, **settings)
     entries = list(encoder.encode(path.read_bytes() for path in paths))
-    assert all(len(positions(encoder.encoding, *entry)) <= (budget or np.inf) for entry in entries)
-    return torch.from_numpy(model_inputs(encoder.encoding, [entries])["image_features"])
+    assert all(len(encoder_of(encoder.encoding).positions(*entry)) <= (budget or np.inf) for entry in entries)
+    return torch.from_numpy(encoder_of(encoder.encoding).collate([entries])["image_features"])
 
 
 def test_real_dinov2_gives_its_patch_vectors(three):

@@ -24,15 +24,17 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tokloom.core.config import build_settings, parse_change
+    from tokloom.core.config import parse_change
     from tokloom.inspection.check import check
     from tokloom.pipeline.job import describe_job, lacks_model, with_job
     from tokloom.pipeline.run import Run
-    from tokloom.shortcuts.corpus import split_location
+    from tokloom.pipeline.settings import build_settings
+    from tokloom.sources.listing import split_location
 
     path = Path(arguments.source).absolute()
     if path.exists():
-        data, source = data_and_source(path)
+        folder, source = data_and_source(path)
+        data = Path(folder)
     elif glob.has_magic(arguments.source) or not arguments.data:
         folder, source = split_location(arguments.source)
         data = Path(folder)

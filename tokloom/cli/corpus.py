@@ -1,8 +1,6 @@
 """`tokloom tokenise`, `count` and `monitor`: a text corpus in one pass."""
 
 import argparse
-import sys
-import tempfile
 import time
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -14,10 +12,30 @@ from tokloom.core.wording import plural
 from tokloom.files import storage
 
 if TYPE_CHECKING:
-    from tokloom.shortcuts.corpus import Corpus
+    from tokloom.pipeline.corpus import Corpus
 
 # The workers (None for all cores) and the documents in a call, unless flags say otherwise.
 MODES = {"hybrid": (None, 1000), "batch": (1, 1000), "streaming": (1, 16)}
+SAMPLE_FLAGS = (
+    "val_share",
+    "test_share",
+    "max_rejected",
+    "unsupported",
+    "own_splits",
+    "allow_leaks",
+    "max_leaked",
+)
+# What -S may set. The other parameters have a flag, or are about rows, images or conversations.
+PARAMETERS = (
+    "filter.",
+    "sample.",
+    "sample_size",
+    "text_max_len",
+    "tokenise.prefix",
+    "tokenise.special_tokens",
+    "export.shuffle",
+    "export.part_tokens",
+)
 
 
 def add_commands(commands: Commands) -> None:
@@ -53,6 +71,8 @@ def add_commands(commands: Commands) -> None:
     add("--checkpoint-interval", type=positive, metavar="N", help="checkpoint at least every N files")
     add("--no-rich-ui", action="store_true", help="print plain progress lines instead of a bar")
     add("--report-interval", type=positive, default=1000, metavar="N", help="documents between those lines")
+    meaning = "set a parameter that has no flag, such as filter.min_chars=200 or sample.dedup=near"
+    add("-S", "--set-param", action="append", default=[], metavar="KEY=VALUE", help=meaning)
     parser.set_defaults(run=tokenise)
 
     parser = commands.add_parser("count", help="estimate or count a corpus's tokens")
@@ -61,7 +81,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--exact", action="store_true", help="count them all")
     parser.set_defaults(run=count)
 
-    parser = commands.add_parser("monitor", help="watch a `tokloom tokenise` from another terminal")
+    parser = commands.add_parser("monitor", help="watch a run from another terminal")
     parser.add_argument("out", metavar="OUT")
     parser.add_argument(
         "--checkpoint-dir", metavar="DIR", help="the run's checkpoint folder, if OUT is not readable"
@@ -94,8 +114,9 @@ def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
     """The flags that `tokenise` and `count` share, as settings. `sections` are the other flags' settings."""
     import psutil
 
-    from tokloom.core.config import build_settings
-    from tokloom.shortcuts.corpus import Corpus, split_location
+    from tokloom.pipeline.corpus import Corpus
+    from tokloom.pipeline.settings import build_settings
+    from tokloom.sources.listing import split_location
 
     data, path = split_location(arguments.input)
     source = {"path": path, "format": arguments.input_format, "documents": arguments.documents}
@@ -108,15 +129,40 @@ def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
     shared = {"data": data, "source": source, "seed": arguments.seed, "tokenise": tokenise}
     shared |= {"model": arguments.model}
     shared |= {"pack": {"append_eos": not arguments.no_append_eos}, "runtime": {"max_memory_gb": memory}}
-    corpus = Corpus.open(build_settings("corpus", [shared, sections]))
+    changes = list(map(_parameter, getattr(arguments, "set_param", ())))
+    settings = build_settings("corpus", [shared, sections, *changes])
+    if settings.export.part_tokens and settings.export.formats[0] in ("arrow", "parquet"):
+        raise UserError(
+            "-S export.part_tokens: --chunk-size decides the files of arrow and parquet; take it out"
+        )
+    corpus = Corpus.open(settings)
     detected = "; ".join(f"{key} {value}" for key, value in corpus.source.found.items())
     size = f"{plural(len(corpus.source.files), 'file')}, {corpus.source.size / 1e6:,.1f} MB"
     log.info(f"{arguments.input}: {size}; {detected}")
     return corpus
 
 
+def _parameter(change: str) -> dict[str, Any]:
+    from tokloom.core.config import parse_change
+
+    keys = parse_change(change)
+    if not change.strip().startswith(PARAMETERS):
+        listed = ", ".join(name + "*" * name.endswith(".") for name in PARAMETERS)
+        raise UserError(f"-S {change}: this command takes only {listed}; use a flag, or `tokloom run`")
+    return keys
+
+
+def _with_flags(message: str) -> str:
+    """The stages' messages name parameters, some of which are flags here."""
+    message = message.replace("set sample.allow_leaks: true", "pass --allow-leaks")
+    for name in SAMPLE_FLAGS:
+        flag = f"--{name.replace('_', '-')}"
+        message = message.replace(f"set sample.{name}:", f"pass {flag}").replace(f"sample.{name}", flag)
+    return message
+
+
 def _output_format(arguments: argparse.Namespace) -> str:
-    from tokloom.core.rules import COMPRESSIONS, check_compression
+    from tokloom.pipeline.settings import COMPRESSIONS, check_compression
 
     chosen: str = arguments.output_format or "arrow"
     if not arguments.output_format and arguments.compression not in COMPRESSIONS["arrow"]:
@@ -131,16 +177,18 @@ def _output_format(arguments: argparse.Namespace) -> str:
 
 
 def tokenise(arguments: argparse.Namespace) -> None:
-    from dataclasses import replace
+    try:
+        _tokenise(arguments)
+    except UserError as error:
+        raise UserError(_with_flags(str(error))) from error
 
-    from tokloom.cli.progress import progress, totals
-    from tokloom.shortcuts.corpus_run import Checkpoints, tokenise_corpus
-    from tokloom.shortcuts.status import Status
+
+def _tokenise(arguments: argparse.Namespace) -> None:
+    from tokloom.pipeline.corpus import Checkpoints, tokenise_corpus
+    from tokloom.runner.progress import Progress
     from tokloom.store.ledger import listing, unused_lines
 
     output_format = _output_format(arguments)
-    if arguments.val_share + arguments.test_share >= 1:
-        raise UserError("--val-share and --test-share leave nothing to train on; keep their sum below 1")
     out, location = arguments.out, storage.absolute(arguments.input)
     if f"{storage.absolute(out)}/".startswith(f"{location}/"):
         raise UserError(f"{out} lies in {arguments.input}, so it would be read too; choose another OUT")
@@ -149,16 +197,7 @@ def tokenise(arguments: argparse.Namespace) -> None:
         log.info("--mode batch is one process, so --num-workers does nothing")
     elif arguments.num_workers:
         workers = arguments.num_workers
-    sample_keys = (
-        "val_share",
-        "test_share",
-        "max_rejected",
-        "unsupported",
-        "own_splits",
-        "allow_leaks",
-        "max_leaked",
-    )
-    sample = {name: getattr(arguments, name) for name in sample_keys} | {"split_seed": arguments.seed}
+    sample = {name: getattr(arguments, name) for name in SAMPLE_FLAGS} | {"split_seed": arguments.seed}
     export = {"formats": [output_format], "compression": arguments.compression}
     if arguments.chunk_size and output_format in ("arrow", "parquet"):
         export["chunk_size"] = arguments.chunk_size
@@ -166,15 +205,16 @@ def tokenise(arguments: argparse.Namespace) -> None:
     runtime = {"workers": workers or "auto", "scheduler": arguments.scheduler}
     corpus = _open_corpus(arguments, sample=sample, pack=pack, export=export, runtime=runtime)
     batch_size = arguments.batch_size or batch_size
-    corpus = replace(corpus, batch_size=batch_size, files_per_shard=arguments.checkpoint_interval)
+    corpus = corpus._replace(batch_size=batch_size, files_per_shard=arguments.checkpoint_interval)
     checkpoints = Checkpoints(arguments.checkpoint_dir, not arguments.no_checkpoint, arguments.resume)
-    status = Status(arguments.input, corpus.settings.sources[0], corpus.source.size)
-    with progress(sys.stderr.isatty() and not arguments.no_rich_ui, arguments.report_interval) as show:
-        meta, tally = tokenise_corpus(corpus, out, checkpoints, status, show)
-
+    folders = [storage.absolute(out), *filter(None, [checkpoints.folder])]
+    progress = Progress(folders, plain=arguments.no_rich_ui, interval=arguments.report_interval)
+    status = progress.status
+    status.input, status.reading = arguments.input, corpus.settings.sources[0]
+    meta, tally = tokenise_corpus(corpus, folders[0], checkpoints, progress)
     status.documents = meta.records["kept"]  # without the leaks
     status.tokens = sum(split.tokens for split in meta.splits.values())
-    lines = [f"wrote {out} as {meta.format}: {totals(status)}; {tally}", *meta.split_lines()]
+    lines = [f"wrote {out} as {meta.format}: {status.totals()}; {tally}", *meta.split_lines()]
     lines += [f"  {meta.type_note()}"] if meta.dtype else []
     for split in ("val", "test"):
         if sample[f"{split}_share"] and split not in meta.splits:
@@ -182,8 +222,13 @@ def tokenise(arguments: argparse.Namespace) -> None:
     if meta.rejected:
         count, reasons = meta.records["rejected"], listing(meta.rejected)
         lines.append(f"  rejected {count:,} (--max-rejected), listed in rejected.jsonl:{reasons}")
-    if leaks := meta.records.get("duplicates"):
-        lines.append(f"  left out {leaks:,} that repeat held-out documents, listed in duplicates.jsonl")
+    if repeats := meta.records.get("duplicates"):
+        what = "other" if corpus.settings.sample.dedup else "held-out"
+        lines.append(f"  left out {repeats:,} that repeat {what} documents, listed in duplicates.jsonl")
+    if filtered := meta.records.get("filtered"):
+        lines.append(f"  filtered {filtered:,}, listed in filtered.jsonl")
+    if unsampled := meta.records.get("not_sampled"):
+        lines.append(f"  {unsampled:,} not sampled (sample_size)")
     if meta.skipped:
         lines.append(f"  skipped {plural(meta.skipped, 'file')}, listed in skipped.jsonl")
     lines += [f"  {line}" for line in unused_lines(meta.unused, "--ignore NAME leaves a field out")]
@@ -194,11 +239,10 @@ def count(arguments: argparse.Namespace) -> None:
     from tokloom.inspection.count import count_all, estimate
     from tokloom.runner.runner import Runner
 
-    with tempfile.TemporaryDirectory() as work:
-        runtime = {"workers": arguments.num_workers or "auto", "work_dir": work}
-        corpus, draws = _open_corpus(arguments, runtime=runtime), arguments.sample_size
-        with Runner(corpus.settings.runtime) as runner:
-            counted = count_all(corpus, runner) if arguments.exact else estimate(corpus, runner, draws)
+    corpus = _open_corpus(arguments, runtime={"workers": arguments.num_workers or "auto"})
+    draws = arguments.sample_size
+    with Runner.temporary(corpus.settings.runtime) as runner:
+        counted = count_all(corpus, runner) if arguments.exact else estimate(corpus, runner, draws)
     eos = "" if corpus.eos is None else ", with an EOS after each"
     if counted.margin is None:
         print(f"{plural(counted.tokens, 'token')} in {plural(counted.documents, 'document')}{eos} (exact)")
@@ -211,22 +255,21 @@ def count(arguments: argparse.Namespace) -> None:
 
 
 def monitor(arguments: argparse.Namespace) -> None:
-    from tokloom.cli.progress import line, totals
-    from tokloom.shortcuts.status import read_status
+    from tokloom.runner.progress import read_status
 
     while True:
         status = read_status(arguments.out, arguments.checkpoint_dir)
-        if status.verdict != "alive":
+        if status.health != "alive":
             # It may have finished, and gone, since the file was read.
             status = read_status(arguments.out, arguments.checkpoint_dir)
             break
-        print(f"alive: {line(status)}", flush=True)
+        print(f"alive: {status.line()}", flush=True)
         if not arguments.continuous:
             return
         time.sleep(1)
-    if status.verdict == "finished":
-        print(f"finished: {totals(status)}")
+    if status.health == "finished":
+        print(f"finished: {status.totals()}")
         return
-    print(f"dead: at {status.share:.0%}, after {totals(status)}")
+    print(f"dead: at {status.share:.0%}, after {status.totals()}")
     cause = status.error or "killed"
     raise TokloomError(f"the run stopped ({cause}); the same command resumes it")

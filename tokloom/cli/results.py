@@ -32,7 +32,7 @@ def add_commands(commands: Commands) -> None:
     add("--json", action="store_true", help="one JSON object, for scripts")
     parser.set_defaults(run=show)
 
-    parser = commands.add_parser("verify", help="check a result's hashes, offsets, ids, limits and counts")
+    parser = commands.add_parser("verify", help="check a result's hashes, and compare it with its source")
     add = parser.add_argument
     add("folder", metavar="DIR", help=A_RESULT)
     meaning = "compare a sample with the model's own tokenizer and processor"
@@ -81,11 +81,11 @@ def verify(arguments: argparse.Namespace) -> None:
 
     if not storage.exists(folder := arguments.folder.rstrip("/") or "/"):
         raise UserError(f"{folder}: no such folder; give {A_RESULT}")
-    verdict = check(folder := readable(folder))
+    verified = check(folder := readable(folder))
     _refuse(
-        verdict.faults, f"{folder} is damaged; delete these files and run it again, or run `dvc checkout`"
+        verified.faults, f"{folder} is damaged; delete these files and run it again, or run `dvc checkout`"
     )
-    say(f"{folder}: whole ({plural(verdict.files, 'file')}, {verdict.bytes / 1e6:,.1f} MB)")
+    say(f"{folder}: whole ({plural(verified.files, 'file')}, {verified.bytes / 1e6:,.1f} MB)")
     if not arguments.against_source:
         return
     from tokloom.inspection.verify_source import Sampling, against_source

@@ -18,7 +18,7 @@ from tokloom.files.storage import data_and_source
 
 # Each of these flags sets one parameter.
 FLAGS = {
-    "--data": ("data", "the data folder, or one source file (default: the demo)"),
+    "--data": ("data", "the data folder, one source file, or their URL (default: the demo)"),
     "--source": ("source.path", "a file, folder or glob in it, or auto"),
     "--sample-size": ("sample_size", "records to keep, or all"),
     "--text-max-length": ("text_max_len", "truncate each record's text to this many tokens, or null"),
@@ -42,16 +42,16 @@ def add_commands(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tokloom.core.config import build_settings
+    from tokloom.pipeline.all_stages import run_all
     from tokloom.pipeline.job import NEEDS_MODEL, describe_job, lacks_model, with_job
     from tokloom.pipeline.run import Run
-    from tokloom.shortcuts.all_stages import run_all
+    from tokloom.pipeline.settings import build_settings
 
     given = {key: getattr(arguments, key) for key in (*(key for key, _ in FLAGS.values()), "save_tensors")}
-    if given["data"] and Path(given["data"]).is_file():
+    if given["data"] and storage.size(given["data"]) is not None:
         if given["source.path"]:
             raise UserError("--data names a file, which is then the source; give its folder, or no --source")
-        given["data"], given["source.path"] = data_and_source(Path(given["data"]))
+        given["data"], given["source.path"] = data_and_source(given["data"])
     changes = (f"{key}={value}" for key, value in given.items() if value is not None)
     layers = layers_from(arguments, *changes)
     settings = build_settings(arguments.preset, layers)

@@ -107,7 +107,7 @@ def _encoder_flags(parser: ArgumentParser) -> None:
 
 
 def _images(args: Namespace) -> None:
-    from tokloom.shortcuts.vbpe import encode_images
+    from tokloom.pipeline.vbpe_files import encode_images
 
     if args.model_path and args.codebook:
         raise UserError("--codebook stands in for the VQ-GAN of --model_path; give only one of them")
@@ -116,7 +116,7 @@ def _images(args: Namespace) -> None:
 
 def _train(args: Namespace) -> None:
     from tokloom.core.settings import EncodeSettings, PackSettings, Settings, VbpeSettings
-    from tokloom.shortcuts.vbpe import train_merges
+    from tokloom.pipeline.vbpe_files import train_merges
     from tokloom.vbpe.model import Method, is_being_file
 
     method: Method = args.method or ("being" if is_being_file(args.output_path) else "spatial")
@@ -133,7 +133,7 @@ def _train(args: Namespace) -> None:
 
 def _dataset(args: Namespace) -> None:
     from tokloom.core.config import parse_change
-    from tokloom.shortcuts.vbpe import tokenise_dataset
+    from tokloom.pipeline.vbpe_files import tokenise_dataset
 
     beside = sorted(Path(args.model_path).glob("*codebook.npy"))
     if len(beside) > 1 and not args.codebook:

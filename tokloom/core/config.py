@@ -1,4 +1,4 @@
-"""Builds Settings from a preset, a YAML or JSON file and KEY=VALUE changes.
+"""Reads parameters from a YAML or JSON file, and from KEY=VALUE changes.
 
 msgspec checks the types and limits; this module adds the key and the nearest valid name to its message.
 """
@@ -6,7 +6,7 @@ msgspec checks the types and limits; this module adds the key and the nearest va
 import difflib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,7 @@ from msgspec import inspect as types
 from tokloom.core.dvc_file import used_names
 from tokloom.core.encodings import encoding_of, lines_before
 from tokloom.core.errors import UserError
-from tokloom.core.rules import check_together
-from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Settings
+from tokloom.core.settings import Settings
 from tokloom.core.wording import nearest
 
 
@@ -88,8 +87,8 @@ def read_config(path: Path) -> dict[str, Any]:
             values = _without_users_keys(values, path.with_name("dvc.yaml"))
         if not values:
             raise UserError("holds none of tokloom's parameters; write some, such as `data: FOLDER`")
-        values = dict(_without_empty_sections(values))
-        _convert(values)
+        values = dict(without_empty_sections(values))
+        convert_settings(values)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return values
@@ -161,52 +160,7 @@ def parse_change(change: str) -> dict[str, Any]:
     return dict(value)
 
 
-def build_settings(preset: str | None = None, layers: Sequence[Mapping[str, Any]] = ()) -> Settings:
-    """The defaults or a preset, with each layer of keys laid over them in turn."""
-    if preset is not None and preset not in PRESETS:
-        raise UserError(f"--preset: there is no {preset}; {nearest(preset, PRESETS)}")
-    given, preset = _merged(*layers), preset_for(preset, layers)
-    below = [PRESETS[preset]] if preset else []
-    # A preset names a file of the demo, and rows that suit its own model.
-    below.append(
-        DEMO_PRESETS.get(preset or "", {}) if given.get("data", DEMO) == DEMO else {"source": "auto"}
-    )
-    if names_a_model(layers):
-        below.append({"pack": {"max_len": "auto"}})
-    settings = _convert(_merged(*below, _without_empty_sections(given)))
-    check_together(settings)
-    return settings
-
-
-def preset_for(preset: str | None, layers: Sequence[Mapping[str, Any]]) -> str | None:
-    """The demo is a sample of captions, unless another preset is named."""
-    return preset or ("captions" if _merged(*layers).get("data", DEMO) == DEMO else None)
-
-
-def is_given(layers: Sequence[Mapping[str, Any]], key: str) -> bool:
-    """Whether the user gave a dotted key a value."""
-    value: Any = _merged(*layers)
-    for name in key.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
-    return value is not None
-
-
-def names_a_model(layers: Sequence[Mapping[str, Any]]) -> bool:
-    return is_given(layers, "model") or is_given(layers, "tokenise.tokenizer")
-
-
-def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for layer in layers:
-        for key, value in layer.items():
-            old = result.get(key)
-            if key == "source" and isinstance(old, str) and isinstance(value, dict):
-                old = {"path": old}
-            result[key] = _merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
-    return result
-
-
-def _convert(values: dict[str, Any]) -> Settings:
+def convert_settings(values: dict[str, Any]) -> Settings:
     try:
         return msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
@@ -215,12 +169,12 @@ def _convert(values: dict[str, Any]) -> Settings:
         raise UserError(f"{error.object}: not valid UTF-8; type it again") from None
 
 
-def _without_empty_sections(value: Any, key: str = "") -> Any:
+def without_empty_sections(value: Any, key: str = "") -> Any:
     """A section whose keys are all commented out reads as null, which is to mean no change."""
     if isinstance(value, dict) and (not key or key in _TYPES):
-        return {name: _without_empty_sections(value[name], f"{key}.{name}".lstrip(".")) for name in value}
+        return {name: without_empty_sections(value[name], f"{key}.{name}".lstrip(".")) for name in value}
     if isinstance(value, list):
-        return [_without_empty_sections(item, key) if isinstance(item, dict) else item for item in value]
+        return [without_empty_sections(item, key) if isinstance(item, dict) else item for item in value]
     return {} if value is None and isinstance(_TYPES.get(key), types.StructType) else value
 
 

@@ -24,13 +24,11 @@ Names = Name | Annotated[tuple[Name, ...], Meta(min_length=1)]
 Assignment = Annotated[str, Meta(pattern=r"^\s*[A-Za-z_]\w*\s*=")]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 
-Objective = Literal["next_token", "preference", "prompt", "contrastive"]
 Documents = Literal["auto", "file", "line", "paragraph", "separator"]
 Strategy = Literal["pad", "fixed", "greedy", "binpack", "balanced", "best", "concat"]
 OwnSplits = Literal["replace", "keep"]
 Overflow = Literal["stop", "drop", "split"]
 Unsupported = Literal["stop", "drop"]
-ExportFormat = Literal["parquet", "arrow", "bin", "llmc", "megatron", "being_vl"]
 Compression = Literal["none", "gzip", "snappy", "zstd"]
 
 IMAGE_PROMPT = "Describe the image."  # Jina Embeddings v4's
@@ -121,7 +119,7 @@ class TokeniseSettings(Section, frozen=True):
 
 
 class EncodeSettings(Section, frozen=True):
-    encoder: Literal["patches", "pixels", "features", "codes"] = "patches"
+    encoder: Name = "patches"
     model: Annotated[Name | None, About("a hub name, NAME@REVISION, or a folder in models/")] = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     dtype: Annotated[Literal["float32", "float16", "bfloat16"], About("for a frozen model")] = "float32"
@@ -166,7 +164,7 @@ class RowSettings(PackSettings, frozen=True):
 
 
 class ExportSettings(Section, frozen=True):
-    formats: tuple[ExportFormat, ...] = ()
+    formats: tuple[Name, ...] = ()
     compression: Annotated[Compression, About("for parquet (arrow has only zstd)")] = "none"
     chunk_size: Annotated[Positive, About("rows in a parquet or arrow file")] = 10_000
     mode: Annotated[Literal["pt", "sft"], About("being_vl: the first exchange, or all")] = "sft"
@@ -212,7 +210,7 @@ class Settings(Section, frozen=True):
         Name | None,
         About("a hub name or folder; wins over tokenise.tokenizer and encode.model", "tokenise encode"),
     ] = None
-    objective: Annotated[Literal["auto"] | Objective, About("what the data trains", "sample")] = "auto"
+    objective: Annotated[Name, About("what the data trains", "sample")] = "auto"
     filter: Annotated[FilterSettings, About(stages="sample")] = FilterSettings()
 
     @property

@@ -7,18 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.curation.buckets import map_buckets
+from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.images import Images
-from tokloom.curation.measures import Measure, measured
-from tokloom.curation.minhash import minhash_signatures, same_texts
-from tokloom.curation.similar import similar_groups
-from tokloom.curation.splits import LEAK
-from tokloom.curation.splitter import Splitter
-from tokloom.curation.survey import Fate, Survey
-from tokloom.runner.runner import Result
-from tokloom.runner.tasks import Output
+from tokloom.curation.meta import CopyCounts, Status
+from tokloom.curation.minhash import same_texts
+from tokloom.curation.similar import SIGNATURES, similar_groups
+from tokloom.curation.splits import LEAK, Splitter
 from tokloom.store.arrays import Array, occurrences
-from tokloom.store.record import SPLITS
+from tokloom.store.record import SPLITS, TRAIN
 
 REASONS = ("exact duplicate", "near-duplicate", LEAK)
 EXACT, NEAR, LEAKED = range(len(REASONS))
@@ -39,15 +35,13 @@ class Duplicates(NamedTuple):
         return Duplicates(*(values[order] for values in joined))
 
 
-def drop_duplicates(
-    survey: Survey, images: Images, splitter: Splitter, near: bool, only: Array | None
-) -> Duplicates:
-    """Only the images of records whose text repeats are opened. `only` masks the records that may be kept."""
-    records, texts = _similar_texts(survey, only) if near else _equal_texts(survey)
+def drop_duplicates(catalogue: Catalogue, images: Images, splitter: Splitter, near: bool) -> Duplicates:
+    """Only the images of records whose text repeats are opened."""
+    records, texts = _similar_texts(catalogue) if near else _equal_texts(catalogue)
     keys = [texts]
-    if images.pieces:
-        survey.fates[records] = images.verdicts(records)
-        usable = survey.fates[records] == Fate.KEPT
+    if images.entries:
+        catalogue.status[records] = images.verdicts(records)
+        usable = catalogue.status[records] == Status.KEPT
         records = records[usable]
         keys = [texts[usable], images.content_keys(records, by_look=near)]
 
@@ -57,37 +51,38 @@ def drop_duplicates(
     stays = np.empty_like(order)
     stays[order] = order[occurrences(*(key[order] for key in keys))[1]]
     goes = stays != np.arange(len(records))
-    survey.fates[records[goes]] = Fate.DUPLICATE
+    catalogue.status[records[goes]] = Status.DUPLICATE
     is_exact = goes.copy()
-    for key in (survey.values("hash", records), images.content_keys(records)) if near else ():
+    for key in (catalogue.values("hash", records), images.content_keys(records)) if near else ():
         is_exact &= key == key[stays]
     return Duplicates(
         records[goes], records[stays[goes]], np.where(is_exact[goes], EXACT, NEAR).astype(np.uint8)
     )
 
 
-def _similar_texts(survey: Survey, only: Array | None) -> tuple[Array, Array]:
+def _similar_texts(catalogue: Catalogue) -> tuple[Array, Array]:
     """The kept records whose text is like another's, rising, and a number for each group of them."""
-    (results,) = measured(survey, [Measure(minhash_signatures, libraries=("rensa",), by_words=True)], only)
-    groups = similar_groups(survey.runner, results, survey.fates == Fate.KEPT, same_texts)
+    groups = similar_groups(
+        catalogue.runner, catalogue.results(SIGNATURES), catalogue.status == Status.KEPT, same_texts
+    )
     repeats = groups != np.arange(len(groups))
     repeats[groups[repeats]] = True
     return np.flatnonzero(repeats), groups[repeats]
 
 
-def _equal_texts(survey: Survey) -> tuple[Array, Array]:
-    buckets = map_buckets(survey, ["hash", "hash_rest", "fate"], find_repeats)
-    repeats = np.hstack([bucket.read("repeats.npy") for bucket in buckets])
-    repeats = repeats[:, survey.fates[repeats[0]] == Fate.KEPT]
-    records, firsts = repeats[:, np.argsort(repeats[0])]
-    return records, firsts
+def _equal_texts(catalogue: Catalogue) -> tuple[Array, Array]:
+    """The kept records whose text is another's too, rising, and a number for each text."""
+    records, hashes = catalogue.repeated("hash", catalogue.status == Status.KEPT)
+    return records, occurrences(hashes, catalogue.values("hash_rest", records))[1]
 
 
-def find_repeats(parts: list[Result], name: str) -> Output:
-    """int64 (2, n): a bucket's records whose text occurs more than once, and the first with that text."""
-    bucket = np.hstack([part.read(name) for part in parts])
-    *hashes, _, records = bucket[:, bucket[2] == Fate.KEPT]
-    _, firsts = occurrences(*hashes)
-    repeated = np.bincount(firsts)[firsts] > 1
-    repeats = np.array([records[repeated], records[firsts[repeated]]], np.int64)
-    return Output(repeats.shape[1], {"repeats.npy": repeats})
+def count_copies(catalogue: Catalogue, images: Images, splits: Array) -> CopyCounts:
+    """`splits` has an element for every record. It sorts the catalogue's hashes, and reads no text."""
+    records, texts = _equal_texts(catalogue)
+    if not len(records):
+        return CopyCounts()
+    earlier, firsts = occurrences(texts, images.content_keys(records))
+    is_trained = splits[records] == TRAIN
+    leaked = records[~is_trained & np.isin(firsts, firsts[is_trained])]
+    first = str(catalogue.origin(leaked[0])) if len(leaked) else ""
+    return CopyCounts(int(np.count_nonzero(earlier)), len(leaked), first)

@@ -3,51 +3,61 @@
 The main process holds one Arrow row for each checked path. Only images that are asked for are opened.
 """
 
+import hashlib
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from tokloom.core.errors import RecordError
 from tokloom.core.settings import FilterSettings
-from tokloom.curation.decoding import CHECKS, check_images, stamp_batches
-from tokloom.curation.filters.sizes import failing_sizes
-from tokloom.curation.looks import perceptual_hashes, same_photos
-from tokloom.curation.meta import ImageCounts
+from tokloom.curation.catalogue import Catalogue
+from tokloom.curation.meta import ImageCounts, Status
+from tokloom.curation.perceptual_hash import perceptual_hashes, same_photos
 from tokloom.curation.similar import similar_groups
-from tokloom.curation.survey import ROWS, Fate, Survey
-from tokloom.runner.boundaries import SHARD_IMAGES, spans
-from tokloom.runner.runner import Result
-from tokloom.runner.tasks import Task
+from tokloom.files.images import check_image
+from tokloom.files.places import read_place, stamp
+from tokloom.runner.boundaries import SHARD_IMAGES, shard_weight, spans
+from tokloom.runner.cache import Output, Result, Task
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
 from tokloom.store.record import IMAGES
-from tokloom.store.store import StoreWriter, serialise
-from tokloom.store.tables import column, numbers, table
+from tokloom.store.tables import column, numbers, table, take
+from tokloom.store.writer import StoreWriter
 
 STAMPS_AT_ONCE = 2**15
 
 
 class Images:
-    def __init__(self, survey: Survey, data: str, limits: FilterSettings) -> None:
-        self._survey, self._runner, self._fates, self._data = survey, survey.runner, survey.fates, data
-        self.pieces = [piece for piece in survey.pieces if piece.result.shard.summary["images"]]
+    def __init__(self, catalogue: Catalogue, data: str, limits: FilterSettings) -> None:
+        self._catalogue, self._runner, self._status, self._data = (
+            catalogue,
+            catalogue.runner,
+            catalogue.status,
+            data,
+        )
+        self.entries = [entry for entry in catalogue.entries if entry.summary["images"]]
         self.checks, self.limits = table(CHECKS, dict.fromkeys(CHECKS.names, ())), limits
         self._batches: list[Result] = []  # whose rows `checks` holds
         self._hashed: list[Result] = []  # the perceptual hashes of the first of those
 
-    def records(self, fate: Fate) -> Array:
-        """int64, rising: the records of this fate in the pieces that have images."""
-        parts = (piece.span.start + np.flatnonzero(self._fates[piece.span] == fate) for piece in self.pieces)
+    def records(self, *wanted: Status) -> Array:
+        """int64, rising: the records of such a status in the entries that have images."""
+        parts = (
+            entry.span.start + np.flatnonzero(np.isin(self._status[entry.span], wanted))
+            for entry in self.entries
+        )
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def rows(self, records: Array) -> Ragged:
         """For each record, its images' rows in `checks`. Images that are new are checked first."""
         order, lengths = np.argsort(records), np.zeros(len(records), np.int32)
         rising, paths = records[order], []
-        for piece in self.pieces:
-            span = slice(*np.searchsorted(rising, [piece.span.start, piece.span.stop]))
+        for entry in self.entries:
+            span = slice(*np.searchsorted(rising, [entry.span.start, entry.span.stop]))
             if span.stop > span.start:
-                in_piece = column(rising[span] - piece.span.start)
-                lists = piece.result.read(ROWS)["images"].chunk(0).take(in_piece)
+                in_entry = column(rising[span] - entry.span.start)
+                lists = entry.rows()["images"].chunk(0).take(in_entry)
                 lengths[span] = numbers(lists.value_lengths())
                 paths.append(lists.flatten().cast(pa.large_string()).dictionary_encode())
         if not paths:
@@ -59,27 +69,40 @@ class Images:
         rows = np.concatenate([numbers(part.indices) for part in paths])
         return Ragged(rows, offsets_of(lengths)).take(np.argsort(order))
 
+    def checks_by_entry(self, *wanted: Status) -> Iterator[tuple[int, pa.Table]]:
+        """For each entry with images: its first record, and the checks of the images of its `wanted` records."""
+        records = self.records(*wanted)
+        records = records[
+            self._catalogue.values("status", records) == Status.KEPT
+        ]  # the others are never opened
+        rows = self.rows(records)
+        for entry in self.entries:
+            start, stop = rows.offsets[records.searchsorted([entry.span.start, entry.span.stop])]
+            yield entry.span.start, take(self.checks, rows.values[start:stop])
+
     def _check(self, paths: pa.Array) -> None:
         starts = range(0, len(paths), STAMPS_AT_ONCE)
         chunks = ((start, paths.slice(start, STAMPS_AT_ONCE).to_pylist()) for start in starts)
-        stamped = list(self._runner.spread(partial(stamp_batches, self._data), chunks, in_worker=True))
+        stamped = list(self._runner.map(partial(stamp_batches, self._data), chunks, here=False))
         tasks = (
             Task([self._data, key], (self._data, paths.slice(start, length).to_pylist()))
             for batches in stamped
             for start, length, key in batches
         )
-        results = list(self._runner.map(check_images, tasks, libraries=("pillow", "simplejpeg")))
+        results = list(
+            self._runner.map(self._runner.cached(check_images, "sample", ("pillow", "simplejpeg")), tasks)
+        )
         self._batches += results
         checks = [result.read("checks.arrow") for result in results]
         self.checks = pa.concat_tables([self.checks, *checks]).combine_chunks()
 
     def verdicts(self, records: Array) -> Array:
-        """uint8 (N,): each record's fate by its images, which all have to decode and to pass the filters."""
-        rows, fates = self.rows(records), np.full(len(records), Fate.KEPT, np.uint8)
-        failing = [(fails, Fate.FILTERED) for fails in failing_sizes(self.checks, self.limits).values()]
-        for fails, fate in (*failing, (numbers(self.checks["width"]) < 0, Fate.REJECTED)):
-            fates[np.diff(offsets_of(fails[rows.values])[rows.offsets]) > 0] = fate
-        return fates
+        """uint8 (N,): each record's status by its images, which all have to decode and to pass the filters."""
+        rows, status = self.rows(records), np.full(len(records), Status.KEPT, np.uint8)
+        failing = [(fails, Status.FILTERED) for fails in failing_sizes(self.checks, self.limits).values()]
+        for fails, verdict in (*failing, (numbers(self.checks["width"]) < 0, Status.REJECTED)):
+            status[np.diff(offsets_of(fails[rows.values])[rows.offsets]) > 0] = verdict
+        return status
 
     def content_keys(self, records: Array, *, by_look: bool = False) -> Array:
         """int64 (N,): equal for records whose images have the same bytes or look, in the same order."""
@@ -92,21 +115,21 @@ class Images:
         """For each row of `checks`, a number that only rows with the same bytes share."""
         return numbers(self.checks["hash"].combine_chunks().dictionary_encode().indices)
 
-    def _looks(self) -> Array:
+    def _photos(self) -> Array:
         """The same for copies of one photo too."""
         if not self._batches:
             return self._contents()
         tasks = (Task(batch.key, (self._data, batch)) for batch in self._batches[len(self._hashed) :])
-        self._hashed += self._runner.map(perceptual_hashes, tasks, libraries=("pillow",))
+        self._hashed += self._runner.map(self._runner.cached(perceptual_hashes, "sample", ("pillow",)), tasks)
         return similar_groups(self._runner, self._hashed, numbers(self.checks["width"]) > 0, same_photos)
 
     def identities(self, *, by_look: bool) -> Array:
         """For each row of `checks`, a number that only the same image, or with `by_look` photo, shares."""
-        return self._looks() if by_look else self._contents()
+        return self._photos() if by_look else self._contents()
 
     def write_images(self, splits: Array, writer: StoreWriter) -> ImageCounts:
         """Each distinct image of the kept records once, where it first appears, given all records' splits."""
-        records = self.records(Fate.KEPT)
+        records = self.records(Status.KEPT)
         if not len((rows := self.rows(records)).values):
             return ImageCounts(0, 0, [])
         used_in = np.repeat(splits[records], rows.lengths)
@@ -119,13 +142,54 @@ class Images:
         firsts.sort()
         distinct = self.checks.take(column(rows.values[firsts]))
         distinct = distinct.append_column("split", column(used_in[firsts]))
-        (shards,) = self._runner.spread(_image_shards, [distinct.select(IMAGES.names)], in_worker=True)
-        for entries, content in shards:
-            writer.write_shard(entries, {"images.arrow": content})
+        for span in spans(distinct["hash"].to_pylist(), SHARD_IMAGES):
+            writer.write_shard(
+                span.stop - span.start, {"images.arrow": table(IMAGES, distinct[span].to_pydict())}
+            )
         paths = [self.checks["place"][row].as_py()[:200] for row in shown]
         return ImageCounts(len(distinct), len(first_clashes), paths)
 
 
-def _image_shards(images: pa.Table) -> list[tuple[int, bytes]]:
-    shards = (images[span] for span in spans(images["hash"].to_pylist(), SHARD_IMAGES))
-    return [(len(rows), serialise(table(IMAGES, rows.to_pydict()))[0]) for rows in shards]
+def failing_sizes(checks: pa.Table, settings: FilterSettings) -> dict[str, Array]:
+    """For each key that is set, bool: the checked images that it drops."""
+    short, long = np.sort([numbers(checks["width"]), numbers(checks["height"])], axis=0)
+    failing = {}
+    if settings.min_image_side:
+        failing["min_image_side"] = short < settings.min_image_side
+    if settings.max_image_aspect:
+        failing["max_image_aspect"] = long / short > settings.max_image_aspect
+    return failing
+
+
+# A bad image has only its path and an error. `key` draws the split, and is the hash's first 64 bits.
+CHECKS = pa.schema(
+    dict.fromkeys(["place", "error", "hash"], pa.large_string())
+    | {"width": pa.int32(), "height": pa.int32(), "key": pa.uint64()}
+)
+
+
+def stamp_batches(data: str, chunk: tuple[int, list[str]]) -> list[tuple[int, int, str]]:
+    """Cut the paths from some position on into batches: each one's position, length and cache key."""
+    start, paths = chunk
+    batches = []
+    for span in spans(paths, shard_weight(SHARD_IMAGES, start)):
+        # Like DVC, this trusts a file whose size and times are unchanged; `encode` checks the bytes again.
+        stamps = [(path, stamp(data, path)) for path in paths[span]]
+        batches.append((start + span.start, len(stamps), hashlib.sha256(repr(stamps).encode()).hexdigest()))
+    return batches
+
+
+def check_images(data: str, paths: list[str]) -> Output:
+    rows: list[tuple[object, ...]] = []
+    for path in paths:
+        content = None
+        try:
+            content = read_place(data, path)
+            digest = hashlib.sha256(content).hexdigest()
+            rows.append((path, None, digest, *check_image(content), int(digest[:16], 16)))
+        except RecordError as error:
+            # An error from reading names the path already.
+            where = "" if content is None else f"{', in' if ': ' in str(error) else ':'} {path[:200]}"
+            rows.append((path, f"{error}{where}", "", None, None, 0))
+    columns = dict(zip(CHECKS.names, zip(*rows, strict=True), strict=True))
+    return Output(len(rows), {"checks.arrow": table(CHECKS, columns)})

@@ -1,8 +1,12 @@
 """What the manifest of `sample/` says: how many records each source had, and what became of them."""
 
+from enum import IntEnum
+
+import numpy as np
 from msgspec import Struct
 
 from tokloom.core.wording import plural
+from tokloom.store.arrays import Array
 from tokloom.store.ledger import Reason, UnusedField
 
 
@@ -15,6 +19,14 @@ class RecordCounts(Struct, frozen=True):
     duplicates: int
     not_sampled: int
     filtered: int = 0
+
+    @classmethod
+    def of(cls, status: Array) -> "RecordCounts":
+        count = {one.name.lower(): int(np.count_nonzero(status == one)) for one in Status}
+        filtered = count["filtered"] + count["contaminated"]
+        return cls(
+            len(status), count["kept"], count["rejected"], count["duplicate"], count["not_sampled"], filtered
+        )
 
 
 class Excerpt(Struct, frozen=True):
@@ -108,3 +120,14 @@ class SampleMeta(Struct, frozen=True):
 def filter_listing(filtered: list[FilterCount]) -> str:
     """Each filter on a new indented line."""
     return "".join(f"\n    {one.line}" for one in filtered)
+
+
+class Status(IntEnum):
+    """In the order of `RecordCounts`."""
+
+    KEPT = 0
+    REJECTED = 1
+    DUPLICATE = 2
+    NOT_SAMPLED = 3
+    FILTERED = 4
+    CONTAMINATED = 5  # which counts as filtered

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import require
-from tokloom.curation.measures import OpenPiece
+from tokloom.curation.batch import RecordBatch, text_parts
 from tokloom.curation.similar import KEYS, SIGNATURES
-from tokloom.curation.texts import text_parts
 from tokloom.curation.words import in_batches
-from tokloom.runner.tasks import Output
+from tokloom.runner.cache import Output
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
-from tokloom.store.record import Bundle, Kind
+from tokloom.store.record import Kind, decode_sequences
 
 NGRAM, BANDS, BAND_HASHES = 5, 14, 8
 HASHES = BANDS * BAND_HASHES
@@ -22,13 +20,13 @@ HASHES = BANDS * BAND_HASHES
 CONFIRMED = 0.7
 
 
-def minhash_signatures(piece: OpenPiece) -> Output:
+def minhash_signatures(batch: RecordBatch) -> Output:
     """A system prompt is left out: a long one that all records share would make them all alike.
 
-    A bundle has equal hashes with another only where all of their parts do, so that two answers to one
+    A record of several sequences has equal hashes with another only where all of their parts do, so that two answers to one
     long prompt stay two records.
     """
-    parts = [text_parts(kind, text, system=False) + _label(kind, text) for kind, text in piece.records]
+    parts = [text_parts(kind, text, system=False) + _label(kind, text) for kind, text in batch.records]
     counts = np.array(list(map(len, parts)), np.int64)
     by_part = signatures_of([part for record in parts for part in record])
     by_part *= 2 * ranges(0 * counts, counts).astype(np.uint32)[:, None] + 1
@@ -39,7 +37,7 @@ def minhash_signatures(piece: OpenPiece) -> Output:
 
 
 def _label(kind: int, text: str) -> list[str]:
-    return [str(msgspec.json.decode(text, type=Bundle).label)] if kind == Kind.LABELLED else []
+    return [str(decode_sequences(kind, text)[0].label)] if kind == Kind.LABELLED else []
 
 
 def signatures_of(texts: Sequence[str]) -> Array:

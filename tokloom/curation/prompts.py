@@ -2,7 +2,7 @@
 
 A conversation has a prompt before each of its answers. The last is its *own*, and records with the same own
 prompt are always related. The earlier ones are *openings*, through which a conversation is related to its own
-beginning, and to others that start alike. `splitter.py` leaves out the openings that many have.
+beginning, and to others that start alike. `splits.py` leaves out the openings that many have.
 """
 
 from collections.abc import Iterator
@@ -13,59 +13,58 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from tokloom.curation.measures import OpenPiece
-from tokloom.runner.tasks import Output
-from tokloom.store.record import Bundle, Conversation, Kind, Member, Turn
+from tokloom.curation.batch import RecordBatch
+from tokloom.runner.cache import Output
+from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, decode_sequences, text_of
 
 PROMPTS, LINKED_IMAGES = "prompts.npy", "linked_images.npy"
 GREETING_BYTES = 16
 
 
-class Role(IntEnum):
+class PromptRole(IntEnum):
     OWN = 0  # also an anchor or a positive
     OPENING = 1
     GREETING = 2  # an opening so short, like "Hi", that only a record which ends there is related through it
 
 
-Keyed = list[tuple[int, Role]]
+Keyed = list[tuple[int, PromptRole]]
 
 
-def hash_prompts(piece: OpenPiece) -> Output:
-    """PROMPTS is uint64 (n, 4): a record's row, a key, its Role, and the key of that record's own prompt.
+def hash_prompts(batch: RecordBatch) -> Output:
+    """PROMPTS is uint64 (n, 4): a record's row, a key, its PromptRole, and the key of that record's own prompt.
 
     A record's keys come in the order in which they may draw its split. LINKED_IMAGES is int32 (N,): so many
     of a contrastive record's images are those of its anchor and its positive; -1 for other records.
     """
-    count = piece.surveyed.result.shard.entries
+    count = len(batch.table)
     rows, linked = list[tuple[int, ...]](), np.full(count, -1, np.int32)
-    for row, (kind, text) in enumerate(
-        piece.records if piece.surveyed.result.shard.summary["prompts"] else ()
-    ):
+    for row, (kind, text) in enumerate(batch.records):
         if kind < Kind.CONVERSATION:
             continue
-        if kind == Kind.CONVERSATION:
-            keyed = _of_turns(msgspec.json.decode(text, type=Conversation).turns)
-        else:
-            members = msgspec.json.decode(text, type=Bundle).members
-            keyed = _of_bundle(Kind(kind), members)
-            if kind == Kind.CONTRASTIVE:
-                linked[row] = members[0].images + members[1].images
-        own = next((key for key, role in keyed if role == Role.OWN), None) or _hash(text)
+        sequences = decode_sequences(kind, text)
+        keyed = _of_sequences(kind, sequences)
+        if kind == Kind.CONTRASTIVE:
+            linked[row] = sequences[0].images + sequences[1].images
+        own = next((key for key, role in keyed if role == PromptRole.OWN), None) or _hash(text)
         rows += [(row, key, role, own) for key, role in keyed]
     return Output(count, {PROMPTS: np.array(rows, np.uint64).reshape(-1, 4), LINKED_IMAGES: linked})
 
 
-def _of_bundle(kind: Kind, members: tuple[Member, ...]) -> Keyed:
+def _of_sequences(kind: int, sequences: list[RecordSequence]) -> Keyed:
     """Negatives are other records' positives, so they would join all records into one group."""
     if kind == Kind.CONTRASTIVE:
-        return [(_hash(member.text), Role.OWN) for member in (members[1], members[0]) if not member.images]
-    if talk := members[0].conversation:
-        return _of_turns(talk.turns[: talk.prompt or None])
+        return [
+            (_hash(sequence.text), PromptRole.OWN)
+            for sequence in (sequences[1], sequences[0])
+            if not sequence.images
+        ]
+    if turns := sequences[0].turns:
+        return _of_turns(turns if kind == Kind.CONVERSATION else turns[: sequences[0].prompt or None])
     # Of two plain texts, the prompt is the lines, or else the words, that both start with.
-    shared = commonprefix([member.text for member in members])  # noqa: RUF071
+    shared = commonprefix([sequence.text for sequence in sequences])  # noqa: RUF071
     prompt = shared.rpartition("\n" if "\n" in shared.strip() else " ")[0]
-    opening = [] if _is_greeting(prompt) else [(_hash(prompt), Role.OPENING)]
-    return [*opening, (_hash(members[0].text), Role.OWN)]
+    opening = [] if _is_greeting(prompt) else [(_hash(prompt), PromptRole.OPENING)]
+    return [*opening, (_hash(sequences[0].text), PromptRole.OWN)]
 
 
 def _of_turns(turns: tuple[Turn, ...]) -> Keyed:
@@ -73,11 +72,11 @@ def _of_turns(turns: tuple[Turn, ...]) -> Keyed:
     keyed = list(_prompts(turns))
     if any(turn.role == "system" for turn in turns):
         bare = _prompts(tuple(turn for turn in turns if turn.role != "system"), own=False)
-        keyed = [(key, role) for key, role in bare if role == Role.OPENING] + keyed
+        keyed = [(key, role) for key, role in bare if role == PromptRole.OPENING] + keyed
     return keyed
 
 
-def _prompts(turns: tuple[Turn, ...], own: bool = True) -> Iterator[tuple[int, Role]]:
+def _prompts(turns: tuple[Turn, ...], own: bool = True) -> Iterator[tuple[int, PromptRole]]:
     """Those before the first image. From there on, the image relates the records.
 
     Reasoning does not count, since a later beginning of the same conversation often lacks it.
@@ -90,18 +89,18 @@ def _prompts(turns: tuple[Turn, ...], own: bool = True) -> Iterator[tuple[int, R
     }
     last = max(ends, default=len(turns) - 1)
     for at, turn in enumerate(turns[: last + 1]):
-        if None in turn.parts:
+        if IMAGE in turn.parts:
             return
-        text = "".join(filter(None, turn.parts)).strip()
+        text = text_of(turn.parts).strip()
         digest.update(
             msgspec.json.encode([turn.role, text, [(call.name, call.arguments) for call in turn.calls]])
         )
         if is_greeting and turn.role == "user":
             is_greeting = _is_greeting(asked := asked + text)
         if own and at == last:
-            yield digest.intdigest(), Role.OWN
+            yield digest.intdigest(), PromptRole.OWN
         elif at in ends:
-            yield digest.intdigest(), Role.GREETING if is_greeting else Role.OPENING
+            yield digest.intdigest(), PromptRole.GREETING if is_greeting else PromptRole.OPENING
 
 
 def _is_greeting(text: str) -> bool:

@@ -12,10 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from tokloom.curation.buckets import partitioned
-from tokloom.curation.groups import Groups
-from tokloom.runner.runner import Result, Runner
-from tokloom.runner.tasks import Output, Task
+from tokloom.runner.cache import Output, Result, Task
+from tokloom.runner.runner import Runner
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import read_file
 
@@ -46,7 +44,7 @@ def similar_groups(runner: Runner, results: list[Result], wanted: Array, same: S
 
     for bucket in _candidate_buckets(runner, results, starts, wanted):
         candidates = batches(groups.apart(bucket.read("pairs.npy")))
-        for confirmed in runner.spread(partial(_confirmed, same), candidates, memory=24 * COMPARED_VALUES):
+        for confirmed in runner.map(partial(_confirmed, same), candidates, memory=24 * COMPARED_VALUES):
             groups.join(confirmed)
     return groups.of_all()
 
@@ -67,17 +65,22 @@ def _candidate_buckets(runner: Runner, results: list[Result], starts: Array, wan
         start, held = int(starts[run[0]]), results[run[0] : run[-1] + 1]
         chosen = wanted[start : starts[run[-1] + 1]]
         key = [[result.key for result in held], start, xxh3_128_hexdigest(chosen.tobytes()), count]
-        tasks.append(Task(key, (held, start, chosen, count), memory))
-    parts = list(runner.map(partition_bands, tasks))
+        tasks.append(Task(key, (held, start, chosen, count)))
+    parts = list(runner.map(runner.cached(partition_bands, "sample"), tasks, memory=memory))
     keys = [part.key for part in parts]
-    buckets = (Task([keys, at], (parts, f"{at}.npy"), memory) for at in range(count))
-    return list(runner.map(find_candidates, buckets))
+    buckets = (Task([keys, at], (parts, f"{at}.npy")) for at in range(count))
+    return list(runner.map(runner.cached(find_candidates, "sample"), buckets, memory=memory))
 
 
 def partition_bands(results: list[Result], start: int, chosen: Array, count: int) -> Output:
+    """For each bucket, uint64 (2, n): the keys that belong there, and their items."""
     keys = np.concatenate([result.read(KEYS) for result in results])[chosen]
     items = (start + np.flatnonzero(chosen)).astype(np.uint64)
-    return partitioned(np.vstack([keys.ravel(), np.repeat(items, keys.shape[1])]), count)
+    pairs = np.vstack([keys.ravel(), np.repeat(items, keys.shape[1])])
+    bucket = (pairs[0] % np.uint64(count)).astype(np.int32)
+    ends = np.cumsum(np.bincount(bucket, minlength=count))
+    parts = np.hsplit(pairs[:, np.argsort(bucket, kind="stable")], ends[:-1])
+    return Output(len(bucket), {f"{at}.npy": part for at, part in enumerate(parts)})
 
 
 def find_candidates(parts: list[Result], name: str) -> Output:
@@ -107,3 +110,32 @@ def _confirmed(same: Same, candidates: _Candidates) -> Array:
     signatures = np.concatenate(parts)
     first, second = signatures[items.searchsorted(pairs)]
     return pairs[:, same(first, second)]
+
+
+class Groups:
+    """A group is named by its lowest item, so the order in which pairs come does not matter."""
+
+    def __init__(self, count: int) -> None:
+        self._parents = np.arange(count)
+
+    def of(self, items: Array) -> Array:
+        parents = self._parents
+        roots: Array = parents[items]
+        while ((above := parents[roots]) != roots).any():
+            parents[roots] = parents[above]
+            roots = parents[roots]
+        parents[items] = roots
+        return roots
+
+    def of_all(self) -> Array:
+        return self.of(np.arange(len(self._parents)))
+
+    def apart(self, pairs: Array) -> Array:
+        """Those of the pairs (2, n) that are in two groups."""
+        first, second = self.of(pairs)
+        return pairs[:, first != second]
+
+    def join(self, pairs: Array) -> None:
+        while (pairs := self.apart(pairs)).size:
+            roots = self.of(pairs)
+            np.minimum.at(self._parents, roots.max(axis=0), roots.min(axis=0))

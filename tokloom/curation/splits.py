@@ -1,8 +1,12 @@
-"""Train, val or test for each record, from arrays alone: by the source's word, or else by a hash.
+"""Train, val or test for each record: by the source's word, or else by a hash.
 
-Records are related through *links*: pairs of a record and a key, such as the hash of its prompt. Each record
-draws a split by one key, and a group of related records is held out if any of them draws that. So new
-records never move one back into train, as they would if a group drew by its least key.
+Records are related through *links*: pairs of a record and a key, which is a document's text, a prompt, an anchor
+or a positive, an image, or `fields.group`. Each record draws a split by one key, and a group of related records
+is held out if any of them draws that. So new records never move one back into train, as they would if a group
+drew by its least key.
+
+Texts relate all records, whether or not they are sampled. Images are opened, and so relate, only if they are.
+The main process holds three bytes for each record, and the links whose key repeats.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,12 +14,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.errors import UserError
 from tokloom.core.settings import SampleSettings
+from tokloom.core.terminal import log
 from tokloom.core.wording import plural
-from tokloom.curation.groups import Groups
-from tokloom.store.arrays import Array, scramble
+from tokloom.curation.batch import Measure
+from tokloom.curation.catalogue import Catalogue
+from tokloom.curation.images import Images
+from tokloom.curation.meta import Status
+from tokloom.curation.prompts import LINKED_IMAGES, PROMPTS, PromptRole, hash_prompts
+from tokloom.curation.similar import Groups
+from tokloom.runner.cache import Result
+from tokloom.store.arrays import Array, Ragged, is_in_sorted, offsets_of, ranges, repeated_keys, scramble
 from tokloom.store.record import TEST, TRAIN, VAL
+from tokloom.store.tables import numbers
 
 LEAK = "repeats a held-out record"  # the reason in duplicates.jsonl
 
@@ -32,27 +43,10 @@ class Links(NamedTuple):
         return Links(self.records[wanted], self.keys[wanted])
 
 
-def repeated_keys(parts: Callable[[], Iterator[Array]]) -> Array:
-    """Rising: the uint64 keys that occur more than once in some arrays. It takes nine bytes for each key."""
-    rising, filled = np.empty(sum(map(len, parts())), np.uint64), 0
-    for keys in parts():
-        rising[filled : filled + len(keys)] = keys
-        filled += len(keys)
-    rising.sort()
-    return np.unique(rising[1:][rising[1:] == rising[:-1]])
-
-
-def is_among(keys: Array, rising: Array) -> Array:
-    if not len(rising):
-        return np.zeros(len(keys), bool)
-    found: Array = rising.take(rising.searchsorted(keys), mode="clip") == keys
-    return found
-
-
 def shared_links(parts: Callable[[], Iterator[Links]]) -> Links:
     """Those whose key another link has too, which are the only ones that relate records."""
     repeated = repeated_keys(lambda: (links.keys for links in parts()))
-    return Links.join(*(links.select(is_among(links.keys, repeated)) for links in parts()))
+    return Links.join(*(links.select(is_in_sorted(links.keys, repeated)) for links in parts()))
 
 
 def own_splits(given: Array) -> Array:
@@ -100,29 +94,145 @@ def find_leaks(links: Links, given: Array) -> tuple[Array, Array]:
     is_held = given[links.records] != TRAIN
     held = links.select(is_held)
     keys, firsts = np.unique(held.keys, return_index=True)
-    leaking = links.select(~is_held & is_among(links.keys, keys))
+    leaking = links.select(~is_held & is_in_sorted(links.keys, keys))
     records, at = np.unique(leaking.records, return_index=True)
     return records, held.records[firsts[keys.searchsorted(leaking.keys[at])]]
 
 
-def check_leaks(
-    count: int, share: float, first: str, settings: SampleSettings, *, flags: bool = False
-) -> None:
-    """So many are more likely a fault in the splits, or a prompt that all records have."""
-    if share <= settings.max_leaked:
-        return
-    drop, keep = "set sample.max_leaked: 1", "set sample.allow_leaks: true"
-    if flags:
-        drop, keep = "pass --max-leaked 1", "pass --allow-leaks (sample.allow_leaks)"
-    raise UserError(
-        f"{plural(count, 'training record')} ({share:.0%}) repeat the text, prompt, image or group of a "
-        f"held-out one, as {first}; to leave them out, {drop}; to train on them, {keep}"
-    )
+# An opening from which more conversations branch is a template or a formula, and makes no group of them.
+MOST_BRANCHES = 16
 
 
-def moved_warning(count: int, setting: str, fix: str) -> str:
-    return f"{setting} moved {plural(count, 'record')} from the source's own val or test into train; {fix}"
+class Splitter:
+    def __init__(
+        self, catalogue: Catalogue, images: Images, settings: SampleSettings, hold_out: bool
+    ) -> None:
+        """Without `hold_out` every record is in train."""
+        self._catalogue, self._images, self._settings = catalogue, images, settings
+        self._is_drawn = hold_out and has_shares(settings)
+        self._own, self._drawn = np.zeros((2, len(catalogue.status)), np.uint8)
+        for entry in catalogue.entries:
+            if hold_out and entry.summary["held_out"]:
+                self._own[entry.span] = own_splits(numbers(entry.rows()["split"]))
+        self.given = self._own if keeps_own_splits(settings) else np.zeros_like(self._own)
+        self._prompts: list[Result] = []
+        self._links = Links()
+        if not (self._is_drawn or self.given.any()):
+            return
+        if any(entry.summary["prompts"] for entry in catalogue.entries):
+            if lacking := [entry for entry in catalogue.entries if PROMPTS not in entry.results]:
+                catalogue.measure(
+                    {PROMPTS: Measure(catalogue.runner.cached(hash_prompts, "sample"))}, entries=lacking
+                )
+            self._prompts = catalogue.results(PROMPTS)
+        prompt_links, formulas = self._prompt_links()
+        self._links = Links.join(shared_links(self._column_links), prompt_links)
+        for number, entry in enumerate(catalogue.entries) if self._is_drawn else ():
+            self._drawn[entry.span] = draw(self._drawing_keys(number, formulas), settings)
 
+    def _column_links(self) -> Iterator[Links]:
+        for entry in self._catalogue.entries:
+            rows = entry.rows()
+            for keys in (numbers(rows["document"]), numbers(rows["group"])):
+                yield Links(entry.span.start + np.flatnonzero(keys), keys[keys > 0])
 
-def allowed_warning(count: int, setting: str) -> str:
-    return f"{setting} keeps {plural(count, 'training record')} that repeat held-out ones"
+    def _prompt_links(self) -> tuple[Links, Array]:
+        """Also the openings that make no group, rising."""
+        repeated = repeated_keys(lambda: (result.read(PROMPTS)[:, 1] for result in self._prompts))
+        parts = [np.empty((0, 4), np.uint64)]
+        for entry, result in zip(self._catalogue.entries, self._prompts, strict=False):
+            rows = result.read(PROMPTS)
+            parts.append(
+                rows[is_in_sorted(rows[:, 1], repeated)] + np.array([entry.span.start, 0, 0, 0], np.uint64)
+            )
+        records, keys, roles, owns = np.concatenate(parts).T
+        is_own = roles == PromptRole.OWN
+        # A record whose own prompt is another's opening is only a beginning of that branch.
+        is_branch = ~is_own & ~is_in_sorted(owns, np.unique(keys[~is_own]))
+        openings, branches = np.unique(
+            np.unique([keys[is_branch], owns[is_branch]], axis=1)[0], return_counts=True
+        )
+        formulas = openings[branches > MOST_BRANCHES]
+        is_begun = (roles == PromptRole.OPENING) | is_in_sorted(keys, np.unique(keys[is_own]))
+        wanted = is_own | (is_begun & ~is_in_sorted(keys, formulas))
+        return Links(records[wanted].astype(np.int64), keys[wanted]), formulas
+
+    def _drawing_keys(self, number: int, formulas: Array) -> Array:
+        """uint64, for each record of an entry: the key that draws its split, or 0 where an image is to."""
+        rows = self._catalogue.entries[number].rows()
+        keys = numbers(rows["document"]).copy()
+        if self._prompts:
+            at, hashes, roles, _ = self._prompts[number].read(PROMPTS).T
+            may_draw = (roles == PromptRole.OWN) | (
+                (roles == PromptRole.OPENING) & ~is_in_sorted(hashes, formulas)
+            )
+            drawing, firsts = np.unique(at[may_draw], return_index=True)
+            keys[drawing] = hashes[may_draw][firsts]
+            keys[self._linked_counts(number) > 0] = 0
+        groups = numbers(rows["group"])
+        return np.where(groups > 0, groups, keys)
+
+    def _linked_counts(self, number: int) -> Array:
+        """For each record of an entry, how many of its first images relate it to others."""
+        counts = np.diff(numbers(self._catalogue.entries[number].rows()["images"].chunk(0).offsets))
+        linked = self._prompts[number].read(LINKED_IMAGES) if self._prompts else -1
+        return np.where(linked < 0, counts, linked)
+
+    def _linked_images(self, records: Array) -> Ragged:
+        """For each of these rising records, those of its rows in the images' checks that relate it."""
+        rows, parts = self._images.rows(records), [np.empty(0, np.int64)]
+        for number, entry in enumerate(self._catalogue.entries):
+            if len(inside := entry.inside(records)):
+                parts.append(self._linked_counts(number)[inside])
+        counts = np.concatenate(parts)
+        return Ragged(rows.values[ranges(rows.offsets[:-1], counts)], offsets_of(counts))
+
+    def _image_links(self) -> Links:
+        records = self._images.records(Status.KEPT)
+        rows = self._linked_images(records)
+        same = self._images.identities(by_look=self._settings.dedup == "near")
+        return Links(np.repeat(records, rows.lengths), same[rows.values].astype(np.uint64))
+
+    def alone(self, records: Array) -> Array:
+        """uint8: the split of each of these rising records, if it is related to no other."""
+        drawn = self._drawn[records]
+        if self._is_drawn and self._images.entries:
+            rows = self._linked_images(records)
+            by_image = (rows.lengths > 0) & (self._catalogue.values("group", records) == 0)
+            # The last is a contrastive record's positive, which several anchors are likelier to share.
+            keys = numbers(self._images.checks["key"])[rows.values[rows.offsets[1:][by_image] - 1]]
+            drawn[by_image] = draw(keys, self._settings)
+        return np.where(self.given[records] == TRAIN, drawn, self.given[records])
+
+    def text_leaks(self) -> tuple[Array, Array]:
+        """The kept training records that repeat a held-out one, rising, and that record for each."""
+        return self._kept(*find_leaks(self._links, self.given))
+
+    def image_leaks(self) -> tuple[Array, Array]:
+        """The same by their images, among the records that are still kept."""
+        links = self._image_links() if self.given.any() and self._images.entries else Links()
+        return find_leaks(links, self.given)
+
+    def _kept(self, records: Array, others: Array) -> tuple[Array, Array]:
+        is_kept = self._catalogue.status[records] == Status.KEPT
+        return records[is_kept], others[is_kept]
+
+    def final(self) -> Array:
+        """uint8: every record's split."""
+        if not self._is_drawn:
+            return self.given
+        drawn, links, status = self._drawn, self._links, self._catalogue.status
+        if self._images.entries:
+            pictured = self._images.records(Status.KEPT)
+            drawn[pictured] = self.alone(pictured)
+            links = Links.join(links, self._image_links())
+        is_free = self.given == TRAIN
+        counts = is_free & (status != Status.REJECTED) & (status != Status.DUPLICATE)
+        draw_together(drawn, links.select(is_free[links.records]), counts, self._settings)
+        np.copyto(drawn, self.given, where=~is_free)
+        if moved := int(np.count_nonzero((self._own != TRAIN) & (drawn == TRAIN) & (status == Status.KEPT))):
+            log.warning(
+                f"sample.own_splits: replace moved {plural(moved, 'record')} from the source's own val or test "
+                "into train; set it to keep to hold them out"
+            )
+        return drawn

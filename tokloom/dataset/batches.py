@@ -14,10 +14,10 @@ from tokloom.dataset.examples import IGNORE, Dataset, Image
 from tokloom.dataset.rows import FillerRow, Row
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
+from tokloom.vision.encoder_table import StoredImage, encoder_of
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.families.qwen import Patches
 from tokloom.vision.families.table import FAMILIES
-from tokloom.vision.reading import StoredImage, model_inputs
 
 Isolation = Literal["positions", "mask", "flash", "none"]
 Side = Literal["left", "right"]
@@ -45,7 +45,7 @@ class Batch(dict[str, Any]):
 def with_images(batch: Batch, encoding: Encoding | None, rows: list[list[StoredImage]]) -> Batch:
     if encoding and any(rows):
         from_numpy = require("torch", "torch").from_numpy
-        batch.update({name: from_numpy(array) for name, array in model_inputs(encoding, rows).items()})
+        batch.update({name: from_numpy(array) for name, array in encoder_of(encoding).collate(rows).items()})
     return batch
 
 
@@ -93,7 +93,7 @@ class Collator:
 
     def images_to_add(self, rows: Sequence[Row]) -> list[list[Image]]:
         """Empty if they are codes, which are among the ids, or go through the model's own processor."""
-        if self.encoded is not None or self.encoding is None or self.encoding.encoder == "codes":
+        if self.encoded is not None or self.encoding is None or encoder_of(self.encoding).in_vocabulary:
             return []
         return [row.images for row in rows]
 
@@ -152,7 +152,7 @@ class Collator:
         if self.isolation != "positions" or not self.packed or len(rows) < 2:
             return self.isolation == "flash"
         encoding = self.encoding
-        is_llava = encoding is not None and (encoding.layout, encoding.encoder) == ("llava", "pixels")
+        is_llava = encoding is not None and encoding.layout == "llava" and self._has_pixels
         return (is_llava or self.encoded is not None) and any(row.images for row in rows)
 
     def _needs_boundaries(self, rows: Sequence[Row]) -> bool:
@@ -162,8 +162,11 @@ class Collator:
         """
         if self.isolation != "flash" and not (self.isolation == "positions" and self.packed):
             return False
-        has_pixels = self.encoding is not None and self.encoding.encoder in ("patches", "pixels")
-        return len(rows) > 1 or not (has_pixels and rows[0].images)
+        return len(rows) > 1 or not ((self._has_pixels or self.encoded is not None) and rows[0].images)
+
+    @property
+    def _has_pixels(self) -> bool:
+        return self.encoding is not None and encoder_of(self.encoding).gives_pixels
 
     def image_arrays(self, row: Row) -> dict[str, Array]:
         """What a batch of this row alone holds because of its images. Only a processor needs torch."""
@@ -173,7 +176,7 @@ class Collator:
             tensors = processor_inputs(self.encoded, [row], len(row.input_ids), False)
             return {name: np.asarray(tensor) for name, tensor in tensors.items()}
         assert self.encoding
-        arrays = model_inputs(self.encoding, [[(image.values, image.grid) for image in row.images]])
+        arrays = encoder_of(self.encoding).collate([[(image.values, image.grid) for image in row.images]])
         if self.mrope and arrays:
             positions = np.concatenate(list(map(np.arange, row.lengths)))[None]
             arrays["mrope_position_ids"] = self._rope_positions(positions, [row.lengths], [row.images])

@@ -7,8 +7,7 @@ import hashlib
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any, overload
 
 import numpy as np
@@ -19,11 +18,12 @@ from tokloom.dataset.layout import ExampleLayout
 from tokloom.dataset.meta import PackMeta
 from tokloom.dataset.stores import Stores
 from tokloom.files.storage import Location
+from tokloom.runner.runner import Shared
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.store.store import Store
 from tokloom.text.tokenizer import from_definition
-from tokloom.vision import reading
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.encoding import CODEBOOK, Encoding
 
 IGNORE = -100
@@ -74,7 +74,7 @@ class Image:
         """Flat, as stored: uint8 pixels, float features, uint16 codes, or its file for a processor."""
         if not self.encoding.lazy:
             return self.stores.encoded.entry(self.entry, "values")
-        return reading.remake(self.encoding, self.source_bytes())
+        return encoder_of(self.encoding).encode(self.source_bytes()).reshape(-1)
 
     def source_bytes(self) -> bytes:
         """Its file, from the data folder."""
@@ -82,21 +82,21 @@ class Image:
 
         fix = "give the folder that it was made from as data=, or run the pipeline again"
         try:
-            content = read_place(str(self.stores.data), self.place)
+            content = read_place(self.stores.data, self.place)
         except RecordError as error:
             raise UserError(f"{self.stores.data}: {error}; {fix}") from error
         if hashlib.sha256(content).hexdigest() != self.hash:
-            raise UserError(f"{self.stores.data / self.place}: not the image that was sampled; {fix}")
+            raise UserError(f"{self.stores.data}/{self.place}: not the image that was sampled; {fix}")
         return content
 
     def array(self) -> Array:
         """(positions, D): float32 patches, pixels or features, or uint16 codes with D = 1."""
-        return reading.positions(self.encoding, self.values, self.grid)
+        return encoder_of(self.encoding).positions(self.values, self.grid)
 
     def picture(self) -> Array | None:
         """uint8 (H, W, 3): the image as the model gets it; None for a network's features or codes."""
         blocks = self.stores.encoded.array(CODEBOOK) if self.encoding.codebook else None
-        return reading.picture(self.encoding, self.values, self.grid, blocks)
+        return encoder_of(self.encoding).picture(self.values, self.grid, blocks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,14 +155,16 @@ class Dataset(Sequence[Example]):
 
     @classmethod
     def open(
-        cls, folder: Location, split: str | None = None, data: Path | None = None, *, unpacked: bool = False
+        cls,
+        folder: Location,
+        split: str | None = None,
+        data: Location | None = None,
+        *,
+        unpacked: bool = False,
     ) -> "Dataset":
         pack, stores = Store(f"{folder}/pack", PackMeta), Stores.open(folder, data)
         stores.check_inputs(pack)
         return cls(stores, pack, split, unpacked)
-
-    def all_stores(self) -> list[Store[Any]]:
-        return [self.stores.sample, *self.stores.by_name().values(), self.pack]
 
     @property
     def is_one_pass(self) -> bool:
@@ -196,7 +198,7 @@ class Dataset(Sequence[Example]):
 
     @cached_property
     def sequence_sizes(self) -> Ragged:
-        """For each record of bundles, int64 (n, 3): its sequences' tokens, their images, and their hashes."""
+        """Where each sequence has a row, int64 (n, 3) for each record: their tokens, images and hashes."""
         return Ragged(self.pack_array("sequences"), self.pack_array("sequences_offsets"))
 
     def __len__(self) -> int:
@@ -242,40 +244,31 @@ class Dataset(Sequence[Example]):
 
     def example(self, record: int) -> Example:
         """The example of an entry of the record store."""
-        stores = self.stores
-        shard, at = stores.tokens.locate(record)
-        kind, cut = Kind(stores.kinds(shard)[at]), int(stores.tokens.read(shard, "cut.npy")[at])
-        if stores.has_bundles:
-            count = len(stores.tokens.entry(record, "sequences"))
-            sequences = {role: self.sequence(record, at) for at, role in enumerate(kind.roles(count))}
-            return replace(next(iter(sequences.values())), kind=kind, sequences=sequences)
-        length, entries = len(stores.tokens.entry(record, "ids")), self.image_entries.entry(record).tolist()
-        is_chat, head = kind == Kind.CONVERSATION, len(stores.tokenizer.head)
-        slots = stores.tokens.entry(record, "slots").tolist() if is_chat else [head] * len(entries)
-        return self._built(record, range(length), kind, cut, slots, entries)
+        shard, at = self.stores.tokens.locate(record)
+        kind, count = Kind(self.stores.kinds(shard)[at]), len(self.stores.sequences(shard)[0].entry(at))
+        sequences = [self.sequence(record, number) for number in range(count)]
+        by_role = dict(zip(self.stores.objective.roles(kind, count), sequences, strict=False))
+        return replace(sequences[0], kind=kind, sequences=by_role)
 
     def role_at(self, record: int, start: int) -> tuple[int, str]:
-        """The number and the role of the sequence that has `start` tokens of its bundle before it."""
+        """The number and the role of the sequence that has `start` tokens of its record before it."""
         lengths = self.sequence_sizes.entry(record)[:, 0]
         number = int(offsets_of(lengths).searchsorted(start))
-        return number, Kind(self.stores.field(record, "kind")).roles(len(lengths))[number]
+        return number, self.stores.objective.roles(Kind(self.stores.field(record, "kind")), len(lengths))[
+            number
+        ]
 
     def sequence(self, record: int, number: int) -> Example:
-        """One sequence of a bundle."""
-        described = self.stores.tokens.entry(record, "sequences")
-        start, first = described[:number, :2].sum(axis=0).tolist()
-        length, count, kind, cut = described[number].tolist()
-        slots = self.stores.tokens.entry(record, "slots")[first : first + count].tolist()
-        entries = self.image_entries.entry(record)[first : first + count].tolist()
-        return self._built(record, range(start, start + length), Kind(kind), cut, slots, entries)
-
-    def _built(
-        self, record: int, span: range, kind: Kind, cut: int, slots: list[int], entries: list[int]
-    ) -> Example:
-        """The example of a span of a record's ids, with these entries of the image store at the slots."""
+        """One sequence of a record, with its images in their slots."""
         stores, layout, head = self.stores, self.layout, len(self.stores.tokenizer.head)
-        input_ids, labels = self.stretch(record, span.start, span.stop + layout.ends_with_eos(kind, cut))
-        text = input_ids[: len(span) - stores.holds_eos]
+        shard, at = stores.tokens.locate(record)
+        described, all_slots = (ragged.entry(at) for ragged in stores.sequences(shard))
+        start, first = described[:number, :2].sum(axis=0).tolist()
+        length, count, form, cut = described[number].tolist()
+        kind, slots = Kind(form), all_slots[first : first + count].tolist()
+        entries = self.image_entries.entry(record)[first : first + count].tolist()
+        input_ids, labels = self.stretch(record, start, start + length + layout.ends_with_eos(kind, cut))
+        text = input_ids[: length - stores.holds_eos]
         blocks = [layout.block(entry, len(entries) > 1) for entry in entries]
         inserts: list[tuple[int, Array, int | None]] = list(zip(slots, blocks, entries, strict=True))
         if kind == Kind.CAPTION and entries:
@@ -351,3 +344,11 @@ class Dataset(Sequence[Example]):
             if first is not None and first <= token < first + count:
                 return f"<{name}:{token - first}>"
         return None
+
+
+def share(dataset: Dataset, *, unpacked: bool = False) -> Shared:
+    """For `Runner.map`."""
+    reopen = partial(
+        Dataset.open, dataset.stores.folder, dataset.split, dataset.stores.data_folder, unpacked=unpacked
+    )
+    return Shared(dataset, reopen, dataset.stores.size)

@@ -10,6 +10,7 @@ from tokloom.dataset.batches import Batch
 from tokloom.dataset.examples import Example
 from tokloom.store.arrays import Array
 from tokloom.store.record import Kind
+from tokloom.vision.encoder_table import encoder_of
 
 
 def stacked(patches: Sequence[Array]) -> Array:
@@ -35,7 +36,7 @@ def prepare_decoder_inputs(
         raise UserError("prepare_decoder_inputs: give a list of examples, such as tokloom.load(DIR)[:2]")
     layout = examples[0].layout
     vocabulary, encoding = layout.vocabulary, layout.stores.encoding
-    if encoding and (encoding.layout != "qwen" or encoding.encoder == "features"):
+    if encoding and (encoding.layout != "qwen" or not encoder_of(encoding).gives_pixels):
         raise UserError(
             f"prepare_decoder_inputs: Jina takes patches, not {encoding.encoder}; "
             "set encode.encoder: patches, or use tokloom.loader"

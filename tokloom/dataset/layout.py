@@ -12,11 +12,12 @@ from xxhash import xxh3_64_intdigest
 from tokloom.core.settings import PackSettings
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import MARKERS, Vocabulary
+from tokloom.files.storage import Location
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.record import Kind
 from tokloom.store.tables import numbers
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.processed import BLOCKS, block_lengths, from_runs
-from tokloom.vision.reading import placeholder
 
 # Around a caption's images and pack.image_prompt, these make the row of Jina Embeddings v4's decoder.
 JINA_FRAME = ("<|im_start|>user\n", "<|im_end|>\n")
@@ -32,8 +33,20 @@ class Sizes(NamedTuple):
     spans: Ragged  # values int64 (images, 2): each image's start and stop in its example
     images: Ragged  # each image's entry in the image store; not those that truncation cut off
     failures: dict[int, str]  # the records that a stage could not process, by their entry in the store
-    # For bundles, whose sequences lie end to end: int64 (n, 3), each one's tokens, its images, and a hash.
-    sequences: Ragged | None = None
+    # Where each sequence gets a row: int64 (n, 3), its tokens, its images, and a hash of both.
+    sequences: Ragged | None
+
+    @classmethod
+    def join(cls, parts: list["Sizes"]) -> "Sizes":
+        lengths, splits, spans, images, failures, sequences = zip(*parts, strict=True)
+        return cls(
+            np.concatenate(lengths),
+            np.concatenate(splits),
+            Ragged.join(spans, np.int64),
+            Ragged.join(images, np.int64),
+            {record: reason for failed in failures for record, reason in failed.items()},
+            sequences[0] and Ragged.join(sequences, np.int64),
+        )
 
     def files(self) -> dict[str, Array]:
         """The arrays under their names in the pack store."""
@@ -50,13 +63,13 @@ class ExampleLayout:
         """`fresh` is a `stores.new_reference()` that the caller has no more use for."""
         self._fresh = fresh
         self.stores, self.vocabulary = stores, vocabulary
-        self.append_eos = settings.append_eos and not (stores.tokenizer.adds_own_eos or stores.has_bundles)
+        self.append_eos = settings.append_eos and stores.objective.packs and not stores.tokenizer.adds_own_eos
         self._image_prompt = settings.image_prompt
         self.processed = stores.encoding.processed if stores.encoding else None
         self._placeholders: dict[tuple[int, ...], Array] = {}
 
     @classmethod
-    def open(cls, vocabulary: Vocabulary, settings: PackSettings, folder: str) -> "ExampleLayout":
+    def open(cls, vocabulary: Vocabulary, settings: PackSettings, folder: Location) -> "ExampleLayout":
         return cls(Stores.open(folder), vocabulary, settings)
 
     @cached_property
@@ -116,7 +129,7 @@ class ExampleLayout:
     def _placeholder(self, shape: tuple[int, ...]) -> Array:
         if shape not in self._placeholders:
             assert self.stores.encoding
-            text = placeholder(self.stores.encoding, np.array(shape[:3]), shape[3])
+            text = encoder_of(self.stores.encoding).placeholder(np.array(shape[:3]), shape[3])
             self._placeholders[shape] = self._ids(text)
         return self._placeholders[shape]
 
@@ -147,56 +160,38 @@ class ExampleLayout:
     def _failed_images(self) -> dict[int, str]:
         return self.stores.encoded.failures()
 
-    def _slots(self, shard: int, kinds: Array, counts: Array) -> Ragged:
-        """For a shard's records with `counts` images each: the token that each image precedes."""
-        tokens, is_chat = self.stores.tokens, kinds >= Kind.CONVERSATION
-        stored = tokens.ragged(shard, "slots") if is_chat.any() else None
-        counts = np.where(is_chat, stored.lengths, counts) if stored else counts
-        slots = np.full(counts.sum(), len(self.stores.tokenizer.head), np.int64)
-        if stored:
-            slots[np.repeat(is_chat, counts)] = stored.values
-        return Ragged(slots, offsets_of(counts))
-
     def sizes(self, shards: range) -> Sizes:
-        """Of the records in these shards."""
+        """Of the records in these shards, whose sequences lie end to end."""
         stores, tokens = self.stores, self.stores.tokens
-        kinds, lengths, cuts, splits, slots, listed = [], [], [], [], [], []
-        for shard in shards:
-            kinds.append(stores.kinds(shard))
-            lengths.append(tokens.ragged(shard, "ids").lengths)
-            cuts.append(tokens.read(shard, "cut.npy"))
-            splits.append(numbers(stores.records.read(shard, "origins.arrow")["split"]))
-            listed.append(stores.image_entries(shard))
-            slots.append(self._slots(shard, kinds[-1], listed[-1].lengths))
-        kind, length, cut, split = map(np.concatenate, (kinds, lengths, cuts, splits))
-        slot, entries = Ragged.join(slots, np.int64), Ragged.join(listed, np.int64)
-        images = Ragged(entries.values[ranges(entries.offsets[:-1], slot.lengths)], slot.offsets)
+        described, slots = (
+            Ragged.join(parts, np.int64) for parts in zip(*map(stores.sequences, shards), strict=True)
+        )
+        texts, counts, kinds, cuts = described.values.T
+        listed = Ragged.join(list(map(stores.image_entries, shards)), np.int64)
+        images = Ragged(listed.values[ranges(listed.offsets[:-1], slots.lengths)], slots.offsets)
 
-        records = np.repeat(tokens.starts[shards.start] + np.arange(len(kind)), slot.lengths)
+        records = np.repeat(tokens.starts[shards.start] + np.arange(len(slots.lengths)), slots.lengths)
         bad = np.flatnonzero(np.isin(images.values, list(self._failed_images)))
         failures = {int(records[at]): self._failed_images[int(images.values[at])] for at in bad}
         failures |= tokens.failures(shards)
-        if stores.has_bundles:
-            length, spans, sequences = self._bundle_sizes(shards, slot, images.values)
-            return Sizes(length, split, Ragged(spans, slot.offsets), images, failures, sequences)
-        length, spans = self._with_images(kind, length + self.ends_with_eos(kind, cut), slot, images.values)
-        return Sizes(length, split, Ragged(spans, slot.offsets), images, failures)
 
-    def _bundle_sizes(self, shards: range, slot: Ragged, images: Array) -> tuple[Array, Array, Ragged]:
-        """As `_with_images` for records whose sequences lie end to end, and `Sizes.sequences`."""
-        tokens = self.stores.tokens
-        described = [tokens.ragged(shard, "sequences") for shard in shards]
-        texts, counts, kinds, _ = np.concatenate([part.values for part in described]).T
-        firsts = offsets_of(np.concatenate([part.lengths for part in described]))
-        pictured = Ragged(images, offsets_of(counts))
-        lengths, spans = self._with_images(kinds, texts, Ragged(slot.values, pictured.offsets), images)
-        edges = offsets_of(lengths)
-        starts = edges[:-1] - np.repeat(edges[firsts[:-1]], np.diff(firsts))
-        ids = Ragged(np.concatenate([tokens.read(shard, "ids.npy") for shard in shards]), offsets_of(texts))
-        contents = (ids.entry(at).tobytes() + pictured.entry(at).tobytes() for at in range(len(texts)))
-        hashes = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64).view(np.int64)
-        sequences = Ragged(np.column_stack([lengths, counts, hashes]), firsts)
-        return np.diff(edges[firsts]), spans + np.repeat(starts, counts)[:, None], sequences
+        by_sequence = Ragged(slots.values, offsets_of(counts))
+        lengths, spans = self._with_images(
+            kinds, texts + self.ends_with_eos(kinds, cuts), by_sequence, images.values
+        )
+        edges, firsts = offsets_of(lengths), described.offsets
+        spans += np.repeat(edges[:-1] - np.repeat(edges[firsts[:-1]], described.lengths), counts)[:, None]
+        sequences = None
+        if not stores.objective.packs:
+            ids = Ragged(np.concatenate([tokens.read(at, "ids.npy") for at in shards]), offsets_of(texts))
+            pictured = Ragged(images.values, by_sequence.offsets)
+            contents = (ids.entry(at).tobytes() + pictured.entry(at).tobytes() for at in range(len(texts)))
+            hashes = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64).view(np.int64)
+            sequences = Ragged(np.column_stack([lengths, counts, hashes]), firsts)
+        splits = np.concatenate([numbers(stores.records.read(at, "origins.arrow")["split"]) for at in shards])
+        return Sizes(
+            np.diff(edges[firsts]), splits, Ragged(spans, slots.offsets), images, failures, sequences
+        )
 
     def _with_images(self, kind: Array, length: Array, slot: Ragged, images: Array) -> tuple[Array, Array]:
         """The lengths of some texts once their images are in them, and int64 (images, 2), where those are."""

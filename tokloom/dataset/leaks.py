@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tokloom.core.errors import UserError, require
 from tokloom.core.wording import plural
 from tokloom.dataset.batches import Batch, Collator, embed
-from tokloom.dataset.rows import Bundles, Row, Rows
+from tokloom.dataset.rows import Row, Rows, WholeRecords
 
 if TYPE_CHECKING:
     from tokloom.dataset.loader import Loader
@@ -49,7 +49,7 @@ def check_packing(model: Any, loader: "Loader", *, batches: int = 1) -> PackingC
     the model's mode as they were. In float32 it finds leaks 500 times smaller than in bfloat16.
     """
     torch = require("torch", "torch")
-    if isinstance(getattr(loader, "rows", None), Bundles):
+    if isinstance(getattr(loader, "rows", None), WholeRecords):
         raise UserError(
             "check_packing: this objective gives each sequence a row of its own, so none can leak"
         )

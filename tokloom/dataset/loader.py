@@ -12,7 +12,7 @@ from tokloom.dataset.batches import Batch, Collator
 from tokloom.dataset.distinct import DistinctSchedule
 from tokloom.dataset.examples import IGNORE, Example
 from tokloom.dataset.roles import Filler, RoleCollator
-from tokloom.dataset.rows import Bundles, FillerRow, Row, Rows
+from tokloom.dataset.rows import FillerRow, Row, Rows, WholeRecords
 from tokloom.dataset.schedule import FILLER, AllRanks, Schedule
 
 try:
@@ -24,9 +24,9 @@ except ImportError as error:
 
 
 class RowDataset(torch.utils.data.Dataset[Row | Example]):
-    """The rows, or the bundles, as a map-style data set, for this loader or the transformers `Trainer`."""
+    """The rows, or the whole records, as a map-style data set, for this loader or the transformers `Trainer`."""
 
-    def __init__(self, rows: Rows | Bundles) -> None:
+    def __init__(self, rows: Rows | WholeRecords) -> None:
         self.rows = rows
         for store in rows.dataset.stores.by_name().values():
             store.expect_random_reads()
@@ -49,7 +49,7 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
     """Each pass is one epoch, or what a loaded state left of it. After a whole pass comes the next epoch."""
 
     def __init__(
-        self, rows: Rows | Bundles, schedule: Schedule, collator: Collator | RoleCollator, **options: Any
+        self, rows: Rows | WholeRecords, schedule: Schedule, collator: Collator | RoleCollator, **options: Any
     ) -> None:
         if not options.get("in_order", True):
             raise UserError("in_order: batches out of order could not be resumed; leave it true")

@@ -2,30 +2,11 @@
 
 from msgspec import Struct
 
-from tokloom.core.settings import Objective, PackSettings, RowSettings
+from tokloom.core.settings import PackSettings, RowSettings
 from tokloom.dataset.vocabulary import Vocabulary
 from tokloom.store.ledger import Reason
-from tokloom.text.findings import Tally
-from tokloom.text.profile import Profile
-from tokloom.text.tokenizer import Tokenizer
 
 USEFUL_PASSES = 4  # Muennighoff and others (2023), Scaling Data-Constrained Language Models
-
-
-class TokeniseMeta(Struct, frozen=True):
-    tokenizer: Tokenizer
-    name: str  # as the user gave it
-    text_max_len: int | None
-    prefix: str
-    train_on: str
-    versions: dict[str, str]
-    inputs: dict[str, str]
-    findings: list[Tally] = []  # what the chat template dropped, and what tokloom wrote itself
-    objective: Objective = "next_token"
-    passage_prefix: str = ""
-    profile: Profile | None = None  # read it through `Stores.profile`
-    commit: str | None = None  # of the hub model that also gives the image processing
-    is_model: bool = False  # `model` names it, so its limits hold; a tokenizer alone may serve another model
 
 
 class SplitRows(Struct, frozen=True):

@@ -19,8 +19,8 @@ from tokloom.dataset.unsupervised import with_finite_loss
 from tokloom.files import storage
 from tokloom.store.arrays import Array
 from tokloom.store.store import Store
+from tokloom.vision.encoder_table import StoredImage
 from tokloom.vision.encoding import Encoding
-from tokloom.vision.reading import StoredImage
 
 ROW_INTEGERS = {"input_ids", "labels", "position_ids", "attention_mask", "mm_token_type_ids"}
 BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k"}  # which stay int32

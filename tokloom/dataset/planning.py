@@ -1,9 +1,8 @@
 """The work of the pack stage: each example's size, and then the rows of each split.
 
-Sizes are worked out shard by shard. The plan needs all lengths at once, so one worker makes it.
+Sizes are worked out shard by shard. The plan needs all lengths at once, so the main process makes it.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
@@ -21,50 +20,19 @@ from tokloom.model.limits import auto_max_len, row_limit
 from tokloom.packing.mix import follow_recipe
 from tokloom.packing.plan import Plan, unfit_examples, widths
 from tokloom.packing.sequences import plan_sequences, role_widths
-from tokloom.runner.workers import Shared, Workers
-from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.runner.runner import Runner, Shared
+from tokloom.store.arrays import Array, Ragged
 from tokloom.store.ledger import Ledger, check_reasons
 from tokloom.store.record import SPLITS, TRAIN, Kind, kind_counts
-from tokloom.store.store import StoreWriter, read_file, write_files
-
-# The folder in which a worker has left the sizes of a group of shards, and that group's failures.
-Measured = tuple[str, dict[int, str]]
+from tokloom.store.writer import StoreWriter
 
 
-def write_plan(
-    workers: Workers, layout: Shared[ExampleLayout], settings: Settings, writer: StoreWriter
-) -> PackMeta:
-    groups = ((shards, workers.new_folder()) for shards in shard_groups(layout.get().stores.records))
-    measured = list(workers.map(partial(_measure, layout), groups))
-    (meta,) = workers.write(writer, partial(_plan_splits, layout, settings), [measured])
-    return meta
-
-
-def _measure(layout: Shared[ExampleLayout], task: tuple[range, str]) -> Measured:
-    shards, folder = task
-    sizes = layout.get().sizes(shards)
-    write_files(folder, sizes.files())
-    return folder, sizes.failures
-
-
-def _joined(measured: list[Measured], has_bundles: bool) -> Sizes:
-    def column(name: str, convert: Callable[[Array], Array] = np.copy) -> Array:
-        return np.concatenate([convert(read_file(f"{folder}/{name}.npy")) for folder, _ in measured])
-
-    offsets = offsets_of(column("images_offsets", np.diff))
-    failures = {record: reason for _, failed in measured for record, reason in failed.items()}
-    spans, images = Ragged(column("spans"), offsets), Ragged(column("images"), offsets)
-    sequences = None
-    if has_bundles:
-        sequences = Ragged(column("sequences"), offsets_of(column("sequences_offsets", np.diff)))
-    return Sizes(column("lengths"), column("splits"), spans, images, failures, sequences)
-
-
-def _plan_splits(
-    shared: Shared[ExampleLayout], settings: Settings, writer: StoreWriter, measured: list[Measured]
-) -> PackMeta:
-    layout = shared.get()
-    stores, sizes = layout.stores, _joined(measured, layout.stores.has_bundles)
+def write_plan(runner: Runner, layout: ExampleLayout, settings: Settings, writer: StoreWriter) -> PackMeta:
+    stores = layout.stores
+    shared = Shared(
+        layout, partial(ExampleLayout.open, layout.vocabulary, settings.pack, stores.folder), stores.size
+    )
+    sizes = Sizes.join(list(runner.map(ExampleLayout.sizes, shard_groups(stores.records), shared=shared)))
     _check_failures(stores, sizes.failures, settings.sample)
     usable = np.ones(len(sizes.lengths), bool)
     usable[list(sizes.failures)] = False
@@ -88,16 +56,15 @@ def _plan_splits(
         lengths = row_lengths(pieces)
         writer.write_shard(len(lengths), pieces.files("pieces"))
         padded = widths(lengths, pack.strategy, settings.batch_size, pack.max_len)
-        if stores.has_bundles and pack.strategy == "pad":
+        if sizes.sequences and pack.strategy == "pad":
             padded = role_widths(pieces.values, settings.batch_size)
         splits[split] = SplitRows(len(lengths), int(lengths.sum()), int(padded.sum()))
 
     if not any(split.rows for split in splits.values()):
         _refuse_empty(stores, dropped)
 
-    with open(writer.folder / "dropped.jsonl", "wb") as file:
+    with writer.open("dropped.jsonl") as file:
         ledger = _listed(stores, dropped, Ledger(file))
-    writer.adopt_file("dropped.jsonl")
     fits = usable.copy()
     fits[list(dropped)] = False
     for name, array in (sizes.files() | {"usable.npy": usable, "fits.npy": fits}).items():
@@ -134,7 +101,7 @@ def _check_failures(stores: Stores, failures: dict[int, str], settings: SampleSe
 
 
 def _longest(sizes: Sizes, usable: Array) -> int:
-    """The tokens of the longest example or, of bundles, sequence."""
+    """The tokens of the longest example, or sequence where each has a row."""
     if sizes.sequences:
         return int(sizes.sequences.select(usable).values[:, 0].max())
     return int(sizes.lengths.max(where=usable, initial=0))
@@ -170,9 +137,9 @@ def _refuse_overflow(
     elif "pack.max_len" in unfit[first] and all(
         _may_truncate(stores, one, settings.max_len) for one in unfit
     ):
-        is_whole = stores.has_bundles or stores.field(first, "kind") == Kind.CONVERSATION
+        is_whole = stores.field(first, "kind") >= Kind.CONVERSATION
         fixes.append(f"to truncate them, set text_max_len: {max(settings.max_len - (not is_whole), 1)}")
-    if settings.overflow == "stop" and not (stores.has_bundles or has_images):
+    if settings.overflow == "stop" and not (sizes.sequences or has_images):
         fixes.append("to go on in the next row, set pack.overflow: split")
     raise UserError(
         f"no row of {settings.max_len:,} holds {len(unfit):,} of {plural(int(usable.sum()), 'example')}, "

@@ -10,9 +10,9 @@ from tokloom.dataset.examples import Image
 from tokloom.dataset.rows import Row
 from tokloom.store.arrays import Array
 from tokloom.store.store import Store
+from tokloom.vision.encoder_table import for_processor
 from tokloom.vision.own_processor import Sample, open_processor
 from tokloom.vision.processed import FOLDER
-from tokloom.vision.reading import for_processor
 
 
 def sample_of(ids: Array, images: Sequence[Image]) -> Sample:

@@ -1,4 +1,4 @@
-"""Batches of bundles: one for each role, in which row i belongs to record i."""
+"""Batches of whole records: one for each role, in which row i belongs to record i."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokloom.core.errors import UserError, require
-from tokloom.core.settings import Objective
 from tokloom.dataset.batches import Batch, Collator
 from tokloom.dataset.examples import IGNORE, Dataset, Example
 from tokloom.dataset.jina import stacked
 from tokloom.dataset.rows import Row
-from tokloom.store.record import Kind
+from tokloom.objectives.table import OBJECTIVES
 
 
 class Filler(Example):
@@ -21,16 +20,16 @@ class Filler(Example):
 @dataclass(frozen=True)
 class RoleCollator:
     rows: Collator
-    objective: Objective
+    objective: str
     is_jina: bool  # whose forward takes each image's patches padded to the most
     has_towers: bool  # the model is one like CLIP, whose image tower takes no ids
 
     @classmethod
     def of(cls, dataset: Dataset, rows: Collator) -> "RoleCollator":
         stores, objective = dataset.stores, dataset.stores.tokens.meta.objective
-        if objective != "preference" and rows.isolation in ("mask", "flash"):
+        if not stores.objective.is_supervised and rows.isolation in ("mask", "flash"):
             raise UserError(f"isolation: objective {objective} gives a plain attention_mask; leave it out")
-        layout = stores.encoding and stores.encoding.encoder != "features" and stores.encoding.layout
+        layout = stores.encoder and stores.encoder.gives_pixels and stores.encoder.encoding.layout
         profile = stores.profile
         return cls(
             rows, objective, profile.is_jina and layout == "qwen", profile.has_images and layout == "plain"
@@ -42,24 +41,20 @@ class RoleCollator:
             raise UserError(
                 f"{first.origin}: its batch differs in the number of negatives; use tokloom.loader"
             )
-        batch = Batch(
-            (role, self._role([example.sequences[role] for example in examples], is_filler))
-            for role in first.sequences
-        )
-        batch = batch["prompt"] if first.kind == Kind.PROMPT else batch
-        fields = [example.fields for example in examples]
-        names = first.layout.stores.sample.meta.kept
-        batch.fields = {name: [kept.get(name) for kept in fields] for name in names}
-        batch.is_filler = is_filler
-        if first.kind == Kind.LABELLED:
-            batch["label"] = require("torch", "torch").tensor(batch.fields["label"])
+        roles = {
+            role: self._role([one.sequences[role] for one in examples], is_filler) for role in first.sequences
+        }
+        kept = [example.fields for example in examples]
+        fields = {name: [one.get(name) for one in kept] for name in first.layout.stores.sample.meta.kept}
+        batch = Batch(OBJECTIVES[self.objective].batch(dict(roles), fields))
+        batch.fields, batch.is_filler = fields, is_filler
         return batch
 
     def _role(self, sequences: list[Example], is_filler: bool) -> Batch:
         rows = list(map(Row.of, sequences))
         if is_filler:
             rows = [replace(row, labels=np.full_like(row.labels, IGNORE)) for row in rows]
-        if self.objective == "preference":
+        if OBJECTIVES[self.objective].is_supervised:
             return self.rows(rows)
         images = [image for row in rows for image in row.images]
         batch = self.rows.without_images(rows) if self.is_jina else self.rows(rows)

@@ -128,7 +128,7 @@ class Rows(Sequence[Row]):
     def _row(self, entry: int) -> Row:
         dataset, (shard, at) = self.dataset, self.dataset.pack.locate(entry)
         plan = dataset.pack.ragged(shard, "pieces").entry(at).tolist()
-        if dataset.stores.has_bundles:
+        if not dataset.stores.objective.packs:
             ((record, start, _),) = plan
             return Row.of(dataset.sequence(record, dataset.role_at(record, start)[0]), start)
         size, filled, images = sum([stop - start for _, start, stop in plan]), 0, []
@@ -145,7 +145,7 @@ class Rows(Sequence[Row]):
         return Row(ids, labels, images, Pieces(plan, dataset.stores), SPLITS[shard])
 
 
-class Bundles(Sequence[Example]):
+class WholeRecords(Sequence[Example]):
     """The records that have rows, in the rows' order, for an objective whose records are batched whole."""
 
     def __init__(self, dataset: Dataset) -> None:

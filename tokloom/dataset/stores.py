@@ -12,16 +12,21 @@ import numpy as np
 from tokloom.core.errors import UserError
 from tokloom.core.settings import DEMO
 from tokloom.curation.meta import SampleMeta
-from tokloom.dataset.meta import TokeniseMeta
+from tokloom.files import storage
 from tokloom.files.storage import Location, user_cache
+from tokloom.objectives.objective import Objective
+from tokloom.objectives.table import OBJECTIVES
+from tokloom.objectives.tokenising import TokeniseMeta
+from tokloom.store import v1
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import origin_at
-from tokloom.store.record import Origin
+from tokloom.store.record import Origin, RecordSequence, decode_sequences
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.text.profile import Profile
 from tokloom.text.tokenizer import DEFINITION, Tokenizer, from_definition
 from tokloom.vbpe.meta import VbpeMeta
+from tokloom.vision.encoder_table import Pixels, encoder_of
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.meta import EncodeMeta
 
@@ -42,11 +47,12 @@ class Stores:
     tokens: Store[TokeniseMeta]  # its shards are those of `records`
     encoded: Store[EncodeMeta]
     merged: Store[VbpeMeta]
-    data_folder: Path | None = None  # if the caller knows it
+    data_folder: str | None = None  # if the caller knows it
     holds_eos: bool = False  # each text's ids end with an appended EOS, as those of an export do
+    _derived: tuple[int, tuple[Ragged, Ragged]] | None = None
 
     @classmethod
-    def open(cls, folder: Location, data: Path | None = None) -> "Stores":
+    def open(cls, folder: Location, data: Location | None = None) -> "Stores":
         stores = cls(
             folder,
             Store(f"{folder}/sample/records"),
@@ -54,7 +60,7 @@ class Stores:
             Store(f"{folder}/tokenise", TokeniseMeta),
             Store(f"{folder}/encode", EncodeMeta),
             Store(f"{folder}/vbpe", VbpeMeta),
-            data and data.absolute(),
+            storage.absolute(data) if data else None,
         )
         for store in (stores.tokens, stores.encoded, stores.merged):
             stores.check_inputs(store)
@@ -63,6 +69,12 @@ class Stores:
     def by_name(self) -> dict[str, Store[Any]]:
         sampled = {"sample/records": self.records, "sample/images": self.images}
         return sampled | {"tokenise": self.tokens, "encode": self.encoded, "vbpe": self.merged}
+
+    @property
+    def size(self) -> int:
+        return sum(
+            file.size for store in self.by_name().values() for file in store.manifest.all_files().values()
+        )
 
     def check_inputs(self, store: Store[Any]) -> None:
         """A run that stopped halfway leaves later stores that were made from other, earlier ones."""
@@ -83,22 +95,30 @@ class Stores:
     def tokenizer(self) -> Tokenizer:
         return self.tokens.meta.tokenizer
 
-    @cached_property
+    @property
     def profile(self) -> Profile:
-        if self.tokens.meta.profile is not None:
-            return self.tokens.meta.profile
-        # A store without one has these facts in its tokenizer's description.
-        facts = self.tokens.manifest.meta["tokenizer"]
-        return Profile(
-            modalities=("text", "image") if facts.get("has_images") else ("text",),
-            is_jina=facts.get("is_jina", False),
-            leaks_through=facts.get("leaks_through"),
-        )
+        return self.tokens.meta.profile
 
     @property
-    def has_bundles(self) -> bool:
-        """Whether the objective is another than the next token, so that a record is made of sequences."""
-        return self.tokens.meta.objective != "next_token"
+    def objective(self) -> Objective:
+        return OBJECTIVES[self.tokens.meta.objective]
+
+    @property
+    def encoder(self) -> Pixels | None:
+        return encoder_of(self.encoding) if self.encoding else None
+
+    def sequences(self, shard: int) -> tuple[Ragged, Ragged]:
+        """For each record of a shard: its rows of `sequences` in the token store, and its slots."""
+        tokens, files = self.tokens, self.tokens.shards[shard].files
+        if "sequences.npy" in files:
+            return tokens.ragged(shard, "sequences"), tokens.ragged(shard, "slots")
+        if self._derived is None or self._derived[0] != shard:
+            # A shard of documents, or of format 1.
+            lengths, cut = np.diff(tokens.read(shard, "ids_offsets.npy")), tokens.read(shard, "cut.npy")
+            slots = tokens.ragged(shard, "slots") if "slots.npy" in files else None
+            records, head = self.records.read(shard, "records.arrow"), len(self.tokenizer.head)
+            self._derived = shard, v1.sequences_and_slots(records, lengths, cut, slots, head)
+        return self._derived[1]
 
     @property
     def encoding(self) -> Encoding | None:
@@ -117,16 +137,17 @@ class Stores:
         return from_definition(self.tokens.text(f"tokenizer/{DEFINITION}"))
 
     def field(self, record: int, name: str) -> Any:
-        """A record's `kind`, `text`, `images` or `original`."""
+        """A record's `kind`, `text`, `images`, `original` or `fields`."""
         shard, at = self.records.locate(record)
         return self.records.read(shard, "records.arrow")[name][at].as_py()
 
     def kept(self, record: int) -> dict[str, Any]:
         """A record's `keep` columns."""
-        shard, at = self.records.locate(record)
-        records = self.records.read(shard, "records.arrow")
-        text = records["fields"][at].as_py() if "fields" in records.schema.names else None
-        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+        return msgspec.json.decode(self.field(record, "fields") or "{}", type=dict[str, Any])
+
+    def content(self, record: int) -> list[RecordSequence]:
+        kind, text, images = (self.field(record, name) for name in ("kind", "text", "images"))
+        return decode_sequences(kind, text, len(images))
 
     def image_field(self, entry: int, name: str) -> Any:
         """A distinct image's `hash`, `place`, `width` or `height`."""
@@ -164,7 +185,7 @@ class Stores:
         return hashes, np.argsort(hashes)
 
     @cached_property
-    def data(self) -> Path:
+    def data(self) -> str:
         """The data folder. No output names it, so it comes from the settings that lie beside the result."""
         from tokloom.core.config import read_config
 
@@ -174,9 +195,11 @@ class Stores:
         for settings in (folder / "config.json", folder.parent / "params.yaml"):
             with suppress(UserError):
                 name = read_config(settings).get("data", DEMO)
+                if storage.is_url(name):
+                    return storage.absolute(name)
                 demo = [user_cache()] if name == DEMO else []
                 for base in (*folder.parents, Path.cwd(), *demo):
                     if (path := base / Path(name).expanduser()).is_dir():
-                        return path
+                        return storage.absolute(path)
         why = "made with encode.lazy, so it needs" if self.encoding and self.encoding.lazy else "this needs"
         raise UserError(f"{folder}: {why} its images; give their folder as data=")

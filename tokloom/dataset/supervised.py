@@ -27,7 +27,7 @@ def supervised_counts(dataset: Dataset, shard: int) -> Array:
 def _masked_counts(dataset: Dataset, shard: int) -> Array:
     """By the loss mask. Nothing predicts a first token, unless it is no BOS and an image comes before it."""
     tokens = dataset.stores.tokens
-    offsets, slots = tokens.read(shard, "ids_offsets.npy"), tokens.ragged(shard, "slots")
+    offsets, (_, slots) = tokens.read(shard, "ids_offsets.npy"), dataset.stores.sequences(shard)
     mask = np.append(tokens.read(shard, "mask.npy"), False)
     follows_image = (slots.lengths > 0) & (np.append(slots.values, 1)[slots.offsets[:-1]] == 0)
     is_predicted = follows_image & (len(dataset.stores.tokenizer.head) != 1)

@@ -9,7 +9,6 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, require
@@ -19,7 +18,7 @@ from tokloom.dataset.examples import Dataset, Image
 from tokloom.dataset.rows import Rows, records_with_rows
 from tokloom.files.images import as_plain_rgb
 from tokloom.runner.fingerprints import stage_digest
-from tokloom.store.record import Bundle, Conversation, Kind, Member, Turn, kind_counts
+from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, kind_counts
 from tokloom.text.answers import shared_start
 from tokloom.text.chat import ChatTokenizer, supervised_answers
 from tokloom.text.findings import Changed
@@ -45,8 +44,10 @@ def to_datasets(dataset: Dataset, exact: bool) -> Any:
         raise UserError(
             f"to_datasets: no rows in split {dataset.split!r}; there are some in {filled or 'none'}"
         )
-    kind = max(kind_counts(stores.records.shards)) if stores.has_bundles else Kind.CONVERSATION
-    has_ids = not stores.has_bundles and (stores.encoding is None or dataset.vocabulary.codes > 0)
+    kind = max(*kind_counts(stores.records.shards), Kind.CONVERSATION)
+    if kind == Kind.OTHER:
+        raise UserError(f"to_datasets: TRL has no trainer for this objective; {USE_LOADER}")
+    has_ids = stores.objective.packs and (stores.encoding is None or dataset.vocabulary.codes > 0)
     from tokloom.dataset.trl_rows import FinishedRows, check_trl  # which imports `datasets`
 
     if has_ids and dataset.settings.strategy not in ("pad", "fixed", "concat"):
@@ -86,15 +87,11 @@ def _image_files(dataset: Dataset, record: int) -> list[Columns]:
     return [{"bytes": files[entry], "path": None} for entry in entries]
 
 
-def _bundle(dataset: Dataset, record: int) -> Bundle:
-    return msgspec.json.decode(dataset.stores.field(record, "text"), type=Bundle)
-
-
 def _contrastive(dataset: Dataset, datasets: Any) -> Generated:
     """For Sentence Transformers, which takes every column as an input. Texts have their prefixes."""
     records, meta = records_with_rows(dataset), dataset.stores.tokens.meta
     sizes = dataset.sequence_sizes.take(records)
-    roles, features = Kind.CONTRASTIVE.roles(int(sizes.lengths.max())), {}
+    roles, features = dataset.stores.objective.roles(Kind.CONTRASTIVE, int(sizes.lengths.max())), {}
     for at, role in enumerate(roles):
         counts = set(sizes.values[sizes.offsets[:-1][sizes.lengths > at] + at, 1].tolist())
         if counts not in ({0}, {1}):
@@ -104,27 +101,27 @@ def _contrastive(dataset: Dataset, datasets: Any) -> Generated:
     def rows() -> Iterator[Columns]:
         for record in records.tolist():
             row, images = dict.fromkeys(roles), iter(_image_files(dataset, record))
-            for role, member in zip(roles, _bundle(dataset, record).members, strict=False):
-                if member.images and member.text:
+            for role, sequence in zip(roles, dataset.stores.content(record), strict=False):
+                if sequence.images and sequence.text:
                     origin = dataset.stores.origin(record)
                     raise UserError(
                         f"to_datasets: the {role} of {origin} is an image and a text; {USE_LOADER}"
                     )
                 prefix = meta.prefix if role == "anchor" else meta.passage_prefix
-                row[role] = next(images) if member.images else prefix + member.text
+                row[role] = next(images) if sequence.images else prefix + sequence.text
             yield row
 
     return features, rows
 
 
 class _Messages:
-    """Records as a `prompt` and its answers. `kind` is the bundles', or CONVERSATION for the next token."""
+    """Records as a `prompt` and its answers. `kind` is the records', or CONVERSATION for the next token."""
 
     def __init__(self, dataset: Dataset, datasets: Any, kind: Kind, exact: bool) -> None:
         self._dataset, self._datasets, self._kind, self._exact = dataset, datasets, kind, exact
         self._records, stores = sorted(records_with_rows(dataset).tolist()), dataset.stores
         self._kept = {self._column(name): (name, key) for name, key in stores.sample.meta.kept.items()}
-        self._is_plain = kind == Kind.PAIR and not _bundle(dataset, self._records[0]).members[0].conversation
+        self._is_plain = kind == Kind.PAIR and not stores.content(self._records[0])[0].turns
         self._has_images, self._has_warned = len(stores.images) > 0, False
         if dataset.vocabulary.codes:
             raise UserError(
@@ -144,7 +141,7 @@ class _Messages:
     def layout(self) -> Generated:
         datasets, stores = self._datasets, self._dataset.stores
         text = datasets.Value("large_string")
-        answers = ["completion"] if self._kind == Kind.CONVERSATION else self._kind.roles(0)
+        answers = stores.objective.roles(self._kind, 0) or ["completion"]
         features = dict.fromkeys(
             ["prompt", *answers], text if self._is_plain else datasets.List(datasets.Json())
         )
@@ -199,30 +196,31 @@ class _Messages:
             fields, images = stores.kept(record), _image_files(self._dataset, record)
             shared = {column: _encoded(fields.get(name), key) for column, (name, key) in self._kept.items()}
             shared["chat_template_kwargs"] = stores.tokenizer.template_kwargs
-            for row in self._bundle_rows(record) if stores.has_bundles else self._answer_rows(record):
+            for row in self._answer_rows(record) if stores.objective.packs else self._role_rows(record):
                 yield shared | row | {"images": images[: row.get("images", 0)]}
 
-    def _bundle_rows(self, record: int) -> Iterator[Columns]:
-        members, row = _bundle(self._dataset, record).members, Columns()
-        if bool(members[0].conversation) == self._is_plain:
+    def _role_rows(self, record: int) -> Iterator[Columns]:
+        sequences, row = self._dataset.stores.content(record), Columns()
+        if bool(sequences[0].turns) == self._is_plain:
             origin = self._dataset.stores.origin(record)
             raise UserError(
                 f"to_datasets: {origin} mixes pairs of plain texts and of conversations; {USE_LOADER}"
             )
         if self._is_plain:
-            yield _plain_pair(*members)
+            yield _plain_pair(*sequences)
             return
-        for role, member in zip(self._kind.roles(0), members, strict=True):
-            assert member.conversation
-            prompt = member.conversation.turns[: member.conversation.prompt]
+        for role, sequence in zip(
+            self._dataset.stores.objective.roles(self._kind, 0), sequences, strict=True
+        ):
+            prompt = sequence.turns[: sequence.prompt]
             earlier = sum(turn.role == "assistant" for turn in prompt)
-            messages, answers, tools = self._messages(record, member.conversation)
+            messages, answers, tools = self._messages(record, sequence)
             start = len(messages) if self._kind == Kind.PROMPT else answers[earlier]
             row |= {
                 role: messages[start:],
                 "prompt": messages[:start],
                 "tools": tools,
-                "images": member.images,
+                "images": sequence.images,
             }
         yield row
 
@@ -235,15 +233,15 @@ class _Messages:
             what = f"the plain document {stores.origin(record)}" if kind == Kind.DOCUMENT else "train_on: all"
             raise UserError(f"to_datasets: beside images, TRL has no layout for {what}; {USE_LOADER}")
         if kind == Kind.CONVERSATION:
-            talk = msgspec.json.decode(text, type=Conversation)
+            (talk,) = stores.content(record)
         else:
-            asked = Turn("user", (*[None] * count, self._dataset.settings.image_prompt))
-            talk = Conversation((asked, Turn("assistant", (text,))))
+            asked = Turn("user", (*[IMAGE] * count, self._dataset.settings.image_prompt))
+            talk = RecordSequence((asked, Turn("assistant", (text,))))
         messages, answers, tools = self._messages(record, talk)
         answer_turns = [at for at, turn in enumerate(talk.turns) if turn.role == "assistant"]
         for at in supervised_answers(talk, stores.tokens.meta.train_on):
             start = answers[answer_turns.index(at)]
-            images = sum(turn.parts.count(None) for turn in talk.turns[: at + 1])
+            images = sum(turn.parts.count(IMAGE) for turn in talk.turns[: at + 1])
             if images <= count:  # truncation may have cut later images off
                 yield {
                     "prompt": messages[:start],
@@ -252,7 +250,7 @@ class _Messages:
                     "images": images,
                 }
 
-    def _messages(self, record: int, talk: Conversation) -> tuple[list[str], list[int], str | None]:
+    def _messages(self, record: int, talk: RecordSequence) -> tuple[list[str], list[int], str | None]:
         """Each message as JSON, the indices of the assistant's, and the tools as JSON."""
         template, _, turns, tools = self._chat.prepare(replace(talk, prompt=0), [])
         messages = list(map(to_json, template.messages(turns)))
@@ -266,7 +264,7 @@ class _Messages:
         return messages, answers, to_json(tools) if tools else None
 
 
-def _plain_pair(chosen: Member, rejected: Member) -> Columns:
+def _plain_pair(chosen: RecordSequence, rejected: RecordSequence) -> Columns:
     """The prompt is the words that both start with."""
     shared = chosen.text[: shared_start(chosen.text, rejected.text)]
     length = len(shared.rstrip(" "))

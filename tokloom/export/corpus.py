@@ -4,6 +4,7 @@ It holds only an export's files. Views give them the shape of a pipeline's store
 `show` and `verify` need no code of their own for it. Opening one reads each document's origin and length.
 """
 
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,25 +13,29 @@ import pyarrow as pa
 
 from tokloom.core.settings import SHORT_ROW, RowSettings, Settings
 from tokloom.dataset.examples import Dataset
-from tokloom.dataset.meta import PackMeta, SplitRows, TokeniseMeta
+from tokloom.dataset.meta import PackMeta, SplitRows
 from tokloom.dataset.rows import plan_rows
 from tokloom.dataset.stores import Stores
 from tokloom.dataset.vocabulary import build_vocabulary
-from tokloom.export.formats import DOCUMENT_FORMATS
-from tokloom.export.meta import CorpusMeta
+from tokloom.export.formats.table import DOCUMENT_FORMATS
+from tokloom.export.job import CorpusMeta
 from tokloom.export.tables import part_offsets
+from tokloom.objectives.tokenising import TokeniseMeta
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.manifest import Shard
-from tokloom.store.record import SPLITS
+from tokloom.store.record import CONTENT, SPLITS
 from tokloom.store.store import Store
 from tokloom.store.tables import table
-from tokloom.text.profile import Profile
 from tokloom.vbpe.meta import VbpeMeta
 from tokloom.vision.meta import EncodeMeta
 
 Meta = TypeVar("Meta")
 
-_RECORDS = pa.schema([("kind", pa.uint8()), ("original", pa.null())])
+
+@lru_cache(maxsize=4)
+def _no_content(count: int) -> pa.Table:
+    columns = {field.name: pa.nulls(count, field.type) for field in CONTENT}
+    return table(CONTENT, columns | {"kind": np.zeros(count, np.uint8)})
 
 
 class _View(Store[Meta]):
@@ -90,7 +95,7 @@ class _Files:
         documents = self.documents[shard]
         zeros = self.zeros[: len(documents.lengths)]
         if name == "records.arrow":
-            return table(_RECORDS, {"kind": zeros, "original": pa.nulls(len(zeros))})
+            return _no_content(len(zeros))
         if name == "ids.npy" and self._tokens[0] != shard:
             self._tokens = shard, documents.tokens()
         files = {"ids.npy": self._tokens[1], "ids_offsets.npy": self.offsets[shard], "cut.npy": zeros}
@@ -111,7 +116,9 @@ class _Files:
 def open_corpus_result(folder: str, split: str | None) -> Dataset:
     files = _Files(store := Store(folder, CorpusMeta))
     meta, settings, entries = store.meta, files.settings, [len(shard.lengths) for shard in files.documents]
-    tokenised = TokeniseMeta(meta.tokenizer, meta.name, None, "", "all", meta.versions, {}, profile=Profile())
+    tokenised = TokeniseMeta(
+        meta.tokenizer, meta.name, meta.text_max_len, meta.prefix, "all", meta.versions, {}
+    )
     stores = Stores(
         folder,
         records=_View(files, None, entries),

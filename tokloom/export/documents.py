@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.dataset.examples import Dataset
-from tokloom.export.job import Batch, Job, records_of
-from tokloom.runner.workers import Shared
+from tokloom.export.job import Job, record_batches
+from tokloom.runner.runner import Shared
 from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
 from tokloom.store.record import ORIGINS, SPLITS, Kind, Origin
-from tokloom.store.store import read_file, write_files
 from tokloom.store.tables import numbers, table, take
 
 INDEX = pa.schema([*list(ORIGINS)[:4], ("tokens", pa.int64())])
@@ -23,19 +22,15 @@ def index_of(origins: pa.Table, lengths: Array) -> pa.Table:
 
 
 class Documents(NamedTuple):
-    """Some documents of one split. A worker has left their ids in a folder, so this is small to send."""
+    """Some documents of one split. It is small to send, since `read` fetches them."""
 
     split: str
-    folder: str  # holds the ragged array `ids`
-    rows: Array | None = None  # their entries in it, ascending; None for all
-    origins: pa.Table | None = None  # as in INDEX; None if they lie in the folder too
+    read: Callable[[Array], tuple[Ragged, pa.Table]]  # the ids of some rows, and their origins as in INDEX
+    rows: Array
+    tokens: int  # roughly
 
-    def load_origins(self) -> pa.Table:
-        return read_file(f"{self.folder}/origins.arrow") if self.origins is None else self.origins
-
-    def load_ids(self) -> Ragged:
-        ids = Ragged(read_file(f"{self.folder}/ids.npy"), read_file(f"{self.folder}/ids_offsets.npy"))
-        return ids if self.rows is None else _selected(ids, self.rows)
+    def load(self) -> tuple[Ragged, pa.Table]:
+        return self.read(self.rows)
 
 
 class StoredDocuments(NamedTuple):
@@ -48,23 +43,18 @@ class StoredDocuments(NamedTuple):
 
 
 def exported_documents(job: Job) -> list[Documents]:
-    """A data set's examples in the export's order."""
-    tasks = ((batch, job.workers.new_folder()) for batch in job.batches())
-    return [part for parts in job.workers.map(partial(_gather, job.dataset), tasks) for part in parts]
+    """A data set's examples, in the export's order within each split."""
+    dataset, records, read = job.dataset, job.records(), partial(_gathered, job.shared)
+    return [
+        Documents(split, read, batch, int(dataset.pack_array("lengths")[batch].sum()))
+        for number, split in enumerate(SPLITS)
+        for batch in record_batches(dataset, records[dataset.splits[records] == number])
+    ]
 
 
-def _gather(shared: Shared[Dataset], task: tuple[Batch, str]) -> list[Documents]:
-    dataset, parts = shared.get(), []
-    records = records_of(dataset, task[0])
-    for number in np.unique(dataset.splits[records]).tolist():
-        ids, origins = _gathered(dataset, records[dataset.splits[records] == number])
-        parts.append(Documents(SPLITS[number], f"{task[1]}/{number}"))
-        write_files(parts[-1].folder, ids.files("ids") | {"origins.arrow": index_of(origins, ids.lengths)})
-    return parts
-
-
-def _gathered(dataset: Dataset, records: Array) -> tuple[Ragged, pa.Table]:
+def _gathered(shared: Shared, records: Array) -> tuple[Ragged, pa.Table]:
     """These records' ids and origins in their order, with each shard opened once."""
+    dataset = shared.get()
     store, distinct = dataset.stores.records, np.unique(records)
     edges = np.searchsorted(distinct, store.starts)
     parts, tables = [], []
@@ -73,6 +63,7 @@ def _gathered(dataset: Dataset, records: Array) -> tuple[Ragged, pa.Table]:
         parts.append(_of_shard(dataset, shard, rows))
         tables.append(take(store.read(shard, "origins.arrow"), rows))
     ids, origins = Ragged.join(parts, id_dtype(dataset.vocabulary.size)), pa.concat_tables(tables)
+    origins = index_of(origins, ids.lengths)
     if np.array_equal(records, distinct):
         return ids, origins
     order = np.searchsorted(distinct, records)
@@ -89,12 +80,12 @@ def _of_shard(dataset: Dataset, shard: int, rows: Array) -> Ragged:
         ids = Ragged.of(examples, id_dtype(dataset.vocabulary.size))
         lacking &= ~layout.ends_with_eos(kinds, stores.tokens.read(shard, "cut.npy")[rows])
     else:
-        ids = _selected(stores.tokens.ragged(shard, "ids"), rows)
+        ids = select_rows(stores.tokens.ragged(shard, "ids"), rows)
     # `pack` has refused a tokenizer without an EOS.
     return ids.append(dataset.vocabulary.eos_id or 0, lacking) if lacking.any() else ids
 
 
-def _selected(ids: Ragged, rows: Array) -> Ragged:
+def select_rows(ids: Ragged, rows: Array) -> Ragged:
     """Ascending rows mostly come in long runs, which are quicker to copy than to index."""
     if len(rows) == len(ids.offsets) - 1:
         return ids
@@ -140,3 +131,25 @@ def lists(column: Any) -> Ragged:
 
 def split_files(names: Iterable[str], split: str, suffix: str) -> list[str]:
     return [name for name in names if name.startswith(split) and name.endswith(f".{suffix}")]
+
+
+def part_starts(lengths: Array, hashes: Array, part_tokens: int) -> list[int]:
+    """The first entry of each file, for documents or rows with these lengths and content hashes, both (N,).
+
+    A range is cut before its entry with the lowest hash, among those that leave two thirds of `part_tokens`
+    on both sides. The same is then done to both sides. So a file is within a third of `part_tokens`, unless
+    a long entry is in the way. The content decides, so a change in one place leaves the other files as they were,
+    and DVC stores them only once. It takes O(N log files).
+    """
+    edges, least = offsets_of(lengths), -(-2 * part_tokens // 3)
+    starts, uncut = [0], [(0, len(lengths))]
+    while uncut:
+        start, stop = uncut.pop()
+        first, last = edges.searchsorted([edges[start] + least, edges[stop] - least + 1]).tolist()
+        if first < last:
+            candidates = hashes[first:last]
+            lowest = np.flatnonzero(candidates == candidates.min())
+            cut = first + int(lowest[len(lowest) // 2])
+            starts.append(cut)
+            uncut += [(start, cut), (cut, stop)]
+    return sorted(starts)

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.dataset.batches import Collator
-from tokloom.dataset.examples import Dataset
-from tokloom.dataset.rows import Bundles, Row, Rows
+from tokloom.dataset.examples import Dataset, Example
+from tokloom.dataset.rows import Row, Rows, WholeRecords
 from tokloom.store.arrays import Array, offsets_of, ranges, scramble
 from tokloom.store.kept import TYPES, as_type
 from tokloom.store.record import ORIGINS, SPLITS, Origin, kind_counts
@@ -31,13 +31,15 @@ class Lines:
     def __init__(self, dataset: Dataset, split: str) -> None:
         self._all = Dataset(dataset.stores, dataset.pack, None)
         self._own = Dataset(dataset.stores, dataset.pack, split)
-        self._kept, self._has_bundles = dataset.stores.sample.meta.kept, dataset.stores.has_bundles
+        self._kept, self._objective = dataset.stores.sample.meta.kept, dataset.stores.objective
         self._has_images = len(dataset.stores.images) > 0
-        self.items: Rows | Bundles = Bundles(self._own) if self._has_bundles else Rows(self._own)
+        self.items: Rows | WholeRecords = (
+            Rows(self._own) if self._objective.packs else WholeRecords(self._own)
+        )
 
     def lengths(self) -> Array:
         """int64: the tokens of each line."""
-        if isinstance(self.items, Bundles):
+        if isinstance(self.items, WholeRecords):
             return np.asarray(self._own.pack_array("lengths")[self.items.records], np.int64)
         return self.items.lengths()
 
@@ -45,7 +47,7 @@ class Lines:
         """uint64: for each line, a hash of its first record's ids and of where in them the line starts."""
         tokens = self._own.stores.tokens
         by_record = np.concatenate([tokens.ragged(at, "ids").hashes() for at in range(len(tokens.shards))])
-        if isinstance(self.items, Bundles):
+        if isinstance(self.items, WholeRecords):
             return scramble(by_record[self.items.records], 0)
         pieces = self._own.pack.ragged(SPLITS.index(str(self._own.split)), "pieces")
         records, starts, _ = pieces.values[pieces.offsets[:-1]].T
@@ -70,12 +72,12 @@ class Lines:
     @cached_property
     def _roles(self) -> list[str]:
         kind = max(kind_counts(self._all.stores.records.shards))
-        return kind.roles(int(self._all.sequence_sizes.lengths.max()))
+        return self._objective.roles(kind, int(self._all.sequence_sizes.lengths.max()))
 
     def _row_types(self) -> dict[str, pa.DataType]:
         names = ["input_ids", "labels", "position_ids", "seq_lengths"]
-        if self._has_bundles:
-            names = names[: 2 if self._all.stores.tokens.meta.objective == "preference" else 1]
+        if not self._objective.packs:
+            names = names[: 2 if self._objective.is_supervised else 1]
         return dict.fromkeys(names, IDS) | ({"images": pa.list_(pa.string())} if self._has_images else {})
 
     @cached_property
@@ -83,7 +85,7 @@ class Lines:
         """The tokens, the origins, the `keep` columns, and last the tensors. A taken name gets `kept_`."""
         tensors = self._tensor_types if self._has_images else {}
         types, origins = self._row_types(), {name: ORIGINS.field(name).type for name in Origin._fields}
-        if self._has_bundles:
+        if not self._objective.packs:
             types = {f"{role}_{name}": kind for role in self._roles for name, kind in types.items()}
             tensors = {f"{role}_{name}": kind for role in self._roles for name, kind in tensors.items()}
         scalars = dict(origins)
@@ -92,7 +94,9 @@ class Lines:
                 name = f"kept_{name}"
             scalars[name] = TYPES[kind]
         # A packed row has a value for each of its examples.
-        described = scalars if self._has_bundles else {name: pa.list_(kind) for name, kind in scalars.items()}
+        described = (
+            {name: pa.list_(kind) for name, kind in scalars.items()} if self._objective.packs else scalars
+        )
         self._described = list(described)
         return pa.schema(types | described | tensors)
 
@@ -108,7 +112,7 @@ class Lines:
             yield table(schema, columns)
 
     def _line(self, item: Any) -> Values:
-        if self._has_bundles:
+        if isinstance(item, Example):
             rows = {role: self._of_row(Row.of(sequence)) for role, sequence in item.sequences.items()}
             tokens = {f"{role}_{name}": value for role, row in rows.items() for name, value in row.items()}
             return tokens | dict(zip(self._described, self._describe(item.record, item.origin), strict=True))

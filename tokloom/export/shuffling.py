@@ -4,6 +4,7 @@ Each document gets a random key. The first pass sorts runs of documents by it, a
 range of keys from all runs. So a bucket reads one stretch of each run, and not a shard for each document.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
@@ -12,64 +13,63 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.export.documents import Documents
-from tokloom.runner.workers import Workers
+from tokloom.files import storage
+from tokloom.runner.runner import Runner
 from tokloom.store.arrays import Array, Ragged, offsets_of, scramble
-from tokloom.store.store import read_file, write_files
-from tokloom.store.tables import numbers, take
+from tokloom.store.store import read_file
+from tokloom.store.tables import take
+from tokloom.store.writer import file_blocks
 
 BUCKET_TOKENS = 2**24  # in a run, too
+SORTING_MEMORY = 12 * BUCKET_TOKENS
 DOCUMENT_TOKENS = 64  # what a document's origin and key count as
 
 Loaded = tuple[Ragged, pa.Table, Array]  # ids, origins and keys
 
 
-def shuffled(workers: Workers, parts: list[Documents], seed: int) -> Iterator[Documents]:
-    sizes = list(workers.map(_size, parts))
-    for split in dict.fromkeys(part.split for part in parts):
-        members = [at for at, part in enumerate(parts) if part.split == split]
-        starts, weights = (offsets_of([sizes[at][kind] for at in members]) for kind in range(2))
-        runs = np.split(np.arange(len(members)), np.flatnonzero(np.diff(weights[:-1] // BUCKET_TOKENS)) + 1)
-        tasks = (([parts[members[at]] for at in run], starts[run[0]], workers.new_folder()) for run in runs)
-        folders = list(workers.map(partial(_sort_run, seed), tasks))
-        edges = [2**64 * at // len(runs) for at in range(len(runs) + 1)]
-        buckets = ((low, high - 1, workers.new_folder()) for low, high in pairwise(edges))
-        yield from (Documents(split, folder) for folder in workers.map(partial(_merge, folders), buckets))
+def shuffled(runner: Runner, parts: list[Documents], seed: int, scratch: str) -> Iterator[Documents]:
+    """`parts` are those of one split. The sorted runs are kept in `scratch`."""
+    starts = offsets_of([len(part.rows) for part in parts])
+    weights = offsets_of([part.tokens + DOCUMENT_TOKENS * len(part.rows) for part in parts])
+    runs = np.split(np.arange(len(parts)), np.flatnonzero(np.diff(weights[:-1] // BUCKET_TOKENS)) + 1)
+    folders = [f"{scratch}/{parts[0].split}-{number}" for number in range(len(runs))]
+    tasks = (
+        ([parts[at] for at in run], starts[run[0]], folder) for run, folder in zip(runs, folders, strict=True)
+    )
+    deque(runner.map(partial(_sort_run, seed), tasks, memory=SORTING_MEMORY), maxlen=0)
+    for low, high in pairwise(2**64 * at // len(runs) for at in range(len(runs) + 1)):
+        yield Documents(parts[0].split, partial(_merge, folders), np.array([low, high - 1], np.uint64), 0)
 
 
-def _size(part: Documents) -> tuple[int, int]:
-    """Its documents, and their weight."""
-    lengths = numbers(part.load_origins()["tokens"])
-    return len(lengths), int(lengths.sum()) + DOCUMENT_TOKENS * len(lengths)
-
-
-def _sort_run(seed: int, task: tuple[list[Documents], int, str]) -> str:
+def _sort_run(seed: int, task: tuple[list[Documents], int, str]) -> None:
     parts, start, folder = task
     loaded = []
     for part in parts:
-        origins = part.load_origins()
-        loaded.append((part.load_ids(), origins, scramble(start + np.arange(len(origins)), seed)))
-        start += len(origins)
-    return _write_sorted(loaded, folder)
+        loaded.append((*part.load(), scramble(start + np.arange(len(part.rows)), seed)))
+        start += len(part.rows)
+    ids, origins, keys = _sorted(loaded)
+    for name, content in (ids.files("ids") | {"origins.arrow": origins, "keys.npy": keys}).items():
+        storage.write_bytes(f"{folder}/{name}", *file_blocks(content))
 
 
-def _merge(runs: list[str], bucket: tuple[int, int, str]) -> str:
+def _merge(runs: list[str], bounds: Array) -> tuple[Ragged, pa.Table]:
     """The documents whose keys lie between two, both included."""
-    (low, high, folder), loaded = bucket, []
+    loaded = []
     for run in runs:
-        keys, documents = read_file(f"{run}/keys.npy"), Documents("", run)
-        rows = np.arange(keys.searchsorted(np.uint64(low)), keys.searchsorted(np.uint64(high), "right"))
-        # Copies, so that no run stays mapped.
-        loaded.append((documents.load_ids().take(rows), take(documents.load_origins(), rows), keys[rows]))
-    return _write_sorted(loaded, folder)
+        keys, origins = read_file(f"{run}/keys.npy"), read_file(f"{run}/origins.arrow")
+        ids = Ragged(read_file(f"{run}/ids.npy"), read_file(f"{run}/ids_offsets.npy"))
+        rows = np.arange(keys.searchsorted(bounds[0]), keys.searchsorted(bounds[1], "right"))
+        loaded.append(
+            (ids.take(rows), take(origins, rows), keys[rows])
+        )  # copies, so that no run stays mapped
+    return _sorted(loaded)[:2]
 
 
-def _write_sorted(loaded: list[Loaded], folder: str) -> str:
+def _sorted(loaded: list[Loaded]) -> Loaded:
     id_parts, tables, keys = zip(*loaded, strict=True)
     ids, joined = Ragged.join(id_parts, id_parts[0].values.dtype), np.concatenate(keys)
     order = np.argsort(joined)
     # In blocks, since `take` needs eight bytes of index for each token.
     blocks = np.array_split(order, len(ids.values) // 2**20 + 1)
     ids = Ragged.join([ids.take(block) for block in blocks], ids.values.dtype)
-    origins = take(pa.concat_tables(tables), order)
-    write_files(folder, ids.files("ids") | {"origins.arrow": origins, "keys.npy": joined[order]})
-    return folder
+    return ids, take(pa.concat_tables(tables), order), joined[order]

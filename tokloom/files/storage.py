@@ -4,6 +4,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import posixpath
 import shutil
 import time
 import uuid
@@ -36,14 +37,16 @@ def absolute(path: Location) -> str:
     return str(path).rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-def data_and_source(path: Path) -> tuple[Path, str]:
+def data_and_source(path: Location) -> tuple[str, str]:
     """A file or folder as `data` and `source`."""
-    if path.is_dir():
-        return path, "auto"
+    if size(path) is None:
+        return str(path), "auto"
+    folder, name = posixpath.split(path)
     # COCO keeps its photos beside the folder of annotations, not in it.
-    if path.parent.name.lower() == "annotations":
-        return path.parent.parent, f"{path.parent.name}/{path.name}"
-    return path.parent, path.name
+    if posixpath.basename(folder).lower() == "annotations":
+        folder, above = posixpath.split(folder)
+        name = f"{above}/{name}"
+    return folder or ".", name
 
 
 def user_cache() -> Path:
@@ -128,17 +131,18 @@ def revision(path: Location) -> object:
     return None
 
 
-def write_bytes(path: Location, data: bytes | memoryview) -> None:
+def write_bytes(path: Location, *blocks: bytes | memoryview) -> None:
     """Write a file so that a reader sees all of it or none."""
     if is_url(path):
         with _remote(path, writing=True) as (system, inner):
-            system.pipe_file(inner, bytes(data))
+            system.pipe_file(inner, b"".join(blocks))
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(data)
+        with open(partial, "wb") as file:
+            file.writelines(blocks)
         partial.replace(target)
     except OSError as error:
         error.filename = str(target)
@@ -159,12 +163,25 @@ def move(source: Path, target: Location) -> None:
 
 
 def copy(source: Location, target: Path) -> None:
-    """Never a hard link: an edit of one result would then change the work cache and every other result."""
     if is_url(source):
         with _remote(source) as (system, inner):
             system.get_file(inner, str(target))
     else:
         shutil.copyfile(source, target)
+
+
+def link_or_copy(cached: str, target: Path) -> None:
+    """Give a result a file of the work cache, as a hard link unless another result has one.
+
+    An edit of the result then reaches only the cache, which checks each file before it is used again.
+    """
+    with suppress(OSError):
+        if not is_url(cached) and os.stat(cached).st_nlink == 1:
+            os.link(cached, target)
+            if os.stat(target).st_nlink == 2:
+                return
+            target.unlink()  # another run was as quick
+    copy(cached, target)
 
 
 def link(source: Location, target: Location) -> None:

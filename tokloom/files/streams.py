@@ -139,7 +139,8 @@ class Cursor:
 
     MEMORY = 32 * 2**20
 
-    def __init__(self, start: Callable[[], Iterator[bytes]]) -> None:
+    def __init__(self, start: Callable[[], Iterator[bytes]], *, is_large: bool = False) -> None:
+        self.is_large = is_large  # see `recent`
         self._start, self._blocks = start, start()
         self._kept: deque[bytes] = deque()
         self._low = self._high = self._at = 0

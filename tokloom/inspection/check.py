@@ -2,20 +2,20 @@
 
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from tokloom.core.settings import FilterSettings
 from tokloom.core.wording import plural
 from tokloom.curation.meta import SampleMeta
-from tokloom.dataset.meta import TokeniseMeta
+from tokloom.objectives.table import OBJECTIVES
+from tokloom.objectives.tokenising import TokeniseMeta
 from tokloom.pipeline.job import NEEDS_MODEL
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import objective_hints, tokenise
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import SHOWN_FIELDS, UNSUPPORTED, origin_at, unused_lines
-from tokloom.store.record import Bundle, Conversation, Kind, Turn
+from tokloom.store.record import Kind, RecordsMeta, Turn, decode_sequences, marked_text
 from tokloom.store.store import Store
 
 SHOWN, TURNS = 3, 4
@@ -27,7 +27,7 @@ PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 def check(run: Run, *, has_model: bool) -> str:
     """`run` should allow any share of bad records and cut no text. Without a model nothing is tokenised."""
     sample(run, preview=True)
-    meta, records = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "sample/records")
+    meta, records = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "sample/records", RecordsMeta)
     counts, images, lines = meta.records, meta.images, []
     for source in meta.sources:
         lines += [source.name, *(f"  {key}: {detected}" for key, detected in source.found.items())]
@@ -88,11 +88,11 @@ def _lengths(tokens: Store[TokeniseMeta]) -> list[str]:
         return []
     marks = np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")
     spread = dict(zip(PERCENTILES, map(int, marks), strict=True))
-    unit = "a record" if tokens.meta.objective == "next_token" else "a record's longest sequence"
+    unit = "a record" if OBJECTIVES[tokens.meta.objective].packs else "a record's longest sequence"
     lines = ["", f"Text tokens in {unit}, by {tokens.meta.name}"]
     lines.append("  " + ", ".join(f"{name} {length:,}" for name, length in spread.items()))
     lines.append(f"  text_max_len: {max(spread['99%'], 1)} would keep 99% whole")
-    context = tokens.meta.profile and tokens.meta.profile.context
+    context = tokens.meta.profile.context
     if context and (over := np.count_nonzero(lengths > context)):
         lines.append(f"  {over:,} above the model's context of {context:,}")
     return lines
@@ -125,45 +125,38 @@ def _shortened(text: str) -> str:
 
 def _longest_sequences(tokens: Store[TokeniseMeta], shard: int) -> Array:
     """For each record, the length that text_max_len is held against."""
-    if tokens.meta.objective == "next_token":
+    if "sequences.npy" not in tokens.shards[shard].files:
         return tokens.ragged(shard, "ids").lengths
     sequences = tokens.ragged(shard, "sequences")
     return np.maximum.reduceat(sequences.values[:, 0], sequences.offsets[:-1])
 
 
-def _shown(records: Store[Any], entry: int) -> list[str]:
+def _shown(records: Store[RecordsMeta], entry: int) -> list[str]:
+    """The end of a prompt, and then the start of each sequence."""
     shard, at = records.locate(entry)
     (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
-    kind, texts, images = Kind(record["kind"]), [record["text"]], len(record["images"])
-    if kind == Kind.CONVERSATION:
-        texts = list(map(_turn_line, msgspec.json.decode(record["text"], type=Conversation).turns[:TURNS]))
-    elif kind > Kind.CONVERSATION:
-        texts = _bundle_lines(kind, msgspec.json.decode(record["text"], type=Bundle))
-        images = len(set(record["images"]))
+    kind, sequences = Kind(record["kind"]), decode_sequences(record["kind"], record["text"])
+    roles, first = OBJECTIVES[records.meta.objective].roles(kind, len(sequences)), sequences[0]
+    if first.prompt and roles:
+        texts = list(map(_turn_line, first.turns[: first.prompt][-2:]))
+        label = "" if first.label is None else f" (label {str(first.label).lower()})"
+        texts += [
+            _turn_line(one.turns[one.prompt], role + label)
+            for role, one in zip(roles, sequences, strict=True)
+        ]
+    elif first.turns:
+        texts = list(map(_turn_line, first.turns[-TURNS:] if roles else first.turns[:TURNS]))
+    else:
+        texts = [f"{role}: {marked_text(one.parts)}" for role, one in zip(roles, sequences, strict=False)]
     origin = origin_at(records.read(shard, "origins.arrow"), at)
-    heading = f"  {origin}: {kind.name.lower()}, {plural(images, 'image')}"
-    return [heading, *(f"    {_shortened(text)}" for text in texts if text)]
+    heading = f"  {origin}: {kind.name.lower()}, {plural(len(set(record['images'])), 'image')}"
+    return [heading, *(f"    {_shortened(text)}" for text in texts[:TURNS] or [first.text] if text)]
 
 
 def _turn_line(turn: Turn, speaker: str = "") -> str:
     return (
         f"{speaker or turn.role}{' (not supervised)' if turn.supervised is False else ''}: "
         + ("<reasoning>" if turn.reasoning else "")
-        + "".join("<image>" if part is None else part for part in turn.parts)
+        + marked_text(turn.parts)
         + "".join(f"<calls {call.name}>" for call in turn.calls)
     )
-
-
-def _bundle_lines(kind: Kind, bundle: Bundle) -> list[str]:
-    """The end of the prompt, and then the start of each role."""
-    members = dict(zip(kind.roles(len(bundle.members)), bundle.members, strict=True))
-    if not (talk := bundle.members[0].conversation):
-        return [f"{role}: {'<image>' * one.images}{one.text}" for role, one in members.items()][:TURNS]
-    if kind == Kind.PROMPT:
-        return list(map(_turn_line, talk.turns[-TURNS:]))
-    lines = list(map(_turn_line, talk.turns[: talk.prompt][-2:]))
-    label = "" if bundle.label is None else f" (label {str(bundle.label).lower()})"
-    for role, member in members.items():
-        if answer := member.conversation:
-            lines.append(_turn_line(answer.turns[answer.prompt], role + label))
-    return lines

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tokloom.core.errors import UserError
-from tokloom.pipeline.tokenise import fast_or_reference
+from tokloom.pipeline.corpus import Corpus
+from tokloom.pipeline.tokenise import fast_or_reference, within_reach
+from tokloom.runner.memory import text_memory
 from tokloom.runner.runner import Runner
-from tokloom.runner.tasks import Output
-from tokloom.shortcuts.corpus import Corpus
-from tokloom.sources.piece import Piece, read_texts, scan
+from tokloom.sources.mapping import read_shards
+from tokloom.sources.shards import SourceShard, parse, scan
 from tokloom.sources.source import groups
 from tokloom.store.arrays import Array, offsets_of, scramble
 from tokloom.text.documents import tokenise_texts
@@ -26,9 +27,12 @@ class Count(NamedTuple):
 
 
 def count_all(corpus: Corpus, runner: Runner) -> Count:
+    _, resident = within_reach(runner, corpus.loadable)
+
     def attempt(fast: bool) -> Array:
-        counts = [result.shard.summary["counts"] for _, result in corpus.map(runner, count_piece, fast)]
-        return np.array(counts, np.int64).reshape(-1, 3)
+        count = partial(_count, corpus.loadable, corpus.eos is not None, fast)
+        counts = read_shards(runner, corpus.source, count, lambda size: resident + text_memory(size))
+        return np.array(list(counts), np.int64).reshape(-1, 3)
 
     documents, tokens, rejected = fast_or_reference(runner, attempt).sum(axis=0).tolist()
     if not documents:
@@ -40,10 +44,10 @@ def estimate(corpus: Corpus, runner: Runner, draws: int) -> Count:
     """Draws documents in proportion to their length, at random positions in all files.
 
     Tokens for each byte vary far less than tokens for each document do, so the margin is small.
-    Only the pieces that a draw falls in are parsed.
+    Only the shards that a draw falls in are parsed.
     """
-    pieces = [piece for scanned in runner.spread(scan, groups(corpus.source, None)) for piece in scanned]
-    edges = offsets_of([piece.size for piece in pieces])
+    shards = [shard for scanned in runner.map(scan, groups(corpus.source, None)) for shard in scanned]
+    edges = offsets_of([shard.size for shard in shards])
     # One draw in each of `draws` equal stretches, so that no file or language is missed by chance.
     jitter = scramble(np.arange(draws), corpus.settings.seed) / 2.0**64
     positions = (np.arange(draws) + jitter) * edges[-1] / draws
@@ -51,11 +55,11 @@ def estimate(corpus: Corpus, runner: Runner, draws: int) -> Count:
 
     def attempt(fast: bool) -> list[Array]:
         hit = (
-            (piece, (positions[firsts[at] : firsts[at + 1]] - edges[at]) / piece.size)
-            for at, piece in enumerate(pieces)
+            (shard, (positions[firsts[at] : firsts[at + 1]] - edges[at]) / shard.size)
+            for at, shard in enumerate(shards)
             if firsts[at] < firsts[at + 1]
         )
-        return list(runner.spread(partial(_draw, corpus.loadable, corpus.eos is not None, fast), hit))
+        return list(runner.map(partial(_draw, corpus.loadable, corpus.eos is not None, fast), hit))
 
     # Their mean is unbiased (Hansen and Hurwitz). Ignoring the stretches only widens the margin.
     totals = np.concatenate([np.empty((0, 3)), *fast_or_reference(runner, attempt)]) * edges[-1]
@@ -66,23 +70,22 @@ def estimate(corpus: Corpus, runner: Runner, draws: int) -> Count:
     return Count(documents, tokens, rejected, margin)
 
 
-def _texts(piece: Piece) -> tuple[list[str], int]:
-    """A piece's documents, and the number of its bad records."""
-    texts, rows = read_texts(piece)
+def _texts(shard: SourceShard) -> tuple[list[str], int]:
+    """A shard's documents, and the number of its bad records."""
+    rows, texts, _, _ = parse(shard)
     valid = [text for text, error in zip(texts, rows["error"].to_pylist(), strict=True) if error is None]
     return valid, len(texts) - len(valid)
 
 
-def count_piece(piece: Piece, loadable: Loadable, eos: int | None, fast: bool, batch_size: int) -> Output:
-    texts, bad = _texts(piece)
-    tokens = len(tokenise_texts(loadable, texts, fast=fast).ids.values) + (eos is not None) * len(texts)
-    return Output(0, {}, {"counts": [len(texts), tokens, bad]})
+def _count(loadable: Loadable, eos: bool, fast: bool, shard: SourceShard) -> tuple[int, int, int]:
+    texts, bad = _texts(shard)
+    return len(texts), len(tokenise_texts(loadable, texts, fast=fast).ids.values) + eos * len(texts), bad
 
 
-def _draw(loadable: Loadable, eos: bool, fast: bool, hit: tuple[Piece, Array]) -> Array:
-    """(draws, 3): documents, tokens and bad records for each byte of the piece, as each draw has it."""
-    piece, positions = hit
-    texts, bad = _texts(piece)
+def _draw(loadable: Loadable, eos: bool, fast: bool, hit: tuple[SourceShard, Array]) -> Array:
+    """(draws, 3): documents, tokens and bad records for each byte of the shard, as each draw has it."""
+    shard, positions = hit
+    texts, bad = _texts(shard)
     tokens = np.zeros(len(positions))
     if texts:
         weights = np.array([len(text.encode()) + 1 for text in texts])
@@ -90,4 +93,4 @@ def _draw(loadable: Loadable, eos: bool, fast: bool, hit: tuple[Piece, Array]) -
         distinct, which = np.unique(chosen, return_inverse=True)
         lengths = tokenise_texts(loadable, [texts[at] for at in distinct], fast=fast).ids.lengths[which] + eos
         tokens = lengths * weights.sum() / weights[chosen]
-    return np.column_stack([np.full_like(tokens, len(texts)), tokens, np.full_like(tokens, bad)]) / piece.size
+    return np.column_stack([np.full_like(tokens, len(texts)), tokens, np.full_like(tokens, bad)]) / shard.size

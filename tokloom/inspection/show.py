@@ -16,14 +16,14 @@ from tokloom.core.errors import UserError
 from tokloom.core.wording import plural
 from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
 from tokloom.dataset.rows import Piece, Row, Rows
-from tokloom.export.formats import STREAM_FORMATS
-from tokloom.export.meta import CorpusMeta, FormatMeta
-from tokloom.report.account import fates, objective_line
+from tokloom.export.formats.table import STREAM_FORMATS
+from tokloom.export.job import CorpusMeta, FormatMeta
+from tokloom.report.account import fates
 from tokloom.report.advice import warnings
 from tokloom.report.metrics import metrics
 from tokloom.report.statistics import statistics
 from tokloom.report.tokens import image_tokens, token_name, visible, words
-from tokloom.runner.workers import Workers
+from tokloom.runner.runner import Runner
 from tokloom.store.arrays import offsets_of
 from tokloom.store.ledger import Reason, origin_at
 from tokloom.store.publish import stored_kind
@@ -51,8 +51,8 @@ def summary(folder: str) -> View:
         return _corpus_summary(Store(folder, CorpusMeta).meta)
     dataset = load(folder, "all")
     stores, packed = dataset.stores, dataset.pack.meta
-    with Workers.for_reading(folder, 8 * len(stores.records)) as workers:
-        totals = statistics(dataset, workers)
+    with Runner.temporary() as runner:
+        totals = statistics(dataset, runner)
     figures, sources, advice = metrics(dataset, totals), fates(dataset, totals), warnings(dataset, totals)
     reasons = {"rejected": stores.sample.meta.rejected, "dropped": packed.dropped}
     exports = sorted(path.parent.name for path in Path(folder).glob("export/*/manifest.json"))
@@ -67,8 +67,10 @@ def summary(folder: str) -> View:
     lines += _reason_lines(reasons)
     lines += [f"  filtered {one.line}" for one in stores.sample.meta.filtered[:LISTED]]
     lines.append(f"text: {counted(figures['text'])}, by {facts['tokenizer']}")
-    if stores.has_bundles:
-        lines.append(f"objective: {stores.tokens.meta.objective}; {objective_line(totals)}")
+    if totals.figures:
+        lines.append(
+            f"objective: {stores.tokens.meta.objective}; {stores.objective.describe(totals.figures)}"
+        )
     if stores.encoding:
         lines.append(f"images: {len(stores.images):,} distinct, as {stores.encoding.encoder}")
     lines.append(f"vocabulary: {plural(dataset.vocabulary.size, 'id')}")
@@ -105,7 +107,7 @@ def example(dataset: Dataset, index: int, position: int | None, limit: int) -> V
     """All of it, or the token at `position`."""
     item = dataset[checked("--example", index, len(dataset), "example")]
     if item.sequences:
-        return _bundle(dataset, item, index, position, limit)
+        return _by_role(dataset, item, index, position, limit)
     if position is not None:
         checked("--token", position, len(item.input_ids), "token")
         piece = Piece(item.record, 0, len(item.input_ids), item.origin)
@@ -116,7 +118,7 @@ def example(dataset: Dataset, index: int, position: int | None, limit: int) -> V
     return View(facts | {"cut": item.cut} | _contents(item), [*lines, *table])
 
 
-def _bundle(dataset: Dataset, item: Example, index: int, position: int | None, limit: int) -> View:
+def _by_role(dataset: Dataset, item: Example, index: int, position: int | None, limit: int) -> View:
     """A `position` counts through the sequences, one after another."""
     starts = offsets_of([len(sequence.input_ids) for sequence in item.sequences.values()]).tolist()
     if position is not None:
@@ -155,7 +157,7 @@ def row(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
         stop, number = start + piece.stop - piece.start, _number(dataset, piece.record)
         length = int(dataset.pack_array("lengths")[piece.record])
         part = f", its tokens {piece.start}:{piece.stop} of {length:,}" if stop - start < length else ""
-        if dataset.stores.has_bundles:
+        if not dataset.stores.objective.packs:
             part = f", {dataset.role_at(piece.record, piece.start)[1]}"
         lines += [f"{piece.origin}, example {number}{part}", *_table(dataset, item, start, stop, limit)]
         span = {"start": start, "stop": stop}

@@ -1,6 +1,6 @@
-"""`tokloom verify`: every file's hash first, and then whether what the files say adds up.
+"""`tokloom verify`: every file's hash, that the stores belong together, and that each export can be read.
 
-Each round trusts the one before it, so the first that finds a fault is the last. All cores do the reading.
+A manifest has a digest of its own, so the hashes vouch for every byte that tokloom wrote.
 """
 
 from collections.abc import Iterator
@@ -9,14 +9,11 @@ from typing import Any
 
 from tokloom.core.errors import DamagedError, UserError
 from tokloom.core.wording import A_RESULT
-from tokloom.dataset.examples import Dataset
-from tokloom.export.formats import FORMATS, tensors
-from tokloom.export.meta import CorpusMeta, FormatMeta
+from tokloom.export.formats.table import EXPORTS
+from tokloom.export.job import Faults, FormatMeta
 from tokloom.files import storage
-from tokloom.inspection.verify_stores import check_plan, check_stores
-from tokloom.runner.workers import SMALL_BYTES, Workers
-from tokloom.shortcuts.status import STATUS
-from tokloom.store.checks import Faults, check_count, check_lines
+from tokloom.runner.progress import STATUS
+from tokloom.runner.runner import SMALL_BYTES, Runner
 from tokloom.store.manifest import MANIFEST, File
 from tokloom.store.publish import ExportMeta
 from tokloom.store.record import SPLITS
@@ -28,42 +25,43 @@ REMAINS = (STATUS, "tokenizer/tokenizer.json", *(f"{split}.origins" for split in
 
 
 @dataclass
-class Verdict:
+class Verified:
     files: int = 0
     bytes: int = 0
     faults: list[str] = field(default_factory=list)  # each starts with a file's path
 
 
-def verify(folder: str) -> Verdict:
+def verify(folder: str) -> Verified:
     def has(*names: str) -> bool:
         return any(storage.exists(f"{folder}/{name}") for name in names)
 
-    verdict, pipeline = Verdict(), has(*(f"{name}/{MANIFEST}" for name in PIPELINE))
+    verified, pipeline = Verified(), has(*(f"{name}/{MANIFEST}" for name in PIPELINE))
     if not pipeline and not has(MANIFEST, *REMAINS):
         raise UserError(f"{folder}: not a result; give {A_RESULT}")
     top = [""] if not pipeline or has(MANIFEST, "config.json") else []
-    stores = _open_stores(folder, [*top, *(PIPELINE if pipeline else ())], verdict)
+    stores = _open_stores(folder, [*top, *(PIPELINE if pipeline else ())], verified)
     if "export" in stores:
         exports = Store(f"{folder}/export", ExportMeta).meta.stores
-        stores |= _open_stores(folder, [f"export/{name}" for name in exports], verdict)
+        stores |= _open_stores(folder, [f"export/{name}" for name in exports], verified)
     files = [
         (f"{store.folder}/{name}", file)
         for store in stores.values()
         for name, file in store.manifest.all_files().items()
     ]
-    verdict.files, verdict.bytes = len(files) + len(stores), sum(file.size for _, file in files)
+    verified.files, verified.bytes = len(files) + len(stores), sum(file.size for _, file in files)
 
-    with Workers.for_reading(folder, verdict.bytes) as workers:
-        for damaged in workers.map(_check_files, _in_batches(files)):
-            verdict.faults += damaged
-        for faults in () if verdict.faults else _rounds(folder, stores, workers):
-            verdict.faults += faults
-            if verdict.faults:
-                break
-    return verdict
+    with Runner.temporary() as runner:
+        for damaged in runner.map(_check_files, _in_batches(files)):
+            verified.faults += damaged
+        verified.faults = verified.faults or list(_check_inputs(stores))
+        for store in () if verified.faults else stores.values():
+            if store.manifest.kind == "corpus" or store.manifest.kind.removeprefix("export/") in EXPORTS:
+                export = Store(store.folder, FormatMeta)
+                verified.faults += EXPORTS[export.meta.format].check(export, runner)
+    return verified
 
 
-def _open_stores(folder: str, names: list[str], verdict: Verdict) -> dict[str, Store[Any]]:
+def _open_stores(folder: str, names: list[str], verified: Verified) -> dict[str, Store[Any]]:
     """By their folder in the result; the top is ""."""
     stores = {}
     for name in names:
@@ -72,9 +70,9 @@ def _open_stores(folder: str, names: list[str], verdict: Verdict) -> dict[str, S
             if storage.exists(f"{path}/{MANIFEST}"):
                 stores[name] = Store(path)
             else:
-                verdict.faults.append(f"{path}/{MANIFEST}: missing")
+                verified.faults.append(f"{path}/{MANIFEST}: missing")
         except DamagedError as error:
-            verdict.faults.append(str(error).partition("; rebuild")[0])
+            verified.faults.append(str(error).partition("; rebuild")[0])
     return stores
 
 
@@ -99,35 +97,10 @@ def _check_files(files: list[tuple[str, File]]) -> list[str]:
     return faults
 
 
-def _rounds(folder: str, stores: dict[str, Store[Any]], workers: Workers) -> Iterator[Faults]:
-    if "pack" in stores:
-        yield _check_inputs(stores)
-        dataset = Dataset.open(folder)
-        yield check_stores(dataset, workers)
-        yield check_plan(dataset, workers)
-    if "export/tensors" in stores:
-        examples = int(dataset.pack_array("usable").sum())
-        yield tensors.check(Store(f"{folder}/export/tensors", tensors.TensorsMeta), examples)
-    for store in stores.values():
-        if store.manifest.kind == "corpus":
-            yield _check_records(Store(store.folder, CorpusMeta))
-        if store.manifest.kind == "corpus" or store.manifest.kind.removeprefix("export/") in FORMATS:
-            export = Store(store.folder, FormatMeta)
-            yield FORMATS[export.meta.format].check(export, workers)
-
-
 def _check_inputs(stores: dict[str, Store[Any]]) -> Faults:
     for name, store in stores.items():
-        if store.manifest.kind != (name or "run"):
+        if name and store.manifest.kind != name:
             yield f"{store.folder}/{MANIFEST}: belongs to a store of kind {store.manifest.kind}"
         for source, digest in store.manifest.meta.get("inputs", {}).items():
             if stores[source].digest != digest:
                 yield f"{store.folder}/{MANIFEST}: made from another {source} than {stores[source].folder}"
-
-
-def _check_records(store: Store[CorpusMeta]) -> Faults:
-    path, records = f"{store.folder}/{MANIFEST}", store.meta.records
-    accounted = records["kept"] + records["rejected"] + records.get("duplicates", 0)
-    yield from check_count(path, "records accounted for", accounted, records["read"])
-    if records["rejected"]:
-        yield from check_lines(store, "rejected.jsonl", records["rejected"])

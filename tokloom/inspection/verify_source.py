@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from tokloom.api import load
-from tokloom.core.config import build_settings, read_config
+from tokloom.core.config import read_config
 from tokloom.core.errors import RecordError, UserError
 from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
 from tokloom.core.wording import first_line
@@ -24,14 +23,14 @@ from tokloom.dataset.stores import Stores
 from tokloom.files import storage
 from tokloom.files.images import open_image
 from tokloom.files.places import read_place
+from tokloom.pipeline.corpus import open_corpus
 from tokloom.pipeline.job import open_sources
-from tokloom.shortcuts.corpus import open_corpus
-from tokloom.shortcuts.status import read_status
-from tokloom.sources.origins import Numbering, ending_of
-from tokloom.sources.piece import read
-from tokloom.sources.source import Source, pieces
+from tokloom.pipeline.settings import build_settings
+from tokloom.runner.progress import read_status
+from tokloom.sources.shards import Numbering, ending_of, parse
+from tokloom.sources.source import Source, source_shards
 from tokloom.store.arrays import Array, scramble
-from tokloom.store.record import Bundle, Conversation, Kind, Member, Origin
+from tokloom.store.record import Kind, Origin, RecordSequence, decode_sequences
 from tokloom.text.chat import ChatTokenizer
 from tokloom.text.dates import official_date
 from tokloom.text.official import Keys, add_tokens, describe
@@ -39,10 +38,9 @@ from tokloom.text.resolve import resolve
 from tokloom.text.template import OWN_IMAGE
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, auto_tokenizer, import_function
 from tokloom.vision.checkpoint import Checkpoint
-from tokloom.vision.official import official_inputs
+from tokloom.vision.encoder_table import encoder_of, official_inputs
 from tokloom.vision.own_processor import OwnProcessor
 from tokloom.vision.processed import Processed
-from tokloom.vision.reading import model_inputs
 
 TRUST = "--trust-remote-code"
 SPELT = "texts skipped for spelling a special token"
@@ -110,7 +108,7 @@ class _Official:
         return list(self.tokenizer.encode(text, **options, **cut, verbose=False))
 
     def conversations(
-        self, conversation: Conversation, chat: ChatTokenizer, prompt: bool
+        self, conversation: RecordSequence, chat: ChatTokenizer, prompt: bool
     ) -> Iterator[list[int]]:
         """The ids without the images: of all turns, and then of those up to each earlier answer.
 
@@ -142,11 +140,11 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
     """The source's record at each origin, in the source's order; None if it is no longer there."""
     wanted, numbering = {(origin.file, origin.index): origin for origin in origins}, Numbering(source.name)
     names = {origin.file for origin in origins}
-    for piece in pieces(source):
+    for shard in source_shards(source):
         if not wanted:
             return
-        if any(part.entry.file in names for part in piece.parts):
-            rows = read(piece)
+        if any(chunk.entry.file in names for chunk in shard.chunks):
+            rows = parse(shard).table
             keys = zip(rows["file"].to_pylist(), numbering.indices(rows).tolist(), strict=True)
             numbering = numbering.after(ending_of(rows))
             for row, key in enumerate(keys):
@@ -183,6 +181,10 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
             # A corpus keeps no text to compare with.
             now = [row["text"], [hashlib.sha256(content).hexdigest() for content in contents]]
             stored = now if is_corpus else [stores.field(example.record, name) for name in ("text", "images")]
+            if is_corpus and dataset.pack.manifest.meta.get("rewritten"):
+                raise UserError(
+                    f"{folder}: filter.steps rewrote its texts, and it keeps none to compare with"
+                )
             if now[0] != stored[0] and stores.sample.meta.rewritten:
                 outcome.counts[REWRITTEN] += 1
                 now[0] = stored[0]
@@ -230,7 +232,7 @@ def _typed_path(out: str, typed: str) -> str:
 def _corpus_source(out: str, data: str | None) -> Source:
     try:
         status = read_status(out)
-        location, reading = _typed_path(out, status.input), status.reading
+        location, reading = _typed_path(out, status.input), status.reading or SourceSettings()
     except UserError:
         location, reading = "", SourceSettings()
     if not (data or location):
@@ -244,14 +246,14 @@ def _corpus_source(out: str, data: str | None) -> Source:
 def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
     folder, names = stores.folder, [source.name for source in stores.sample.meta.sources]
     try:
-        data = storage.absolute(stores.data)
+        data = stores.data
     except UserError:
         raise UserError(f"{folder}: its data is not at {settings.data}; give that folder as --data") from None
     if len(names) != len(settings.sources):
         raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
     named = zip(names, settings.sources, strict=True)
     sources = tuple(replace(source, name=name) for name, source in named)
-    return open_sources(replace(settings, source=sources, objective=stores.tokens.meta.objective), Path(data))
+    return open_sources(replace(settings, source=sources, objective=stores.tokens.meta.objective), data)
 
 
 def _contents(data: str, places: list[str]) -> list[bytes] | None:
@@ -277,14 +279,8 @@ def _compare_text(
     example: Example, text: str, official: _Official, chat: ChatTokenizer | None, outcome: Outcome
 ) -> None:
     tokens = example.layout.stores.tokens
-    if example.sequences:
-        members = msgspec.json.decode(text, type=Bundle).members
-    elif example.kind == Kind.CONVERSATION:
-        members = (Member(msgspec.json.decode(text, type=Conversation)),)
-    else:
-        members = (Member(text=text),)
     try:
-        pairs = enumerate(zip(sequences_of(example), members, strict=True))
+        pairs = enumerate(zip(sequences_of(example), decode_sequences(example.kind, text), strict=True))
         equal = all(_is_official(*pair, example.kind, at > 0, official, chat) for at, pair in pairs)
     except TemplateError:  # it removes a null content, which DeepSeek V3's template needs beside a call
         outcome.counts[UNRENDERED] += 1
@@ -298,7 +294,7 @@ def _compare_text(
 
 def _is_official(
     sequence: Example,
-    member: Member,
+    said: RecordSequence,
     kind: Kind,
     is_passage: bool,
     official: _Official,
@@ -306,14 +302,14 @@ def _is_official(
 ) -> bool:
     """`kind` is the whole record's."""
     meta, ids = sequence.layout.stores.tokens.meta, list[int](sequence.text_ids.tolist())
-    if member.conversation and chat:
-        whole = next(versions := official.conversations(member.conversation, chat, kind == Kind.PROMPT))
+    if said.turns and chat:
+        whole = next(versions := official.conversations(said, chat, kind == Kind.PROMPT))
         return len(whole) == len(ids) + sequence.cut and (whole[: len(ids)] == ids or ids in versions)
     if kind == Kind.PAIR:
         eos = [] if meta.tokenizer.adds_own_eos or meta.tokenizer.eos_id is None else [meta.tokenizer.eos_id]
-        return [*official.text(member.text, None), *eos][: meta.text_max_len] == ids
+        return [*official.text(said.text, None), *eos][: meta.text_max_len] == ids
     prefix = meta.passage_prefix if is_passage else meta.prefix
-    return official.text(member.text and prefix + member.text, meta.text_max_len) == ids
+    return official.text(said.text and prefix + said.text, meta.text_max_len) == ids
 
 
 def _compare_image(image: Image, content: bytes, model: str | None, outcome: Outcome) -> None:
@@ -321,7 +317,7 @@ def _compare_image(image: Image, content: bytes, model: str | None, outcome: Out
     if wanted is None:
         outcome.counts[UNOFFICIAL] += 1
         return
-    made, encoded = model_inputs(image.encoding, [[(image.values, image.grid)]]), image.stores.encoded
+    made, encoded = encoder_of(image.encoding).collate([[(image.values, image.grid)]]), image.stores.encoded
     path = encoded.path(encoded.locate(image.entry)[0], "grid.npy" if image.encoding.lazy else "values.npy")
     equal = all(np.array_equal(array, wanted[name]) for name, array in made.items())
     outcome.note(equal, "images", f"{path}: not the official pixels of {image.place[:200]}")

@@ -3,6 +3,7 @@
 from tokloom.core.errors import UserError
 from tokloom.core.settings import LONG_ROW, SHORT_ROW, PackSettings
 from tokloom.core.terminal import log
+from tokloom.objectives.table import OBJECTIVES
 from tokloom.text.profile import Profile
 
 OWN_MODEL = "to use only its tokenizer, for a model of your own, name it in tokenise.tokenizer instead"
@@ -10,7 +11,7 @@ OWN_MODEL = "to use only its tokenizer, for a model of your own, name it in toke
 
 def check_objective(name: str, profile: Profile, objective: str) -> None:
     """Only a decoder predicts the next token. Any model can give embeddings."""
-    if profile.kind in (None, "decoder") or objective in ("contrastive", "auto"):
+    if profile.kind in (None, "decoder") or objective == "auto" or OBJECTIVES[objective].embeds:
         return
     raise UserError(
         f"model: {name} is an {profile.kind}, and objective {objective} needs a decoder, such as Llama or "

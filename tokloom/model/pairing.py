@@ -11,9 +11,9 @@ from tokloom.model.naming import has_own_images
 from tokloom.text.template import IMAGE_MARKUP
 from tokloom.text.tokenizer import Loadable
 from tokloom.vision.checkpoint import Checkpoint, NoFamily
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.families.table import FAMILIES
-from tokloom.vision.reading import placeholder
 
 
 def text_around_image(settings: Settings) -> tuple[str, str]:
@@ -41,7 +41,7 @@ def check_pairing(settings: Settings, loadable: Loadable) -> str | None:
     if loadable.profile.has_images:
         is_same = _image_settings(name) == _image_settings(other)
     else:
-        is_same = any(markup in placeholder(encoding, (1, 0, 0), 1) for markup in markups)
+        is_same = any(markup in encoder_of(encoding).placeholder((1, 0, 0), 1) for markup in markups)
     if not is_same or (choice.verdict and choice.verdict.difference):
         raise UserError(
             f"tokenise.tokenizer is {name}, but encode.model is {other}, another vision model, so the "

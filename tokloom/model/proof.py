@@ -21,20 +21,19 @@ from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.model.verdict import Request, Verdict
 from tokloom.store.arrays import Array
-from tokloom.store.record import Conversation, Turn
+from tokloom.store.record import IMAGE, RecordSequence, Turn
 from tokloom.text.chat import ChatTokenizer
 from tokloom.text.dates import official_date
 from tokloom.text.resolve import resolve
 from tokloom.text.template import OWN_IMAGE
 from tokloom.text.tokenizer import Loadable, from_definition, read_definition
 from tokloom.vision.checkpoint import Checkpoint
+from tokloom.vision.encoder_table import encoder_of, official_inputs
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.families.table import FAMILIES
-from tokloom.vision.official import official_inputs
 from tokloom.vision.own_processor import OwnProcessor, Sample, load_processor
 from tokloom.vision.pixels import PillowImage
 from tokloom.vision.processed import Processed
-from tokloom.vision.reading import placeholder
 from tokloom.vision.towers import quiet
 
 WIDE, TALL, THIN, SMALL = (421, 290), (333, 517), (640, 30), (32, 32)
@@ -116,12 +115,12 @@ def _has_official_pixels(fast: Encoding, model: str) -> bool:
 
 def _markups(fast: Encoding) -> tuple[str, str]:
     """What a template may write for an image of this family."""
-    return FAMILIES[fast.layout].markers[0], placeholder(fast, (1, 0, 0), 1)
+    return FAMILIES[fast.layout].markers[0], encoder_of(fast).placeholder((1, 0, 0), 1)
 
 
 def _official_results(official: Any, chat: ChatTokenizer, markup: str) -> Iterator[tuple[Probe, Tensors]]:
     for name, parts in PROBES.items():
-        turn = Turn("user", tuple(part if isinstance(part, str) else None for part in parts))
+        turn = Turn("user", tuple(part if isinstance(part, str) else IMAGE for part in parts))
         probe = Probe(name, turn, [_noise(part) for part in parts if not isinstance(part, str)])
         try:
             text = _official_text(official, chat, turn).replace(OWN_IMAGE, markup)
@@ -136,7 +135,7 @@ def _official_results(official: Any, chat: ChatTokenizer, markup: str) -> Iterat
 
 
 def _official_text(official: Any, chat: ChatTokenizer, turn: Turn) -> str:
-    prepared = chat.prepare(Conversation((turn,)), [])
+    prepared = chat.prepare(RecordSequence((turn,)), [])
     if not official.chat_template:
         return chat.rendered(prepared)[0].rendered.text
     with official_date():
@@ -153,7 +152,7 @@ def _first_difference(wanted: list[tuple[Probe, Tensors]], make: Callable[[Probe
 
 
 def _spliced(chat: ChatTokenizer, probe: Probe, blocks: list[Array]) -> Sample:
-    ids, _, slots, *_ = chat.encode(Conversation((probe.turn,)), "all", None)
+    ids, _, slots, *_ = chat.encode(RecordSequence((probe.turn,)), "all", None)
     spans, shift = [], 0
     for slot, block in zip(slots.tolist(), blocks, strict=True):
         ids = np.insert(ids, slot + shift, block)
@@ -164,7 +163,7 @@ def _spliced(chat: ChatTokenizer, probe: Probe, blocks: list[Array]) -> Sample:
 
 def _by_family(fast: Encoding, chat: ChatTokenizer, reference: Any, probe: Probe) -> Tensors:
     grids = [fast.family.grid_of(*image.size) for image in probe.images]
-    texts = [placeholder(fast, grid, fast.family.tokens_of(grid)) for grid in grids]
+    texts = [encoder_of(fast).placeholder(grid, fast.family.tokens_of(grid)) for grid in grids]
     ids = _spliced(chat, probe, [reference.encode(text, add_special_tokens=False).ids for text in texts]).ids
     made = {"input_ids": ids[None]}
     if fast.layout == "qwen":

@@ -1,4 +1,4 @@
-"""The plan for bundles. Each sequence is a row, and a record has all of its rows or none."""
+"""The plan for an objective that is not packed. Each sequence is a row, and a record has all of its rows or none."""
 
 import numpy as np
 

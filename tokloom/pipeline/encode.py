@@ -1,7 +1,7 @@
 """The encode stage: each distinct image, once, to patches, pixels, features or codes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +11,26 @@ import pyarrow as pa
 from tokloom.core.errors import UserError
 from tokloom.core.wording import plural
 from tokloom.files.columnar import reader_memory
+from tokloom.files.streams import forget_cursors
 from tokloom.model.choice import choose
 from tokloom.model.naming import has_own_images, has_pictured_conversations, named_tokenizer, shared_commit
 from tokloom.model.pairing import check_pairing
 from tokloom.pipeline.run import Run
-from tokloom.runner.fingerprints import version
-from tokloom.runner.tasks import Task
+from tokloom.runner.cache import Result, Task
+from tokloom.runner.fingerprints import versions
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
+from tokloom.store.writer import StoreWriter
 from tokloom.vision import codebook
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.encoders import Encoder
 from tokloom.vision.encoding import CODEBOOK, Encoding
-from tokloom.vision.geometry import shape_of
 from tokloom.vision.meta import EncodeMeta
 from tokloom.vision.processed import FOLDER
-from tokloom.vision.reading import positions
 from tokloom.vision.sampling import image_tables, training_order
-from tokloom.vision.shards import encode_shard, fit_codebook, grids_of
+from tokloom.vision.shards import encode_shard, fit_codebook, plans_of
 
 SHARD_PIXELS = 32 * 2**20  # bytes
 PROCESSOR_MEMORY = 2**30  # of transformers, torch and a tokenizer in each worker
@@ -67,18 +68,24 @@ def _by_family(run: Run, images: Store[Any], encoder: Encoder, commit: str | Non
     settings, inputs = run.settings, {"sample/images": images.digest}
     neural = encoder.checkpoint is not None
     libraries = ("pillow", "torch", "transformers") if neural else ("pillow",)
-    reader = 0 if settings.encode.lazy else _reader_memory(run, images)
-    with run.writer("encode") as writer, run.runner.reading(reader, in_workers=True):
-        if encoder.encoding.encoder == "codes" and not (neural or encoder.codebook):
+    with run.writer("encode", len(images)) as writer:
+        if encoder.encoding.codebook_size and not (neural or encoder.codebook):
             encoder = encoder.with_codebook(_fitted_codebook(run, encoder.encoding, images))
-        tasks = (task for table in image_tables(images) for task in _tasks(str(run.data), table, encoder))
-        for result in run.runner.map(encode_shard, tasks, libraries=libraries, in_process=neural):
-            writer.copy_shard(result.shard, result.folder)
+        tasks = (task for table in image_tables(images) for task in _tasks(run.data, table, encoder))
+        memory = 0 if settings.encode.lazy else _reader_memory(run, images) + _shard_memory(images)
+        # A network uses all cores or a GPU by itself.
+        here = True if neural and not run.runner.remote else None
+        _add_shards(
+            run,
+            writer,
+            run.runner.map(
+                run.runner.cached(encode_shard, "encode", libraries), tasks, memory=memory, here=here
+            ),
+        )
         if encoder.codebook:
             writer.write_file(CODEBOOK, codebook.load(encoder.codebook))
-        versions = {name: version(name) for name in libraries}
         frozen = writer.shards[0].summary.get("frozen_parameters")
-        writer.meta = EncodeMeta(encoder.encoding, inputs, versions, frozen, commit)
+        writer.meta = EncodeMeta(encoder.encoding, inputs, versions(*libraries), frozen, commit)
 
 
 def _through_processor(
@@ -89,28 +96,46 @@ def _through_processor(
     assert encoding.processed
     files, place = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}, str(folder)
     if run.runner.remote:  # whose workers find it in the work cache
-        if run.runner.cache.get(key := encoding.processed.digest[:40]) is None:
-            run.runner.cache.put(key, 0, files, {})
-        place = run.runner.cache.path(key)
-    run.runner.reserve(PROCESSOR_MEMORY)
-    reader = 0 if encoding.lazy else _reader_memory(run, images)
+        place = run.runner.cache.share(encoding.processed.digest, files)
+    memory = PROCESSOR_MEMORY + (0 if encoding.lazy else _reader_memory(run, images))
     tasks = (
         Task(
             [encoding, part["hash"].to_pylist()],
-            (str(run.data), part, encoding.processed, place, encoding.lazy),
+            (run.data, part, encoding.processed, place, encoding.lazy),
         )
         for table in image_tables(images)
         for part in (
             table[start : start + PROCESSOR_IMAGES] for start in range(0, len(table), PROCESSOR_IMAGES)
         )
     )
-    with run.writer("encode") as writer, run.runner.reading(reader, in_workers=True):
+    with run.writer("encode", len(images)) as writer:
         for name, content in files.items():
             writer.write_file(f"{FOLDER}/{name}", content)
-        for result in run.runner.map(processor_shard, tasks, libraries=PROCESSOR_LIBRARIES):
-            writer.copy_shard(result.shard, result.folder)
-        versions = {name: version(name) for name in PROCESSOR_LIBRARIES}
-        writer.meta = EncodeMeta(encoding, {"sample/images": images.digest}, versions, commit=commit)
+        _add_shards(
+            run,
+            writer,
+            run.runner.map(
+                run.runner.cached(processor_shard, "encode", PROCESSOR_LIBRARIES), tasks, memory=memory
+            ),
+        )
+        writer.meta = EncodeMeta(
+            encoding, {"sample/images": images.digest}, versions(*PROCESSOR_LIBRARIES), commit=commit
+        )
+
+
+def _add_shards(run: Run, writer: StoreWriter, results: Iterable[Result]) -> None:
+    for result in results:
+        writer.add_shard(result.shard, result.folder)
+        run.runner.progress.advance(result.shard.entries, result.shard.entries)
+    forget_cursors()
+
+
+def _shard_memory(images: Store[Any]) -> int:
+    """For a shard of pixels, and the largest image while it is decoded."""
+    sizes = (
+        numbers(table["width"]).astype(np.int64) * numbers(table["height"]) for table in image_tables(images)
+    )
+    return 3 * SHARD_PIXELS + 8 * max(int(pixels.max()) for pixels in sizes)
 
 
 def _reader_memory(run: Run, images: Store[Any]) -> int:
@@ -123,16 +148,14 @@ def _reader_memory(run: Run, images: Store[Any]) -> int:
 def _tasks(data: str, images: pa.Table, encoder: Encoder) -> Iterator[Task]:
     """A shard is built in memory, so one of large pixels is cut up. Codes stay aligned with the images."""
     encoding, start, filled = encoder.encoding, 0, 0
-    divisible = not encoding.lazy and encoding.encoder != "codes"
-    decoded = numbers(images["width"]).astype(np.int64) * numbers(images["height"])
-    for stop, grid in enumerate(grids_of(encoding, images), 1):
-        filled += math.prod(shape_of(encoding, grid))
+    divisible = not (encoding.lazy or encoder_of(encoding).in_vocabulary)
+    for stop, (grid, _) in enumerate(plans_of(encoding, images), 1):
+        filled += math.prod(encoder_of(encoding).pixel_shape(grid))
         if (divisible and filled >= SHARD_PIXELS) or stop == len(images):
             part = images[start:stop]
             # A network's floats depend on the device and the batch size; other encoders have constants there.
             key = [encoding, encoder.device, encoder.batch_size, part["hash"].to_pylist()]
-            memory = 0 if encoding.lazy else 4 * filled + 8 * int(decoded[start:stop].max())
-            yield Task(key, (data, part, encoder), memory)
+            yield Task(key, (data, part, encoder))
             start, filled = stop, 0
 
 
@@ -149,25 +172,19 @@ def _fitted_codebook(run: Run, encoding: Encoding, images: Store[Any]) -> str:
     # The rows are copied, since a slice would keep its whole shard in memory and in the task.
     rows = (images.read(shard, "images.arrow")[at : at + 1] for shard, at in map(images.locate, entries))
     chosen = pa.Table.from_pylist([row.to_pylist()[0] for row in rows])
-    task = Task([encoding, seed, sorted(chosen["hash"].to_pylist())], (str(run.data), chosen, encoding, seed))
-    (result,) = run.runner.map(fit_codebook, [task], libraries=("pillow",), in_process=True)
+    task = Task([encoding, seed, sorted(chosen["hash"].to_pylist())], (run.data, chosen, encoding, seed))
+    (result,) = run.runner.map(run.runner.cached(fit_codebook, "encode", ("pillow",)), [task])
     return f"{result.folder}/{CODEBOOK}"
 
 
 def _summary(encoding: Encoding, store: Store[Any]) -> str:
     tokens, grids = store.column("tokens"), store.column("grid")
     parts, valid = [f"{plural(len(store), 'image')} to {encoding.encoder}"], tokens > 0
-    if valid.any() and encoding.processed:
-        parts.append(f"{_span(tokens[valid])} tokens each")
-    elif valid.any():
-        largest = int(tokens.argmax())
-        shape = shape_of(encoding, grids[largest])
-        if encoding.encoder == "features":
-            shape = positions(encoding, store.entry(largest, "values"), grids[largest]).shape
-        elif encoding.encoder == "codes":
-            shape = tuple(grids[largest, 1:].tolist())
+    if valid.any() and encoder_of(encoding).gives_pixels:
+        parts.append(f"the largest {encoder_of(encoding).pixel_shape(grids[tokens.argmax()])}")
+    if valid.any():
         patches = f"{_span(grids[valid].prod(axis=1))} patches and " if encoding.encoder == "patches" else ""
-        parts += [f"the largest {shape}", f"{patches}{_span(tokens[valid])} tokens each"]
+        parts.append(f"{patches}{_span(tokens[valid])} tokens each")
     if encoding.codebook_size:
         parts.append(f"a codebook of {encoding.codebook_size:,}")
     if stored := [shard.files["values.npy"] for shard in store.shards if not encoding.lazy]:

@@ -8,13 +8,12 @@ from msgspec.structs import asdict, replace
 from tokloom.core.errors import UserError
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Dataset, share
 from tokloom.dataset.stores import Stores
-from tokloom.export.formats import FORMATS, STREAM_FORMATS, tensors
-from tokloom.export.job import Job
-from tokloom.export.meta import FormatMeta
+from tokloom.export.formats.table import EXPORTS, STREAM_FORMATS
+from tokloom.export.job import FormatMeta, Job
+from tokloom.export.tensors import describe_tensors, write_tensors
 from tokloom.pipeline.run import Run
-from tokloom.runner.workers import Workers
 from tokloom.store.publish import ExportMeta
 
 
@@ -22,23 +21,23 @@ def export(run: Run) -> str:
     settings, dataset = run.settings, Dataset.open(run.out, data=run.data, unpacked=True)
     inputs, formats = {"pack": dataset.pack.digest}, list[str](dict.fromkeys(settings.export.formats))
     _refuse_lossy(dataset, [name for name in formats if name in STREAM_FORMATS])
-    is_saved = settings.save_tensors and not dataset.stores.has_bundles
+    is_saved = settings.save_tensors and dataset.stores.objective.packs
     # With both limits the arrays have fixed shapes, which are worth seeing before any is written.
-    is_dense = not dataset.stores.has_bundles and bool(settings.text_max_len and settings.image_max_len)
-    with run.writer("export") as top, Workers.open(run.runner, run.out, dataset.all_stores()) as workers:
-        job, lines = Job.of(dataset, workers, settings), list[str]()
+    is_dense = dataset.stores.objective.packs and bool(settings.text_max_len and settings.image_max_len)
+    with run.writer("export") as top:
+        job, lines = Job(dataset, share(dataset, unpacked=True), run.runner, settings), list[str]()
         top.meta = ExportMeta(is_saved, formats, inputs)
         if is_saved or is_dense:
-            shapes, lines = tensors.describe_tensors(job)
+            shapes, lines = describe_tensors(job)
             lines.append("saved in tensors/" if is_saved else "not saved (save_tensors: false)")
         elif settings.save_tensors:
             lines = ["no dense arrays, which only objective next_token has; tokloom.loader gives its batches"]
         if is_saved:
             with top.inner("tensors") as writer:
-                writer.meta = tensors.export(job, shapes, writer)
+                writer.meta = write_tensors(job, shapes, writer)
         for name in formats:
             with top.inner(name) as writer:
-                writer.meta = meta = replace(FORMATS[name].export(job, writer), inputs=inputs)
+                writer.meta = meta = replace(EXPORTS[name].write(job, writer), inputs=inputs)
             lines.append("; ".join(filter(None, [f"{name}/: {_counts(meta)}", meta.type_note()])))
     for warning in _differences(dataset, formats, settings.tokenise):
         log.warning(warning)
@@ -50,7 +49,7 @@ def _refuse_lossy(dataset: Dataset, streams: Sequence[str]) -> None:
     stores, fix = dataset.stores, "use parquet or arrow, or tokloom.loader"
     if not streams:
         return
-    if stores.encoding and stores.encoding.encoder != "codes":
+    if stores.encoder and not stores.encoder.in_vocabulary:
         raise UserError(
             f"export.formats: {streams[0]} holds no pixels, only the images' placeholders; {fix}; or, "
             "for the text alone, set source.images: false"

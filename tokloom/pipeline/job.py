@@ -1,23 +1,24 @@
 """The job: what a run does where the user says nothing follows from the data's layout and from the model."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace as replace_run
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from tokloom.core.config import is_given, names_a_model, preset_for
 from tokloom.core.errors import UserError
-from tokloom.core.rules import check_together
 from tokloom.core.settings import Settings
 from tokloom.core.wording import plural
-from tokloom.curation.filters.benchmarks import benchmark_paths
+from tokloom.curation.filters.contamination import benchmark_paths
+from tokloom.files import storage
+from tokloom.files.storage import Location
 from tokloom.model.limits import check_max_len, check_objective
 from tokloom.model.naming import named_tokenizer
 from tokloom.pipeline.run import Run
+from tokloom.pipeline.settings import check_together, is_given, names_a_model, preset_for
 from tokloom.runner.runner import Runner
 from tokloom.sources.folders import NOUNS
 from tokloom.sources.source import Source, only_objective, open_source
@@ -28,9 +29,13 @@ Layers = Sequence[Mapping[str, Any]]  # the user's keys, as for `build_settings`
 NEEDS_MODEL = "conversations need a model, for its chat template; name yours with --model"
 
 
-def open_sources(settings: Settings, data: Path, runner: Runner | None = None) -> list[Source]:
-    if not data.is_dir():
-        fix = "give its folder as `data` and its name as `source`" if data.exists() else "check the path"
+def open_sources(
+    settings: Settings, data: Location, runner: Runner | None = None, *, text_only: bool = False
+) -> list[Source]:
+    if not storage.is_url(data) and not os.path.isdir(data):
+        fix = (
+            "give its folder as `data` and its name as `source`" if os.path.exists(data) else "check the path"
+        )
         raise UserError(f"data: {settings.data} is not a folder; {fix}")
     opened = partial(
         open_source,
@@ -38,6 +43,7 @@ def open_sources(settings: Settings, data: Path, runner: Runner | None = None) -
         benchmarks=benchmark_paths(str(data), settings.filter.decontaminate),
         max_memory_gb=settings.runtime.max_memory_gb,
         runner=runner,
+        text_only=text_only,
     )
     sources = [opened(source, str(data)) for source in settings.sources]
     name, count = Counter(source.name for source in sources).most_common(1)[0]
@@ -60,7 +66,7 @@ def with_job(run: Run, preset: str | None, layers: Layers) -> Run:
 
 
 def choose_job(
-    settings: Settings, data: Path, preset: str | None, layers: Layers, runner: Runner | None = None
+    settings: Settings, data: Location, preset: str | None, layers: Layers, runner: Runner | None = None
 ) -> tuple[Settings, list[Source]]:
     """A preset is a job already. What the user has set always stays."""
     sources = open_sources(settings, data, runner)

@@ -1,7 +1,5 @@
 """The pack stage: plans which examples share a row. It stores indices, never tokens."""
 
-from functools import partial
-
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError
@@ -16,7 +14,6 @@ from tokloom.dataset.vocabulary import build_vocabulary
 from tokloom.model.limits import check_max_len
 from tokloom.model.packing import settled
 from tokloom.pipeline.run import Run
-from tokloom.runner.workers import Workers
 from tokloom.store.ledger import listing
 from tokloom.store.record import Kind, kind_counts
 
@@ -31,7 +28,7 @@ def pack(run: Run, *, rows: bool = True) -> str:
             "run it again, under DVC with `dvc repro -f`, or name one commit as NAME@COMMIT"
         )
     given = run.settings.pack
-    if stores.has_bundles and given.strategy == "auto":
+    if not stores.objective.packs and given.strategy == "auto":
         given = replace(given, strategy="pad")
     if rows:
         check_max_len(stores.tokens.meta.name, stores.profile, given, is_model=stores.tokens.meta.is_model)
@@ -47,10 +44,8 @@ def pack(run: Run, *, rows: bool = True) -> str:
     if layout.append_eos and has_texts:
         stores.tokenizer.need_eos("tokenise.eos_token", "set pack.append_eos: false")
 
-    inputs = [stores.sample, *stores.by_name().values()]
-    with run.writer("pack") as writer, Workers.open(run.runner, run.out, inputs) as workers:
-        shared = workers.share(layout, partial(ExampleLayout.open, vocabulary, settings))
-        writer.meta = meta = write_plan(workers, shared, replace(run.settings, pack=settings), writer)
+    with run.writer("pack") as writer:
+        writer.meta = meta = write_plan(run.runner, layout, replace(run.settings, pack=settings), writer)
     for finding, key in meta.overused():
         log.warning(f"{finding}; change {key}, or add data")
     return _summary(meta) + (f"\n  not packed: {why_unpacked}" if why_unpacked else "")

@@ -1,6 +1,5 @@
 """The report stage: metrics, plots and one page to look at."""
 
-from functools import partial
 from typing import Any
 
 from tokloom.core.settings import Settings
@@ -10,16 +9,14 @@ from tokloom.pipeline.run import Run
 from tokloom.report.metrics import metrics
 from tokloom.report.page import report_files
 from tokloom.report.statistics import statistics
-from tokloom.runner.workers import Workers
 from tokloom.store.publish import REPORT_FILES, publish, staging
 
 
 def report(run: Run) -> str:
     dataset = Dataset.open(run.out, data=run.data)
-    with Workers.open(run.runner, run.out, dataset.all_stores()) as workers:
-        counted = statistics(dataset, workers)
-        shared = workers.share(dataset, partial(Dataset.open, data=run.data))
-        outputs = workers.call(report_files, shared, counted, run.settings)
+    with run.runner.progress.stage("report"):
+        counted = statistics(dataset, run.runner)
+        outputs = report_files(dataset, counted, run.settings)
     with staging(run.out) as folder:
         for name, content in outputs.items():
             storage.write_bytes(folder / name, content)

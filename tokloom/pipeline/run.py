@@ -2,21 +2,23 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokloom.core.config import build_settings, read_config, read_text
+from tokloom.core.config import read_config, read_text
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import program
 from tokloom.files import storage
+from tokloom.files.storage import Location
+from tokloom.pipeline.settings import build_settings
 from tokloom.runner.fingerprints import PIN, installed_pin
+from tokloom.runner.progress import Progress
 from tokloom.runner.runner import Runner
-from tokloom.runner.workers import copy_files
-from tokloom.store.store import Store, StoreWriter
+from tokloom.store.store import Store
+from tokloom.store.writer import StoreWriter
 
 if TYPE_CHECKING:
     from tokloom.sources.source import Source
@@ -25,18 +27,17 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Run:
     settings: Settings
-    data: Path  # absolute
+    data: str  # absolute, or a URL
     out: Path  # absolute; `intermediate/`, or a folder with its layout
     runner: Runner
     sources: "list[Source] | None" = None  # if they are open already
 
     @classmethod
     @contextmanager
-    def open(cls, settings: Settings, out: Path, data: Path | None = None) -> Iterator["Run"]:
+    def open(cls, settings: Settings, out: Path, data: Location | None = None) -> Iterator["Run"]:
         """`data` stands in for the settings' data folder."""
         with Runner(settings.runtime) as runner:
-            data = Path(storage.absolute(data or settings.data))
-            yield cls(settings, data, Path(os.path.abspath(out)), runner)
+            yield cls(settings, storage.absolute(data or settings.data), Path(os.path.abspath(out)), runner)
 
     @classmethod
     @contextmanager
@@ -46,15 +47,25 @@ class Run:
         with program():
             _check_pin(Path(params).with_name(PIN))
             settings = build_settings(layers=[read_config(Path(params))])
-            with storage.sole_writer(out), cls.open(settings, out) as run:
+            with cls.open(settings, out) as run, run.writing():
                 yield run
 
     def store(self, name: str) -> Store[Any]:
         """An earlier stage's store."""
         return Store(self.out / name)
 
-    def writer(self, name: str) -> AbstractContextManager[StoreWriter]:
-        return StoreWriter.replace(self.out / name, name, partial(copy_files, self.runner))
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Lock the result's folder, and keep the status that `tokloom monitor` reads in it."""
+        with storage.sole_writer(self.out), Progress([str(self.out)]) as self.runner.progress:
+            self.runner.folders.append(str(self.out))
+            yield
+
+    @contextmanager
+    def writer(self, name: str, size: int = 0) -> Iterator[StoreWriter]:
+        """`size` is that of the stage's input, in the unit of its progress."""
+        with self.runner.progress.stage(name, size), StoreWriter.replace(self.out / name, name) as writer:
+            yield writer
 
 
 def _check_pin(pin: Path) -> None:

@@ -1,113 +1,123 @@
 """The sample stage: reads, checks, filters, de-duplicates, samples and splits the sources' records."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import BinaryIO
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from tokloom.core.errors import UserError
 from tokloom.core.wording import plural
-from tokloom.curation.choosing import choose
-from tokloom.curation.copies import count_copies
-from tokloom.curation.duplicates import LEAKED, NEAR
-from tokloom.curation.filters.rules import Filters
-from tokloom.curation.listing import list_duplicates, list_filtered, list_rejected
-from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, filter_listing
-from tokloom.curation.survey import Fate, Survey, survey_sources, unchanged
-from tokloom.curation.writing import write_records
+from tokloom.curation.batch import Measure, text_hashes
+from tokloom.curation.catalogue import RECORDS, ROWS, Entry, keep_content, records_shard, unchanged
+from tokloom.curation.duplicates import LEAKED, NEAR, count_copies
+from tokloom.curation.listing import write_lists
+from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, Status
+from tokloom.curation.selection import Selection, select_records
 from tokloom.files.storage import sha256
-from tokloom.files.streams import forget_cursors
 from tokloom.pipeline.job import open_sources, with_objective
 from tokloom.pipeline.links import refuse_untracked_links
 from tokloom.pipeline.run import Run
-from tokloom.sources.account import FieldAccount
-from tokloom.sources.fields import plain_name
+from tokloom.runner.cache import Cached, Output, Result, Task
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
 from tokloom.store.kept import column_types
 from tokloom.store.ledger import (
-    Ledger,
-    UnusedField,
-    check_reasons,
-    refuse_needed,
-    skipped_lines,
+    listing,
     unused_lines,
 )
 from tokloom.store.manifest import MANIFEST, Shard
-from tokloom.store.record import SPLITS, Kind, kind_counts
-from tokloom.store.store import StoreWriter
+from tokloom.store.record import CONTENT, SPLITS, Kind, RecordsMeta, kind_counts
+from tokloom.store.tables import table, take
+from tokloom.store.writer import StoreWriter, file_blocks
 
 SPLIT_AGAIN = "sample.val_share with sample.own_splits: replace would split the source again"
 
 
 def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
-    """Without `hold_out` every record is in train, for an output that has no splits.
-
-    A `preview` goes on past unused fields, which are in the manifest, and its filters see only the sample.
-    """
+    """The options are those of `select_records`."""
     refuse_untracked_links("sample", run.settings.data)
     sources = run.sources or open_sources(run.settings, run.data, run.runner)
     settings = with_objective(run.settings, sources)
-    filters = Filters(settings, str(run.data))
-    reading = run.runner.reading(max(source.reader_memory for source in sources), in_workers=True)
-    with reading, run.writer("sample") as writer, unchanged(sources):
-        survey = survey_sources(run.runner, sources, settings.sample_size == "all")
-        unused = {name: _unused(account, name, filters) for name, account in survey.fields.items()}
-        for fields in () if preview else unused.values():
-            refuse_needed(fields)
-        skipped = {source.name: source.skipped | survey.fields[source.name].skipped for source in sources}
-        with _listing(writer, "skipped") as file:
-            file.writelines(map(skipped_lines, skipped, skipped.values()))
-        images, duplicates, splits = choose(survey, filters, settings, str(run.data), hold_out, preview)
-        forget_cursors()  # the second pass may open the same files again
-
-        with _listing(writer, "rejected") as file:
-            list_rejected(survey, images, rejected := Ledger(file))
-        check_reasons(rejected.reasons, len(survey.fates), settings.sample)
-        with _listing(writer, "filtered") as file:
-            filtered = list_filtered(survey, images, filters, file)
-        with _listing(writer, "duplicates") as file:
-            list_duplicates(survey, duplicates, file)
-        if not (survey.fates == Fate.KEPT).any():
-            if filtered:
-                raise UserError(f"filter: no record is left; loosen it{filter_listing(filtered)}")
-            raise UserError(f"source: no record can be used; fix them{rejected.listing()}")
-
+    # A small sample is parsed again, which spares a copy of all that is not in it.
+    is_whole = settings.sample_size == "all"
+    measures = {RECORDS: Measure(run.runner.cached(keep_content, "sample"))} if is_whole else {}
+    with run.writer("sample", sum(source.size for source in sources)) as writer, unchanged(sources):
+        selection = select_records(
+            run.runner, sources, settings, measures, hold_out=hold_out, preview=preview
+        )
+        catalogue, images, duplicates, splits, contaminated, _ = selection
+        rejected, filtered, skipped = write_lists(selection, sources, settings, writer)
         with writer.inner("records") as record_store:
-            write_records(survey, images, splits, record_store)
+            record_store.meta = RecordsMeta(settings.objective)
+            _write_records(selection, record_store)
         _refuse_mixed(record_store.shards)
         with writer.inner("images") as image_store:
             image_counts = images.write_images(splits, image_store)
         writer.meta = SampleMeta(
-            *_counts(survey.fates, splits),
-            sources=[_account(source, survey, splits, unused[source.name]) for source in sources],
-            rejected=rejected.reasons,
+            *_counts(catalogue.status, splits),
+            sources=[_account(source, selection) for source in sources],
+            rejected=rejected,
             images=image_counts,
             inputs={store.kind: sha256(store.folder / MANIFEST) for store in (record_store, image_store)},
-            kept=column_types([account.kept for account in survey.fields.values()]),
+            kept=column_types([account.kept for account in catalogue.fields.values()]),
             filtered=filtered,
-            contaminated=filters.contaminated,
-            rewritten=filters.rewritten,
+            contaminated=contaminated,
+            rewritten=sum(entry.summary["rewritten"] for entry in catalogue.entries),
             near_duplicates=duplicates.count_of(NEAR),
             leaks=duplicates.count_of(LEAKED),
-            copies=count_copies(survey, images, splits),
-            skipped=sum(map(len, skipped.values())),
+            copies=count_copies(catalogue, images, splits),
+            skipped=skipped,
         )
-    return _summary(run, writer.meta, rejected)
+    return _summary(run, writer.meta)
 
 
-@contextmanager
-def _listing(writer: StoreWriter, name: str) -> Iterator[BinaryIO]:
-    with open(writer.folder / f"{name}.jsonl", "wb") as file:
-        yield file
-    writer.adopt_file(f"{name}.jsonl")
+def _write_records(selection: Selection, writer: StoreWriter) -> None:
+    catalogue, checks = selection.catalogue, dict(selection.images.checks_by_entry(Status.KEPT))
+    tasks = [
+        (entry, catalogue.status[entry.span], selection.splits[entry.span], checks.get(entry.span.start))
+        for entry in catalogue.entries
+        if (catalogue.status[entry.span] == Status.KEPT).any()
+    ]
+    make = partial(_kept_shard, catalogue.runner.cached(_select, "sample"), catalogue.steps)
+    for result, origins in catalogue.map(make, tasks):
+        writer.add_shard(result.shard, result.folder, {"origins.arrow": origins})
 
 
-def _unused(account: FieldAccount, source: str, filters: Filters) -> list[UnusedField]:
-    """A column that a condition reads is used."""
-    read = {plain_name(condition.column) for condition in filters.conditions}
-    return [field for field in account.unused(source) if plain_name(field.name) not in read]
+def _kept_shard(
+    select: Cached, steps: Measure | None, task: tuple[Entry, Array, Array, pa.Table | None]
+) -> tuple[Result, bytes]:
+    """Origins shift with every insertion, so unlike the content they are not kept in the work cache."""
+    entry, status, splits, checks = task
+    chosen = np.flatnonzero(status == Status.KEPT)
+    origins = b"".join(file_blocks(entry.origins(chosen, splits)))
+    if RECORDS in entry.results and checks is None and len(chosen) == len(status):
+        return entry.results[RECORDS], origins
+    hashes = checks["hash"].to_pylist() if checks else []
+    key = [entry.results[ROWS].key, hashes, chosen.tobytes()]
+    return select(Task(key, (entry, steps, chosen, hashes))), origins
+
+
+def _select(entry: Entry, steps: Measure | None, chosen: Array, image_hashes: list[str]) -> Output:
+    """With each image's hash in place of its path."""
+    records, hashes = take(entry.content(steps).select(CONTENT.names), chosen), iter(image_hashes)
+    columns = {name: records[name] for name in CONTENT.names}
+    columns["images"] = [[next(hashes) for _ in paths] for paths in records["images"].to_pylist()]
+    return records_shard(table(CONTENT, columns), text_hashes(records))
+
+
+def _counts(status: Array, splits: Array) -> tuple[RecordCounts, dict[str, int]]:
+    """The records of each status, and the kept records of each split."""
+    kept = splits[status == Status.KEPT]
+    return RecordCounts.of(status), {
+        name: int(np.count_nonzero(kept == at)) for at, name in enumerate(SPLITS)
+    }
+
+
+def _account(source: Source, selection: Selection) -> SourceMeta:
+    spans = [entry.span for entry in selection.catalogue.entries if entry.numbering.source == source.name]
+    span = slice(spans[0].start, spans[-1].stop)
+    counts = _counts(selection.catalogue.status[span], selection.splits[span])
+    return SourceMeta(source.name, source.found, *counts, selection.unused[source.name])
 
 
 def _refuse_mixed(shards: list[Shard]) -> None:
@@ -117,20 +127,7 @@ def _refuse_mixed(shards: list[Shard]) -> None:
         raise UserError(f"source: {both}, which no trainer takes together; give each kind a run of its own")
 
 
-def _counts(fates: Array, splits: Array) -> tuple[RecordCounts, dict[str, int]]:
-    """The records of each fate, and the kept records of each split."""
-    records = RecordCounts(len(fates), *(int(np.count_nonzero(fates == fate)) for fate in Fate))
-    kept = splits[fates == Fate.KEPT]
-    return records, {name: int(np.count_nonzero(kept == at)) for at, name in enumerate(SPLITS)}
-
-
-def _account(source: Source, survey: Survey, splits: Array, unused: list[UnusedField]) -> SourceMeta:
-    spans = [piece.span for piece in survey.pieces if piece.source == source.name]
-    span = slice(spans[0].start, spans[-1].stop)
-    return SourceMeta(source.name, source.found, *_counts(survey.fates[span], splits[span]), unused)
-
-
-def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
+def _summary(run: Run, meta: SampleMeta) -> str:
     records, images, wanted = meta.records, meta.images, run.settings.sample_size
     by_split = ", ".join(f"{count:,} {name}" for name, count in meta.splits.items() if count)
     pictured = f", with {plural(images.distinct, 'distinct image')}" if images.distinct else ""
@@ -158,6 +155,8 @@ def _summary(run: Run, meta: SampleMeta, rejected: Ledger) -> str:
     if not meta.splits["train"]:
         lines.append(f"no record is in train; {SPLIT_AGAIN}")
     lines += meta.curation_lines()
-    if rejected:
-        lines.append(f"rejected {len(rejected):,}, listed in sample/rejected.jsonl:{rejected.listing()}")
+    if records.rejected:
+        lines.append(
+            f"rejected {records.rejected:,}, listed in sample/rejected.jsonl:{listing(meta.rejected)}"
+        )
     return "\n  ".join(lines)

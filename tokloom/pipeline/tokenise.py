@@ -2,8 +2,8 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,29 +11,26 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError
-from tokloom.core.settings import Objective, Settings, TokeniseSettings
+from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
 from tokloom.core.wording import nearest, plural
-from tokloom.dataset.meta import TokeniseMeta
 from tokloom.model.limits import check_objective
 from tokloom.model.naming import has_pictured_conversations, named_tokenizer, shared_commit
+from tokloom.objectives.table import OBJECTIVES
+from tokloom.objectives.tokenising import Options, TokeniseMeta, tokenise_shard
 from tokloom.pipeline.run import Run
-from tokloom.runner.fingerprints import version
+from tokloom.runner.cache import Result, Task
+from tokloom.runner.fingerprints import versions
 from tokloom.runner.memory import LARGE_TEXT, text_memory
 from tokloom.runner.runner import Runner
-from tokloom.runner.tasks import Output, Task
-from tokloom.runner.workers import Workers
 from tokloom.store.ledger import origin_at
-from tokloom.store.manifest import Shard, shard_file
-from tokloom.store.record import Kind, kind_counts
+from tokloom.store.manifest import Shard
+from tokloom.store.record import CHATS, Kind, RecordsMeta, kind_counts
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
-from tokloom.text.document_shard import Options, tokenise_document_shard
 from tokloom.text.engines import Disagreement
 from tokloom.text.findings import NO_ANSWER, Tally, summed
-from tokloom.text.profile import Profile
 from tokloom.text.resolve import template_kwargs
-from tokloom.text.shard import tokenise_shard
 from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
 
 T = TypeVar("T")
@@ -46,44 +43,37 @@ CONVERSATION_MEMORY = 250  # and for each of one conversation, which the referen
 def tokenise(run: Run, *, preview: bool = False) -> str:
     """A `preview` goes on whatever the chat template dropped, which is in the manifest."""
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
-    records = Store(run.out / "sample/records")
+    records = Store(run.out / "sample/records", RecordsMeta)
     kinds = kind_counts(records.shards)
-    objective = max(kinds).objective
+    objective = records.meta.objective
     loadable = checked_tokenizer(run.settings, conversations=bool(_conversations(kinds)))
     commit = shared_commit(run.settings)
     _warn_of_unused(run.settings, kinds)
     if run.settings.model:
         check_objective(run.settings.model, loadable.profile, objective)
-    prefix, passage_prefix = _prefixes(settings, loadable.profile, objective)
+    prefix, passage_prefix = OBJECTIVES[objective].prefixes(settings, loadable.profile)
     if has_pictured_conversations(records):
         loadable = _for_images(run.settings, loadable)
-    shared = within_reach(run.runner, loadable)
+    shared, resident = within_reach(run.runner, loadable)
 
-    versions = {name: version(name) for name in ("transformers", "tokenizers")}
     inputs = {"sample/records": records.digest}
 
-    def build(folder: str, fast: bool) -> None:
-        options = Options(max_len, prefix, settings.train_on, fast, passage_prefix)
-        tasks = (
-            Task(
-                [shard.summary["text"], loadable.tokenizer, options],
-                (f"{folder}/sample/records/{shard_file(number, 'records.arrow')}", shared, options),
-                *_needs(records, number),
-            )
-            for number, shard in enumerate(records.shards)
-        )
-        with run.writer("tokenise") as writer:
+    def build(fast: bool) -> None:
+        options = Options(objective, max_len, (prefix, passage_prefix), settings.train_on, fast)
+        with run.writer("tokenise", len(records)) as writer:
             for name, content in saved_files(loadable).items():
                 writer.write_file(f"tokenizer/{name}", content)
-            for result in run.runner.map(_shard_function(max(kinds)), tasks, libraries=LIBRARIES):
-                writer.copy_shard(result.shard, result.folder)
+            for result in _tokenised(run.runner, records, shared, options, resident):
+                writer.add_shard(result.shard, result.folder)
+                (tokens,) = result.shard.files["ids.npy"].shape or (0,)
+                run.runner.progress.advance(result.shard.entries, result.shard.entries, tokens)
             writer.meta = TokeniseMeta(
                 loadable.tokenizer,
                 run.settings.model or settings.tokenizer,
                 max_len,
                 prefix,
                 settings.train_on,
-                versions,
+                versions("transformers", "tokenizers"),
                 inputs,
                 _findings(writer.shards, records),
                 objective,
@@ -95,8 +85,7 @@ def tokenise(run: Run, *, preview: bool = False) -> str:
             if not (preview or settings.allow_dropped):
                 _refuse_losses(writer.meta.findings)
 
-    with Workers.open(run.runner, run.out, [records]) as workers:
-        fast_or_reference(run.runner, partial(build, workers.inputs))
+    fast_or_reference(run.runner, build)
     store = Store(run.out / "tokenise", TokeniseMeta)
     for tally in store.meta.findings:
         if tally.is_loss and not preview:
@@ -106,26 +95,27 @@ def tokenise(run: Run, *, preview: bool = False) -> str:
     return _summary(run, store)
 
 
-def _shard_function(kind: Kind) -> Callable[..., Output]:
-    """For records up to this kind."""
-    if kind > Kind.CONVERSATION:
-        from tokloom.text.bundle_shard import tokenise_bundle_shard  # only these pay for importing Jinja
-
-        return tokenise_bundle_shard
-    return tokenise_shard if kind == Kind.CONVERSATION else tokenise_document_shard
+def _tokenised(
+    runner: Runner, records: Store[Any], loadable: Loadable, options: Options, resident: int
+) -> Iterator[Result]:
+    """Shards with a very long record are mapped by themselves, so that only they have fewer workers."""
+    call, needs = (
+        runner.cached(tokenise_shard, "tokenise", LIBRARIES),
+        [_needs(records, at) for at in range(len(records.shards))],
+    )
+    for oversized, group in groupby(range(len(needs)), lambda at: needs[at][1]):
+        shards = list(group)
+        memory = resident + max(needs[at][0] for at in shards)
+        if oversized:
+            runner.check_fits(memory, oversized)
+        keys = ([records.shards[at].summary["text"], loadable.tokenizer, options] for at in shards)
+        args = ((records.path(at, "records.arrow"), loadable, options) for at in shards)
+        yield from runner.map(call, map(Task, keys, args), memory=memory)
 
 
 def _conversations(kinds: Counter[Kind]) -> int:
     """How many records go through the chat template."""
-    return sum(count for kind, count in kinds.items() if Kind.CONVERSATION <= kind < Kind.CONTRASTIVE)
-
-
-def _prefixes(settings: TokeniseSettings, profile: Profile, objective: Objective) -> tuple[str, str]:
-    """What stands before a document, a caption or an anchor, and before a positive or a negative."""
-    query, passage = profile.prefixes
-    if objective != "contrastive":
-        return settings.prefix or (query if profile.is_jina and objective == "next_token" else ""), ""
-    return settings.prefix or query, passage if settings.passage_prefix is None else settings.passage_prefix
+    return sum(count for kind, count in kinds.items() if kind in CHATS)
 
 
 def _refuse_losses(findings: list[Tally]) -> None:
@@ -136,7 +126,7 @@ def _refuse_losses(findings: list[Tally]) -> None:
 
 def _check_text_tower(name: str, store: Store[TokeniseMeta]) -> None:
     """Rows hold its images too, so `pack.max_len` cannot keep the texts within the context."""
-    context = store.meta.profile and store.meta.profile.context
+    context = store.meta.profile.context
     longest = max(int(store.read(shard, "sequences.npy")[:, 0].max()) for shard in range(len(store.shards)))
     if context and longest > context:
         raise UserError(
@@ -184,10 +174,14 @@ def checked_tokenizer(settings: Settings, *, conversations: bool = False) -> Loa
     tokenise, loadable = settings.tokenise, named_tokenizer(settings, conversations=conversations)
     if tokenise.chat_template or tokenise.template_kwargs:
         _check_templates(loadable.tokenizer, template_kwargs(tokenise))
-    added = len(loadable.tokenizer.head) + len(loadable.tokenizer.tail)
+    check_text_max_len(settings, loadable.tokenizer)
+    return loadable
+
+
+def check_text_max_len(settings: Settings, tokenizer: Tokenizer) -> None:
+    added = len(tokenizer.head) + len(tokenizer.tail)
     if settings.text_max_len is not None and settings.text_max_len <= added:
         raise UserError(f"text_max_len: the tokenizer itself adds {added} tokens; allow at least {added + 1}")
-    return loadable
 
 
 def _check_templates(tokenizer: Tokenizer, given: Iterable[str]) -> None:
@@ -223,16 +217,14 @@ def fast_or_reference(runner: Runner, work: Callable[[bool], T]) -> T:
         return work(False)
 
 
-def within_reach(runner: Runner, loadable: Loadable) -> Loadable:
-    """Make room for the tokenizer in each worker. Those on other machines find it in the work cache."""
+def within_reach(runner: Runner, loadable: Loadable) -> tuple[Loadable, int]:
+    """The tokenizer where workers on other machines find it too, and the bytes that it takes in each."""
     definition = saved_files(loadable).get(DEFINITION, b"")
-    runner.reserve(DEFINITION_MEMORY * len(definition))
-    if not definition or not runner.remote:
-        return loadable
-    key = loadable.tokenizer.sha256[:40]
-    if runner.cache.get(key) is None:
-        runner.cache.put(key, 0, {DEFINITION: definition}, {})
-    return loadable._replace(place=runner.cache.path(key))
+    if definition and runner.remote:
+        loadable = loadable._replace(
+            place=runner.cache.share(loadable.tokenizer.sha256, {DEFINITION: definition})
+        )
+    return loadable, DEFINITION_MEMORY * len(definition)
 
 
 def objective_hints(failures: dict[int, str], records: int) -> list[str]:
@@ -256,7 +248,7 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     if truncated:
         lines.append(f"  cut {plural(truncated, 'record')} at text_max_len {store.meta.text_max_len}")
     tokenizer, prefixes = store.meta.tokenizer, (store.meta.prefix, store.meta.passage_prefix)
-    if store.meta.objective == "contrastive" and any(prefixes):
+    if OBJECTIVES[store.meta.objective].embeds and any(prefixes):
         lines.append('  anchors start with "{}", and positives and negatives with "{}"'.format(*prefixes))
     elif store.meta.prefix:
         lines.append(f'  documents and captions start with "{store.meta.prefix}"')

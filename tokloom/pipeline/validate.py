@@ -5,6 +5,7 @@ data fails here. It also writes each stage's stamp: the digests of its code and 
 reads, so that DVC reruns a stage when one changes.
 """
 
+import os
 from operator import attrgetter
 from pathlib import Path
 
@@ -41,7 +42,7 @@ ALWAYS_PATHS = ("tokenise.chat_template", "encode.codebook", "vbpe.merges")
 
 def validate(run: Run) -> str:
     """The settings were checked when they were read. Here the things that they name are opened."""
-    if Path.cwd().is_relative_to(run.data) or run.data.is_relative_to(run.out):
+    if Path.cwd().is_relative_to(run.data) or Path(run.data).is_relative_to(run.out):
         raise UserError(
             f"data: {run.settings.data} overlaps the pipeline's results; give the inputs their own folder"
         )
@@ -82,10 +83,10 @@ def _step_digests(run: Run) -> list[str]:
         require("rensa", "curation")
     if run.settings.filter == FilterSettings():
         return []
-    from tokloom.curation.filters.rules import Filters
+    from tokloom.curation.filters.table import Filters
     from tokloom.curation.filters.user_code import UserFunction
 
-    steps = Filters(run.settings, str(run.data) if run.data.is_dir() else None).steps
+    steps = Filters(run.settings, run.data if os.path.isdir(run.data) else None).steps
     for step in steps:
         if isinstance(step, UserFunction):
             _check_tracked(step.name, step.files())

@@ -11,7 +11,7 @@ from tokloom.core.settings import VbpeSettings, usual_values
 from tokloom.core.wording import plural
 from tokloom.files import storage
 from tokloom.pipeline.run import Run
-from tokloom.runner.tasks import Task
+from tokloom.runner.cache import Task
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import Shard
 from tokloom.store.record import SPLITS
@@ -42,13 +42,15 @@ def vbpe(run: Run) -> str:
 
         histograms = np.zeros((len(SPLITS), model.vocab_size), np.int64)
         merged = np.zeros(len(SPLITS), np.int64)
-        tasks = _tasks(encoded, images, merges)
-        for result in run.runner.map(apply_merges, tasks, in_process=len(encoded) < FEW_IMAGES):
+        tasks, here = _tasks(encoded, images, merges), len(encoded) < FEW_IMAGES
+        for result in run.runner.map(
+            run.runner.cached(apply_merges, "vbpe"), tasks, memory=NUMBA_BYTES, here=here
+        ):
             splits, tokens, counts = result.read(COUNTS)
             histograms[splits, tokens] += counts
             merged += result.shard.summary["images"]
             stored = {name: file for name, file in result.shard.files.items() if name != COUNTS}
-            writer.copy_shard(Shard(result.shard.entries, stored), result.folder)
+            writer.add_shard(Shard(result.shard.entries, stored), result.folder)
         writer.meta = meta = _meta(model, inputs, histograms, merged)
 
     shares = ", ".join(f"{share:.1%} in {split}" for split, share in meta.compression.items())
@@ -92,19 +94,18 @@ def _trained(run: Run, encoded: Store[Any], images: Store[Any], codebook_size: i
         grid[:] = encoded.entry(entry, "values").reshape(rows, columns)
     options = (run.settings.vbpe.num_merges, run.settings.vbpe.method, codebook_size)
     key = (hashlib.sha256(grids.data).hexdigest(), grids.shape, options)
-    (result,) = run.runner.map(learn_merges, [Task(key, (grids, *options))], in_process=True)
+    (result,) = run.runner.map(run.runner.cached(learn_merges, "vbpe"), [Task(key, (grids, *options))])
     run.runner.take_tally()
     return VisualBPE.load(f"{result.folder}/{MERGES}")
 
 
 def _tasks(encoded: Store[Any], images: Store[Any], merges: bytes) -> Iterator[Task]:
-    """A task carries its codes, since a cluster's workers cannot see the output folder."""
     digest = hashlib.sha256(merges).hexdigest()
     for number, shard in enumerate(encoded.shards):
         key = [shard.files[name].sha256 for name in ("values.npy", "values_offsets.npy", "grid.npy")]
         codes, shapes = encoded.ragged(number, "values"), encoded.read(number, "grid.npy")[:, 1:]
         splits = numbers(images.read(number, "images.arrow")["split"])
-        yield Task((digest, key, splits.tobytes()), (merges, codes, shapes, splits), NUMBA_BYTES)
+        yield Task((digest, key, splits.tobytes()), (merges, codes, shapes, splits))
 
 
 def _meta(model: VisualBPE, inputs: dict[str, str], histograms: Array, images: Array) -> VbpeMeta:

@@ -12,12 +12,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokloom.core.config import build_settings, read_config
+from tokloom.core.config import read_config
 from tokloom.core.errors import TokloomError, UserError, missing_extra
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import log
 from tokloom.files.storage import data_and_source
 from tokloom.pipeline.job import NEEDS_MODEL, choose_job, describe_job, lacks_model
+from tokloom.pipeline.settings import build_settings
 from tokloom.project.ignores import write_ignores
 from tokloom.project.templates import project_files
 from tokloom.runner.fingerprints import PIN, installed_pin
@@ -75,7 +76,8 @@ def _with_data(
     """The job's settings, with the data as the project will name it, and the job in words."""
     if not given.exists():
         raise UserError(f"--data: there is no {given}")
-    data, path = data_and_source(Path(os.path.abspath(given)))
+    above, path = data_and_source(os.path.abspath(given))
+    data = Path(above)
     if folder.is_relative_to(data):
         raise UserError(
             f"--data: the project would lie inside {data}, which DVC is to track; "

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import msgspec
 import yaml
 
-from tokloom.core.config import build_settings, choices
+from tokloom.core.config import choices
 from tokloom.core.settings import ABOUT, DEMO, SHAPING, Settings, read_by
 from tokloom.core.terminal import GC_THRESHOLD
 from tokloom.pipeline.links import linked_folders
+from tokloom.pipeline.settings import TABLES, build_settings
 from tokloom.runner.fingerprints import PACKAGE, PIN
 
 
@@ -62,7 +63,7 @@ gc.set_threshold({GC_THRESHOLD:_})  # with Python's own, a stage's imports take 
 
 def comment(key: str) -> str:
     """A parameter's comment in params.yaml: its description, then its choices unless it is a number."""
-    words = choices(key)
+    words = TABLES.get(key) or choices(key)
     return ": ".join(filter(None, [ABOUT[key].comment, " | ".join(words) if len(words) > 1 else ""]))
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report.statistics import Statistics
 from tokloom.store.record import SPLITS
@@ -19,20 +18,3 @@ def fates(dataset: Dataset, counted: Statistics) -> list[dict[str, Any]]:
         losses |= {name: getattr(source.records, name) for name in LOSSES[1:]}
         accounts.append({"source": source.name, "read": source.records.read, **placed, **losses})
     return accounts
-
-
-def objective_line(counted: Statistics) -> str:
-    """What the records of an objective other than the next token hold."""
-    figures = counted.bundles
-    if "pairs" in figures:
-        chosen, rejected = (
-            figures[name] / max(figures["pairs"], 1) for name in ("chosen_longer", "rejected_longer")
-        )
-        pairs = plural(figures["pairs"], "pair")
-        return f"of {pairs}, chosen is the longer in {chosen:.0%} and rejected in {rejected:.0%}"
-    if "desirable" in figures:
-        return f"{figures['desirable']:,} desirable and {figures['undesirable']:,} undesirable answers"
-    if "anchors" in figures:
-        negatives = plural(figures["negatives"], "negative")
-        return f"{plural(figures['anchors'], 'anchor')} with a positive, and {negatives}"
-    return plural(figures["prompts"], "prompt")

@@ -77,7 +77,7 @@ def _lost_records(dataset: Dataset) -> Iterator[Advice]:
     sampled = dataset.stores.sample.meta
     records = sampled.records
     for dropped in dataset.pack.meta.dropped[:5]:
-        key, fix = _drop_fix(dropped, dataset.stores.has_bundles)
+        key, fix = _drop_fix(dropped, dataset.stores.objective.packs)
         yield from _from_share(
             LOST, dropped.count, records.kept, f"records were dropped: {dropped.reason}", key, fix
         )
@@ -94,7 +94,7 @@ def _packing(dataset: Dataset) -> Iterator[Advice]:
     packed, stores = dataset.pack.meta, dataset.stores
     for finding, key in packed.overused():
         yield Advice(f"{finding}.", key, "change it, or add data")
-    may_pack = stores.profile.is_packable and not (dataset.layout.processed or stores.has_bundles)
+    may_pack = stores.profile.is_packable and stores.objective.packs and not dataset.layout.processed
     if packed.padding >= PADDING and packed.rows >= FEW_ROWS and may_pack:
         key, fix = "pack.strategy", "try best"
         if dataset.settings.strategy in ("best", "concat"):
@@ -102,18 +102,18 @@ def _packing(dataset: Dataset) -> Iterator[Advice]:
         yield Advice(f"{packed.padding:.0%} of all positions are padding.", key, fix)
 
 
-def _drop_fix(dropped: Reason, has_bundles: bool) -> tuple[str, str]:
+def _drop_fix(dropped: Reason, packs: bool) -> tuple[str, str]:
     reason = dropped.reason
     if reason.startswith("an image longer"):
         return "image_max_len", "lower it, or raise pack.max_len"
     for key in ("pack.max_len", "pack.max_images"):
         if key in reason:
-            return key, "raise it" if has_bundles else "raise it, or set pack.overflow: split"
+            return key, "raise it, or set pack.overflow: split" if packs else "raise it"
     if reason.startswith("prompt longer"):
         return "text_max_len", "raise it, or set null, since a prompt is never cut"
     if "text_max_len" in dropped.first:
         return "text_max_len", "raise it, so that an answer is left to supervise"
-    if reason == "nothing to learn" and not has_bundles:
+    if reason == "nothing to learn" and packs:
         fix = "set all, to supervise conversations that have no answer; or set objective: prompt"
         return "tokenise.train_on", fix
     if "template" in reason:

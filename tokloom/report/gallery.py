@@ -71,8 +71,8 @@ def exhibits(dataset: Dataset, counted: Statistics) -> list[Exhibit]:
 def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) -> Exhibit:
     number, stores = int(np.count_nonzero(dataset.pack_array("fits")[:record])), dataset.stores
     heading = number, why, stores.origin(record), SPLITS[dataset.splits[record]]
-    if stores.has_bundles:
-        return Exhibit(*heading, *_of_bundle(dataset, dataset.example(record), merges))
+    if not stores.objective.packs:
+        return Exhibit(*heading, *_of_roles(dataset, dataset.example(record), merges))
     length, (shard, at) = int(dataset.pack_array("lengths")[record]), stores.tokens.locate(record)
     if length > 2 * END_TOKENS and not len(dataset.image_entries.entry(record)):
         ids, labels, supervised = _ends(dataset, record, length)
@@ -86,12 +86,12 @@ def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) 
     return Exhibit(*heading, shown._replace(supervised=supervised, cut=cut), [])
 
 
-def _of_bundle(
+def _of_roles(
     dataset: Dataset, example: Example, merges: VisualBPE | None
 ) -> tuple[Shown | None, list[Shown]]:
     """The prompt that answers share, and the first few roles without it."""
     sequences, prompt, start = list(example.sequences.items())[:SIDES], None, 0
-    if example.kind.objective == "preference":
+    if example.kind in (Kind.PAIR, Kind.LABELLED):
         start = min(int((one.labels != IGNORE).argmax()) for _, one in sequences)
         ids, labels = example.input_ids[:start], example.labels[:start]
         prompt = _shown(dataset, ids, labels, example.images, merges)._replace(role="prompt")

@@ -39,7 +39,7 @@ def metrics(dataset: Dataset, counted: Statistics) -> Figures:
         "contaminated": sampled.contaminated,
         "rewritten": sampled.rewritten,
         "near_duplicates": sampled.near_duplicates,
-        dataset.stores.tokens.meta.objective: dict(counted.bundles),
+        dataset.stores.tokens.meta.objective: dict(counted.figures),
         "unused_fields": _unused_fields(dataset),
         **_findings(dataset),
     }

@@ -72,14 +72,14 @@ def compare(dataset: Dataset, counted: Statistics) -> Comparison:
     drawn = np.sort(drawn[offsets_of(np.minimum(lengths[drawn], budget // 10))[:-1] < budget])
     spans = Ragged(dataset.pack_array("spans"), dataset.image_entries.offsets).take(drawn)
     lengths, strategies = lengths[drawn], list(MEANINGS)
-    if dataset.stores.has_bundles:
+    if not dataset.stores.objective.packs:
         (lengths, spans), strategies = _by_role(dataset.sequence_sizes.take(drawn), spans), ["pad", "fixed"]
     packings = [_packing(dataset, strategy, lengths, spans) for strategy in strategies]
     return Comparison(SPLITS[split], len(drawn), members, packings)
 
 
 def _by_role(sequences: Ragged, spans: Ragged) -> tuple[Array, Ragged]:
-    """The lengths and the images' spans of some bundles' sequences, with those of one role together."""
+    """The lengths and the images' spans of some records' sequences, with those of one role together."""
     lengths, images, _ = sequences.values.T
     edges = offsets_of(lengths)
     starts = edges[:-1] - np.repeat(edges[sequences.offsets[:-1]], sequences.lengths)

@@ -16,7 +16,7 @@ from tokloom.core.settings import Settings
 from tokloom.core.wording import plural
 from tokloom.dataset.examples import Dataset
 from tokloom.report import charts
-from tokloom.report.account import LOSSES, fates, objective_line
+from tokloom.report.account import LOSSES, fates
 from tokloom.report.advice import warnings
 from tokloom.report.gallery import exhibits
 from tokloom.report.metrics import Figures, metrics
@@ -24,7 +24,6 @@ from tokloom.report.padding import COLUMNS, MEANINGS, Comparison, compare, pictu
 from tokloom.report.plots import Plot, plots
 from tokloom.report.statistics import Statistics, percentiles
 from tokloom.report.tokens import visible
-from tokloom.runner.workers import Shared
 from tokloom.store.manifest import to_json
 from tokloom.store.record import SPLITS, Kind, Origin, kind_counts
 
@@ -37,9 +36,8 @@ CHARACTERS = 400  # of a name, a reason or a parameter
 UNSHOWN = ("data", "runtime")  # these describe a machine, and the page is the same on all
 
 
-def report_files(shared: Shared[Dataset], counted: Statistics, settings: Settings) -> dict[str, bytes]:
+def report_files(dataset: Dataset, counted: Statistics, settings: Settings) -> dict[str, bytes]:
     """The page, the metrics and the plots, by their path in the result."""
-    dataset = shared.get()
     tables, comparison = plots(dataset, counted), compare(dataset, counted)
     files = {"metrics.json": to_json(metrics(dataset, counted))}
     files["report.html"] = _page(dataset, counted, settings, tables, comparison)
@@ -56,10 +54,10 @@ def _page(
         metrics(dataset, counted),
         kind_counts(stores.records.shards).keys() == {Kind.DOCUMENT},
     )
-    noun = "sequence" if stores.has_bundles else "document" if is_corpus else "record"
+    noun = "sequence" if counted.figures else "document" if is_corpus else "record"
     text = _lengths(counted.text_lengths, noun, "text_max_len", settings.text_max_len)
     whole = _lengths(
-        counted.lengths, noun if stores.has_bundles else "example", "pack.max_len", dataset.settings.max_len
+        counted.lengths, noun if counted.figures else "example", "pack.max_len", dataset.settings.max_len
     )
     context = {
         "is_corpus": is_corpus,
@@ -72,8 +70,8 @@ def _page(
         "tokenised": stores.tokens.meta,
         "packed": dataset.pack.meta,
         "warnings": warnings(dataset, counted),
-        "objective": objective_line(counted) if stores.has_bundles else "",
-        "unit": "sequence" if stores.has_bundles else "",
+        "objective": stores.objective.describe(counted.figures) if counted.figures else "",
+        "unit": "sequence" if counted.figures else "",
         "names": [source["source"] for source in sources],
         "sources": _folded(sources),
         "total": _summed(sources, "all sources"),

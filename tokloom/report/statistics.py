@@ -2,16 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Dataset, share
 from tokloom.dataset.rows import row_lengths
 from tokloom.dataset.stores import shard_groups
 from tokloom.dataset.supervised import supervised_counts
-from tokloom.runner.workers import Shared, Workers
-from tokloom.store.arrays import Array, scramble
+from tokloom.runner.runner import Runner
+from tokloom.store.arrays import Array, Ragged, scramble
 from tokloom.store.record import SPLITS, TRAIN, Kind
 
 DRAWN = 10_000  # examples of each split
@@ -22,7 +21,7 @@ WITH_ANSWERS = (Kind.CONVERSATION, Kind.PAIR, Kind.LABELLED)
 @dataclass
 class Statistics:
     totals: Counter[str] = field(default_factory=Counter)  # see `_of_shards`
-    bundles: Counter[str] = field(default_factory=Counter)  # of those that have rows; see `_of_bundles`
+    figures: Counter[str] = field(default_factory=Counter)  # the objective's own, of the records with rows
     text_lengths: Counter[int] = field(default_factory=Counter)  # before any cut: records by length
     lengths: Counter[int] = field(default_factory=Counter)  # with images and markers
     fills: Counter[int] = field(default_factory=Counter)  # rows by how full they are, in steps
@@ -56,18 +55,18 @@ def percentiles(counts: Counter[int], shares: list[float]) -> list[int]:
     return [values[int(np.searchsorted(reached, share * reached[-1] - 1e-9))] for share in shares]
 
 
-def statistics(dataset: Dataset, workers: Workers) -> Statistics:
-    shared, total = workers.share(dataset, Dataset.open), Statistics()
-    for part in workers.map(partial(_of_shards, shared), shard_groups(dataset.stores.records)):
+def statistics(dataset: Dataset, runner: Runner) -> Statistics:
+    total = Statistics()
+    for part in runner.map(_of_shards, shard_groups(dataset.stores.records), shared=share(dataset)):
         total.add(part, dataset.pack.meta.seed)
-    total.fills = workers.call(_fills, shared)
+    total.fills = _fills(dataset)
     if dataset.settings.has_recipe:
-        total.mixed = workers.call(_mixed, shared)
+        total.mixed = _mixed(dataset)
     return total
 
 
-def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
-    dataset, result = shared.get(), Statistics()
+def _of_shards(dataset: Dataset, shards: range) -> Statistics:
+    result = Statistics()
     stores, tokens = dataset.stores, dataset.stores.tokens
     span = slice(tokens.starts[shards.start], tokens.starts[shards.stop])
     text = np.concatenate([tokens.ragged(shard, "ids").lengths for shard in shards])
@@ -85,9 +84,16 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
         "unsupervised": fits & (kinds < Kind.CONVERSATION) & (supervised == 0),
     }
     result.totals.update({name: int(values.sum()) for name, values in totals.items()})
-    result.text_lengths, result.lengths = _counted((text + cut)[usable]), _counted(lengths[usable])
-    if stores.has_bundles:
-        _of_bundles(dataset, shards, result)
+    # Lengths are those of sequences, since the limits apply to each.
+    described = Ragged.join([stores.sequences(shard)[0] for shard in shards], np.int64)
+    uncut = Ragged(described.values[:, 0] + described.values[:, 3], described.offsets)
+    result.text_lengths, result.lengths = _counted(uncut.select(usable).values), _counted(lengths[usable])
+    if not stores.objective.packs:
+        result.lengths = _counted(
+            dataset.sequence_sizes.take(span.start + np.flatnonzero(usable)).values[:, 0]
+        )
+    fields = (stores.kept(span.start + int(row)) for row in np.flatnonzero(fits))
+    result.figures.update(stores.objective.figures(Kind(kinds[0]), uncut.select(fits), fields))
     if len(rows := np.flatnonzero(fits)):
         records = span.start + rows
         groups = stores.source_numbers(records) * len(SPLITS) + splits[rows]
@@ -103,40 +109,13 @@ def _of_shards(shared: Shared[Dataset], shards: range) -> Statistics:
     return result
 
 
-def _of_bundles(dataset: Dataset, shards: range, result: Statistics) -> None:
-    """Lengths are those of sequences, since the limits apply to each."""
-    tokens, kind = dataset.stores.tokens, Kind(dataset.stores.kinds(shards.start)[0])
-    first, stop = tokens.starts[shards.start], tokens.starts[shards.stop]
-    offsets = dataset.sequence_sizes.offsets[first : stop + 1]
-    described = np.concatenate([tokens.read(shard, "sequences.npy") for shard in shards])
-    texts, counts = described[:, 0] + described[:, 3], np.diff(offsets)
-    usable, fits = (dataset.pack_array(name)[first:stop] for name in ("usable", "fits"))
-    result.text_lengths = _counted(texts[np.repeat(usable, counts)])
-    lengths = dataset.sequence_sizes.values[offsets[0] : offsets[-1], 0]
-    result.lengths = _counted(lengths[np.repeat(usable, counts)])
-    if kind == Kind.PAIR:
-        chosen, rejected = texts.reshape(-1, 2)[fits].T
-        figures = {"pairs": len(chosen), "chosen_longer": (chosen > rejected).sum()}
-        figures["rejected_longer"] = (chosen < rejected).sum()
-    elif kind == Kind.LABELLED:
-        good = sum(dataset.stores.kept(record)["label"] for record in (first + np.flatnonzero(fits)).tolist())
-        figures = {"desirable": good, "undesirable": fits.sum() - good}
-    elif kind == Kind.CONTRASTIVE:
-        figures = {"anchors": fits.sum(), "negatives": (counts[fits] - 2).sum()}
-    else:
-        figures = {"prompts": fits.sum()}
-    result.bundles.update({name: int(figure) for name, figure in figures.items()})
-
-
-def _fills(shared: Shared[Dataset]) -> Counter[int]:
-    dataset = shared.get()
+def _fills(dataset: Dataset) -> Counter[int]:
     plans = (dataset.pack.ragged(split, "pieces") for split in range(len(SPLITS)))
     lengths = np.concatenate([row_lengths(pieces) for pieces in plans])
     return _counted(lengths * 100 // dataset.settings.max_len // FILL_STEP)
 
 
-def _mixed(shared: Shared[Dataset]) -> Counter[int]:
-    dataset = shared.get()
+def _mixed(dataset: Dataset) -> Counter[int]:
     records, starts, stops = dataset.pack.ragged(TRAIN, "pieces").values.T
     tokens = np.bincount(dataset.stores.source_numbers(records), stops - starts)
     return Counter(dict(enumerate(tokens.astype(np.int64).tolist())))

@@ -9,21 +9,71 @@ import os
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tokloom.files import storage
-from tokloom.store.manifest import Shard
-from tokloom.store.store import Content, serialise
+from tokloom.store.manifest import File, Shard
+from tokloom.store.store import read_file
+from tokloom.store.writer import Content, array_form, file_blocks
 
 RECEIPT = "shard.json"
 _KEY = re.compile(r"[0-9a-f]{40}")
 _PENDING = re.compile(r"\.[0-9a-f]{32}\.receipt")  # of a shard that is being written
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # what a kill leaves of `storage.write_bytes`
+
+
+class Task(NamedTuple):
+    """One call. `key` is JSON-like and holds all that decides the result, and nothing else."""
+
+    key: Any
+    args: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a shard function returns. `summary` is kept with the files; `notes` are only logged."""
+
+    entries: int
+    files: Mapping[str, Content]
+    summary: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+class Result(NamedTuple):
+    shard: Shard
+    folder: str
+    reused: bool
+    notes: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return self.folder.rpartition("/")[2]
+
+    def read(self, name: str) -> Any:
+        return read_file(f"{self.folder}/{name}")
+
+
+@dataclass(frozen=True)
+class Cached:
+    """A shard function whose results go to the work cache. A worker calls it."""
+
+    function: Callable[..., Output]
+    versions: dict[str, str]  # of the code and the libraries
+    cache: "Cache"
+
+    def __call__(self, task: Task) -> Result:
+        named = msgspec.json.encode([self.function.__name__, self.versions, task.key], order="deterministic")
+        key = hashlib.sha256(named).hexdigest()[:40]
+        if shard := self.cache.get(key):
+            return Result(shard, self.cache.path(key), True)
+        output = self.function(*task.args)
+        return Result(self.cache.put(key, output), self.cache.path(key), False, output.notes)
 
 
 class _Usage(NamedTuple):
@@ -46,10 +96,11 @@ def is_entry(folder: str) -> bool:
 
 
 class Cache:
-    def __init__(self, folder: storage.Location) -> None:
+    def __init__(self, folder: storage.Location, reuse: bool = True) -> None:
+        self.reuse = reuse
         # A folder of its own, so that its lock is never that of an output, whatever the user names.
         self.folder = f"{storage.absolute(folder)}/shards"
-        self.scratch = f"{storage.absolute(folder)}/.tokloom-parts"  # for files between a cluster's workers
+        self.scratch = f"{storage.absolute(folder)}/.tokloom-parts"  # for files between workers
 
     def path(self, key: str) -> str:
         return f"{self.folder}/{key}"
@@ -57,7 +108,7 @@ class Cache:
     def get(self, key: str) -> Shard | None:
         """The shard kept under a key, unless it is absent or any byte of it has changed."""
         path = self.path(key)
-        if (shard := _read_receipt(f"{path}/{RECEIPT}")) is None:
+        if not self.reuse or (shard := _read_receipt(f"{path}/{RECEIPT}")) is None:
             return None
         try:
             if any(storage.sha256(f"{path}/{name}") != file.sha256 for name, file in shard.files.items()):
@@ -68,21 +119,27 @@ class Cache:
             os.utime(path)
         return shard
 
-    def put(self, key: str, entries: int, contents: Mapping[str, Content], summary: dict[str, Any]) -> Shard:
+    def put(self, key: str, output: Output) -> Shard:
         """Keep a shard. Each file appears whole, so writers of one key cannot clash."""
         path = self.path(key)
-        serialised = {name: serialise(content) for name, content in contents.items()}
-        described = {name: file for name, (_, file) in serialised.items()}
-        receipt = msgspec.json.encode(Shard(entries, described, summary))
+        blocks = {name: file_blocks(content) for name, content in output.files.items()}
+        described = {name: _entry(blocks[name], content) for name, content in output.files.items()}
+        receipt = msgspec.json.encode(Shard(output.entries, described, output.summary))
         # The receipt comes first, so that what a kill leaves can be removed. An object store cannot
         # rename it afterwards, and need not: `get` checks every file.
         pending = f"{path}/{RECEIPT if storage.is_url(path) else f'.{uuid.uuid4().hex}.receipt'}"
         storage.write_bytes(pending, hashlib.sha256(receipt).hexdigest().encode() + b"\n" + receipt)
-        for name, (data, _) in serialised.items():
-            storage.write_bytes(f"{path}/{name}", data)
+        for name in blocks:
+            storage.write_bytes(f"{path}/{name}", *blocks[name])
         if not storage.is_url(path):
             os.replace(pending, f"{path}/{RECEIPT}")
         return msgspec.json.decode(receipt, type=Shard)
+
+    def share(self, digest: str, files: Mapping[str, bytes]) -> str:
+        """The folder in which workers on other machines find these files."""
+        if self.get(digest[:40]) is None:
+            self.put(digest[:40], Output(0, files))
+        return self.path(digest[:40])
 
     def remove(self, key: str, names: Collection[str]) -> None:
         """Remove these files of an entry, and its folder if nothing else is in it."""
@@ -150,3 +207,10 @@ def _written(folder: str, present: Collection[str]) -> list[str]:
             receipts.append(name)
             listed |= shard.files.keys()
     return [*(name for name in present if name in listed or _PARTIAL.fullmatch(name)), *receipts]
+
+
+def _entry(blocks: list[Any], content: Content) -> File:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return File(digest.hexdigest(), sum(map(len, blocks)), *array_form(content))

@@ -12,13 +12,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from tokloom.core.errors import UserError, require
 from tokloom.core.terminal import GC_THRESHOLD
 from tokloom.core.wording import first_line
-from tokloom.files import storage
-from tokloom.runner.fingerprints import installed_pin, versions
 
 T = TypeVar("T")
 
@@ -31,31 +29,6 @@ _MALLOC = {-1: 2**25, -3: 2**23}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-class Needs(NamedTuple):
-    """What a worker must share with this process for its results to be the same, and of any use."""
-
-    function: Callable[..., Any]
-    libraries: tuple[str, ...]
-    versions: dict[str, str]
-    folder: str
-
-    def run(self, work: Callable[[], T]) -> T:
-        self.check()
-        return work()
-
-    def check(self) -> None:
-        installed = {"tokloom code": installed_pin(), **versions(*self.libraries)}
-        odd = [name for name, version in self.versions.items() if installed.get(name) != version]
-        if odd:
-            listed = "; ".join(f"{name} {installed.get(name)}, not {self.versions[name]}" for name in odd)
-            raise UserError(f"a worker has {listed}; install the same versions on every machine")
-        if not storage.is_url(self.folder) and not os.path.isdir(self.folder):
-            raise UserError(
-                f"{self.folder}: a worker cannot see this folder; keep the data and the work cache on "
-                "storage that every machine has under the same path"
-            )
 
 
 class ProcessPool(ProcessPoolExecutor):

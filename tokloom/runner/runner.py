@@ -1,53 +1,43 @@
-"""The runner: maps a pure function over shards, and keeps each result in the work cache."""
+"""The runner: one `map` over a pool of processes or a Dask cluster, within the memory limit.
 
-import hashlib
+Every stage spreads its work through it. A function that is wrapped by `cached` keeps each result in the work
+cache, which gives resuming and incremental rebuilds. Workers see the same files as this process.
+"""
+
 import itertools
+import logging
 import os
-import time
+import tempfile
+import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
-from tokloom.core.errors import TokloomError
+from tokloom.core.errors import TokloomError, UserError
 from tokloom.core.settings import RuntimeSettings
 from tokloom.core.terminal import log
 from tokloom.core.wording import first_line, plural
 from tokloom.files import storage
-from tokloom.files.streams import forget_cursors
-from tokloom.runner.cache import RECEIPT, Cache, default_folder
-from tokloom.runner.executors import Needs, ProcessPool, cores, dask_client
-from tokloom.runner.fingerprints import installed_pin, versions
+from tokloom.runner.cache import Cache, Cached, Output, Result, default_folder
+from tokloom.runner.executors import ProcessPool, cores, dask_client
+from tokloom.runner.fingerprints import installed_pin, stage_digest, versions
 from tokloom.runner.memory import LEAST_SHARD_BYTES, PROCESS_BYTES, check_fits
-from tokloom.runner.tasks import Output, Task
-from tokloom.store.manifest import Shard
-from tokloom.store.store import read_file
+from tokloom.runner.progress import Progress
 
 T = TypeVar("T")
-
-RESTARTS = 2  # of a pool whose worker died, without a shard finishing in between
+RESTARTS = 2  # of a pool whose worker died, without a call finishing in between
 CLUSTER_SLOTS = 256
 AHEAD = 4  # calls handed out for each slot
-PROGRESS_SECONDS = 5.0
-
-
-class Result(NamedTuple):
-    shard: Shard
-    folder: str
-    reused: bool
-    notes: tuple[str, ...] = ()
-
-    @property
-    def key(self) -> str:
-        return self.folder.rpartition("/")[2]
-
-    def read(self, name: str) -> Any:
-        return read_file(f"{self.folder}/{name}")
+PATIENCE = 5.0  # seconds between two looks at the workers
+SMALL_BYTES = 32 * 2**20  # for stores below this, starting a worker takes longer than the work
+SHARED_MEMORY = 128 * 2**20  # of a call on such stores
+_opened: dict[str, Any] = {}  # in a worker: the latest shared object
 
 
 @dataclass
@@ -59,47 +49,52 @@ class Reuse:
         return f"reused {self.reused:,} of {plural(self.shards, 'shard')}"
 
 
-class Cached(NamedTuple):
-    """A shard function whose results go to the work cache. It can be sent to a worker."""
+class Shared:
+    """Stands for stores of `size` bytes, which are too much to send with each call. Each worker opens them once."""
 
-    needs: Needs
-    cache: Cache
-    reuse: bool
-    keep: bool
+    def __init__(self, value: Any, reopen: Callable[[], Any], size: int) -> None:
+        self._value, self._reopen, self.size = value, reopen, size
+        self._token = uuid.uuid4().hex
 
-    def run(self, task: Task, label: Any) -> Result:
-        """`label` tells equal tasks apart. They must not share files that are removed after the first."""
-        self.needs.check()
-        function = self.needs.function
-        parts = [function.__name__, self.needs.versions, task.key, None if self.keep else label]
-        key = hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:40]
-        if self.reuse and (shard := self.cache.get(key)):
-            return Result(shard, self.cache.path(key), True)
-        output = function(*task.args)
-        shard = self.cache.put(key, output.entries, output.files, output.summary)
-        return Result(shard, self.cache.path(key), False, output.notes)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_value": None}
+
+    def get(self) -> Any:
+        if self._value is None and self._token not in _opened:
+            _opened.clear()
+            _opened[self._token] = self._reopen()
+        return _opened[self._token] if self._value is None else self._value
 
 
 class Runner:
-    """Use it as a context manager: it holds the workers, and trims the cache when it ends.
-
-    Without `keep`, a result's files are removed as soon as the next result is asked for.
-    """
+    """Use it as a context manager: it holds the workers, and trims the cache when it ends."""
 
     def __init__(
-        self, runtime: RuntimeSettings, *, reuse: bool = True, keep: bool = True, progress: bool = True
+        self, runtime: RuntimeSettings, *, reuse: bool = True, progress: Progress | None = None
     ) -> None:
-        self.runtime, self.reuse, self.keep, self.progress = runtime, reuse and keep, keep, progress
-        self.cache = Cache(runtime.work_dir or default_folder())
+        self.runtime, self.progress = runtime, progress or Progress()
+        self.cache = Cache(runtime.work_dir or default_folder(), reuse)
         self.remote = runtime.scheduler is not None
-        self.workers = self._wanted = cores() if runtime.workers == "auto" else runtime.workers
+        self.folders = [self.cache.folder]  # that a cluster's workers must see
+        self.used: set[str] = set()  # the keys of the results so far
+        self._wanted = cores() if runtime.workers == "auto" else runtime.workers
         self._elsewhere = runtime.scheduler not in (None, "local")  # the memory is then Dask's to manage
+        self._libraries = dict[str, str]()  # the versions of those that cached functions use
         self._tally = Reuse()
         self._said: set[str] = set()
         self._pool: Executor | None = None
+        self._size = self._held = 0  # the pool's workers, and the most that one may have held
         self._client: Any = None
         self._lock, self._workers = ExitStack(), ExitStack()
-        self.reserve(0)
+
+    @classmethod
+    @contextmanager
+    def temporary(cls, runtime: RuntimeSettings | None = None) -> Iterator["Runner"]:
+        """For a command that keeps nothing. By default it has all cores of this machine."""
+        with tempfile.TemporaryDirectory() as work:
+            settings = replace(runtime or RuntimeSettings(), work_dir=work, scheduler=None)
+            with cls(settings) as runner:
+                yield runner
 
     def __enter__(self) -> Self:
         if "DVC_ROOT" in os.environ and not self.runtime.work_dir and not os.path.lexists(default_folder()):
@@ -114,142 +109,117 @@ class Runner:
         if kind is None:
             self.cache.trim(self.runtime.work_max_gb * 2**30)
 
-    def reserve(self, resident: int, reader: int = 0) -> None:
-        """From now on each worker also holds `resident` bytes, such as a tokenizer; keep as many as fit.
-
-        `reader` is what this process holds meanwhile.
-        """
-        memory = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES - reader
-        per_worker, self._resident = PROCESS_BYTES + resident, resident
-        fitting = min(max(1, memory // (per_worker + LEAST_SHARD_BYTES)), self._wanted)
-        if not self._elsewhere:
-            limit = f"{self.runtime.max_memory_gb:g} GB of memory"
-            if resident and not reader and memory < resident + LEAST_SHARD_BYTES:
-                least = (per_worker + LEAST_SHARD_BYTES) / 2**30
-                self._warn(
-                    f"one process alone needs about {least:.1f} GB here, more than the {limit} allowed"
-                )
-            if fitting < self.workers:
-                log.info(f"using {fitting} of {self._wanted} workers, to keep within {limit}")
-            if fitting != self.workers:
-                self._stop_workers()
-                self.workers = fitting
-        self._spare = memory - self.workers * per_worker
-
-    @contextmanager
-    def reading(self, reader: int, *, in_workers: bool = True) -> Iterator[None]:
-        """In the block this process and each worker may hold a file's reader of `reader` bytes.
-
-        With `in_workers` the reader is all that a worker holds; without, it adds to what is reserved.
-        """
-        if not reader or self._elsewhere:
-            yield
-            return
-        before = self._resident
-        self._stop_workers()
-        self.reserve(reader if in_workers else before + reader, reader)
-        yield
-        # Only a worker's end frees what it keeps open.
-        self._stop_workers()
-        forget_cursors()
-        self.reserve(before)
-
     @property
     def slots(self) -> int:
         """How many calls may run at a time. A cluster is taken to be large, since workers can join it."""
-        return CLUSTER_SLOTS if self._elsewhere else self.workers
+        return CLUSTER_SLOTS if self._elsewhere else self._wanted
 
-    def has_room(self, memory: int) -> bool:
-        """Whether a call that needs so many bytes fits beside the workers."""
-        return self._elsewhere or memory <= self._spare
+    def check_fits(self, memory: int, record: str) -> None:
+        """Refuse a very long record for which one process would need too much."""
+        if not self._elsewhere:
+            check_fits(memory, self.runtime.max_memory_gb, record, "split it into shorter records")
+
+    def cached(self, function: Callable[..., Output], stage: str, libraries: Sequence[str] = ()) -> Cached:
+        """`libraries` are those whose version can change a result."""
+        used = versions("numpy", "pyarrow", "msgspec", *libraries)
+        self._libraries |= used
+        return Cached(function, {"tokloom code": stage_digest(stage), **used}, self.cache)
+
+    @contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A folder in which workers leave files for each other."""
+        folder = f"{self.cache.scratch}/{uuid.uuid4().hex}"
+        try:
+            yield folder
+        finally:
+            storage.remove_scratch(folder)
+            storage.remove_if_empty(self.cache.scratch)
+
+    def map(
+        self,
+        function: Callable[..., T],
+        items: Iterable[Any],
+        *,
+        memory: int = 0,
+        here: bool | None = None,
+        batch: int = 1,
+        shared: Shared | None = None,
+    ) -> Iterator[T]:
+        """`function(item)` for each item, in order; with `shared`, `function(its value, item)`.
+
+        As many workers run as fit if each holds `memory` bytes. A worker gets `batch` items at a time. With
+        `here` the calls stay in this process; by default a single call does, and those on small stores.
+        """
+        if shared and here is None:
+            here, memory = shared.size < SMALL_BYTES, max(memory, SHARED_MEMORY)
+        waiting = iter(items)
+        batches = iter(lambda: list(itertools.islice(waiting, batch)), [])
+        for results in self._run(partial(_apply, function, shared), batches, memory, here):
+            for result in results:
+                if isinstance(result, Result):
+                    self.count(result)
+                yield result
+
+    def count(self, *results: Result) -> None:
+        """Add one shard's results to the tally, and log their notes."""
+        self._tally.shards += 1
+        self._tally.reused += all(result.reused for result in results)
+        for result in results:
+            self.used.add(result.key)
+            for note in result.notes:
+                self._say(note)
 
     def take_tally(self) -> Reuse:
         """How many shards were mapped and reused since the last call."""
         tally, self._tally = self._tally, Reuse()
         return tally
 
-    def map(
-        self,
-        function: Callable[..., Output],
-        tasks: Iterable[Task],
-        *,
-        libraries: tuple[str, ...] = (),
-        in_process: bool = False,
-    ) -> Iterator[Result]:
-        """Each task's result, in order. `tasks` is read only as far ahead as there is room for.
-
-        `libraries` are those whose version can change a result. `in_process` is for a function that
-        uses all cores or a GPU by itself; on a cluster it still goes to the workers.
-        """
-        return self.deliver(function, self.compute(self.cached(function, libraries), tasks, in_process))
-
-    def cached(self, function: Callable[..., Output], libraries: tuple[str, ...]) -> Cached:
-        return Cached(self._needs(function, libraries), self.cache, self.reuse, self.keep)
-
-    def compute(self, call: Cached, tasks: Iterable[Task], in_process: bool = False) -> Iterator[Result]:
-        """Each task's result, in order and yet to be delivered."""
-        calls = ((partial(call.run, task, number), task) for number, task in enumerate(tasks))
-        return self._run(calls, call.needs, in_process or None)
-
-    def deliver(self, function: Callable[..., Any], results: Iterable[Result]) -> Iterator[Result]:
-        """Count each result, log its notes and the progress, and remove it after use unless it is kept."""
-        last = time.monotonic()
-        for done, result in enumerate(results, 1):
-            self._tally.shards += 1
-            self._tally.reused += result.reused
-            for note in result.notes:
-                self._warn(note)
-            if self.progress and time.monotonic() - last > PROGRESS_SECONDS:
-                last = time.monotonic()
-                log.info(f"{function.__name__.strip('_').replace('_', ' ')}: {plural(done, 'shard')} done")
-            yield result
-            if not self.keep:
-                self.cache.remove(result.key, [*result.shard.files, RECEIPT])
-
-    def spread(
-        self, function: Callable[[Any], T], items: Iterable[Any], *, memory: int = 0, in_worker: bool = False
-    ) -> Iterator[T]:
-        """`map(function, items)` on the workers, for small results that are not worth keeping.
-
-        Each call needs about `memory` bytes. A single call runs in this process, unless `in_worker` is set.
-        """
-        needs = self._needs(function.func if isinstance(function, partial) else function, ())
-        calls = ((partial(function, item), Task(None, (), memory)) for item in items)
-        return self._run(calls, needs, False if in_worker else None)
-
-    def _needs(self, function: Callable[..., Any], libraries: tuple[str, ...]) -> Needs:
-        used = {"tokloom code": installed_pin(), **versions(*libraries)}
-        return Needs(function, libraries, used, self.cache.folder)
-
-    def _warn(self, note: str) -> None:
+    def _say(self, note: str, level: int = logging.WARNING) -> None:
         if note not in self._said:
             self._said.add(note)
-            log.warning(note)
+            log.log(level, note)
+
+    def _fitting(self, memory: int) -> int:
+        room = int(self.runtime.max_memory_gb * 2**30) - PROCESS_BYTES
+        return min(max(room // (PROCESS_BYTES + max(memory, LEAST_SHARD_BYTES)), 1), self._wanted)
+
+    def _resize(self, memory: int) -> int:
+        """The workers for calls of this size. Only a worker's end frees what it has loaded."""
+        if self._elsewhere:
+            return CLUSTER_SLOTS
+        workers, limit = self._fitting(memory), f"{self.runtime.max_memory_gb:g} GB"
+        if (least := (PROCESS_BYTES + memory) / 2**30) > self.runtime.max_memory_gb:
+            self._say(f"one process alone needs about {least:.1f} GB here, more than the {limit} allowed")
+        if workers < self._wanted:
+            self._say(
+                f"using {workers} of {self._wanted} workers, to keep within {limit} of memory", logging.INFO
+            )
+        if workers != self._size or (self._held and self._fitting(self._held + memory) < workers):
+            self._stop_workers()
+        self._size, self._held = workers, max(self._held, memory)
+        return workers
 
     def _run(
-        self, calls: Iterator[tuple[Callable[[], T], Task]], needs: Needs, here: bool | None
+        self, work: Callable[[Any], T], items: Iterator[Any], memory: int, here: bool | None
     ) -> Iterator[T]:
-        """With `here` None, several calls go to the workers and a single one stays."""
-        calls = map(self._checked, calls)
-        first = deque(itertools.islice(calls, 2))
-        here = len(first) == 1 if here is None else here
-        alone = not first or (not self.remote and (here or self.workers == 1))
-        # Popped, since a task holds its shard's text.
-        calls = itertools.chain((first.popleft() for _ in range(len(first))), calls)
-        if alone:
-            yield from (self._here(*call) for call in calls)
+        first = list(itertools.islice(items, 2))
+        if not first:
             return
+        workers, items = self._resize(memory), itertools.chain(first, items)
+        if here or (not self.remote and (workers == 1 or (here is None and len(first) == 1))):
+            yield from map(work, items)
+            return
+        if self.remote:
+            work = partial(
+                _on_cluster, {"tokloom code": installed_pin(), **self._libraries}, self.folders, work
+            )
         flying: deque[_Flight[T]] = deque()
         try:
-            for work, task in calls:
-                needs_all = task.oversized and task.memory > self._spare and not self.remote
-                while flying and (needs_all or self._must_wait(flying, task.memory)):
+            for item in items:
+                while flying and (flying[0].future.done() or len(flying) >= AHEAD * workers):
                     yield self._land(flying)
-                if needs_all:
-                    yield self._here(work, task)
-                    continue
-                guarded = partial(needs.run, work)
-                flying.append(_Flight(guarded, task.memory, self._submit(guarded), self._pool))
+                call = partial(work, item)
+                flying.append(_Flight(call, self._submit(call), self._pool))
             while flying:
                 yield self._land(flying)
         except Exception:
@@ -257,32 +227,12 @@ class Runner:
             self._stop_workers()
             raise
 
-    def _checked(self, call: tuple[Callable[[], T], Task]) -> tuple[Callable[[], T], Task]:
-        if (task := call[1]).oversized and not self._elsewhere:
-            needed = task.memory + self._resident
-            check_fits(needed, self.runtime.max_memory_gb, task.oversized, "split it into shorter records")
-        return call
-
-    def _here(self, work: Callable[[], T], task: Task) -> T:
-        if task.oversized and task.memory > self._spare:
-            self._stop_workers()
-        return work()
-
-    def _must_wait(self, flying: "deque[_Flight[Any]]", memory: int) -> bool:
-        if flying[0].future.done() or len(flying) >= AHEAD * self.slots:
-            return True
-        if self._elsewhere:
-            return False
-        # Any of the unfinished calls may be the ones that run at the same time.
-        needs = [memory, *(flight.memory for flight in flying if not flight.future.done())]
-        return sum(sorted(needs)[-self.workers :]) > self._spare
-
     def _submit(self, work: Callable[[], T]) -> Future[T]:
         if self._pool is None and self.runtime.scheduler:
-            self._client = self._workers.enter_context(dask_client(self.runtime.scheduler, self.workers))
+            self._client = self._workers.enter_context(dask_client(self.runtime.scheduler, self._size))
             self._pool = self._client.get_executor(pure=False)
         if self._pool is None:
-            self._pool = self._workers.enter_context(ProcessPool(self.workers))
+            self._pool = self._workers.enter_context(ProcessPool(self._size))
         try:
             return self._pool.submit(work)
         except Exception as error:  # a pool that broke, or a client that lost its scheduler
@@ -291,14 +241,14 @@ class Runner:
             return failed
 
     def _stop_workers(self) -> None:
-        self._pool = None
+        self._pool, self._held = None, 0
         self._workers.close()
 
     def _land(self, flying: "deque[_Flight[T]]") -> T:
         """The oldest call's result. Dask redoes a lost worker's calls by itself; a pool needs a restart."""
         for _ in range(RESTARTS + 1):
             try:
-                while not wait([flying[0].future], timeout=PROGRESS_SECONDS).done:
+                while not wait([flying[0].future], timeout=PATIENCE).done:
                     self._check_workers()
                 result = flying[0].future.result()
             except BrokenExecutor:
@@ -330,12 +280,31 @@ class Runner:
         elif self._client.status != "running":
             raise ConnectionError("lost the scheduler")
         elif not self._client.nthreads():
-            self._warn(f"waiting for workers to join {self.runtime.scheduler}")
+            self._say(f"waiting for workers to join {self.runtime.scheduler}")
 
 
 @dataclass
 class _Flight(Generic[T]):
     work: Callable[[], T]
-    memory: int
     future: Future[T]
     pool: Executor | None
+
+
+def _apply(function: Callable[..., T], shared: Shared | None, items: list[Any]) -> list[T]:
+    return [function(shared.get(), item) if shared else function(item) for item in items]
+
+
+def _on_cluster(wanted: dict[str, str], folders: list[str], work: Callable[[Any], T], item: Any) -> T:
+    """A worker must have the same code for its results to be the same, and the same files for them to be of use."""
+    installed = versions(*wanted) | {"tokloom code": installed_pin()}
+    if odd := [
+        f"{name} {installed[name]}, not {wanted[name]}" for name in wanted if installed[name] != wanted[name]
+    ]:
+        raise UserError(f"a worker has {'; '.join(odd)}; install the same versions on every machine")
+    for folder in folders:
+        if not storage.is_url(folder) and not os.path.isdir(folder):
+            raise UserError(
+                f"{folder}: a worker cannot see this folder; keep the data, the work cache and the result on "
+                "storage that every machine has under the same path"
+            )
+    return work(item)

@@ -1,4 +1,4 @@
-"""Chooses which of a folder's files are data, and which data set `source: auto` means."""
+"""Chooses which of a folder's files are data or captions, and which data set `source: auto` means."""
 
 import itertools
 import posixpath
@@ -12,15 +12,29 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tokloom.core.encodings import encoding_of
 from tokloom.core.errors import UserError
-from tokloom.core.wording import plural
+from tokloom.core.wording import plural, some
 from tokloom.files import storage
-from tokloom.sources.containers import is_about, is_readme
-from tokloom.sources.detect import DATA_SUFFIXES, Unsupported, probe_file
-from tokloom.sources.layout import TEXT_SUFFIXES, FileEntry, FileLayout, is_image, stem_and_suffix
+from tokloom.files.streams import HEAD
+from tokloom.sources.detect import Unsupported, probe_file
+from tokloom.sources.fields.names import roles
+from tokloom.sources.fields.paths import parsed
+from tokloom.sources.formats.json import as_row
+from tokloom.sources.formats.table import DATA_SUFFIXES
+from tokloom.sources.formats.webdataset import SIDECARS
 from tokloom.sources.listing import Given, Sizes
-from tokloom.sources.pictures import caption_files, probe_pictures, sidecars
-from tokloom.sources.probe import NotData, Probe
+from tokloom.sources.options import (
+    TEXT_SUFFIXES,
+    NotData,
+    ReadOptions,
+    SourceFile,
+    is_about,
+    is_image,
+    is_readme,
+    stem_and_suffix,
+)
+from tokloom.sources.probe import PROBE_ROWS, Probe, first_rows, probe_rows
 from tokloom.sources.splits import family, is_split_name, mentions_held_out
 from tokloom.store.record import Kind
 
@@ -38,12 +52,12 @@ FIGURES = 20  # fewer images than this beside other data are taken for its illus
 
 
 def choose(
-    data: str, given: Given, sizes: Sizes, layout: FileLayout, spread: Spread
+    data: str, given: Given, sizes: Sizes, options: ReadOptions, spread: Spread
 ) -> tuple[list[Probe], dict[str, str]]:
     """The files to read, sorted by name, and the others with the reason for skipping each."""
     pictures = [file for file in sizes if is_image(file)]
     listed = sizes if given == "folder" else None
-    beside = {} if layout.text_only else sidecars(data, pictures, listed, layout)
+    beside = {} if options.text_only else sidecars(data, pictures, listed, options)
     spoken_for = {*pictures, *caption_files(beside)}
     bookkeeping = _stale_arrow(data, sizes, given) if given != "file" else set()
     if given == "folder":
@@ -53,27 +67,27 @@ def choose(
         bookkeeping |= {f"{folder}.parquet" for folder in folders if posixpath.basename(folder).isdigit()}
         bookkeeping |= {file for file in sizes if is_about(file) and stem_and_suffix(file)[1] == ".json"}
     others = [file for file in sizes if file not in spoken_for and file not in bookkeeping]
-    if layout.format == "images":
+    if options.format == "images":
         others, beside = [], {}
     notes = {file: sizes[file] for file in others if given == "folder" and _may_be_note(file)}
     others = [file for file in others if file not in notes]
 
-    results = _probe_all(data, given, [FileEntry(file, sizes[file], layout) for file in others], spread)
+    results = _probe_all(data, given, [SourceFile(file, sizes[file], options) for file in others], spread)
     probes = [result for result in results if isinstance(result, Probe)]
     refusals = {file: why for file, why in zip(others, results, strict=True) if isinstance(why, NotData)}
     refused = {file: sizes[file] for file in refusals if _is_meant(given, file)}
-    if given == "folder" and not layout.format:
-        probes = _without_notes(probes, 0 if layout.text_only else len(pictures) - len(notes))
-    if notes and _is_text(probes, notes, refused, 0 if layout.text_only else len(pictures), layout):
-        as_text = replace(layout, format="txt")
+    if given == "folder" and not options.format:
+        probes = _without_notes(probes, 0 if options.text_only else len(pictures) - len(notes))
+    if notes and _is_text(probes, notes, refused, 0 if options.text_only else len(pictures), options):
+        as_text = replace(options, format="txt")
         top = posixpath.commonpath(list(map(posixpath.dirname, sizes)))
         wanted = [file for file in notes if not (is_readme(file) and posixpath.dirname(file) == top)]
-        wanted = [file for file in wanted if layout.documents in ("auto", "file") or not is_about(file)]
-        read = _probe_all(data, "glob", [FileEntry(file, sizes[file], as_text) for file in wanted], spread)
+        wanted = [file for file in wanted if options.documents in ("auto", "file") or not is_about(file)]
+        read = _probe_all(data, "glob", [SourceFile(file, sizes[file], as_text) for file in wanted], spread)
         # One JSON object among source code is its configuration.
         probes = [probe for probe in probes + read if isinstance(probe, Probe) and not probe.is_one_object]
 
-    use_pictures = bool(pictures) and not layout.text_only and layout.format in ("", "images")
+    use_pictures = bool(pictures) and not options.text_only and options.format in ("", "images")
     illustrate = probes and not beside and len(pictures) < max(FIGURES, len(probes))
     named = any(probe.paths for probe in probes)
     if use_pictures and not illustrate and not named:
@@ -81,7 +95,7 @@ def choose(
             raise UserError(
                 f"{refusals[min(refused)]}; or, to take the images alone, set source.format to images"
             )
-        probes += probe_pictures(data, pictures, beside, sizes, layout)
+        probes += probe_pictures(data, pictures, beside, sizes, options)
     if not probes:
         nothing = UserError(f"no data among {plural(len(sizes), 'file')} ({some(sizes)})")
         raise next(map(refusals.__getitem__, refused or refusals), nothing)
@@ -113,13 +127,13 @@ def _may_be_note(file: str) -> bool:
 
 
 def _is_txt(probe: Probe) -> bool:
-    return probe.entry.layout.format == "txt"
+    return probe.entry.options.format == "txt"
 
 
-def _is_text(probes: list[Probe], notes: Sizes, refused: Sizes, pictures: int, layout: FileLayout) -> bool:
+def _is_text(probes: list[Probe], notes: Sizes, refused: Sizes, pictures: int, options: ReadOptions) -> bool:
     """Whether a folder is one of loose texts, so that its markup, code and licences are documents too."""
-    if layout.format:
-        return layout.format == "txt"
+    if options.format:
+        return options.format == "txt"
     texts = [size for file, size in notes.items() if not is_about(file)]
     others = list(refused.values())
     for probe in probes:
@@ -135,9 +149,9 @@ def only_one(probes: list[Probe]) -> str:
     """The name of the one data set among a folder's files. Several are refused."""
     groups: dict[object, list[Probe]] = defaultdict(list)
     for probe in probes:
-        layout = probe.entry.layout
-        loose = layout.format == "images" or (layout.format == "txt" and layout.documents != "separator")
-        groups[probe.kind, layout.format == "txt", "" if loose else family(probe.entry.file)].append(probe)
+        options = probe.entry.options
+        loose = options.format == "images" or (options.format == "txt" and options.documents != "separator")
+        groups[probe.kind, options.format == "txt", "" if loose else family(probe.entry.file)].append(probe)
     if _is_one_corpus(probes):
         return _name([probe.entry.file for probe in probes])
     names = [(_name([probe.entry.file for probe in group]), group[0].kind) for group in groups.values()]
@@ -156,14 +170,9 @@ def _is_one_corpus(probes: list[Probe]) -> bool:
 
     But two may well be two versions of one file, and one called test_hard may be meant to be held out.
     """
-    shapes = {(posixpath.dirname(one.entry.file), one.entry.layout.format, one.columns) for one in probes}
+    shapes = {(posixpath.dirname(one.entry.file), one.entry.options.format, one.columns) for one in probes}
     is_plain = all(one.kind == Kind.DOCUMENT and not mentions_held_out(one.entry.file) for one in probes)
     return len(probes) > 2 and len(shapes) == 1 and is_plain
-
-
-def some(names: Iterable[str], most: int = 5) -> str:
-    listed = list(names)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
 
 def _stale_arrow(data: str, sizes: Sizes, given: Given) -> set[str]:
@@ -198,16 +207,16 @@ def _is_meant(given: Given, file: str) -> bool:
     return given != "folder" or stem_and_suffix(file)[1] in (*DATA_SUFFIXES, *filter(None, _PROSE))
 
 
-def _probe_all(data: str, given: Given, entries: list[FileEntry], spread: Spread) -> list[Probe | NotData]:
+def _probe_all(data: str, given: Given, entries: list[SourceFile], spread: Spread) -> list[Probe | NotData]:
     size = min(max(len(entries) // 64, 32), 1024)
     batches = [entries[start : start + size] for start in range(0, len(entries), size)]
     return list(itertools.chain.from_iterable(spread(partial(_probe_batch, data, given), batches)))
 
 
-def _probe_batch(data: str, given: Given, entries: list[FileEntry]) -> list[Probe | NotData]:
-    shared = cache(lambda value: value)  # equal layouts and notes become one object, here and once sent
+def _probe_batch(data: str, given: Given, entries: list[SourceFile]) -> list[Probe | NotData]:
+    shared = cache(lambda value: value)  # equal options and notes become one object, here and once sent
 
-    def attempt(entry: FileEntry) -> Probe | NotData:
+    def attempt(entry: SourceFile) -> Probe | NotData:
         try:
             result = probe_file(data, entry)
         except UserError as error:
@@ -215,7 +224,7 @@ def _probe_batch(data: str, given: Given, entries: list[FileEntry]) -> list[Prob
             if is_bad_data or isinstance(error, Unsupported):
                 raise
             return NotData(error)
-        entry = result.entry._replace(layout=shared(result.entry.layout))
+        entry = result.entry._replace(options=shared(result.entry.options))
         return result._replace(entry=entry, notes=shared(result.notes), columns=shared(result.columns))
 
     with ThreadPoolExecutor(16) as pool:
@@ -241,3 +250,56 @@ def _name(names: list[str]) -> str:
     if len(endings) > 1 or is_image(names[0]) or any(posixpath.dirname(name) != folder for name in names):
         return folder or "."
     return f"{posixpath.commonprefix(names).rstrip('0123456789')}*{endings.pop()}"
+
+
+Sidecars = dict[str, tuple[str, ...]]  # by image: what follows its stem in the names of the files beside it
+
+
+def sidecars(data: str, pictures: list[str], listed: Sizes | None, options: ReadOptions) -> Sidecars:
+    there = listed.__contains__ if listed is not None else lambda file: storage.exists(f"{data}/{file}")
+    texts: Sidecars = {}
+    notes: Sidecars = {}
+    for file in pictures:
+        stem, ending = posixpath.splitext(file)
+        # On a disk that ignores case, .TXT is the same file as .txt.
+        plain = next((suffix for suffix in (".txt", ".TXT", f"{ending}.txt") if there(stem + suffix)), None)
+        texts[file] = (*filter(None, [plain]), *(suffix for suffix in SIDECARS[1:] if there(stem + suffix)))
+        if suffix := next((suffix for suffix in (".json", f"{ending}.json") if there(stem + suffix)), None):
+            notes[file] = (suffix,)
+    # train.json may lie beside train.png by chance, and a JSON file that names its images is data itself.
+    if len(notes) * 2 <= len(pictures) or not (texts[min(notes)] or _is_sidecar(data, notes, options)):
+        notes = {}
+    return {file: suffixes for file in pictures if (suffixes := texts[file] + notes.get(file, ()))}
+
+
+def _is_sidecar(data: str, notes: Sidecars, options: ReadOptions) -> bool:
+    with storage.open_file(f"{data}/{next(caption_files(notes))}") as file:
+        head = file.read(16 * HEAD)
+    row = as_row(parsed(head.decode(encoding_of(head), errors="replace").removeprefix("\ufeff")))
+    return isinstance(row, dict) and not roles(tuple(row), options.fields).image
+
+
+def caption_files(beside: Sidecars) -> Iterator[str]:
+    return (posixpath.splitext(file)[0] + suffix for file, suffixes in beside.items() for suffix in suffixes)
+
+
+def probe_pictures(
+    data: str, pictures: list[str], beside: Sidecars, sizes: Sizes, options: ReadOptions
+) -> list[Probe]:
+    if not beside and not options.images:
+        raise UserError("source.images is false, but the source has only images")
+    options = replace(options, format="images", expects="captions" if beside else "images", numbered=False)
+    kind, notes = Kind.CAPTION, {"format": "images, each with a caption file" if beside else "images"}
+    if any(len(suffixes) > 1 or suffixes[0].endswith(".json") for suffixes in beside.values()):
+        first = [
+            SourceFile(file, 0, replace(options, sidecars=beside[file])) for file in list(beside)[:PROBE_ROWS]
+        ]
+        probe = probe_rows(first[0], [row for entry in first for row in first_rows(data, entry)])
+        options, kind = probe.entry.options, probe.kind
+        notes = dict(probe.notes) | {"format": "images, each with a caption or JSON file"}
+
+    layouts = {suffixes: replace(options, sidecars=suffixes) for suffixes in {(), *beside.values()}}
+    noted = tuple(notes.items())
+    return [
+        Probe(SourceFile(file, sizes[file], layouts[beside.get(file, ())]), kind, noted) for file in pictures
+    ]

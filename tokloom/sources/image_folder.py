@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files import places
 from tokloom.runner.cache import is_entry
-from tokloom.sources.layout import FileLayout, is_hidden, is_image
+from tokloom.sources.options import ReadOptions, is_hidden, is_image
 from tokloom.sources.probe import Probe
 from tokloom.sources.splits import mentioned_split
 
@@ -28,20 +28,20 @@ class ImageFolders:
         self.data, self.given = data, given
         self._below: dict[str, list[str]] = {}
 
-    def settle(self, probe: Probe) -> FileLayout:
+    def settle(self, probe: Probe) -> ReadOptions:
         """The file's layout, with where its images are."""
-        file, layout = probe.entry.file, probe.entry.layout
+        file, options = probe.entry.file, probe.entry.options
         home = posixpath.dirname(file)
         given = self._given(home, self.given) if self.given else []
         if not probe.paths:
             usual = [name for name in self._children(home) if posixpath.basename(name).lower() == "images"]
             likeliest = next(iter(given + usual), home)
-            return replace(layout, folder=home if layout.format == "webdataset" else likeliest)
+            return replace(options, folder=home if options.format == "webdataset" else likeliest)
         most, best = 0, []
         for folders in [given] if given else self._around(home):
             for prefix, suffix in _spellings(probe.paths):
                 starts = [folder for folder in folders if self._may_drop(prefix, folder)]
-                tried = [replace(layout, folder=folder, prefix=prefix, suffix=suffix) for folder in starts]
+                tried = [replace(options, folder=folder, prefix=prefix, suffix=suffix) for folder in starts]
                 hits = [self._hits(probe.paths, option) for option in tried]
                 if max(hits, default=0) > most:
                     most = max(hits)
@@ -51,7 +51,7 @@ class ImageFolders:
         if best:
             return best[0] if given else self._one_of(best, file)
         if not probe.pictured:
-            return replace(layout, folder=given[0] if given else home)
+            return replace(options, folder=given[0] if given else home)
         where = f"in {self.given}" if self.given else "beside or below it"
         fix = "set source.images to their folder" + ("" if self.given else ", or to false for the text alone")
         if archives := self._archives(home):
@@ -109,24 +109,24 @@ class ImageFolders:
             self._below[folder] = [child for child in children if not is_entry(f"{self.data}/{child}")]
         return self._below[folder]
 
-    def _hits(self, paths: tuple[str, ...], layout: FileLayout) -> int:
+    def _hits(self, paths: tuple[str, ...], options: ReadOptions) -> int:
         hits = 0
         for tried, path in enumerate(paths):
             if tried == 20 and not hits:
                 break
             with suppress(RecordError):
-                joined = places.join(layout.folder, path.removeprefix(layout.prefix) + layout.suffix)
+                joined = places.join(options.folder, path.removeprefix(options.prefix) + options.suffix)
                 hits += os.path.isfile(places.locate(self.data, joined) or "")
         return hits
 
-    def _one_of(self, options: list[FileLayout], file: str) -> FileLayout:
-        distinct = {os.path.realpath(f"{self.data}/{option.folder}"): option for option in reversed(options)}
-        options = list(distinct.values())[::-1]
+    def _one_of(self, choices: list[ReadOptions], file: str) -> ReadOptions:
+        distinct = {os.path.realpath(f"{self.data}/{option.folder}"): option for option in reversed(choices)}
+        choices = list(distinct.values())[::-1]
         split = mentioned_split(file)
-        alike = [option for option in options if split >= 0 and mentioned_split(option.folder) == split]
-        if len(alike or options) == 1:
-            return (alike or options)[0]
-        both = " and ".join(option.folder for option in options[:4])
+        alike = [option for option in choices if split >= 0 and mentioned_split(option.folder) == split]
+        if len(alike or choices) == 1:
+            return (alike or choices)[0]
+        both = " and ".join(option.folder for option in choices[:4])
         raise UserError(f"{file}: two readings: its images are in {both}; set source.images to one of them")
 
 

@@ -1,19 +1,23 @@
-"""Lists the files that a path, a folder or a glob stands for, on this machine or in object storage."""
+"""Lists the files that a path, a folder or a glob stands for, without tokloom's own results among them."""
 
 import fnmatch
 import glob
 import itertools
 import os
 import posixpath
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Literal
 
 from tokloom.core.errors import UserError
 from tokloom.core.wording import nearest
 from tokloom.files import places, storage
-from tokloom.sources.layout import is_hidden
-from tokloom.sources.outputs import written_by_tokloom
+from tokloom.runner.cache import is_entry
+from tokloom.sources.options import is_hidden
+from tokloom.store.manifest import MANIFEST
+from tokloom.store.publish import STATE, stored_kind, written_files
 
 Sizes = dict[str, int]  # by path in the data folder, sorted
 Given = Literal["file", "folder", "glob"]
@@ -112,3 +116,69 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
     if pattern[0] == "**":
         return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts)))
     return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+# How the JSON files of `tokloom vbpe` start. Other tools space or order their keys differently.
+_STARTS = {
+    "_rejected.jsonl": rb'\{"source":".*","index":\d+,"line":\w+,"reason":"',
+    "_duplicates.jsonl": rb'\{"source":".*","index":\d+,"line":\w+,"reason":".*","repeats":',
+    "_base.jsonl": rb'\{.*"token_0":\[[\d,]*\],"token_1":\[[\d,]*\],"token_image":\[',
+    "_vbpe.jsonl": rb'\{.*"token_0":\[[\d,]*\],"token_1":\[[\d,]*\],"token_image_new":\[',
+    "_stats.json": rb'\{\n  "grids": \d+,\n  "codes": \d+,\n  "merges": \[',
+}
+
+
+def written_by_tokloom(
+    data: str, names: Collection[str], everything: Collection[str] | None = None
+) -> set[str]:
+    """Those of these paths in the data folder that some run of tokloom wrote.
+
+    It costs a few failed `open` calls for each folder. In object storage `everything` lists all paths, so
+    that only the folders with a manifest or a journal are asked about.
+    """
+    parents = set(map(posixpath.dirname, names))
+    entries = {folder for folder in parents if is_entry(f"{data}/{folder}")}
+    folders = {above for folder in parents - entries for above in _with_parents(folder)}
+    if everything is not None:
+        marks = (name for name in everything if posixpath.basename(name) == MANIFEST or STATE in name)
+        folders &= {above for name in marks for above in _with_parents(posixpath.dirname(name))}
+    written: set[str] = set()
+    for folder in folders:
+        path = posixpath.join(data, folder).rstrip("/")
+        # DVC's intermediate/ has no manifest at its top, and neither has a result that a crash interrupted.
+        for kind in {"run", "corpus", stored_kind(path) or "run"}:
+            written.update(posixpath.join(folder, name) for name in written_files(path, kind))
+    written.update(
+        name for name in names if name.endswith(tuple(_STARTS)) and is_loose_output(Path(data, name))
+    )
+    return {name for name in names if name in written or posixpath.dirname(name) in entries}
+
+
+def is_loose_output(path: Path) -> bool:
+    """Whether a local file with one of their names holds records or figures of `tokloom vbpe`."""
+    if not path.is_file():
+        return False
+    pattern = next(pattern for ending, pattern in _STARTS.items() if path.name.endswith(ending))
+    with open(path, "rb") as file:
+        start = b"".join(file.readline(2**26) for _ in range(4))
+    # With no record to write, a file of records is empty.
+    return re.match(pattern, start) is not None if start else path.stem.endswith(("_base", "_vbpe"))
+
+
+def _with_parents(folder: str) -> list[str]:
+    parts = folder.split("/") if folder else []
+    return ["/".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def split_location(location: str) -> tuple[str, str]:
+    """A file, folder or glob as a data folder and a path in it."""
+    if storage.exists(location) or not glob.has_magic(location):
+        if not storage.exists(location):
+            raise UserError(f"{location}: no such file or folder")
+        whole = storage.absolute(location)
+        folder, _, name = whole.rpartition("/")
+        is_folder = storage.size(whole) is None if storage.is_url(whole) else os.path.isdir(whole)
+        return (whole, ".") if is_folder else (folder or "/", name)
+    fixed = re.split(r"[*?\[]", location)[0]
+    folder = fixed[: fixed.rfind("/") + 1]
+    return storage.absolute(folder or "."), location[len(folder) :]

@@ -1,8 +1,8 @@
-"""Runs a shard function over the pieces of a source, while the workers do all the reading.
+"""Runs a function on each shard of a source, while the workers do all the reading.
 
-A worker gets a group of files. In one pass it cuts them into pieces, and reuses or computes each piece's
-result. It leaves a file that is too large for one worker, and stops at a record that is too long for its
-share of the memory. Such files are scanned for their pieces, and those are then spread over all workers.
+A worker gets a group of files, and cuts them into shards in one pass. It leaves a file that is too large for
+one worker, and stops at a record that is too long for its share of the memory. Such files are scanned for their
+shards, and those are then spread over all workers.
 """
 
 import itertools
@@ -10,113 +10,84 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tokloom.files.streams import forget_cursors
 from tokloom.runner.boundaries import SHARD_BYTES, shard_weight
-from tokloom.runner.memory import LARGE_TEXT, text_memory
-from tokloom.runner.runner import Cached, Result, Runner
-from tokloom.runner.tasks import Output, Task
-from tokloom.sources.layout import MAX_RECORD
-from tokloom.sources.parts import OverBudget
-from tokloom.sources.piece import Group, Piece, cut_group, scan
+from tokloom.runner.memory import text_memory
+from tokloom.runner.runner import Runner
+from tokloom.sources.chunks import OverBudget
+from tokloom.sources.options import MAX_RECORD
+from tokloom.sources.shards import FileGroup, SourceShard, cut_group, scan
 from tokloom.sources.source import Source, groups
 
+T = TypeVar("T")
 SCAN_MEMORY = 3 * MAX_RECORD  # the longest record, its blocks and a copy
 MAX_SHARE = 256 * 2**20  # bytes on disk; progress shows only when a worker has finished its group
 
 
-class Mapped(NamedTuple):
-    piece: Piece  # without its content, which `read` fetches from the file again
-    result: Result
-
-
-class _Work(NamedTuple):
-    """What to do with each piece."""
-
-    call: Cached
-    key: Any
-    args: tuple[Any, ...]
-    budget: int  # the bytes of text that a piece may have in the single pass
+class _Limits(NamedTuple):
+    budget: int  # the bytes of text that a shard may have in the single pass
     source_size: int
     workers: int
 
-    def task(self, piece: Piece) -> Task:
-        return Task([piece.digest, self.key], (piece, *self.args), text_memory(piece.size), piece.oversized)
-
-    def is_too_large(self, group: Group) -> bool:
-        """Whether its pieces had better be spread. Every worker would read all of a sequential file."""
+    def is_too_large(self, group: FileGroup) -> bool:
+        """Whether its shards had better be spread. Every worker would read all of a sequential file."""
         size = group.entries[0].size
         if group.entries[0].is_sequential:
             return size > max(self.source_size * 0.3, SHARD_BYTES)
         return size > max(min(self.source_size / self.workers / 2, MAX_SHARE), 2 * SHARD_BYTES)
 
 
-class _Pass(NamedTuple):
-    """How far a worker got with a group."""
-
-    done: list[Mapped]
-    unfinished: Group | None
-
-
-def map_pieces(
+def read_shards(
     runner: Runner,
     source: Source,
-    function: Callable[..., Output],
-    key: Any,
-    args: tuple[Any, ...] = (),
-    *,
-    libraries: tuple[str, ...] = (),
+    function: Callable[[SourceShard], T],
+    memory: Callable[[int], int] = text_memory,
     max_files: int | None = None,
-) -> Iterator[Mapped]:
-    """`function(piece, *args)` for each piece in order. `key` is all else that decides a result."""
-    budget = 3 * shard_weight(SHARD_BYTES, source.size) + SHARD_BYTES
-    if not runner.has_room(text_memory(budget)):
-        budget = min(budget, LARGE_TEXT)
-    work = _Work(runner.cached(function, libraries), key, args, budget, source.size, runner.slots)
-    mapped, again = itertools.tee(_in_order(runner, work, deque(groups(source, max_files))))
-    for _ in runner.deliver(function, (result for _, result in again)):
-        yield next(mapped)
+) -> Iterator[T]:
+    """In order. `memory` gives what a worker needs for a shard of so many bytes."""
+    limits = _Limits(3 * shard_weight(SHARD_BYTES, source.size) + SHARD_BYTES, source.size, runner.slots)
+    waiting, reader = deque(groups(source, max_files)), source.reader_memory
+    held: list[tuple[list[T], FileGroup | None]] = []  # from the first unfinished group on
 
-
-def _in_order(runner: Runner, work: _Work, waiting: deque[Group]) -> Iterator[Mapped]:
-    held: list[_Pass] = []  # from the first unfinished group on
-
-    def until_held() -> Iterator[Group]:
+    def until_held() -> Iterator[FileGroup]:
         while waiting and not held:
             yield waiting.popleft()
 
     while waiting:
-        single_pass, memory = partial(_single_pass, work), text_memory(work.budget)
-        in_worker = work.source_size > SHARD_BYTES
-        for outcome in runner.spread(single_pass, until_held(), memory=memory, in_worker=in_worker):
-            if held or outcome.unfinished:
-                held.append(outcome)
+        single_pass, is_small = partial(_single_pass, function, limits), source.size <= SHARD_BYTES
+        here = None if is_small else False
+        for done, group in runner.map(
+            single_pass, until_held(), memory=reader + memory(limits.budget), here=here
+        ):
+            if held or group:
+                held.append((done, group))
             else:
-                yield from outcome.done
-        yield from _finish(runner, work, held)
+                yield from done
+        unfinished = [group for _, group in held if group]
+        scans = deque(runner.map(scan, unfinished, memory=reader + SCAN_MEMORY, here=False))
+        left = [scans.popleft()[len(done) :] if group else [] for done, group in held]
+        shards = list(itertools.chain.from_iterable(left))
+        needed = reader + memory(max((shard.size for shard in shards), default=0))
+        if shards and (oversized := max(shards, key=lambda shard: shard.size).oversized):
+            runner.check_fits(needed, oversized)
+        results = runner.map(function, shards, memory=needed)
+        for (done, _), rest in zip(held, left, strict=True):
+            yield from itertools.chain(done, itertools.islice(results, len(rest)))
         held.clear()
+    forget_cursors()
 
 
-def _single_pass(work: _Work, group: Group) -> _Pass:
-    done: list[Mapped] = []
-    if not work.is_too_large(group):
+def _single_pass(
+    function: Callable[[SourceShard], T], limits: _Limits, group: FileGroup
+) -> tuple[list[T], FileGroup | None]:
+    """The results so far, and the group if it is unfinished."""
+    done = []
+    if not limits.is_too_large(group):
         forget_cursors()
         with suppress(OverBudget):
-            for number, piece in enumerate(cut_group(group, work.budget)):
-                result = work.call.run(work.task(piece), [group.position, number])
-                done.append(Mapped(piece.without_content(), result))
-            return _Pass(done, None)
-    return _Pass(done, group)
-
-
-def _finish(runner: Runner, work: _Work, held: list[_Pass]) -> Iterator[Mapped]:
-    """The pieces of these groups in order, with those that the single pass left."""
-    unfinished = [outcome.unfinished for outcome in held if outcome.unfinished]
-    scans = deque(runner.spread(scan, unfinished, memory=SCAN_MEMORY, in_worker=True))
-    left = [scans.popleft()[len(done) :] if group else [] for done, group in held]
-    results = runner.compute(work.call, map(work.task, itertools.chain.from_iterable(left)))
-    for outcome, rest in zip(held, left, strict=True):
-        yield from outcome.done
-        for piece in rest:
-            yield Mapped(piece, next(results))
+            for shard in cut_group(group, limits.budget):
+                done.append(function(shard))
+            return done, None
+    return done, group

@@ -1,8 +1,4 @@
-"""Opens a source: lists its files, detects how to read each, and groups them for the workers.
-
-source = open_source(settings, data)
-tables = map(read, pieces(source))  # in this process; `mapping.map_pieces` uses the workers
-"""
+"""Opens a source: lists its files, detects how to read each, and groups them for the workers."""
 
 import itertools
 import math
@@ -11,31 +7,31 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
 from tokloom.core.encodings import codec_name
 from tokloom.core.errors import UserError
-from tokloom.core.settings import Objective, SourceSettings
+from tokloom.core.settings import SourceSettings
 from tokloom.core.terminal import log
-from tokloom.core.wording import nearest
+from tokloom.core.wording import nearest, some
+from tokloom.files import storage
 from tokloom.files.columnar import SMALL_FILE, reader_memory
 from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.runner.memory import check_fits
 from tokloom.runner.runner import Runner
-from tokloom.sources.folders import Spread, choose, only_one, some
-from tokloom.sources.formats import ALIASES, COLUMNAR, FORMATS
+from tokloom.sources.folders import Spread, choose, only_one
+from tokloom.sources.formats.table import ALIASES, FORMATS
 from tokloom.sources.image_folder import ImageFolders
-from tokloom.sources.layout import FileEntry, FileLayout
 from tokloom.sources.listing import listing
-from tokloom.sources.piece import Group, Piece, cut_group
-from tokloom.sources.piece import read as read
+from tokloom.sources.options import ReadOptions, SourceFile
 from tokloom.sources.probe import Probe
+from tokloom.sources.shards import FileGroup, SourceShard, cut_group
 from tokloom.sources.splits import SplitNames
-from tokloom.store.record import SPLITS, Kind
+from tokloom.store.record import SPLITS, TRAIN, Kind
 
-SMALL = SHARD_BYTES // 4  # a smaller file shares its piece with its neighbours
+SMALL = SHARD_BYTES // 4  # a smaller file shares its shard with its neighbours
 FILE_WEIGHT = 1024  # what opening a file is worth, in bytes of text
 
 
@@ -43,9 +39,9 @@ FILE_WEIGHT = 1024  # what opening a file is worth, in bytes of text
 class Source:
     name: str
     data: str
-    entries: tuple[FileEntry, ...]
+    entries: tuple[SourceFile, ...]
     found: dict[str, str]  # what was detected, for people to read
-    given: FileLayout  # what the user's settings say about every file
+    given: ReadOptions  # what the user's settings say about every file
     skipped: dict[str, str]  # the files that give no record, each with the reason
     kinds: frozenset[Kind]  # of its files' first records, where a conversation stands for any with a prompt
     has_images: bool  # among those
@@ -56,6 +52,13 @@ class Source:
         return list(dict.fromkeys(entry.file for entry in self.entries))
 
     @property
+    def has_splits(self) -> bool:
+        """By its files' names, or by the columns of their first rows."""
+        return "split: " in self.found.get("fields", "") or any(
+            one.options.split > TRAIN for one in self.entries
+        )
+
+    @property
     def size(self) -> int:
         return sum(entry.size for entry in self.entries)
 
@@ -64,7 +67,7 @@ def open_source(
     settings: SourceSettings,
     data: str,
     *,
-    objective: Objective | Literal["auto"] = "next_token",
+    objective: str = "next_token",
     benchmarks: Collection[str] = (),
     text_only: bool = False,
     max_memory_gb: float = math.inf,
@@ -76,7 +79,7 @@ def open_source(
     With `text_only` every record is a document, and messages name flags instead of parameters.
     It reads the start of every file; with a `runner`, its workers do that if there are many.
     """
-    layout = replace(_given_layout(settings, text_only), objective=objective)
+    options = replace(_given_layout(settings, text_only), objective=objective)
     auto = settings.path == "auto"
     given, sizes = listing(data, "." if auto else settings.path)
     barred = {file for file in sizes if benchmarks and os.path.realpath(f"{data}/{file}") in benchmarks}
@@ -88,29 +91,36 @@ def open_source(
         fix = "write it again with smaller row groups or batches, such as row_group_size=100"
         check_fits(readers[file], max_memory_gb, f"{file}: reading it", fix)
     reader = max(readers.values(), default=0)
-    spread: Spread = partial(runner.spread, memory=reader) if runner else map
-    probes, skipped = choose(data, given, sizes, layout, spread)
+    spread: Spread = partial(runner.map, memory=reader) if runner else map
+    probes, skipped = choose(data, given, sizes, options, spread)
     skipped |= dict.fromkeys(sorted(barred), "it is a benchmark of filter.decontaminate")
     name = only_one(probes) if auto else settings.path
     if objective == "auto":
-        found = {probe.entry.layout.objective: probe.entry.file for probe in probes}
+        found = {probe.entry.options.objective: probe.entry.file for probe in probes}
         objective = only_objective({key: file for key, file in found.items() if key != "auto"})
-        layout = replace(layout, objective=objective)
-    if settings.documents != "auto" and all(probe.entry.layout.format != "txt" for probe in probes):
-        log.warning(f"{layout.option('documents')} has no effect: {name} holds no plain text file")
+        options = replace(options, objective=objective)
+    if settings.documents != "auto" and all(probe.entry.options.format != "txt" for probe in probes):
+        log.warning(f"{options.option('documents')} has no effect: {name} holds no plain text file")
     names = SplitNames(data)
     probes = [_settled(probe, objective, names.split_of(probe.entry.file)) for probe in probes]
     folders = ImageFolders(data, settings.images if isinstance(settings.images, str) else None)
-    entries: list[FileEntry] = []
+    entries: list[SourceFile] = []
     notes: dict[str, dict[str, None]] = defaultdict(dict)
     for probe in probes:
         for key, note in probe.notes:
             notes[key][note] = None
         sections = probe.sections or [probe.entry]
-        may_have_images = probe.paths or probe.kind >= Kind.CONVERSATION or probe.entry.layout.fields.image
-        if layout.images and may_have_images:
+        may_have_images = probe.paths or probe.kind >= Kind.CONVERSATION or probe.entry.options.fields.image
+        if (
+            options.images
+            and storage.is_url(data)
+            and (probe.paths or probe.pictured or probe.kind == Kind.CAPTION)
+        ):
+            fix = "copy the data to a disk or, for the text alone, set source.images to false"
+            raise UserError(f"{probe.entry.file}: has images, which are not read from object storage; {fix}")
+        if options.images and may_have_images:
             settled = folders.settle(probe)
-            sections = [entry._replace(layout=settled) for entry in sections]
+            sections = [entry._replace(options=settled) for entry in sections]
             if probe.paths:
                 notes["image folder"][settled.folder or "."] = None
         entries += sections
@@ -118,25 +128,25 @@ def open_source(
     detected |= {"skipped": some(skipped)} if skipped else {}
     if held_out := [f"{name} ({SPLITS[split]})" for name, split in names.held_out.items()]:
         detected["held out"] = some(held_out, 20)
-    # A file that is one JSON object is loaded whole, by each worker that reads a piece of it.
+    # A file that is one JSON object is loaded whole, by each worker that reads a shard of it.
     whole = [
-        2 * entry.size for entry in entries if entry.layout.format == "object" and entry.size > SMALL_FILE
+        2 * entry.size for entry in entries if entry.options.format == "object" and entry.size > SMALL_FILE
     ]
     return Source(
         name=settings.name or name,
         data=data,
         entries=tuple(entries),
         found=detected,
-        given=layout,
+        given=options,
         skipped=skipped,
         kinds=frozenset(probe.kind for probe in probes),
-        has_images=layout.images
+        has_images=options.images
         and any(one.paths or one.pictured or one.kind == Kind.CAPTION for one in probes),
         reader_memory=max([reader, *whole]),
     )
 
 
-def only_objective(found: Mapping[Any, str]) -> Objective:
+def only_objective(found: Mapping[Any, str]) -> str:
     """`found` has a file or a source for each objective that some layout suggests."""
     if len(found) > 1:
         readings = " and ".join(f"{name} is for {objective}" for objective, name in found.items())
@@ -144,54 +154,54 @@ def only_objective(found: Mapping[Any, str]) -> Objective:
     return next(iter(found), "next_token")
 
 
-def _settled(probe: Probe, objective: Objective, split: int) -> Probe:
-    layout = _settled_layout(probe.entry.layout, objective, split)
-    sections = [entry._replace(layout=layout) for entry in probe.sections]
-    return probe._replace(entry=probe.entry._replace(layout=layout), sections=sections)
+def _settled(probe: Probe, objective: str, split: int) -> Probe:
+    options = _settled_layout(probe.entry.options, objective, split)
+    sections = [entry._replace(options=options) for entry in probe.sections]
+    return probe._replace(entry=probe.entry._replace(options=options), sections=sections)
 
 
 @lru_cache(maxsize=64)  # so that a folder's many files share one
-def _settled_layout(layout: FileLayout, objective: Objective, split: int) -> FileLayout:
-    return replace(layout, objective=objective, split=split)
+def _settled_layout(options: ReadOptions, objective: str, split: int) -> ReadOptions:
+    return replace(options, objective=objective, split=split)
 
 
-def _given_layout(settings: SourceSettings, text_only: bool) -> FileLayout:
+def _given_layout(settings: SourceSettings, text_only: bool) -> ReadOptions:
     """What the user's settings say about every file."""
-    layout = FileLayout(fields=settings.fields, keep=settings.keep, ignore=settings.ignore)
-    layout = replace(layout, text_only=text_only, images=bool(settings.images) and not text_only)
-    known = {**{name: name for name in (*FORMATS, *COLUMNAR)}, **ALIASES, "auto": ""}
+    options = ReadOptions(fields=settings.fields, keep=settings.keep, ignore=settings.ignore)
+    options = replace(options, text_only=text_only, images=bool(settings.images) and not text_only)
+    known = {**{name: name for name in FORMATS}, **ALIASES, "auto": ""}
     name = settings.format or "auto"
     if name.lower() not in known:
-        raise UserError(f"{layout.option('format')}: {name} is not a format; {nearest(name, known)}")
+        raise UserError(f"{options.option('format')}: {name} is not a format; {nearest(name, known)}")
     try:
         encoding = codec_name(settings.encoding) if settings.encoding else ""
     except (LookupError, ValueError):
         fix = "name one such as utf-8, cp1252 or shift_jis"
         raise UserError(
-            f"{layout.option('encoding')}: {settings.encoding} is not an encoding; {fix}"
+            f"{options.option('encoding')}: {settings.encoding} is not an encoding; {fix}"
         ) from None
-    return replace(layout, format=known[name.lower()], documents=settings.documents, encoding=encoding)
+    return replace(options, format=known[name.lower()], documents=settings.documents, encoding=encoding)
 
 
-def groups(source: Source, max_files: int | None = None) -> Iterator[Group]:
+def groups(source: Source, max_files: int | None = None) -> Iterator[FileGroup]:
     """The source's files in order. It reads nothing: a group ends by the names and sizes of its files."""
-    small: list[FileEntry] = []
+    small: list[SourceFile] = []
     position = filled = 0
     for entry in source.entries:
-        weight = FILE_WEIGHT + (0 if entry.layout.format == "images" else entry.size)
+        weight = FILE_WEIGHT + (0 if entry.options.format == "images" else entry.size)
         if small and weight > SMALL:
-            yield Group(source.data, tuple(small), position)
+            yield FileGroup(source.data, tuple(small), position)
             small, position, filled = [], position + filled, 0
         small.append(entry)
         filled += weight
         name, mean = entry.file.encode(errors="surrogateescape"), shard_weight(SHARD_BYTES, position)
         if weight > SMALL or len(small) == max_files or is_boundary(name, weight, filled, mean):
-            yield Group(source.data, tuple(small), position)
+            yield FileGroup(source.data, tuple(small), position)
             small, position, filled = [], position + filled, 0
     if small:
-        yield Group(source.data, tuple(small), position)
+        yield FileGroup(source.data, tuple(small), position)
 
 
-def pieces(source: Source) -> Iterator[Piece]:
-    """The source in order, in pieces of about SHARD_BYTES whose boundaries follow the content."""
+def source_shards(source: Source) -> Iterator[SourceShard]:
+    """The source in order, in shards of about SHARD_BYTES whose boundaries follow the content."""
     return itertools.chain.from_iterable(map(cut_group, groups(source)))

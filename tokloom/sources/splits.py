@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 
 from tokloom.files import storage
-from tokloom.sources.layout import TEXT_SUFFIXES, is_image, stem_and_suffix
+from tokloom.sources.options import TEXT_SUFFIXES, is_image, stem_and_suffix
 from tokloom.store.record import TEST, TRAIN, VAL
 
 _USUAL = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}

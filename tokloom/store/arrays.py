@@ -1,6 +1,6 @@
 """Ragged arrays: all entries' values end to end, and the offset at which each entry starts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 Array = NDArray[Any]
+LONG_ENTRY = 256  # values; longer entries are quicker to copy one by one than through a mask
 
 
 def offsets_of(lengths: ArrayLike) -> Array:
@@ -66,8 +67,8 @@ class Ragged(NamedTuple):
         """Several ragged arrays' entries, one after another."""
         if len(parts) == 1:
             return parts[0]
-        values = np.concatenate([np.empty(0, dtype), *(part.values for part in parts)])
-        return cls(values, offsets_of(np.concatenate([values[:0], *(part.lengths for part in parts)])))
+        values = np.concatenate([part.values for part in parts] or [np.empty(0, dtype)])
+        return cls(values, offsets_of(np.concatenate([np.empty(0, int), *(part.lengths for part in parts)])))
 
     @property
     def lengths(self) -> Array:
@@ -95,10 +96,30 @@ class Ragged(NamedTuple):
 
     def append(self, value: int, where: Array) -> "Ragged":
         """With `value` added to the end of each entry at which a boolean mask is true."""
-        return Ragged(
-            np.insert(self.values, self.offsets[1:][where], value), offsets_of(self.lengths + where)
-        )
+        ends, offsets = self.offsets[1:][where], offsets_of(self.lengths + where)
+        if len(self.values) < LONG_ENTRY * len(ends):
+            return Ragged(np.insert(self.values, ends, value), offsets)
+        added = np.array([value], self.values.dtype)
+        runs = (self.values[start:stop] for start, stop in pairwise([0, *ends.tolist(), None]))
+        return Ragged(np.concatenate([part for run in runs for part in (run, added)][:-1]), offsets)
 
     def files(self, name: str) -> dict[str, Array]:
         """The two files of a shard that hold it."""
         return {f"{name}.npy": self.values, f"{name}_offsets.npy": self.offsets}
+
+
+def is_in_sorted(keys: Array, rising: Array) -> Array:
+    if not len(rising):
+        return np.zeros(len(keys), bool)
+    found: Array = rising.take(rising.searchsorted(keys), mode="clip") == keys
+    return found
+
+
+def repeated_keys(parts: Callable[[], Iterator[Array]], count: int | None = None) -> Array:
+    """Rising: the uint64 keys that occur more than once in some arrays. It takes nine bytes for each key."""
+    rising, filled = np.empty(sum(map(len, parts())) if count is None else count, np.uint64), 0
+    for keys in parts():
+        rising[filled : filled + len(keys)] = keys
+        filled += len(keys)
+    rising.sort()
+    return np.unique(rising[1:][rising[1:] == rising[:-1]])

@@ -1,8 +1,8 @@
 """The account of what was left out: a line for each record, the reasons grouped, and the unused fields."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
 
 import msgspec
 import pyarrow as pa
@@ -12,6 +12,7 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import SampleSettings
 from tokloom.core.wording import plural, printable
 from tokloom.store.record import Origin
+from tokloom.store.writer import HashedFile
 
 SHOWN_FIELDS = 50  # in the terminal; the manifest has them all
 KEEP_OR_IGNORE = "source.keep carries a field along, and source.ignore leaves it out"
@@ -41,6 +42,14 @@ UNSUPPORTED = {
 
 def origin_at(origins: pa.Table, row: int) -> Origin:
     return Origin(*(origins[name][row].as_py() for name in Origin._fields))
+
+
+def origins_in(origins: pa.Table) -> Iterator[Origin]:
+    return map(Origin, *(origins[name].to_pylist() for name in Origin._fields))
+
+
+def listed_line(origin: Origin, **more: Any) -> bytes:
+    return msgspec.json.encode(origin._asdict() | more) + b"\n"
 
 
 class Reason(Struct, frozen=True):
@@ -96,24 +105,22 @@ def skipped_lines(source: str, skipped: Mapping[str, str]) -> bytes:
     return b"".join(msgspec.json.encode(row) + b"\n" for row in rows)
 
 
-def check_reasons(reasons: list[Reason], read: int, settings: SampleSettings, *, flags: bool = False) -> None:
-    """Stop for any sound record that cannot be read, and for too many damaged ones.
-
-    With `flags` the message names those of `tokloom tokenise`.
-    """
-    drop = "pass --unsupported drop" if flags else "set sample.unsupported: drop"
+def check_reasons(reasons: list[Reason], read: int, settings: SampleSettings) -> None:
+    """Stop for any sound record that cannot be read, and for too many damaged ones."""
     for reason in reasons if settings.unsupported == "stop" else ():
         if reason.reason in UNSUPPORTED:
             fixes = "; ".join(
-                filter(None, [UNSUPPORTED[reason.reason], f"to leave such records out, {drop}"])
+                filter(
+                    None,
+                    [UNSUPPORTED[reason.reason], "to leave such records out, set sample.unsupported: drop"],
+                )
             )
             raise UserError(f"{plural(reason.count, 'record')} cannot be read, like {reason.first}; {fixes}")
     damaged = [reason for reason in reasons if reason.reason not in (*UNSUPPORTED, EMPTY_ROW)]
     bad, limit = sum(reason.count for reason in damaged), settings.max_rejected
     if bad > limit * read:
-        key = "--max-rejected" if flags else "sample.max_rejected"
         raise UserError(
-            f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that {key} allows; "
+            f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that sample.max_rejected allows; "
             f"fix them, or raise it{listing(damaged)}"
         )
 
@@ -121,7 +128,7 @@ def check_reasons(reasons: list[Reason], read: int, settings: SampleSettings, *,
 class Ledger:
     """Writes rejected.jsonl or dropped.jsonl, and remembers only the count and first case of each kind."""
 
-    def __init__(self, file: BinaryIO | None = None) -> None:
+    def __init__(self, file: BinaryIO | HashedFile | None = None) -> None:
         self._file = file
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
@@ -131,15 +138,13 @@ class Ledger:
 
     def add(self, origin: Origin, reason: str) -> None:
         if self._file:
-            self._file.write(msgspec.json.encode({**origin._asdict(), "reason": reason}) + b"\n")
+            self._file.write(listed_line(origin, reason=reason))
         kind = reason.partition(": ")[0]
         self._counts[kind] += 1
         self._first.setdefault(kind, f"{origin}: {reason[:300]}")
 
-    def extend(self, other: "Ledger", lines: bytes) -> None:
-        """Add the account that a worker made of later records, and the lines that it wrote."""
-        if self._file:
-            self._file.write(lines)
+    def extend(self, other: "Ledger") -> None:
+        """Add the account that a worker made of later records."""
         self._counts += other._counts
         self._first = other._first | self._first
 

@@ -10,7 +10,7 @@ from tokloom.core.errors import DamagedError, UserError
 from tokloom.files import storage
 from tokloom.files.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 

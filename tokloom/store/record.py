@@ -1,14 +1,18 @@
-"""The record: a document, a caption pair, a conversation or a bundle of those, as Arrow columns."""
+"""The record: a list of sequences, its media and its kept fields, as Arrow columns.
+
+A document has one sequence, and a preference pair two. A part of a sequence is text, or a reference to the
+record's next medium of some kind.
+"""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
-from tokloom.core.settings import Objective
 from tokloom.store.manifest import Shard
 
 SPLITS = ("train", "val", "test")
@@ -16,36 +20,19 @@ TRAIN, VAL, TEST = range(len(SPLITS))
 
 
 class Kind(IntEnum):
-    DOCUMENT = 0  # text alone
+    # `text` holds the text of the one sequence, since parsing it would cost more than tokenising it.
+    DOCUMENT = 0
     CAPTION = 1  # images, then a text that may be empty
-    CONVERSATION = 2  # `text` holds a Conversation as JSON
-    # For the other objectives, `text` holds a Bundle as JSON.
+    # `text` holds a line of JSON for each sequence.
+    CONVERSATION = 2
     PAIR = 3
     LABELLED = 4  # one answer, which is good or bad
     PROMPT = 5
     CONTRASTIVE = 6
-
-    @property
-    def objective(self) -> Objective:
-        return _OBJECTIVES.get(self, "next_token")
-
-    def roles(self, count: int) -> list[str]:
-        """The names of the sequences in a bundle of this kind that has `count` of them."""
-        return [*_ROLES[self], *(f"negative_{number}" for number in range(1, count - 1))]
+    OTHER = 7  # of any other objective
 
 
-_OBJECTIVES: dict[Kind, Objective] = {
-    Kind.PAIR: "preference",
-    Kind.LABELLED: "preference",
-    Kind.PROMPT: "prompt",
-    Kind.CONTRASTIVE: "contrastive",
-}
-_ROLES = {
-    Kind.PAIR: ("chosen", "rejected"),
-    Kind.LABELLED: ("completion",),
-    Kind.PROMPT: ("prompt",),
-    Kind.CONTRASTIVE: ("anchor", "positive"),
-}
+CHATS = (Kind.CONVERSATION, Kind.PAIR, Kind.LABELLED, Kind.PROMPT)  # which may need a chat template
 
 
 def kind_counts(shards: Iterable[Shard]) -> Counter[Kind]:
@@ -68,6 +55,23 @@ class Origin(NamedTuple):
         return f"{self.file}:{self.line}" if self.line is not None else f"{self.file}[{self.index}]"
 
 
+class Media(Struct, frozen=True):
+    media: Literal["image"]
+
+
+IMAGE = Media("image")
+Parts = tuple[str | Media, ...]
+
+
+def marked_text(parts: Parts) -> str:
+    """With `<image>` for each image."""
+    return "".join([part if isinstance(part, str) else f"<{part.media}>" for part in parts])
+
+
+def text_of(parts: Parts) -> str:
+    return "".join([part for part in parts if isinstance(part, str)])
+
+
 class ToolCall(Struct, frozen=True, omit_defaults=True):
     name: str
     arguments: Any
@@ -75,10 +79,10 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):
-    """`role` is system, user, assistant or tool. A part is text, or None for the record's next image."""
+    """`role` is system, user, assistant or tool."""
 
     role: str
-    parts: tuple[str | None, ...]
+    parts: Parts
     calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
     call_id: str = ""  # of the call that a tool's turn answers
@@ -86,33 +90,53 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     supervised: bool | None = None  # the source's own flag; None leaves it to `tokenise.train_on`
 
 
-class Conversation(Struct, frozen=True, omit_defaults=True):
-    turns: tuple[Turn, ...]
+class RecordSequence(Struct, frozen=True, omit_defaults=True):
+    """A conversation's turns, or else plain parts."""
+
+    turns: tuple[Turn, ...] = ()
     tools: tuple[Any, ...] = ()
     prompt: int = 0  # so many turns are the prompt, if it has answers of its own; those are only context
+    parts: Parts = ()  # the media, then one text
+    label: bool | None = None
 
+    @classmethod
+    def plain(cls, text: str, images: int = 0) -> "RecordSequence":
+        return cls(parts=(*[IMAGE] * images, text))
 
-class Member(Struct, frozen=True, omit_defaults=True):
-    """One sequence of a bundle: a conversation, or else a text after its images."""
+    @property
+    def text(self) -> str:
+        return text_of(self.parts)
 
-    conversation: Conversation | None = None
-    text: str = ""
-    images: int = 0  # so many of the record's, which are listed member by member
+    @property
+    def images(self) -> int:
+        """So many of the record's, which are listed sequence by sequence."""
+        return self.parts.count(IMAGE) + sum([turn.parts.count(IMAGE) for turn in self.turns])
 
     @property
     def kind(self) -> Kind:
-        return Kind.CONVERSATION if self.conversation else Kind.CAPTION if self.images else Kind.DOCUMENT
+        return Kind.CONVERSATION if self.turns else Kind.CAPTION if self.images else Kind.DOCUMENT
 
 
-class Bundle(Struct, frozen=True, omit_defaults=True):
-    """Sequences that are sampled, split, truncated, dropped and batched as one. `Kind.roles` names them."""
+_decode_lines = msgspec.json.Decoder(RecordSequence).decode_lines
 
-    members: tuple[Member, ...]
-    label: bool | None = None
+
+def decode_sequences(kind: int, text: str, images: int = 0) -> list[RecordSequence]:
+    """From a record's columns. Only a caption needs the number of its images."""
+    return [RecordSequence.plain(text, images)] if kind < Kind.CONVERSATION else _decode_lines(text)
+
+
+def encode_sequences(kind: int, sequences: Sequence[RecordSequence]) -> str:
+    if kind < Kind.CONVERSATION:
+        return sequences[0].text
+    return b"\n".join(map(msgspec.json.encode, sequences)).decode()
+
+
+class RecordsMeta(Struct, frozen=True):
+    objective: str = "next_token"
 
 
 # What a record says. `images` holds SHA-256 digests in hex, `original` a conversation's own JSON, and
-# `fields` the `keep` columns as a JSON object. Stores of the first release have no `fields`.
+# `fields` the `keep` columns as a JSON object.
 CONTENT = pa.schema(
     [
         ("kind", pa.uint8()),

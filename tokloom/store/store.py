@@ -1,8 +1,5 @@
-"""The store: a folder of shards, and a manifest that is written last. docs/format.md has the layout.
+"""Reads a store: a folder of shards, and a manifest that is written last. docs/format.md has the layout.
 
-with StoreWriter.replace(folder, "tokenise") as writer:
-    writer.write_shard(len(texts), ids.files("ids"))
-    writer.meta = TokeniseMeta(...)
 first = Store(folder, TokeniseMeta).entry(0, "ids")
 """
 
@@ -12,33 +9,27 @@ import io
 import os
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar, overload
+from typing import Any, BinaryIO, Generic, TypeVar, overload
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-from msgspec import Struct
 
 from tokloom.core.errors import DamagedError, TokloomError, UserError
 from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.files.storage import Location
+from tokloom.store import v1
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.manifest import (
-    FORMAT_VERSION,
     MANIFEST,
     File,
-    Manifest,
-    Shard,
     read_manifest,
     seal,
     shard_file,
 )
-from tokloom.store.publish import publish, staging
 
 MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count as this process's memory
 MAPPED_AT_RANDOM = 2**13  # Linux allows a process 65,530 mappings, and a loader reads five stores
@@ -46,43 +37,6 @@ SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
 
 Meta = TypeVar("Meta")
-Copier: TypeAlias = Callable[[list[tuple[str, Path, int]]], None]
-# An array for a .npy file, a table for an .arrow file, or any file's bytes.
-Content: TypeAlias = Array | pa.Table | bytes
-
-
-def serialise(content: Content) -> tuple[bytes, File]:
-    data = _file_bytes(content)
-    form = (content.dtype.name, content.shape) if isinstance(content, np.ndarray) else (None, None)
-    return data, File(hashlib.sha256(data).hexdigest(), len(data), *form)
-
-
-def _file_bytes(content: Content) -> bytes:
-    if isinstance(content, np.ndarray):
-        array, header = np.ascontiguousarray(content), io.BytesIO()
-        np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
-        return b"".join([header.getvalue(), array.ravel().view(np.uint8).data])  # `np.save` copies twice
-    if isinstance(content, pa.Table):
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, content.schema) as writer:
-            writer.write_table(content.combine_chunks())
-        return bytes(sink.getvalue())
-    return content
-
-
-def write_files(folder: str, contents: Mapping[str, Content]) -> None:
-    """Files outside any store, for `read_file`."""
-    for name, content in contents.items():
-        storage.write_bytes(f"{folder}/{name}", _file_bytes(content))
-
-
-def file_entry(path: Path) -> File:
-    """The manifest's entry for a file that is already written."""
-    digest, size = storage.sha256(path), path.stat().st_size
-    if path.suffix != ".npy":
-        return File(digest, size)
-    array = read_file(path)
-    return File(digest, size, array.dtype.name, array.shape)
 
 
 def read_file(path: Location) -> Any:
@@ -106,6 +60,8 @@ def _map(path: Location) -> tuple[Any, os.stat_result]:
 
 def _parse(path: Location, data: Any) -> Any:
     try:
+        if str(path).endswith(".json"):
+            return memoryview(data)
         if not str(path).endswith(".npy"):
             return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
         header = io.BytesIO(data[:4096])
@@ -141,8 +97,10 @@ class Store(Generic[Meta]):
         self.manifest = read_manifest(folder)
         with suppress(OSError):
             self._opened_at = max(self._opened_at, os.stat(f"{folder}/{MANIFEST}").st_ctime_ns)
+        self.is_v1 = self.manifest.format_version == 1
         try:
-            self.meta: Meta = msgspec.convert(self.manifest.meta, meta)
+            stored = v1.upgraded_meta(self.manifest) if self.is_v1 else self.manifest.meta
+            self.meta: Meta = msgspec.convert(stored, meta)
         except msgspec.ValidationError as error:
             raise _damaged(f"{folder}/{MANIFEST}", str(error)) from error
         self.shards = self.manifest.shards
@@ -216,6 +174,8 @@ class Store(Generic[Meta]):
         content = self._open.pop(key := key or name, None)
         if content is None:
             content = _parse(f"{self.folder}/{name}", self._bytes(name, listed))
+            if self.is_v1 and name.endswith(".records.arrow"):
+                content = v1.upgraded_records(content)
         self._open[key] = content
         if len(self._open) > self._most_open:
             self._open.popitem(last=False)
@@ -279,71 +239,3 @@ class Store(Generic[Meta]):
             for shard in (range(len(self.shards)) if shards is None else shards)
             for index, reason in self.shards[shard].summary.get("reasons", {}).items()
         }
-
-
-def copy_here(copies: Sequence[tuple[str, Path, int]]) -> None:
-    for source, target, _ in copies:
-        storage.copy(source, target)
-
-
-class StoreWriter:
-    """Fills an empty folder with a store's files, and lists them for its manifest."""
-
-    def __init__(self, folder: Path, kind: str) -> None:
-        self.folder, self.kind = folder, kind
-        self.meta: Struct | None = None
-        self.files: dict[str, File] = {}
-        self.shards: list[Shard] = []
-        self._copies: list[tuple[str, Path, int]] = []  # source, target and size; made last, all at once
-
-    @classmethod
-    @contextmanager
-    def replace(cls, target: Location, kind: str, copy: Copier = copy_here) -> Iterator["StoreWriter"]:
-        """Publishes the store when the block ends without error. Until then the earlier one stays."""
-        with staging(target) as folder:
-            yield (writer := cls(folder, kind))
-            copy(writer._copies)
-            (folder / MANIFEST).write_bytes(seal(writer.manifest))
-            publish(folder, target, kind)
-
-    @contextmanager
-    def inner(self, name: str) -> Iterator["StoreWriter"]:
-        """A store inside this one, which is published with it. Its shards cannot be read before that."""
-        writer = StoreWriter(self.folder / name, f"{self.kind}/{name}")
-        writer.folder.mkdir()
-        yield writer
-        self._copies += writer._copies
-        (writer.folder / MANIFEST).write_bytes(seal(writer.manifest))
-
-    @property
-    def manifest(self) -> Manifest:
-        meta = msgspec.json.decode(msgspec.json.encode(self.meta or {}))
-        return Manifest(FORMAT_VERSION, self.kind, meta, dict(sorted(self.files.items())), self.shards)
-
-    def copy_shard(self, shard: Shard, folder: str, extra: Mapping[str, Content] | None = None) -> None:
-        """Add a shard whose files lie in `folder` (a result of the runner), and any `extra` files."""
-        number = len(self.shards)
-        for name, file in shard.files.items():
-            self._copies.append((f"{folder}/{name}", self.folder / shard_file(number, name), file.size))
-        added = {name: self._write(shard_file(number, name), item) for name, item in (extra or {}).items()}
-        self.shards.append(Shard(shard.entries, shard.files | added, shard.summary))
-
-    def write_shard(
-        self, entries: int, contents: Mapping[str, Content], summary: dict[str, Any] | None = None
-    ) -> None:
-        self.copy_shard(Shard(entries, {}, summary or {}), "", contents)
-
-    def write_file(self, name: str, content: Content) -> None:
-        """Add a file that belongs to no shard."""
-        self.files[name] = self._write(name, content)
-
-    def adopt_file(self, name: str) -> None:
-        """List a file that the caller wrote into the folder itself."""
-        self.files[name] = file_entry(self.folder / name)
-
-    def _write(self, name: str, content: Content) -> File:
-        data, file = serialise(content)
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-        return file

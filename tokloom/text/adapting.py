@@ -5,16 +5,14 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from tokloom.store.record import Conversation, ToolCall, Turn
+from tokloom.store.record import Parts, RecordSequence, ToolCall, Turn, text_of
 from tokloom.text.findings import Changed, Finding
 from tokloom.text.rendering import Tools, to_json
 from tokloom.text.template import Template
 
-Parts = tuple[str | None, ...]
-
 
 def adapt(
-    template: Template, conversation: Conversation, findings: list[Finding]
+    template: Template, conversation: RecordSequence, findings: list[Finding]
 ) -> tuple[list[Turn], Tools]:
     """The turns and the tool definitions to render. Each change is added to `findings`."""
     turns, tools = list(conversation.turns), list(conversation.tools)
@@ -64,7 +62,7 @@ def _with_known_roles(template: Template, turns: list[Turn], findings: list[Find
         role, is_moved = turn.role, turn.role in ("system", "tool") and turn.role not in template.forms
         if is_moved:
             kind = Changed.SYSTEM_AS_USER if role == "system" else Changed.RESULT_AS_TEXT
-            findings.append(Finding(kind, "".join(filter(None, turn.parts))))
+            findings.append(Finding(kind, text_of(turn.parts)))
             parts = turn.parts
             if role == "tool":
                 parts = _joined(_joined(("<tool_response>\n",), "", parts), "", ("\n</tool_response>",))
@@ -106,6 +104,6 @@ def _valid_id(template: Template, given: str, position: str) -> str:
 
 def _joined(first: Parts, gap: str, second: Parts) -> Parts:
     """Texts that meet become one part, since some templates trim each part."""
-    if first and second and first[-1] and second[0]:
+    if first and second and isinstance(first[-1], str) and isinstance(second[0], str):
         return (*first[:-1], first[-1] + gap + second[0], *second[1:])
     return *first, *second

@@ -80,7 +80,7 @@ class Answers:
         if turn.role == "assistant":
             start += shared_start(self._header(at), text[start:end])
         else:
-            first = next((part for part in turn.parts if part), "").strip()
+            first = next((part for part in turn.parts if part and isinstance(part, str)), "").strip()
             start += max(text[start:end].rfind(first) if first else 0, 0)
         return (start, stop or max(start, start + len(text[start:end].rstrip()))), stop is not None
 

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.store.arrays import Array
-from tokloom.store.record import Conversation, Turn
+from tokloom.store.record import IMAGE, RecordSequence, Turn, text_of
 from tokloom.text.adapting import adapt
 from tokloom.text.answers import Answers, Edges, edges_of
 from tokloom.text.escapes import BREAK, Escaper, with_slot
-from tokloom.text.findings import NO_ANSWER, Changed, Finding
+from tokloom.text.findings import NO_ANSWER, Changed, Finding, SequenceIds
 from tokloom.text.losses import dropped
 from tokloom.text.rendering import Rendered, Span, Tools
 from tokloom.text.spans import SpanEncoder
@@ -28,14 +28,6 @@ from tokloom.text.tokenizer import Loadable, Tokenizer, read_definition
 PROMPT = "prompt"  # in place of a `train_on`: nothing is supervised, and the generation prompt is added
 
 _NO_SLOTS = np.empty(0, np.int64)
-
-
-class Chat(NamedTuple):
-    ids: Array  # (n,), without the images
-    mask: Array  # bool (n,): true for supervised tokens
-    slots: Array  # int64 (images,): the index in `ids` before which each image goes
-    cut: int = 0  # tokens lost to the length limit
-    findings: tuple[Finding, ...] = ()
 
 
 class Prepared(NamedTuple):
@@ -89,13 +81,13 @@ class ChatTokenizer:
         written = f"{tokenizer.templates} {tokenizer.template_variables} {tokenizer.around_image} {OWN_IMAGE}"
         self._spans = SpanEncoder(reference, self._escaper, [token for token in added if token in written])
 
-    def prepare(self, conversation: Conversation, findings: list[Finding]) -> Prepared:
+    def prepare(self, conversation: RecordSequence, findings: list[Finding]) -> Prepared:
         template, edges = self._for_tools if conversation.tools else self._usual
         return Prepared(template, edges, *adapt(template, conversation, findings))
 
     def encode(
-        self, conversation: Conversation, train_on: str, max_len: int | None, fast: bool = False
-    ) -> Chat:
+        self, conversation: RecordSequence, train_on: str, max_len: int | None, fast: bool = False
+    ) -> SequenceIds:
         """As `encode_all`, but it raises for a conversation that cannot be used."""
         (chat,), _ = self.encode_all([conversation], train_on, max_len, fast)
         if isinstance(chat, RecordError):
@@ -103,14 +95,14 @@ class ChatTokenizer:
         return chat
 
     def encode_all(
-        self, conversations: Iterable[Conversation], train_on: str, max_len: int | None, fast: bool
-    ) -> tuple[list[Chat | RecordError], list[str]]:
+        self, conversations: Iterable[RecordSequence], train_on: str, max_len: int | None, fast: bool
+    ) -> tuple[list[SequenceIds | RecordError], list[str]]:
         """Each conversation's tokens or why it has none, and notes for the log.
 
         One of more than `max_len` ids is cut after the last whole exchange that fits, else inside the first
         answer. With `fast` this can raise Disagreement.
         """
-        job, results = _Job(train_on, fast, []), dict[int, Chat | RecordError]()
+        job, results = _Job(train_on, fast, []), dict[int, SequenceIds | RecordError]()
         prepared, findings = dict[int, Prepared](), dict[int, list[Finding]]()
         for at, conversation in enumerate(conversations):
             noted = findings[at] = []
@@ -123,12 +115,12 @@ class ChatTokenizer:
         too_long = {
             at: prepared[at]
             for at, whole in wholes.items()
-            if max_len is not None and isinstance(whole, Chat) and len(whole.ids) > max_len
+            if max_len is not None and isinstance(whole, SequenceIds) and len(whole.ids) > max_len
         }
         shortened = self._shortened(too_long, max_len, job) if max_len is not None else {}
         for at, whole in wholes.items():
             chat = shortened.get(at, whole)
-            if isinstance(chat, Chat) and isinstance(whole, Chat):
+            if isinstance(chat, SequenceIds) and isinstance(whole, SequenceIds):
                 chat = _finished(chat, whole, max_len, findings[at])
                 if train_on != PROMPT and not np.count_nonzero(chat.mask[1:]):
                     chat = _nothing_to_learn(whole, prepared[at].turns)
@@ -137,10 +129,10 @@ class ChatTokenizer:
 
     def _shortened(
         self, too_long: dict[int, Prepared], max_len: int, job: _Job
-    ) -> dict[int, Chat | RecordError]:
+    ) -> dict[int, SequenceIds | RecordError]:
         """The most exchanges that fit, or else the first. All are bisected at once, a batch for each step."""
         untried = {at: _exchange_ends(prepared.turns) for at, prepared in too_long.items()}
-        best, fitting = dict[int, Chat | RecordError](), set[int]()
+        best, fitting = dict[int, SequenceIds | RecordError](), set[int]()
         while untried := {at: ends for at, ends in untried.items() if ends}:
             trials = {
                 at: too_long[at]._replace(turns=too_long[at].turns[: ends[len(ends) // 2]])
@@ -172,8 +164,8 @@ class ChatTokenizer:
             answers.close(stop)
         return answers, stop
 
-    def _encode(self, conversations: dict[int, Prepared], job: _Job) -> dict[int, Chat | RecordError]:
-        drafts, results = dict[int, _Draft](), dict[int, Chat | RecordError]()
+    def _encode(self, conversations: dict[int, Prepared], job: _Job) -> dict[int, SequenceIds | RecordError]:
+        drafts, results = dict[int, _Draft](), dict[int, SequenceIds | RecordError]()
         for at, prepared in conversations.items():
             try:
                 drafts[at] = self._draft(prepared, job.train_on)
@@ -199,32 +191,34 @@ class ChatTokenizer:
         if train_on == "all":
             supervised = {at for at, turn in enumerate(turns) if turn.role == "assistant"} - supervised
         findings += dropped(turns, prepared.tools, answers.rendered, supervised)
-        images = sum([turn.parts.count(None) for turn in turns])
+        images = sum([turn.parts.count(IMAGE) for turn in turns])
         return _Draft(answers.rendered.text, spans, images, tuple(findings))
 
-    def _chat(self, draft: _Draft, ids: Array, mask: Array) -> Chat | RecordError:
+    def _chat(self, draft: _Draft, ids: Array, mask: Array) -> SequenceIds | RecordError:
         bos = self.tokenizer.head
         if bos and self.tokenizer.template_takes_head and tuple(ids[: len(bos)].tolist()) != bos:
             ids, mask = np.concatenate([bos, ids]), np.concatenate([[False] * len(bos), mask])
         if not draft.images and OWN_IMAGE not in draft.text:
-            return Chat(ids, mask, _NO_SLOTS, 0, draft.findings)
+            return SequenceIds(ids, mask, _NO_SLOTS, 0, draft.findings)
         is_slot = ids == self._slot
         if (placed := is_slot.sum()) != draft.images:
             return RecordError(f"the chat template lost an image: it placed {placed} of {draft.images}")
         slots = np.flatnonzero(is_slot) - np.arange(draft.images)
-        return Chat(ids[~is_slot], mask[~is_slot], slots, 0, draft.findings)
+        return SequenceIds(ids[~is_slot], mask[~is_slot], slots, 0, draft.findings)
 
 
-def _finished(chat: Chat, whole: Chat, max_len: int | None, findings: list[Finding]) -> Chat:
+def _finished(
+    chat: SequenceIds, whole: SequenceIds, max_len: int | None, findings: list[Finding]
+) -> SequenceIds:
     """`chat` is `whole` or its first exchanges, and `findings` are those from before it was rendered."""
     ids, mask, slots = chat[:3]
     if max_len is not None and len(whole.ids) > max_len:
         ids, mask, slots = ids[:max_len], mask[:max_len], slots[slots < max_len]
     shown = [one._replace(example=one.example.replace(BREAK, "")) for one in (*findings, *chat.findings)]
-    return Chat(ids, mask, slots, len(whole.ids) - len(ids), tuple(shown))
+    return SequenceIds(ids, mask, slots, len(whole.ids) - len(ids), tuple(shown))
 
 
-def _nothing_to_learn(whole: Chat, turns: list[Turn]) -> RecordError:
+def _nothing_to_learn(whole: SequenceIds, turns: list[Turn]) -> RecordError:
     if whole.mask[1:].any():
         return RecordError("nothing to learn: text_max_len ends before the first answer")
     if any(turn.role == "assistant" and turn.supervised is False for turn in turns):
@@ -238,15 +232,15 @@ def _exchange_ends(turns: list[Turn]) -> list[int]:
     return [end for end in ends if end == len(turns) or turns[end].role == "user"] or ends
 
 
-def _flagged(conversation: Conversation, train_on: str) -> Conversation:
+def _flagged(conversation: RecordSequence, train_on: str) -> RecordSequence:
     """With the answers inside its prompt marked as context, unless all text is to be supervised."""
     if not conversation.prompt or train_on == "all":
         return conversation
     prompt, rest = conversation.turns[: conversation.prompt], conversation.turns[conversation.prompt :]
-    return Conversation((*(replace(turn, supervised=False) for turn in prompt), *rest), conversation.tools)
+    return RecordSequence((*(replace(turn, supervised=False) for turn in prompt), *rest), conversation.tools)
 
 
-def supervised_answers(conversation: Conversation, train_on: str) -> list[int]:
+def supervised_answers(conversation: RecordSequence, train_on: str) -> list[int]:
     """The indices of the assistant's turns that are supervised, under `assistant` or `last`."""
     turns = list(_flagged(conversation, train_on).turns)
     return [at for at in _exceptions(turns, train_on) if turns[at].role == "assistant"]
@@ -264,7 +258,7 @@ def _exceptions(turns: list[Turn], train_on: str) -> list[int]:
 
 
 def _is_blank(turn: Turn) -> bool:
-    return not (turn.calls or turn.reasoning) and not any(part is None or part.strip() for part in turn.parts)
+    return not (turn.calls or turn.reasoning or IMAGE in turn.parts or text_of(turn.parts).strip())
 
 
 def chat_tokenizer(loadable: Loadable) -> ChatTokenizer:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError
 from tokloom.store.arrays import Array
-from tokloom.store.record import Conversation, Turn
+from tokloom.store.record import RecordSequence, Turn, text_of
 from tokloom.text.findings import Changed, Finding
 from tokloom.text.rendering import CLOSE, OPEN
 from tokloom.text.template import OWN_IMAGE
@@ -43,7 +43,7 @@ class Escaper:
         groups = groupby(sorted({*special} - {OWN_IMAGE}), lambda text: text[:1])
         self._by_start = [re.compile("|".join(map(re.escape, texts))) for _, texts in groups]
 
-    def escaped(self, conversation: Conversation, findings: list[Finding]) -> Conversation:
+    def escaped(self, conversation: RecordSequence, findings: list[Finding]) -> RecordSequence:
         written = msgspec.json.encode(conversation).decode()
         for character in RESERVED:
             if character in written:
@@ -51,7 +51,7 @@ class Escaper:
         tokens = [token for pattern in self._by_start if (token := pattern.search(written))]
         if tokens and (token := self._special.search(written)):
             findings.append(Finding(Changed.SPECIAL_AS_TEXT, token[0]))
-            conversation = msgspec.convert(self._escape(msgspec.to_builtins(conversation)), Conversation)
+            conversation = msgspec.convert(self._escape(msgspec.to_builtins(conversation)), RecordSequence)
         if not [turn for turn in conversation.turns if len(turn.parts) > 1]:
             return conversation
         return replace(conversation, turns=tuple(map(self._across_parts, conversation.turns)))
@@ -65,9 +65,10 @@ class Escaper:
 
     def _across_parts(self, turn: Turn) -> Turn:
         """A token's string can also run from one part into the next."""
-        if len(turn.parts) < 2 or not self._special.search("".join(filter(None, turn.parts))):
+        if len(turn.parts) < 2 or not self._special.search(text_of(turn.parts)):
             return turn
-        return replace(turn, parts=tuple(part and BREAK.join(part) + BREAK for part in turn.parts))
+        parts = (BREAK.join(part) + BREAK if part and isinstance(part, str) else part for part in turn.parts)
+        return replace(turn, parts=tuple(parts))
 
     def encode(self, text: str) -> tuple[Array, Any]:
         """int64 ids, and the `tokenizers.Encoding` that has their offsets."""

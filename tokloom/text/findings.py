@@ -1,4 +1,4 @@
-"""Where the tokens differ from the conversation: what the template dropped, and what tokloom wrote itself."""
+"""A sequence's tokens, and where they differ from it: what the template dropped, and what tokloom wrote."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tokloom.core.wording import plural
+from tokloom.store.arrays import Array
 
 EXAMPLE = 60  # characters
 NO_ANSWER = "nothing to learn: no answer"  # the reason for a conversation that is only a prompt
@@ -110,3 +111,13 @@ def summed(tallies: Iterable[Tally]) -> list[Tally]:
             total.count += tally.count
             total.supervised += tally.supervised
     return list(totals.values())
+
+
+class SequenceIds(NamedTuple):
+    """The tokens of one sequence."""
+
+    ids: Array  # (n,), without the images
+    mask: Array  # bool (n,): true for supervised tokens
+    slots: Array  # int64 (images,): the index in `ids` before which each image goes
+    cut: int = 0  # tokens lost to the length limit
+    findings: tuple[Finding, ...] = ()

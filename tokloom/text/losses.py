@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tokloom.store.record import Turn
+from tokloom.store.record import Media, Turn, text_of
 from tokloom.text.findings import Dropped, Finding
 from tokloom.text.rendering import Rendered, Tools, to_json
 
@@ -25,7 +25,7 @@ def dropped(
     for at, turn in enumerate(turns):
         text = whole[slice(*spans[at])] if at in spans else whole
         is_plain = len(turn.parts) == 1 and not (turn.calls or turn.reasoning)
-        if is_plain and (turn.parts[0] or "").strip() in text:
+        if is_plain and text_of(turn.parts).strip() in text:
             continue
         if last_answer is None:
             last_answer = max((at for at, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
@@ -41,7 +41,7 @@ def _missing(turn: Turn, text: str, is_last: bool) -> Iterator[tuple[Dropped, st
     if turn.reasoning and not _is_quoted(turn.reasoning.strip(), text):
         yield thought, turn.reasoning
     for part in turn.parts:
-        if part is None or part in text:
+        if isinstance(part, Media) or part in text:
             continue
         if turn.role == "assistant" and "</think>" in part:
             reasoning, _, part = part.rpartition("</think>")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tokloom.core.errors import RecordError
-from tokloom.store.record import ToolCall, Turn
+from tokloom.store.record import IMAGE, Media, Parts, ToolCall, Turn, text_of
 from tokloom.text.rendering import Rendered, Renderer, Tools, to_json
 from tokloom.text.sandbox import Message
 
@@ -69,11 +69,13 @@ class Template:
         if not parts and turn.calls and self.null_content:
             return None
         if form == "string" or (not parts and turn.role in self.takes_strings):
-            return "".join([OWN_IMAGE if part is None else part for part in parts])
+            return "".join([OWN_IMAGE if isinstance(part, Media) else part for part in parts])
         if form == "part":
             parts = tuple(_joined(parts))
         image = {"type": "text", "text": OWN_IMAGE} if self.image == OWN_IMAGE else {"type": "image"}
-        return [image if part is None else {"type": "text", "text": part} for part in parts or ("",)]
+        return [
+            image if isinstance(part, Media) else {"type": "text", "text": part} for part in parts or ("",)
+        ]
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         is_text = self.string_arguments and not isinstance(call.arguments, str)
@@ -88,10 +90,10 @@ class Template:
             return Rendered("", {})
 
 
-def _joined(parts: Sequence[str | None]) -> Iterator[str | None]:
-    for is_image, group in itertools.groupby(parts, lambda part: part is None):
-        run = list(group)
-        yield from run if is_image else ["".join(filter(None, run))]
+def _joined(parts: Parts) -> Iterator[str | Media]:
+    for is_image, group in itertools.groupby(parts, lambda part: isinstance(part, Media)):
+        run = tuple(group)
+        yield from run if is_image else [text_of(run)]
 
 
 def compile_template(
@@ -116,7 +118,7 @@ def compile_template(
 def _image_markup(renderer: Renderer, tokens: Collection[str]) -> str:
     """The run of tokens that each further image adds."""
     typed = Template(renderer, "typed", {"user": "parts"})
-    one, two = (typed.tried(Turn("user", (*[None] * count, "Q-probe"))).text for count in (1, 2))
+    one, two = (typed.tried(Turn("user", (*[IMAGE] * count, "Q-probe"))).text for count in (1, 2))
     added = [token for token in tokens if token.strip() and two.count(token) > one.count(token)]
     runs = re.findall(f"(?:{'|'.join(map(re.escape, added))})+", one) if added else []
     usual = [markup for markup in IMAGE_MARKUP if two.count(markup) > one.count(markup)]

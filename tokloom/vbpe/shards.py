@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from tokloom.core.terminal import log
-from tokloom.runner.tasks import Output
+from tokloom.runner.cache import Output
 from tokloom.store.arrays import Array, Ragged, id_dtype
 from tokloom.store.record import SPLITS
 from tokloom.vbpe.model import Method, VisualBPE

@@ -1,7 +1,5 @@
 """How images were encoded: all that a reader of the image store needs, without the model or the hub."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from tokloom.vision.families.qwen import Patches as Patches
@@ -14,7 +12,7 @@ CODEBOOK = "codebook.npy"  # its name in the store
 
 
 class Encoding(Struct, frozen=True):
-    encoder: Literal["patches", "pixels", "features", "codes"]
+    encoder: str  # a key of ENCODERS
     layout: str  # the model family, which decides the markers around an image
     geometry: Geometry | Processed
     resample: int  # Pillow's number for the filter

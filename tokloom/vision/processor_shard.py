@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tokloom.core.errors import RecordError
 from tokloom.files import storage
-from tokloom.runner.tasks import Output
+from tokloom.runner.cache import Output
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.vision.own_processor import open_processor
 from tokloom.vision.processed import BLOCKS, Processed, as_runs

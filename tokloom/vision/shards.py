@@ -11,10 +11,11 @@ import pyarrow as pa
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files.images import open_image
 from tokloom.files.places import read_place
-from tokloom.runner.tasks import Output
+from tokloom.runner.cache import Output
 from tokloom.store.arrays import Array, Ragged
 from tokloom.vision import codebook
 from tokloom.vision.checkpoint import Checkpoint
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.encoding import CODEBOOK, Encoding
 from tokloom.vision.pixels import Grid
 from tokloom.vision.towers import assert_frozen, load_tower, run_tower
@@ -64,9 +65,8 @@ def fit_codebook(data: str, images: pa.Table, encoding: Encoding, seed: int) -> 
 
 def encode_shard(data: str, images: pa.Table, encoder: FileEncoder) -> Output:
     """One shard of the image store. An image that cannot be encoded is stored empty, with its reason."""
-    encoding, listed = encoder.encoding, grids_of(encoder.encoding, images)
-    grids = np.array(listed, np.int32).reshape(-1, 3)
-    tokens = np.array([encoding.family.tokens_of(grid) for grid in listed], np.int32)
+    encoding = encoder.encoding
+    grids, tokens = (np.array(values, np.int32) for values in zip(*plans_of(encoding, images), strict=True))
     files, summary = {"grid.npy": grids, "tokens.npy": tokens}, dict[str, Any]()
     if not encoding.lazy:
         values: list[Array] = []
@@ -75,16 +75,14 @@ def encode_shard(data: str, images: pa.Table, encoder: FileEncoder) -> Output:
                 summary.setdefault("reasons", {})[str(index)] = str(item)
                 grids[index] = tokens[index] = 0
             values.append(np.empty(0) if isinstance(item, RecordError) else item.values)
-        floats = np.float16 if encoding.dtype == "float16" else np.float32
-        dtype = {"features": floats, "codes": np.uint16}.get(encoding.encoder, np.uint8)
-        files |= Ragged.of(values, dtype).files("values")
+        files |= Ragged.of(values, encoder_of(encoding).dtype).files("values")
     if encoder.checkpoint:
         summary["frozen_parameters"] = assert_frozen(encoder.tower())
     return Output(len(images), files, summary)
 
 
-def grids_of(encoding: Encoding, images: pa.Table) -> list[Grid]:
-    return list(map(encoding.family.grid_of, images["width"].to_pylist(), images["height"].to_pylist()))
+def plans_of(encoding: Encoding, images: pa.Table) -> list[tuple[Grid, int]]:
+    return list(map(encoder_of(encoding).plan, images["width"].to_pylist(), images["height"].to_pylist()))
 
 
 def _resize(encoding: Encoding, file: bytes) -> Encoded | RecordError:

@@ -12,6 +12,7 @@ from tokloom.core.errors import RecordError, TokloomError, UserError, require
 from tokloom.core.wording import first_line
 from tokloom.store.arrays import Array
 from tokloom.vision.checkpoint import Checkpoint
+from tokloom.vision.encoder_table import encoder_of
 from tokloom.vision.encoding import Encoding
 from tokloom.vision.families.family import Model
 from tokloom.vision.families.table import FAMILIES
@@ -87,7 +88,7 @@ def run_tower(
         if "memory" not in str(error):
             raise
         raise TokloomError(f"out of memory on {module.device}; lower batch_size or image_max_len") from error
-    if encoding.encoder == "codes":
+    if encoder_of(encoding).in_vocabulary:
         return list(output.numpy().astype(np.uint16).reshape(len(batch), -1))
     vectors = (output if encoding.dtype == "float16" else output.float()).flatten(0, -2)
     parts = [part.numpy() for part in vectors.split([geometry.tokens_of(grid) for _, grid in batch])]

@@ -1,25 +1,23 @@
 """`filter.where`: conditions on a row's columns. They are parsed, and never run as code."""
 
-import itertools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tokloom.core.errors import UserError
-from tokloom.curation.measures import VALUES, OpenPiece, strings
-from tokloom.runner.tasks import Output
-from tokloom.sources.fields import plain_name
-from tokloom.sources.piece import read_rows
-from tokloom.sources.selection import split_off
+from tokloom.core.settings import FilterSettings
+from tokloom.curation.batch import RecordBatch, RowError
+from tokloom.curation.filters.filter import Filter
+from tokloom.sources.fields.paths import split_off
 
-Literal = str | int | float | bool | None
+Value = str | int | float | bool | None
 
 ORDERS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 FORM = "write COLUMN OPERATOR VALUE, such as score >= 0.3, with ==, !=, <, <=, >, >=, in, not in or contains"
-LISTED_COLUMNS = 50
 
 _QUOTED = r""""[^"]*"|'[^']*'"""
 _VALUE = rf"{_QUOTED}|[\w.:/@+-]+"
@@ -32,7 +30,7 @@ _CONDITION = re.compile(
 _INTEGER, _DECIMAL = re.compile(r"[-+]?[0-9]{1,300}"), re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _DRESSED = re.compile(r"\W*\d[\d\W]*")  # a number with commas, spaces, a currency or a per cent sign
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_WORDS: dict[str, Literal] = {"true": True, "false": False, "null": None}
+_WORDS: dict[str, Value] = {"true": True, "false": False, "null": None}
 _TRUTHS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 
 
@@ -40,7 +38,7 @@ class Condition(NamedTuple):
     text: str  # as the user wrote it
     column: str
     operator: str  # one of ORDERS, `in` or `contains`
-    values: tuple[Literal, ...]
+    values: tuple[Value, ...]
     negated: bool
 
     def holds(self, cell: Any) -> bool:
@@ -56,7 +54,7 @@ class Condition(NamedTuple):
         return (isinstance(cell, str) and str(value) in cell) != self.negated
 
 
-def parse(text: str) -> Condition:
+def parse_condition(text: str) -> Condition:
     match = _CONDITION.fullmatch(text)
     if not match or bool(match["values"]) != (match["word"] or "").endswith("in"):
         fix = FORM
@@ -75,7 +73,7 @@ def parse(text: str) -> Condition:
     return Condition(" ".join(text.split()), match["column"].strip("\"'"), name, values, negated)
 
 
-def _literal(word: str) -> Literal:
+def _literal(word: str) -> Value:
     if word[0] in "\"'":
         return word[1:-1]
     number = _number(word)
@@ -86,7 +84,7 @@ def _number(text: str) -> int | float | None:
     return int(text) if _INTEGER.fullmatch(text) else float(text) if _DECIMAL.fullmatch(text) else None
 
 
-def _like(value: Literal, cell: Any) -> Any:
+def _like(value: Value, cell: Any) -> Any:
     """The cell as the same type as the value, or None if it is no such thing. Raises for two readings."""
     if not isinstance(cell, str | int | float):
         return None
@@ -105,30 +103,27 @@ def _like(value: Literal, cell: Any) -> Any:
     return number
 
 
-def _equal(value: Literal, cell: Any) -> bool:
+def _equal(value: Value, cell: Any) -> bool:
     return cell in (None, "") if value in (None, "") else bool(_like(value, cell) == _like(value, value))
 
 
-def check_conditions(piece: OpenPiece, conditions: Sequence[Condition]) -> Output:
-    """Each condition's column of VALUES shows the cell of a record that fails it."""
-    rows = [row if isinstance(row, dict) else {} for row in read_rows(piece.surveyed.piece)]
-    names = dict.fromkeys(itertools.chain.from_iterable(rows))
-    columns, present = [], []
-    for condition in conditions:
-        cells = [split_off(row, condition.column)[0] for row in rows]
-        is_named = plain_name(condition.column) in map(plain_name, names)
-        present.append(is_named or any(cell is not None for cell in cells))
-        columns.append([_failure(piece, condition, at, cell) for at, cell in enumerate(cells)])
-    summary = {"found": present, "columns": list(names)[:LISTED_COLUMNS]}
-    return Output(len(rows), {VALUES: strings(columns)}, summary)
+def condition_filters(settings: FilterSettings) -> Iterator[Filter]:
+    for one in map(parse_condition, dict.fromkeys(settings.where)):
+        yield Filter(f"where {one.text}", partial(_failures, one), list, repr(one), column=one.column)
 
 
-def _failure(piece: OpenPiece, condition: Condition, row: int, cell: Any) -> str | None:
+def _failures(condition: Condition, batch: RecordBatch) -> list[str | None]:
+    cells = (split_off(row, condition.column)[0] if type(row) is dict else None for row in batch.parsed.rows)
+    return [_failure(condition, at, cell) if batch.wanted[at] else None for at, cell in enumerate(cells)]
+
+
+def _failure(condition: Condition, row: int, cell: Any) -> str | None:
+    """Shows the cell of a record that fails."""
     try:
-        if not piece.wanted[row] or condition.holds(cell):
+        if condition.holds(cell):
             return None
     except ValueError as error:
-        raise UserError(f"{piece.origin(row)}: {condition.column} is {error}") from None
+        raise RowError(row, f"{condition.column} is {error}") from None
     if cell in (None, ""):
         return "no value"
     return (cell if isinstance(cell, str) else msgspec.json.encode(cell).decode())[:80]

@@ -1,14 +1,14 @@
 """`filter.languages`, by py3langid, whose model comes with its package."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 from tokloom.core.errors import UserError, require
+from tokloom.core.settings import FilterSettings
 from tokloom.core.wording import nearest
-from tokloom.curation.measures import VALUES, Measure, OpenPiece, strings
-from tokloom.curation.texts import whole_text
-from tokloom.runner.tasks import Output
+from tokloom.curation.batch import RecordBatch, whole_text
+from tokloom.curation.filters.filter import Filter
 
 WINDOW = 600  # characters from the start, the middle and the end of a long text
 NO_LANGUAGE = "zxx"  # ISO 639's code for it
@@ -18,13 +18,17 @@ _VARIETIES = {"wuu": "zh", "yue": "zh", "ary": "ar", "arz": "ar", "uzs": "uz", "
 _VARIETIES |= {"fuv": "ff", "gug": "gn", "kik": "ki"}
 
 
-def measure(wanted: Sequence[str]) -> Measure:
+def language_filters(settings: FilterSettings) -> Iterator[Filter]:
+    if not (wanted := settings.languages):
+        return
     known = sorted({_VARIETIES.get(label, label) for label in _identifier().labels})
     for code in wanted:
         if code not in known:
             hint = nearest(code, known) if len(code) > 2 else f"choose from {', '.join(known)}"
             raise UserError(f"filter.languages: {code} is not the ISO 639-1 code of a known language; {hint}")
-    return Measure(identify_languages, libraries=("py3langid",), memory=MODEL_BYTES)
+    yield Filter(
+        "languages", _languages, partial(_others, wanted), "languages", wanted, ("py3langid",), MODEL_BYTES
+    )
 
 
 @cache
@@ -33,9 +37,12 @@ def _identifier() -> Any:
     return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE)
 
 
-def identify_languages(piece: OpenPiece) -> Output:
-    codes = [language_of(whole_text(*record, system=False)) for record in piece.records]
-    return Output(len(codes), {VALUES: strings([codes])})
+def _languages(batch: RecordBatch) -> list[str]:
+    return [language_of(whole_text(*record, system=False)) for record in batch.records]
+
+
+def _others(wanted: Sequence[str], codes: list[str]) -> list[str | None]:
+    return [None if code in wanted else code for code in codes]
 
 
 def language_of(text: str) -> str:

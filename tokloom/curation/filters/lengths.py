@@ -1,13 +1,24 @@
 """`filter.min_chars` and `filter.max_chars`."""
 
-import pyarrow as pa
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from tokloom.curation.measures import VALUES, OpenPiece
-from tokloom.curation.texts import whole_text
-from tokloom.runner.tasks import Output
-from tokloom.store.tables import column
+from tokloom.core.settings import FilterSettings
+from tokloom.core.wording import plural
+from tokloom.curation.batch import RecordBatch, whole_text
+from tokloom.curation.filters.filter import Filter
 
 
-def count_characters(piece: OpenPiece) -> Output:
-    lengths = [len(whole_text(*record)) for record in piece.records]
-    return Output(len(lengths), {VALUES: pa.Table.from_arrays([column(lengths)], ["0"])})
+def length_filters(settings: FilterSettings) -> Iterator[Filter]:
+    for name, is_beyond in (("min_chars", operator.lt), ("max_chars", operator.gt)):
+        if (limit := getattr(settings, name)) is not None:
+            yield Filter(name, _characters, partial(_beyond, is_beyond, limit), "characters", limit)
+
+
+def _characters(batch: RecordBatch) -> list[int]:
+    return [len(whole_text(*record)) for record in batch.records]
+
+
+def _beyond(is_beyond: Callable[[int, int], bool], limit: int, lengths: list[int]) -> list[str | None]:
+    return [plural(length, "character") if is_beyond(length, limit) else None for length in lengths]

@@ -1,7 +1,4 @@
-"""`filter.steps`: functions that keep, drop or rewrite each record, in turn.
-
-Their result takes the place of the survey's, so everything after them sees the rewritten records.
-"""
+"""`filter.steps`: functions that keep, drop or rewrite each record in turn, before any other filter sees it."""
 
 import copy
 import os
@@ -15,16 +12,15 @@ import numpy as np
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
-from tokloom.core.wording import first_line
+from tokloom.core.wording import first_line, printable
+from tokloom.curation.batch import STEPPED, VALUES, Measure, RecordBatch, RowError, whole_text
 from tokloom.curation.filters.datatrove_filters import LIBRARIES, PREFIX, DatatroveFilter
 from tokloom.curation.filters.user_code import UserFunction
-from tokloom.curation.filters.views import text_of, view_of
-from tokloom.curation.measures import VALUES, Measure, OpenPiece, strings
-from tokloom.curation.survey import RECORDS, describe
-from tokloom.curation.texts import whole_text
-from tokloom.runner.tasks import Output
-from tokloom.sources.piece import RAW, read, read_rows
-from tokloom.store.record import CONTENT
+from tokloom.curation.filters.views import View
+from tokloom.runner.cache import Output
+from tokloom.runner.runner import Runner
+from tokloom.sources.shards import RAW
+from tokloom.store.record import CONTENT, Kind
 from tokloom.store.tables import table
 
 Step = UserFunction | DatatroveFilter
@@ -49,49 +45,50 @@ def find_steps(settings: Settings) -> list[Step]:
     return steps
 
 
-def measure(steps: Sequence[Step], whole: bool) -> Measure:
-    key = [whole, [(step.name, step.digest) for step in steps]]
-    if any(isinstance(step, DatatroveFilter) for step in steps):
-        return Measure(run_steps, (steps, whole), key, LIBRARIES, DATATROVE_BYTES)
-    return Measure(run_steps, (steps, whole), key)
+def steps_measure(runner: Runner, steps: Sequence[Step], objective: str) -> Measure:
+    libraries = LIBRARIES if any(isinstance(step, DatatroveFilter) for step in steps) else ()
+    call, key = runner.cached(run_steps, "sample", libraries), [(step.name, step.digest) for step in steps]
+    return Measure(
+        call, (steps, objective), [key, objective, call.versions], DATATROVE_BYTES if libraries else 0
+    )
 
 
-def run_steps(piece: OpenPiece, steps: Sequence[Step], whole: bool) -> Output:
-    """Each step's column of VALUES holds the reason of a record that it dropped."""
-    rows, sources = read(piece.surveyed.piece), read_rows(piece.surveyed.piece)
+def run_steps(batch: RecordBatch, steps: Sequence[Step], objective: str) -> Output:
+    """VALUES holds the step and the reason for each record that was dropped."""
+    rows, sources = batch.parsed.table, batch.parsed.rows
     columns = {name: rows[name] for name in RAW.names} | rows.select(CONTENT.names[:4]).to_pydict()
-    functions, rewritten = [step.load() for step in steps], 0
-    reasons: list[list[str | None]] = [[None] * len(rows) for _ in steps]
-    for at in np.flatnonzero(piece.wanted).tolist():
-        kind, text = columns["kind"][at], columns["text"][at]
+    functions, rewritten = [(step.name, step.load()) for step in steps], 0
+    dropped: list[tuple[str, str] | None] = [None] * len(rows)
+    for at in np.flatnonzero(batch.is_sound).tolist():
+        view, text = View(Kind(columns["kind"][at]), objective), columns["text"][at]
         beside = {"images": columns["images"][at], "row": sources[at] if type(sources[at]) is dict else {}}
-        for step, function, dropped in zip(steps, functions, reasons, strict=True):
+        for name, function in functions:
             try:
-                text, dropped[at] = _apply(function, kind, text, beside)
+                text, reason = _apply(function, view, text, beside)
             except UserError as error:
-                raise UserError(f"{piece.origin(at)}: the step {step.name} {error}") from error
-            if dropped[at]:
+                raise RowError(at, f"the step {name} {error}") from error
+            if reason:
+                dropped[at] = name, reason
                 break
-        else:
-            rewritten += text != columns["text"][at]
-            if text != columns["text"][at] and columns["original"][at]:
-                columns["original"][at] = msgspec.json.encode(view_of(kind, text))
+        if not dropped[at] and text != columns["text"][at]:
+            rewritten += 1
+            columns["original"][at] = columns["original"][at] and msgspec.json.encode(view.of(text))
             columns["text"][at] = text
-    rows = table(RAW, columns)
-    is_dropped = np.array(list(map(any, zip(*reasons, strict=True))), bool)
-    output = describe(rows, whole, filtered=is_dropped)
-    files = {RECORDS: rows.select(CONTENT.names), **output.files, VALUES: strings(reasons)}
-    return Output(len(rows), files, {**output.summary, "rewritten": rewritten})
+    return Output(
+        len(rows),
+        {STEPPED: table(RAW, columns), VALUES: msgspec.json.encode(dropped)},
+        {"rewritten": rewritten},
+    )
 
 
 def _apply(
-    function: Callable[[dict[str, Any]], Any], kind: int, text: str, beside: dict[str, Any]
+    function: Callable[[dict[str, Any]], Any], view: View, text: str, beside: dict[str, Any]
 ) -> tuple[str, str | None]:
     """The record's text after one step, and the reason if the step drops it."""
-    before = view_of(kind, text)
-    fixed = beside | ({} if "text" in before else {"text": whole_text(kind, text)})
+    before = view.of(text)
+    fixed = beside | ({} if "text" in before else {"text": whole_text(view.kind, text)})
     record = {key: copy.copy(value) for key, value in fixed.items()}
-    record |= view_of(kind, text)
+    record |= view.of(text)
     try:
         verdict = function(record)
     except (Exception, SystemExit) as error:
@@ -103,7 +100,7 @@ def _apply(
     if not isinstance(verdict, bool | np.bool_ | dict | None):
         raise UserError(f"returned {type(verdict).__name__}; {RETURNS}")
     if not verdict:
-        return text, str(reason or ("it returned None" if verdict is None else "dropped"))[:200]
+        return text, printable(str(reason or ("it returned None" if verdict is None else "dropped"))[:200])
     after = record | verdict if isinstance(verdict, dict) else record
     for key in after.keys() - before.keys():
         if key not in fixed or after[key] != fixed[key]:
@@ -111,7 +108,7 @@ def _apply(
     if all(after.get(key) == value for key, value in before.items()):
         return text, None
     try:
-        rewritten = text_of(kind, text, dict.fromkeys(before) | after)
+        rewritten = view.stored(text, dict.fromkeys(before) | after)
     except (ValueError, TypeError) as error:
         raise UserError(f"returned {first_line(error)}; fix it, or drop such a record") from error
     return (text, "no text is left") if not rewritten.strip() else (rewritten, None)

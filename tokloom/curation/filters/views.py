@@ -1,61 +1,68 @@
 """A record as the plain dict that a step of `filter.steps` gets, and the record that a changed dict means.
 
-Only the keys that are made here can be rewritten: `text`, `messages`, or a bundle's prompt and roles.
+Only the keys that are made here can be rewritten: `text`, `messages`, or a prompt and the objective's roles.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from tokloom.store.record import Bundle, Conversation, Kind, Member, Turn
+from tokloom.objectives.table import OBJECTIVES
+from tokloom.store.record import (
+    IMAGE,
+    Kind,
+    RecordSequence,
+    Turn,
+    decode_sequences,
+    encode_sequences,
+    marked_text,
+)
 
-IMAGE = "<image>"
 ROLES = ("system", "user", "assistant", "tool")
 
 
-def view_of(kind: int, text: str) -> dict[str, Any]:
-    if kind < Kind.CONVERSATION:
-        return {"text": text}
-    if kind == Kind.CONVERSATION:
-        return {"messages": list(map(_message, msgspec.json.decode(text, type=Conversation).turns))}
-    members, view = msgspec.json.decode(text, type=Bundle).members, dict[str, Any]()
-    for role, member in zip(Kind(kind).roles(len(members)), members, strict=True):
-        if (talk := member.conversation) and talk.prompt:
-            view["prompt"] = list(map(_message, talk.turns[: talk.prompt]))
-        view[role] = list(map(_message, talk.turns[talk.prompt :])) if talk else member.text
-    return view
+class View(NamedTuple):
+    kind: Kind
+    objective: str
+
+    def _named(self, text: str) -> list[tuple[str, RecordSequence]]:
+        sequences = decode_sequences(self.kind, text)
+        roles = OBJECTIVES[self.objective].roles(self.kind, len(sequences))
+        return list(zip(roles or ["messages" if sequences[0].turns else "text"], sequences, strict=True))
+
+    def of(self, text: str) -> dict[str, Any]:
+        view = dict[str, Any]()
+        for role, sequence in self._named(text):
+            start = 0 if role == "messages" else sequence.prompt
+            if start:
+                view["prompt"] = list(map(_message, sequence.turns[:start]))
+            view[role] = list(map(_message, sequence.turns[start:])) or sequence.text
+        return view
+
+    def stored(self, text: str, view: dict[str, Any]) -> str:
+        """The stored text of the record `text` once it is as in `view`. Raises ValueError if it cannot be."""
+        return encode_sequences(self.kind, [_sequence(view, *named) for named in self._named(text)])
+
+
+def _sequence(view: dict[str, Any], role: str, old: RecordSequence) -> RecordSequence:
+    if not old.turns:
+        if not (_string(view, role).strip() or old.images or role == "text"):
+            raise ValueError(f"an empty {role}")
+        return replace(old, parts=(*old.parts[:-1], view[role]))
+    if role == "messages":
+        turns = _turns(view, role, old.turns)
+        if old.prompt and len(turns) != len(old.turns):
+            raise ValueError("another number of messages, which leaves open where the prompt ends")
+        return replace(old, turns=turns)
+    prompt = _turns(view, "prompt", old.turns[: old.prompt]) if old.prompt else ()
+    return replace(old, turns=prompt + _turns(view, role, old.turns[old.prompt :]), prompt=len(prompt))
 
 
 def _message(turn: Turn) -> dict[str, Any]:
     others = msgspec.json.decode(msgspec.json.encode(turn))
     del others["parts"]
-    return {"role": turn.role, "content": "".join(IMAGE if p is None else p for p in turn.parts), **others}
-
-
-def text_of(kind: int, text: str, view: dict[str, Any]) -> str:
-    """The stored text of the record `text` once it is as in `view`. Raises ValueError if it cannot be."""
-    if kind < Kind.CONVERSATION:
-        return _string(view, "text")
-    if kind == Kind.CONVERSATION:
-        talk = msgspec.json.decode(text, type=Conversation)
-        turns = _turns(view, "messages", talk.turns)
-        if talk.prompt and len(turns) != len(talk.turns):
-            raise ValueError("another number of messages, which leaves open where the prompt ends")
-        return msgspec.json.encode(replace(talk, turns=turns)).decode()
-    bundle = msgspec.json.decode(text, type=Bundle)
-    named = zip(Kind(kind).roles(len(bundle.members)), bundle.members, strict=True)
-    return msgspec.json.encode(replace(bundle, members=tuple(_member(view, *one) for one in named))).decode()
-
-
-def _member(view: dict[str, Any], role: str, member: Member) -> Member:
-    if not (talk := member.conversation):
-        if not (_string(view, role).strip() or member.images):
-            raise ValueError(f"an empty {role}")
-        return replace(member, text=view[role])
-    prompt = _turns(view, "prompt", talk.turns[: talk.prompt]) if talk.prompt else ()
-    turns = _turns(view, role, talk.turns[talk.prompt :])
-    return replace(member, conversation=replace(talk, turns=prompt + turns, prompt=len(prompt)))
+    return {"role": turn.role, "content": marked_text(turn.parts), **others}
 
 
 def _string(view: dict[str, Any], key: str) -> str:
@@ -75,12 +82,12 @@ def _turns(view: dict[str, Any], key: str, before: tuple[Turn, ...]) -> tuple[Tu
         for message in messages
     )
     if _images(turns) != images:
-        raise ValueError(f"{key} with {_images(turns)} of {IMAGE} in place of {images}")
+        raise ValueError(f"{key} with {_images(turns)} of <image> in place of {images}")
     return turns
 
 
 def _images(turns: tuple[Turn, ...]) -> int:
-    return sum(turn.parts.count(None) for turn in turns)
+    return sum(turn.parts.count(IMAGE) for turn in turns)
 
 
 def _turn(message: dict[str, Any], has_images: bool) -> Turn:
@@ -90,6 +97,6 @@ def _turn(message: dict[str, Any], has_images: bool) -> Turn:
         raise ValueError(f"a message with the unknown key {unknown[0]}")
     if message.get("role") not in ROLES:
         raise ValueError(f"a message whose role is not one of {', '.join(ROLES)}")
-    texts = content.split(IMAGE) if has_images else [content]
-    parts = [part for text in texts for part in (None, text) if part != ""][1:]
+    texts = content.split("<image>") if has_images else [content]
+    parts = [part for text in texts for part in ({"media": "image"}, text) if part != ""][1:]
     return msgspec.convert(others | {"parts": parts}, Turn)

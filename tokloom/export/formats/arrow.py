@@ -6,11 +6,12 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from tokloom.export.tables import TableFormat
+from tokloom.store.writer import HashedFile
 
 
-def new_writer(path: str, schema: pa.Schema, compression: str | None) -> Any:
+def new_writer(file: HashedFile, schema: pa.Schema, compression: str | None) -> Any:
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
-    return pa.ipc.new_stream(path, schema, options=options)
+    return pa.ipc.new_stream(file, schema, options=options)
 
 
 def read_batches(file: BinaryIO, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
@@ -19,4 +20,4 @@ def read_batches(file: BinaryIO, columns: list[str] | None) -> Iterator[pa.Recor
         yield batch.select(columns).copy_to(pa.default_cpu_memory_manager()) if columns else batch
 
 
-FORMAT = TableFormat("arrow", new_writer, read_batches)
+ARROW_EXPORT = TableFormat("arrow", new_writer, read_batches)

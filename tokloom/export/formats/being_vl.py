@@ -5,6 +5,7 @@ NAME_val_base.jsonl and so on.
 """
 
 from collections import Counter
+from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,14 +14,21 @@ import numpy as np
 
 from tokloom.dataset.examples import Dataset
 from tokloom.dataset.stores import shard_groups
-from tokloom.export.job import HashedFile, Job, in_batches, join_parts, mixed_records
-from tokloom.export.meta import FormatMeta
-from tokloom.runner.workers import Shared, Workers
+from tokloom.export.job import (
+    Faults,
+    FormatMeta,
+    Job,
+    check_count,
+    check_lines,
+    mixed_records,
+    record_batches,
+)
+from tokloom.runner.runner import Runner
 from tokloom.store.arrays import Array
-from tokloom.store.checks import Faults, check_count, check_lines
 from tokloom.store.manifest import MANIFEST
-from tokloom.store.record import SPLITS, TRAIN, Conversation, Kind
-from tokloom.store.store import Store, StoreWriter, write_files
+from tokloom.store.record import SPLITS, TRAIN, Kind, text_of
+from tokloom.store.store import Store
+from tokloom.store.writer import StoreWriter
 from tokloom.text.tokenizer import DEFINITION, from_definition, hide_special_pieces
 
 # Being-VL ends every answer with this, although in Llama 3's vocabulary it is mere text.
@@ -30,43 +38,46 @@ OWN_KEYS = ("token_0", "token_1", "token_image", "token_image_new")
 
 
 class BeingVL:
-    def export(self, job: Job, writer: StoreWriter) -> FormatMeta:
-        dataset, settings = job.dataset.get(), job.settings.export
+    holds_roles = False
+
+    def write(self, job: Job, writer: StoreWriter) -> FormatMeta:
+        dataset, settings = job.dataset, job.settings.export
         limit, counts, usable = 2 if settings.mode == "pt" else None, Counter(written=0), []
         groups = shard_groups(dataset.stores.records)
-        for records, skipped in job.workers.map(partial(_writable, job.dataset, limit), groups):
+        for records, skipped in job.runner.map(partial(_writable, limit), groups, shared=job.shared):
             usable.append(records)
             counts.update(skipped)
         records = mixed_records(dataset, np.concatenate(usable))
-        counts["written"], lines, files = len(records), {}, []
+        counts["written"], lines = len(records), dict[str, int]()
         for number, split in enumerate(SPLITS):
             members = records[dataset.splits[records] == number]
-            tasks = [(batch, job.workers.new_folder()) for batch in in_batches(dataset, members, 2000)]
-            folders = list(job.workers.map(partial(_write_lines, job.dataset, limit), tasks))
-            for form in _forms(dataset) if tasks or number == TRAIN else ():
-                name = f"{settings.name}{'' if number == TRAIN else f'_{split}'}_{form}.jsonl"
-                files.append((name, [f"{folder}/{form}" for folder in folders]))
-                lines[name] = len(members)
-        job.workers.write(writer, _join, files)
+            stem = settings.name if number == TRAIN else f"{settings.name}_{split}"
+            names = [f"{stem}_{form}.jsonl" for form in _forms(dataset) if len(members) or number == TRAIN]
+            lines |= dict.fromkeys(names, len(members))
+            with ExitStack() as stack:
+                files = [stack.enter_context(writer.open(name)) for name in names]
+                batches = record_batches(dataset, members, 2000)
+                for made in job.runner.map(partial(_lines, limit), batches, shared=job.shared):
+                    for file, content in zip(files, made, strict=True):
+                        file.write(content)
         size, mode = dataset.vocabulary.size, settings.mode
         return FormatMeta(format="being_vl", vocab_size=size, mode=mode, records=dict(counts), lines=lines)
 
-    def check(self, store: Store[FormatMeta], workers: Workers) -> Faults:
+    def check(self, store: Store[FormatMeta], runner: Runner) -> Faults:
         written = store.meta.records["written"]
-        # The first release put all splits into each file, and listed no `lines`.
-        lines = store.meta.lines or dict.fromkeys(store.manifest.files, written)
+        lines = store.meta.lines
         for name, count in lines.items():
             yield from check_lines(store, name, count)
         base = sum(count for name, count in lines.items() if name.endswith("_base.jsonl"))
         yield from check_count(f"{store.folder}/{MANIFEST}", "lines", base, written)
 
 
-FORMAT = BeingVL()
+BEING_VL = BeingVL()
 
 
-def _writable(shared: Shared[Dataset], limit: int | None, shards: range) -> tuple[Array, Counter[str]]:
+def _writable(limit: int | None, dataset: Dataset, shards: range) -> tuple[Array, Counter[str]]:
     """The records of these shards that the files can hold, and the others counted by their reason."""
-    dataset, usable, skipped = shared.get(), [], Counter[str]()
+    usable, skipped = [], Counter[str]()
     starts = dataset.stores.records.starts
     for record in dataset.records_in(range(starts[shards.start], starts[shards.stop])).tolist():
         images = dataset.image_entries.entry(record)
@@ -86,8 +97,7 @@ def _forms(dataset: Dataset) -> dict[str, tuple[str, Store[Any], str]]:
     return {"base": ("token_image", stores.encoded, "values"), **merged}
 
 
-def _write_lines(shared: Shared[Dataset], limit: int | None, task: tuple[Array, str]) -> str:
-    dataset, (records, folder) = shared.get(), task
+def _lines(limit: int | None, dataset: Dataset, records: Array) -> list[bytes]:
     forms, text = _forms(dataset), _text_encoder(dataset)
     lines: dict[str, list[bytes]] = {form: [] for form in forms}
     for record in records.tolist():
@@ -98,13 +108,7 @@ def _write_lines(shared: Shared[Dataset], limit: int | None, task: tuple[Array, 
         for form, (key, store, array) in forms.items():
             ids = dataset.layout.visual_ids(store.entry(image, array))
             lines[form].append(msgspec.json.encode(line | {key: ids.tolist()}) + b"\n")
-    write_files(folder, {form: b"".join(lines[form]) for form in forms})
-    return folder
-
-
-def _join(writer: StoreWriter, task: tuple[str, list[str]]) -> None:
-    join_parts(file := HashedFile(writer, task[0]), task[1])
-    file.close()
+    return [b"".join(lines[form]) for form in forms]
 
 
 def _read(dataset: Dataset, record: int, image: int, limit: int | None) -> tuple[dict[str, Any], list[str]]:
@@ -115,13 +119,13 @@ def _read(dataset: Dataset, record: int, image: int, limit: int | None) -> tuple
         place = stores.image_field(image, "place")
         llava = [{"from": "human", "value": "<image>"}, {"from": "gpt", "value": text}]
         return {"image": place, "conversations": llava}, ["", text] if text else []
-    conversation = msgspec.json.decode(text, type=Conversation)
+    (conversation,) = stores.content(record)
     turns = [turn for turn in conversation.turns if turn.role != "system"][:limit]
     plain = all(turn.role == ROLES[at % 2] and not turn.calls for at, turn in enumerate(turns))
     # Its files supervise every answer, and have no place for reasoning.
     plain &= not conversation.prompt and not any(turn.reasoning for turn in turns)
     plain &= all(turn.supervised in (None, turn.role == "assistant") for turn in turns)
-    texts = ["".join(part or "" for part in turn.parts) for turn in turns]
+    texts = [text_of(turn.parts) for turn in turns]
     return msgspec.json.decode(original), texts if plain and len(texts) > 1 else []
 
 

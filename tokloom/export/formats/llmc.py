@@ -13,4 +13,4 @@ def header(dtype: np.dtype[Any], tokens: int) -> bytes:
     return np.array([*MAGIC[dtype.name], tokens, *[0] * 253], "<i4").tobytes()
 
 
-FORMAT = StreamFormat("llmc", header=header, max_tokens=2**31 - 1)
+LLMC = StreamFormat("llmc", header=header, max_tokens=2**31 - 1)

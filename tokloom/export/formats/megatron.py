@@ -21,4 +21,4 @@ def index(dtype: np.dtype[Any], lengths: Array) -> Iterator[bytes]:
     yield np.arange(count + 1, dtype="<i8").tobytes()
 
 
-FORMAT = StreamFormat("megatron", wide_dtype="int32", index=index)
+MEGATRON = StreamFormat("megatron", wide_dtype="int32", index=index)

@@ -2,4 +2,4 @@
 
 from tokloom.export.streams import StreamFormat
 
-FORMAT = StreamFormat("bin")
+NANOGPT = StreamFormat("bin")

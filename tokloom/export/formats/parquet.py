@@ -6,12 +6,13 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from tokloom.export.tables import TableFormat
+from tokloom.store.writer import HashedFile
 
 
-def new_writer(path: str, schema: pa.Schema, compression: str | None) -> Any:
+def new_writer(file: HashedFile, schema: pa.Schema, compression: str | None) -> Any:
     from pyarrow import parquet
 
-    return parquet.ParquetWriter(path, schema, compression=compression)
+    return parquet.ParquetWriter(file, schema, compression=compression)
 
 
 def read_batches(file: BinaryIO, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
@@ -23,4 +24,4 @@ def read_batches(file: BinaryIO, columns: list[str] | None) -> Iterator[pa.Recor
         yield from opened.iter_batches(1024, [group], columns, use_threads=False)
 
 
-FORMAT = TableFormat("parquet", new_writer, read_batches)
+PARQUET_EXPORT = TableFormat("parquet", new_writer, read_batches)

@@ -18,7 +18,7 @@ from tokloom.dataset.examples import Dataset
 from tokloom.inspection.diff.digests import DIGESTS, Basis, digests_of
 from tokloom.inspection.diff.matching import UNMATCHED, Records, match
 from tokloom.inspection.diff.sides import Side
-from tokloom.runner.workers import Shared, Workers
+from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, scramble
 
 # What can differ in a changed record, and the columns of DIGESTS that show it.
@@ -164,24 +164,27 @@ def _digests(sides: tuple[Side, Side], skipped: tuple[set[int], set[int]], basis
             ]
             tokens += int(lengths[records.start : records.stop].sum())
     parts: list[list[Array]] = [[np.empty(0, DIGESTS)] for _ in sides]
-    with Workers.for_reading("", TOKEN_BYTES * tokens) as workers:
-        reopen = partial(_open_all, [side.folder for side in sides])
-        shared = workers.share([side.dataset for side in sides], reopen)
+    shared = Shared(
+        [side.dataset for side in sides],
+        partial(_open_all, [side.folder for side in sides]),
+        TOKEN_BYTES * tokens,
+    )
+    with Runner.temporary() as runner:
         for (number, _), digests in zip(
-            tasks, workers.map(partial(_digest, shared, basis), tasks), strict=True
+            tasks, runner.map(partial(_digest, basis), tasks, shared=shared), strict=True
         ):
             parts[number].append(digests)
     joined = map(np.concatenate, parts)
     return [digests[np.lexsort((digests["index"], digests["file"]))] for digests in joined]
 
 
-def _open_all(folders: list[str], _inputs: str) -> list[Dataset]:
-    return [load(folder) for folder in folders]
+def _open_all(folders: list[str]) -> list[Dataset]:
+    return [load(folder, "all") for folder in folders]
 
 
-def _digest(shared: Shared[list[Dataset]], basis: Basis, task: tuple[int, range]) -> Array:
+def _digest(basis: Basis, datasets: list[Dataset], task: tuple[int, range]) -> Array:
     side, records = task
-    return digests_of(shared.get()[side], records, basis)
+    return digests_of(datasets[side], records, basis)
 
 
 def _records(digests: Array, basis: Basis) -> Records:

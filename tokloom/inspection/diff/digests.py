@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from tokloom.curation.texts import whole_text
+from tokloom.curation.batch import whole_text
 from tokloom.dataset.examples import IGNORE, Dataset, Image, sequences_of
 from tokloom.store.arrays import Array
 from tokloom.store.tables import numbers
-from tokloom.vision.geometry import shape_of
+from tokloom.vision.encoder_table import encoder_of
 
 ENDS = (48, 12)  # characters at each end of a text, by which it is recognised after an edit
 STRETCH = 2**20  # tokens of a long document that are hashed at a time
@@ -58,7 +58,7 @@ def digests_of(dataset: Dataset, records: range, basis: Basis) -> Array:
         rows = stores.records.read(shard, "records.arrow").slice(first, len(records)).to_pylist()
         digests["text"] = [_hash(row["text"], row["kind"]) for row in rows]
         digests["image_files"] = [_hash("".join(row["images"])) for row in rows]
-        digests["fields"] = [_hash(row.get("fields") or "") for row in rows]
+        digests["fields"] = [_hash(row["fields"] or "") for row in rows]
         digests["ends"] = [list(_ends(whole_text(row["kind"], row["text"], system=False))) for row in rows]
     has_row = dataset.pack_array("fits")[records.start : records.stop]
     by_image: dict[int, bytes] = {}
@@ -82,7 +82,7 @@ def _ends(text: str) -> Iterator[int]:
 def _token_hashes(dataset: Dataset, record: int, basis: Basis, by_image: dict[int, bytes]) -> list[int]:
     """Of the ids, the labels and the images that `tokloom.load` gives."""
     ids, labels, pixels = hashes = xxh3_64(), xxh3_64(), xxh3_64()
-    if dataset.stores.has_bundles or len(dataset.image_entries.entry(record)):
+    if not dataset.stores.objective.packs or len(dataset.image_entries.entry(record)):
         for number, sequence in enumerate(sequences_of(dataset.example(record))):
             separator = b"|" if number else b""
             ids.update(separator + sequence.input_ids.tobytes())
@@ -105,7 +105,7 @@ def _token_hashes(dataset: Dataset, record: int, basis: Basis, by_image: dict[in
 def _image_hash(image: Image, basis: Basis) -> bytes:
     """Not of the whole encoding: a new `image_max_len` leaves an image that is below it as it was."""
     encoding, grid = image.encoding, image.grid.tolist()
-    size = encoding.processed.digest if encoding.processed else shape_of(encoding, grid)
+    size = encoding.processed.digest if encoding.processed else encoder_of(encoding).pixel_shape(grid)
     digest = xxh3_64(msgspec.json.encode([encoding.encoder, encoding.colours, grid, size]))
     if basis.image_values:
         digest.update(np.ascontiguousarray(image.values).data)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from tokloom.core.wording import plural
-from tokloom.curation.texts import whole_text
+from tokloom.curation.batch import whole_text
 from tokloom.dataset.examples import IGNORE, Dataset, Example, sequences_of
 from tokloom.report.tokens import Word, visible, words
 from tokloom.text.answers import shared_start

@@ -16,7 +16,7 @@ from tokloom.core.settings import ABOUT, Settings, SourceSettings
 from tokloom.core.terminal import log
 from tokloom.core.wording import A_RESULT
 from tokloom.dataset.examples import Dataset
-from tokloom.export.meta import CorpusMeta
+from tokloom.export.job import CorpusMeta
 from tokloom.files import storage
 from tokloom.inspection.diff.revisions import LOCK, PARAMS, RESULT, STORES, Project, is_project
 from tokloom.store.manifest import MANIFEST

@@ -68,9 +68,6 @@ class Crop(Struct, frozen=True, tag="crop"):
         """float32 (n, D): one row for each patch, channels first."""
         return colours.normalise(blocks(pixels, self.patch)).reshape(-1, 3 * self.patch**2)
 
-    def positions_shape(self, grid: Grid) -> tuple[int, int]:
-        return math.prod(grid), 3 * self.patch**2
-
     def inputs(self, rows: list[list[Array]], colours: Colours) -> dict[str, Array]:
         """The model's arguments for rows of images' pixels: float32 `pixel_values` (images, 3, H, W)."""
         return {"pixel_values": colours.normalise(np.stack([pixels for row in rows for pixels in row]))}

@@ -58,9 +58,6 @@ class Patches(Struct, frozen=True, tag="patches"):
         still = colours.normalise(patches).reshape(-1, 3, 1, self.patch**2)
         return still.repeat(self.frames, axis=2).reshape(len(still), -1)
 
-    def positions_shape(self, grid: Grid) -> tuple[int, int]:
-        return math.prod(grid), 3 * self.frames * self.patch**2
-
     def inputs(self, rows: list[list[Array]], colours: Colours) -> dict[str, Array]:
         """float32 `pixel_values` (all patches, D), and int64 `image_grid_thw` (images, 3)."""
         images = [pixels for row in rows for pixels in row]

@@ -52,10 +52,6 @@ class Tiles(Struct, frozen=True, tag="tiles"):
         square = self.side // math.isqrt(self.tokens)
         return colours.normalise(blocks(pixels, square)).reshape(-1, 3 * square**2)
 
-    def positions_shape(self, grid: Grid) -> tuple[int, int]:
-        square = self.side // math.isqrt(self.tokens)
-        return grid[0] * (self.side // square) ** 2, 3 * square**2
-
     def inputs(self, rows: list[list[Array]], colours: Colours) -> dict[str, Array]:
         """float32 `pixel_values` (rows, most tiles, 3, H, W), and their int64 `pixel_attention_mask`."""
         most = max(sum(map(len, row)) for row in rows)

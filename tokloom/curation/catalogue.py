@@ -1,0 +1,304 @@
+"""The catalogue: workers read each source once, filter its records, and describe them in the work cache.
+
+The main process keeps one byte for each record, its status. Records are numbered over all sources.
+"""
+
+import bisect
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from tokloom.core.errors import UserError
+from tokloom.curation.batch import VALUES, Measure, RecordBatch, RowError
+from tokloom.curation.filters.filter import Filter
+from tokloom.curation.meta import Status
+from tokloom.files.storage import revision
+from tokloom.runner.cache import Output, Result
+from tokloom.runner.memory import text_memory
+from tokloom.runner.runner import Runner
+from tokloom.sources.fields.account import FieldAccount
+from tokloom.sources.fields.paths import has_field
+from tokloom.sources.mapping import read_shards
+from tokloom.sources.shards import Numbering, SourceShard, ending_of
+from tokloom.sources.source import Source
+from tokloom.store.arrays import Array, is_in_sorted, repeated_keys
+from tokloom.store.ledger import origin_at
+from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Origin
+from tokloom.store.tables import column, numbers, utf8
+
+T = TypeVar("T")
+RECORDS, ROWS = "records.arrow", "rows.arrow"
+LONGEST_BLANK = 64  # bytes; a longer text is not searched for a letter
+WORD_MEMORY = 4  # times that for the text
+BATCH_SHARDS = 32  # a worker gets consecutive ones, since a compressed file is read cheaply only in order
+
+
+class Entry(NamedTuple):
+    """A shard of a source, and its measures by name. ROWS describes its records."""
+
+    shard: SourceShard  # without its content
+    results: dict[str, Result]
+    span: slice  # its records' numbers
+    numbering: Numbering
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.results[ROWS].shard.summary
+
+    def rows(self) -> pa.Table:
+        return self.results[ROWS].read(ROWS)
+
+    def inside(self, records: Array) -> Array:
+        """The rows of those of these rising records that are its own."""
+        return records[slice(*records.searchsorted([self.span.start, self.span.stop]))] - int(self.span.start)
+
+    def origins(self, chosen: Array, splits: Array | None = None) -> pa.Table:
+        """Of these rows, which are rising. `splits` has one for every row."""
+        rows = self.rows()
+        splits = np.zeros(len(rows), np.uint8) if splits is None else splits
+        return self.numbering.origins(rows, self.shard.first_line, splits, chosen)
+
+    def content(self, steps: Measure | None) -> pa.Table:
+        """With the columns of CONTENT. If it was not kept, as for a small sample, it is parsed again."""
+        if RECORDS in self.results:
+            return self.results[RECORDS].read(RECORDS)
+        return RecordBatch(self.shard, steps).table
+
+
+class Catalogue:
+    """`measures` are worked out while the records are read. Only those that cannot be read are rejected so far."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        sources: list[Source],
+        steps: Measure | None,
+        filters: list[Filter],
+        measures: dict[str, Measure],
+        max_files: int | None = None,
+    ) -> None:
+        self.runner, self.steps = runner, steps
+        self.entries: list[Entry] = []
+        self.fields = {source.name: FieldAccount(source.given) for source in sources}
+        measures = measures | {ROWS: self.describing(filters)}
+        self._reader = max(source.reader_memory for source in sources)
+        read, count = partial(_read, steps, measures, None), 0
+        for source in sources:
+            before, numbering = count, Numbering(source.name)
+            memory = partial(self.memory, measures)
+            for shard, outcome, used in read_shards(runner, source, read, memory, max_files):
+                results = self._results(shard, outcome, used, numbering)
+                described = results[ROWS].shard
+                self.entries.append(Entry(shard, results, slice(count, count + described.entries), numbering))
+                count += described.entries
+                numbering = numbering.after(described.summary["ending"])
+                self.fields[source.name].add(described.summary["fields"], shard.first_line)
+                tokens = sum(result.shard.summary.get("tokens", 0) for result in results.values())
+                runner.progress.advance(shard.progress, described.entries, tokens)
+            if count == before:
+                raise UserError(f"source: {source.name} holds no records; name a file that has some")
+        self.status = np.zeros(count, np.uint8)
+
+    def describing(self, filters: list[Filter]) -> Measure:
+        """The measure ROWS, under these filters."""
+        calls = [
+            (one, Measure(self.runner.cached(_values, "sample", one.libraries), (one,), one.key))
+            for one in filters
+        ]
+        key = [[one.name, one.limit, measure.key, measure.call.versions] for one, measure in calls]
+        memory, by_words = sum(one.memory for one in filters), any(one.by_words for one in filters)
+        return Measure(self.runner.cached(describe_records, "sample"), (calls,), key, memory, by_words)
+
+    def memory(self, measures: dict[str, Measure], size: int) -> int:
+        """What a worker needs for a shard of so many bytes."""
+        used = [*measures.values(), *filter(None, [self.steps])]
+        factor = WORD_MEMORY if any(measure.by_words for measure in used) else 1
+        return factor * text_memory(size) + sum(measure.memory for measure in used)
+
+    def _results(
+        self,
+        shard: SourceShard,
+        outcome: dict[str, Result] | RowError,
+        used: list[Result],
+        numbering: Numbering,
+    ) -> dict[str, Result]:
+        if isinstance(outcome, RowError):
+            row, problem, rows = outcome.args
+            origins = numbering.origins(
+                rows, shard.first_line, np.zeros(len(rows), np.uint8), np.array([row])
+            )
+            raise UserError(f"{origin_at(origins, 0)}: {problem}")
+        self.runner.count(*used)
+        return outcome
+
+    def update_status(self) -> None:
+        """Take over what reading has rejected and filtered."""
+        for entry in self.entries:
+            if entry.summary["left_out"]:
+                own, status = numbers(entry.rows()["status"]), self.status[entry.span]
+                np.copyto(status, own, where=status == Status.KEPT)
+
+    def measure(
+        self, measures: dict[str, Measure], only: Array | None = None, entries: list[Entry] | None = None
+    ) -> None:
+        """Read the sources again, for what was not known to be needed. `only` is a mask over all records."""
+        entries = self.entries if entries is None else entries
+        tasks = [(None if only is None else only[entry.span], entry.shard) for entry in entries]
+        outcomes = self.map(partial(_read_again, self.steps, measures), tasks, measures)
+        for entry, outcome in zip(entries, outcomes, strict=True):
+            entry.results.update(self._results(*outcome, entry.numbering))
+
+    def map(
+        self, function: Callable[[Any], T], tasks: list[Any], measures: dict[str, Measure] | None = None
+    ) -> Iterator[T]:
+        """`function` on the workers, for tasks that are each about one shard."""
+        memory = self._reader + self.memory(measures or {}, max(entry.shard.size for entry in self.entries))
+        batch = min(len(tasks) // (4 * self.runner.slots) + 1, BATCH_SHARDS)
+        return self.runner.map(function, tasks, memory=memory, batch=batch)
+
+    def results(self, name: str) -> list[Result]:
+        return [entry.results[name] for entry in self.entries]
+
+    def entry_of(self, record: int) -> Entry:
+        return self.entries[bisect.bisect_right(self.entries, record, key=lambda entry: entry.span.stop)]
+
+    def origins(self, records: Array) -> pa.Table:
+        """Of these records, which are rising."""
+        inside = ((entry, entry.inside(records)) for entry in self.entries)
+        return pa.concat_tables([entry.origins(rows) for entry, rows in inside if len(rows)])
+
+    def origin(self, record: int) -> Origin:
+        return origin_at(self.origins(np.array([record])), 0)
+
+    def values(self, name: str, records: Array) -> Array:
+        """uint64: one column of ROWS for these records, which are rising."""
+        inside = ((entry, entry.inside(records)) for entry in self.entries)
+        parts = (numbers(entry.rows()[name])[rows] for entry, rows in inside if len(rows))
+        return np.concatenate([np.empty(0, np.uint64), *parts])
+
+    def repeated(self, name: str, wanted: Array) -> tuple[Array, Array]:
+        """The `wanted` records that share their value in a column of hashes with another, rising, and those values."""
+
+        def parts() -> Iterator[Array]:
+            return (numbers(entry.rows()[name])[wanted[entry.span]] for entry in self.entries)
+
+        keys, records = repeated_keys(parts, int(np.count_nonzero(wanted))), [np.empty(0, np.int64)]
+        for entry, values in zip(self.entries, parts(), strict=True) if len(keys) else ():
+            records.append(entry.span.start + np.flatnonzero(wanted[entry.span])[is_in_sorted(values, keys)])
+        return np.concatenate(records), self.values(name, np.concatenate(records))
+
+
+Outcome = tuple[SourceShard, dict[str, Result] | RowError, list[Result]]
+
+
+def _read(
+    steps: Measure | None, measures: dict[str, Measure], only: Array | None, shard: SourceShard
+) -> Outcome:
+    batch = RecordBatch(shard, steps, only)
+    outcome: dict[str, Result] | RowError
+    try:
+        outcome = {name: batch.measured(measure) for name, measure in measures.items()}
+    except RowError as error:
+        outcome = RowError(*error.args, batch.parsed.table.select(["file", "line"]))
+    return shard.without_content(), outcome, batch.results
+
+
+def _read_again(
+    steps: Measure | None, measures: dict[str, Measure], task: tuple[Array | None, SourceShard]
+) -> Outcome:
+    return _read(steps, measures, *task)
+
+
+def _values(batch: RecordBatch, one: Filter) -> Output:
+    return Output(len(batch.table), {VALUES: msgspec.json.encode(one.measure(batch))})
+
+
+def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) -> Output:
+    """ROWS has each record's place, hashes and `status`, and the first `filter` that drops it with its `reason`.
+
+    A benchmark's overlap leaves the status as it is, since only a training record is dropped for that.
+    """
+    rows, hashes = batch.table, batch.hashes
+    errors = rows["error"].to_pylist()
+    status = np.where([error is None for error in errors], Status.KEPT, Status.REJECTED).astype(np.uint8)
+    dropped = list(batch.dropped_by_steps)
+    status[np.flatnonzero(list(map(bool, dropped)))] = Status.FILTERED
+    overlaps, found = {}, []
+    for one, measure in filters:
+        details = one.rejects(msgspec.json.decode(batch.measured(measure).read(VALUES)))
+        failing = [row for row in np.flatnonzero(batch.wanted).tolist() if details[row] is not None]
+        for row in failing:
+            dropped[row] = dropped[row] or (one.name, str(details[row]))
+        if one.is_for_train:
+            overlaps[one.name] = failing
+        else:
+            status[failing] = Status.FILTERED
+        if one.column and any(has_field(row, one.column) for row in batch.parsed.rows if type(row) is dict):
+            found.append(one.name)
+
+    # A record is sampled by its images' names, which outlast a rewording, or else by its text.
+    names = zip(rows["name"].to_pylist(), hashes[:, 0].tolist(), strict=True)
+    # A blank document says nothing, so it is no copy of another and is never held out.
+    filled = [len(text) > LONGEST_BLANK or bool(str(text, "utf-8").strip()) for text in utf8(rows["text"])]
+    kinds = numbers(rows["kind"])
+    columns = {
+        "hash": column(hashes[:, 0], pa.uint64()),
+        "hash_rest": column(hashes[:, 1], pa.uint64()),
+        "identity": column(
+            [xxh3_64_intdigest(name.encode()) if name else text for name, text in names], pa.uint64()
+        ),
+        "document": column(hashes[:, 0] * (np.array(filled, bool) & (kinds == Kind.DOCUMENT)), pa.uint64()),
+        "status": column(status, pa.uint8()),
+        "filter": column([pair and pair[0] for pair in dropped], pa.string()),
+        "reason": column(
+            [pair[1] if pair else error for pair, error in zip(dropped, errors, strict=True)], pa.string()
+        ),
+    }
+    columns |= {name: rows[name] for name in ("file", "line", "split", "images", "group")}
+    summary = {
+        "left_out": bool(status.any()),
+        "images": any(len(chunk.values) for chunk in rows["images"].chunks),
+        "prompts": bool((kinds >= Kind.CONVERSATION).any()),
+        "held_out": bool((numbers(rows["split"]) > TRAIN).any()),
+        "rewritten": batch.stepped.shard.summary["rewritten"] if batch.stepped else 0,
+        "overlaps": overlaps,
+        "found": found,
+        "columns": next((list(row)[:50] for row in batch.parsed.rows if type(row) is dict), []),
+        "ending": ending_of(rows),
+        "fields": batch.parsed.fields,
+    }
+    return Output(len(rows), {ROWS: pa.Table.from_arrays(list(columns.values()), list(columns))}, summary)
+
+
+def keep_content(batch: RecordBatch) -> Output:
+    """The measure RECORDS. Where all are kept and none has an image, this is the record store's shard already."""
+    return records_shard(batch.table.select(CONTENT.names), batch.hashes)
+
+
+def records_shard(records: pa.Table, hashes: Array) -> Output:
+    kinds, images = numbers(records["kind"]), np.diff(numbers(records["images"].combine_chunks().offsets))
+    summary = {
+        # `tokenise` keys its work on this, so that a changed image tokenises nothing.
+        "text": hashlib.sha256(hashes.tobytes() + images.tobytes()).hexdigest(),
+        "kinds": np.bincount(kinds, minlength=Kind.CONVERSATION + 1).tolist(),
+        "pictured": bool(images[np.isin(kinds, CHATS)].any()),
+    }
+    return Output(len(records), {RECORDS: records}, summary)
+
+
+@contextmanager
+def unchanged(sources: Iterable[Source]) -> Iterator[None]:
+    """Refuse what the block made if a file changed meanwhile: it may join one's start to another's end."""
+    paths = {f"{source.data}/{name}": name for source in sources for name in source.files}
+    before = list(map(revision, paths))
+    yield
+    for (path, name), old in zip(paths.items(), before, strict=True):
+        if revision(path) != old:
+            raise UserError(f"{name}: changed during the run; run it again")

@@ -1,0 +1,38 @@
+"""The filters. A record is counted under the first that drops it. images.py filters images when it opens them."""
+
+from collections.abc import Callable, Iterable
+
+from tokloom.core.settings import FilterSettings, Settings
+from tokloom.curation.batch import Measure
+from tokloom.curation.filters.conditions import condition_filters
+from tokloom.curation.filters.contamination import benchmark_files, contamination_filters
+from tokloom.curation.filters.filter import Filter
+from tokloom.curation.filters.languages import language_filters
+from tokloom.curation.filters.lengths import length_filters
+from tokloom.curation.filters.steps import find_steps, steps_measure
+from tokloom.runner.runner import Runner
+
+# Each gives the filters that the settings ask for. `filter.steps` comes before them, and decontamination after.
+FILTERS: list[Callable[[FilterSettings], Iterable[Filter]]] = [
+    condition_filters,
+    length_filters,
+    language_filters,
+]
+
+
+class Filters:
+    """Making it checks the settings, and reads no source."""
+
+    def __init__(self, settings: Settings, data: str | None) -> None:
+        self._data, self._objective = data, settings.objective
+        self.steps = find_steps(settings)
+        self.listed = [one for make in FILTERS for one in make(settings.filter)]
+        self.benchmarks = list(dict.fromkeys(settings.filter.decontaminate))
+        for name in self.benchmarks if data else ():
+            benchmark_files(str(data), name)
+
+    def steps_measure(self, runner: Runner) -> Measure | None:
+        return steps_measure(runner, self.steps, self._objective) if self.steps else None
+
+    def open(self, runner: Runner) -> list[Filter]:
+        return [*self.listed, *contamination_filters(runner, str(self._data), self.benchmarks)]

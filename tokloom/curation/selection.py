@@ -1,0 +1,222 @@
+"""Decides each record's status and split: the filters, de-duplication, leaks, sampling, and then the splits.
+
+A sample is the first valid records of a seeded order, so that a larger one holds every smaller one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tokloom.core.errors import UserError
+from tokloom.core.settings import SampleSettings, Settings
+from tokloom.core.terminal import log
+from tokloom.core.wording import nearest, plural
+from tokloom.curation.batch import Measure
+from tokloom.curation.catalogue import ROWS, Catalogue
+from tokloom.curation.duplicates import Duplicates, drop_duplicates
+from tokloom.curation.filters.filter import Filter
+from tokloom.curation.filters.table import Filters
+from tokloom.curation.images import Images
+from tokloom.curation.meta import Status
+from tokloom.curation.minhash import minhash_signatures
+from tokloom.curation.prompts import PROMPTS, hash_prompts
+from tokloom.curation.similar import SIGNATURES
+from tokloom.curation.splits import Splitter, has_shares
+from tokloom.runner.runner import Runner
+from tokloom.sources.fields.names import plain_name
+from tokloom.sources.source import Source
+from tokloom.store.arrays import Array, occurrences, scramble
+from tokloom.store.ledger import UnusedField, refuse_needed
+from tokloom.store.record import TRAIN, Kind
+from tokloom.store.tables import numbers
+
+
+class Selection(NamedTuple):
+    catalogue: Catalogue
+    images: Images
+    duplicates: Duplicates
+    splits: Array  # uint8, for every record
+    contaminated: dict[str, int]  # the training records that overlapped each benchmark
+    unused: dict[str, list[UnusedField]]  # by source
+
+
+def select_records(
+    runner: Runner,
+    sources: list[Source],
+    settings: Settings,
+    measures: dict[str, Measure],
+    *,
+    hold_out: bool = True,
+    preview: bool = False,
+    max_files: int | None = None,
+) -> Selection:
+    """`measures` are worked out while the sources are read. Without `hold_out` every record is in train.
+
+    A `preview` goes on past unused fields, and takes the sample first, so that slow filters see no more than that.
+    """
+    filters, size = Filters(settings, sources[0].data), settings.sample_size
+    steps, opened = filters.steps_measure(runner), filters.open(runner)
+    measures = measures | _measures(runner, sources, settings.sample)
+    is_partial = preview and size != "all" and bool(steps or opened)
+    if is_partial:
+        catalogue = Catalogue(runner, sources, None, [], {})
+        catalogue.update_status()
+        take_sample(catalogue, None, int(size), settings.seed)
+        catalogue.steps, only = steps, catalogue.status == Status.KEPT
+        catalogue.measure(measures | {ROWS: catalogue.describing(opened)}, only)
+    else:
+        catalogue, only = Catalogue(runner, sources, steps, opened, measures, max_files), None
+    read = {plain_name(one.column) for one in opened if one.column}  # a column that a condition reads is used
+    unused = {name: account.unused(name, read) for name, account in catalogue.fields.items()}
+    for fields in () if preview else unused.values():
+        refuse_needed(fields)
+    _spare_sources(catalogue, opened, only)
+    catalogue.update_status()
+
+    images = Images(catalogue, sources[0].data, settings.filter)
+    splitter = Splitter(catalogue, images, settings.sample, hold_out)
+    contaminated = dict.fromkeys(filters.benchmarks, 0)
+    _decontaminate(catalogue, splitter.alone, contaminated)
+    duplicates = Duplicates()
+    if settings.sample.dedup:
+        duplicates = drop_duplicates(catalogue, images, splitter, settings.sample.dedup == "near")
+    leaks = _Leaks(catalogue, splitter.given, settings.sample, duplicates)
+    leaks.leave_out(*splitter.text_leaks())
+    if size == "all" or is_partial:
+        records = images.records(Status.KEPT)
+        catalogue.status[records] = images.verdicts(records)
+    else:
+        take_sample(catalogue, images, size, settings.seed)
+    leaks.leave_out(*splitter.image_leaks())
+    if allowed := np.count_nonzero(catalogue.status[leaks.allowed] == Status.KEPT):
+        log.warning(
+            f"sample.allow_leaks keeps {plural(int(allowed), 'training record')} that repeat held-out ones"
+        )
+
+    splits = splitter.final()
+    _decontaminate(
+        catalogue, splits.__getitem__, contaminated
+    )  # a group that is too large is in train only now
+    is_kept = catalogue.status == Status.KEPT
+    if np.any(splitter.given == TRAIN, where=is_kept) and not np.any(splits == TRAIN, where=is_kept):
+        raise UserError(
+            "no record is left in train; lower sample.val_share and sample.test_share, or keep more records"
+        )
+    return Selection(catalogue, images, leaks.duplicates, splits, contaminated, unused)
+
+
+def _measures(runner: Runner, sources: list[Source], settings: SampleSettings) -> dict[str, Measure]:
+    """Those that de-duplication and the splits are known to need."""
+    measures = {}
+    if settings.dedup == "near":
+        measures[SIGNATURES] = Measure(runner.cached(minhash_signatures, "sample", ("rensa",)), by_words=True)
+    has_splits = has_shares(settings) or any(source.has_splits for source in sources)
+    if has_splits and any(max(source.kinds) >= Kind.CONVERSATION for source in sources):
+        measures[PROMPTS] = Measure(runner.cached(hash_prompts, "sample"))
+    return measures
+
+
+def _spare_sources(catalogue: Catalogue, filters: list[Filter], only: Array | None) -> None:
+    """A source in which no row has a condition's column is read again without it. If that is all, it is misspelt."""
+    found = {(entry.numbering.source, name) for entry in catalogue.entries for name in entry.summary["found"]}
+    for one in filters:
+        if one.column and not any((source, one.name) in found for source in catalogue.fields):
+            names = dict.fromkeys(name for entry in catalogue.entries for name in entry.summary["columns"])
+            hint = nearest(one.column, names) if names else "the records are plain text"
+            raise UserError(f"filter.where: no record has the column {one.column}; {hint}")
+    for source in catalogue.fields:
+        lacking = [one for one in filters if one.column and (source, one.name) not in found]
+        for one in lacking:
+            log.warning(
+                f"filter.where: {source} has no column {one.column}, so `{one.name.removeprefix('where ')}` spares it"
+            )
+        if lacking:
+            rows = catalogue.describing([one for one in filters if one not in lacking])
+            catalogue.measure(
+                {ROWS: rows}, only, [one for one in catalogue.entries if one.numbering.source == source]
+            )
+
+
+def _decontaminate(catalogue: Catalogue, splits_of: Callable[[Array], Array], counts: dict[str, int]) -> None:
+    """Drop the overlapping records that are in train by now. Each counts for all of its benchmarks."""
+    if not counts:
+        return
+    is_kept = catalogue.status == Status.KEPT
+    for name in counts:
+        rows = (
+            (entry.span.start, entry.summary["overlaps"][f"decontaminate {name}"])
+            for entry in catalogue.entries
+        )
+        records = np.concatenate([start + np.array(overlapping, np.int64) for start, overlapping in rows])
+        records = records[is_kept[records]]
+        trained = records[splits_of(records) == TRAIN]
+        counts[name] += len(trained)
+        catalogue.status[trained] = Status.CONTAMINATED
+
+
+class _Leaks:
+    """Leaves out the training records that repeat held-out ones, as duplicates of those."""
+
+    def __init__(
+        self, catalogue: Catalogue, given: Array, settings: SampleSettings, duplicates: Duplicates
+    ) -> None:
+        self._catalogue, self._given, self._settings = catalogue, given, settings
+        self.duplicates = duplicates
+        self.allowed = np.empty(0, np.int64)
+        self._count = 0
+        self._share = 0.0
+
+    def leave_out(self, records: Array, repeated: Array) -> None:
+        catalogue = self._catalogue
+        if self._settings.allow_leaks:
+            self.allowed = np.union1d(self.allowed, records)
+        elif len(records):
+            trained = np.count_nonzero((catalogue.status == Status.KEPT) & (self._given == TRAIN))
+            self._count += len(records)
+            self._share += (1 - self._share) * len(records) / int(trained)
+            first = f"{catalogue.origin(records[0])} does {catalogue.origin(repeated[0])}"
+            # So many are more likely a fault in the splits, or a prompt that all records have.
+            if self._share > self._settings.max_leaked:
+                raise UserError(
+                    f"{plural(self._count, 'training record')} ({self._share:.0%}) repeat the text, prompt, image "
+                    f"or group of a held-out one, as {first}; to leave them out, set sample.max_leaked: 1; to "
+                    "train on them, set sample.allow_leaks: true"
+                )
+            catalogue.status[records] = Status.DUPLICATE
+            self.duplicates = self.duplicates.with_leaks(records, repeated)
+
+
+def take_sample(catalogue: Catalogue, images: Images | None, size: int, seed: int) -> None:
+    """It holds only as much of the order as is needed. Without `images` none is opened."""
+    # The captions of one photo share an identity, and differ by their turn.
+    sharing, identities = catalogue.repeated("identity", np.ones(len(catalogue.status), bool))
+    turns, _ = occurrences(identities)
+    status, rounds, share = catalogue.status, 0, size / len(catalogue.status)
+    status[status == Status.KEPT] = Status.NOT_SAMPLED
+    while size:
+        share = min(1.0, 2 * share)
+        order = _first_records(catalogue, sharing, turns, seed, share)
+        order = order[status[order] == Status.NOT_SAMPLED]
+        while size and len(order):
+            # Where round after round is spent on bad records, look further ahead than is sure to be needed.
+            tried = order[: size << max(0, rounds - 8)]
+            verdicts = images.verdicts(tried) if images else np.full(len(tried), Status.KEPT)
+            valid = verdicts == Status.KEPT
+            used = int(np.searchsorted(np.cumsum(valid), size)) + 1
+            status[tried[:used]] = verdicts[:used]
+            size, order, rounds = size - int(valid[:used].sum()), order[len(tried) :], rounds + 1
+        if share == 1:
+            break
+
+
+def _first_records(catalogue: Catalogue, sharing: Array, turns: Array, seed: int, share: float) -> Array:
+    """int64: about this share of the records, in order. Those in `sharing` have these `turns`."""
+    limit, ranks, records = np.uint64(int(share * 2**64) - 1), [], []
+    for entry in catalogue.entries:
+        earlier, rows = np.zeros(entry.span.stop - entry.span.start, np.int64), entry.inside(sharing)
+        earlier[rows] = turns[sharing.searchsorted(entry.span.start + rows)]
+        own = scramble(numbers(entry.rows()["identity"]) ^ scramble(earlier, 0), seed)
+        ranks.append(own[own <= limit])
+        records.append(entry.span.start + np.flatnonzero(own <= limit))
+    return np.concatenate(records)[np.argsort(np.concatenate(ranks), kind="stable")]

@@ -1,0 +1,19 @@
+"""`next_token`: documents, captions and conversations, whose examples are packed into rows."""
+
+from tokloom.core.settings import TokeniseSettings
+from tokloom.objectives.objective import Objective
+from tokloom.text.profile import Profile
+
+
+def _prefixes(settings: TokeniseSettings, profile: Profile) -> tuple[str, str]:
+    return settings.prefix or (profile.prefixes[0] if profile.is_jina else ""), ""
+
+
+NEXT_TOKEN = Objective(
+    roles=lambda kind, count: [],
+    prefixes=_prefixes,
+    figures=lambda kind, lengths, fields: {},
+    fields=("text", "conversation", "prompt", "answer", "reasoning", "system", "tools"),
+    train_on=("assistant", "last", "all"),
+    packs=True,
+)

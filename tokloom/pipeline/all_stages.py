@@ -1,0 +1,84 @@
+"""All stages in one process, without Git or DVC."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from tokloom.export.tensors import ARRAYS
+from tokloom.files import storage
+from tokloom.pipeline.encode import encode
+from tokloom.pipeline.export import export
+from tokloom.pipeline.pack import pack
+from tokloom.pipeline.report import report
+from tokloom.pipeline.run import Run
+from tokloom.pipeline.sample import sample
+from tokloom.pipeline.tokenise import tokenise
+from tokloom.pipeline.vbpe import vbpe
+from tokloom.store.manifest import MANIFEST, File, Manifest, seal, to_json
+from tokloom.store.publish import (
+    INNER_STORES,
+    REPORT_FILES,
+    ExportMeta,
+    publish,
+    refuse_edited,
+    refuse_foreign,
+    staging,
+    written_files,
+)
+from tokloom.store.store import Store
+
+STAGES: tuple[Callable[[Run], str], ...] = (sample, tokenise, encode, vbpe, pack, export, report)
+TOP_NAMES = (
+    *(MANIFEST, "config.json", *INNER_STORES["run"], "metrics.json", "plots", "report.html"),
+    *(f"{name}.npy" for name in ARRAYS),
+)
+
+
+def run_all(run: Run) -> Iterator[str]:
+    """Each stage's summary as it ends. An earlier result in the folder stays until the new one is whole."""
+    with run.writing():
+        # `publish` has the last word. This says at once what can be known before hours of work.
+        earlier = written_files(run.out, "run")
+        refuse_foreign(run.out, {MANIFEST} - earlier)
+        refuse_foreign(run.out, () if earlier else TOP_NAMES)
+        refuse_edited(run.out, "run", partial(_is_config, run))
+        with staging(run.out) as folder:
+            building = replace(run, out=folder)
+            for stage in STAGES:
+                if summary := stage(building):
+                    yield summary
+            _write_top(building)
+            publish(folder, run.out, "run")
+
+
+def _config(run: Run) -> bytes:
+    settings = msgspec.to_builtins(run.settings)
+    del settings["runtime"]  # which must not change a byte
+    return to_json(settings)
+
+
+def _is_config(run: Run, name: str) -> bool:
+    """An edited config.json may be what this run was given, and would write again."""
+    return name == "config.json" and (run.out / name).read_bytes() == _config(run)
+
+
+def _write_top(run: Run) -> None:
+    """The settings and the dense tensors at the top of the folder, where a notebook looks first."""
+    (run.out / "config.json").write_bytes(_config(run))
+    has_tensors = Store(run.out / "export", ExportMeta).meta.tensors
+    source = Store(run.out / ("export/tensors" if has_tensors else "export")).manifest
+    arrays = {name: file for name, file in source.files.items() if name.endswith(".npy")}
+    for name in arrays:
+        storage.copy(run.out / source.kind / name, run.out / name)
+    listed = {"config.json": _listed(run.out / "config.json"), **arrays}
+    # A result is whole without its report, whose hashes only show whether the user has edited it.
+    report = {name: _listed(run.out / name) for name in REPORT_FILES if (run.out / name).is_file()}
+    meta = source.meta | {"report": report}
+    (run.out / MANIFEST).write_bytes(seal(Manifest(source.format_version, "run", meta, listed, [])))
+
+
+def _listed(path: Path) -> File:
+    return File(storage.sha256(path), path.stat().st_size)

@@ -1,0 +1,170 @@
+"""Builds Settings from a preset and the user's keys, and refuses those that conflict or would have no effect."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
+from operator import attrgetter
+from typing import Any
+
+from tokloom.core.config import convert_settings, without_empty_sections
+from tokloom.core.errors import UserError
+from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Compression, Fields, Settings
+from tokloom.core.wording import nearest
+from tokloom.export.formats.table import EXPORTS, STREAM_FORMATS
+from tokloom.objectives.table import OBJECTIVES
+from tokloom.vision.encoder_table import ENCODERS
+
+COMPRESSIONS = {"parquet": ("none", "gzip", "snappy", "zstd"), "arrow": ("none", "zstd")}
+# The parameters whose choices follow from a table.
+TABLES: dict[str, Collection[str]] = {
+    "objective": ["auto", *OBJECTIVES],
+    "encode.encoder": ENCODERS,
+    "export.formats": EXPORTS,
+}
+
+
+def build_settings(preset: str | None = None, layers: Sequence[Mapping[str, Any]] = ()) -> Settings:
+    """The defaults or a preset, with each layer of keys laid over them in turn."""
+    if preset is not None and preset not in PRESETS:
+        raise UserError(f"--preset: there is no {preset}; {nearest(preset, PRESETS)}")
+    given, preset = _merged(*layers), preset_for(preset, layers)
+    below = [PRESETS[preset]] if preset else []
+    # A preset names a file of the demo, and rows that suit its own model.
+    below.append(
+        DEMO_PRESETS.get(preset or "", {}) if given.get("data", DEMO) == DEMO else {"source": "auto"}
+    )
+    if names_a_model(layers):
+        below.append({"pack": {"max_len": "auto"}})
+    settings = convert_settings(_merged(*below, without_empty_sections(given)))
+    check_together(settings)
+    return settings
+
+
+def preset_for(preset: str | None, layers: Sequence[Mapping[str, Any]]) -> str | None:
+    """The demo is a sample of captions, unless another preset is named."""
+    return preset or ("captions" if _merged(*layers).get("data", DEMO) == DEMO else None)
+
+
+def is_given(layers: Sequence[Mapping[str, Any]], key: str) -> bool:
+    """Whether the user gave a dotted key a value."""
+    value: Any = _merged(*layers)
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value is not None
+
+
+def names_a_model(layers: Sequence[Mapping[str, Any]]) -> bool:
+    return is_given(layers, "model") or is_given(layers, "tokenise.tokenizer")
+
+
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            old = result.get(key)
+            if key == "source" and isinstance(old, str) and isinstance(value, dict):
+                old = {"path": old}
+            result[key] = _merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return result
+
+
+def check_together(settings: Settings) -> None:
+    for key, table in TABLES.items():
+        given = attrgetter(key)(settings)
+        for name in [given] if isinstance(given, str) else given:
+            if name not in table:
+                raise UserError(f'{key}: expected a valid choice, not "{name}"; {nearest(name, table)}')
+    _check_conflicts(settings)
+    for form in settings.export.formats:
+        if form in COMPRESSIONS:
+            check_compression("export.compression", settings.export.compression, form)
+    _check_effects(settings)
+    _check_objective(settings)
+
+
+def check_compression(key: str, compression: Compression, form: str) -> None:
+    allowed = COMPRESSIONS.get(form, ("none",))
+    if compression not in allowed:
+        raise UserError(f"{key}: {form} has no {compression}; use {' or '.join(allowed)}, or write parquet")
+
+
+def _check_effects(settings: Settings) -> None:
+    encode, formats = settings.encode, set(settings.export.formats)
+    codes, tables = encode.encoder == "codes", formats & COMPRESSIONS.keys()
+    # Whether some keys take effect, what they need for that, and the keys.
+    needs = [
+        (tables, "parquet or arrow in export.formats", "export.compression export.chunk_size"),
+        (formats & STREAM_FORMATS.keys(), "bin, llmc or megatron in export.formats", "export.shuffle"),
+        (formats - {"being_vl"}, "a format other than being_vl in export.formats", "export.part_tokens"),
+        ("being_vl" in formats, "being_vl in export.formats", "export.mode export.name"),
+        (encode.encoder == "features" or (codes and encode.model), "a neural encoder", "encode.dtype"),
+        (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
+        (codes, "encode.encoder: codes", "pack.vocab_pad pack.vocab_end"),
+        (settings.objective in ("contrastive", "auto"), "objective: contrastive", "tokenise.passage_prefix"),
+        (settings.objective in ("next_token", "auto"), "objective: next_token", "pack.append_eos"),
+    ]
+    defaults = Settings()
+    for effective, what, keys in needs:
+        for key in keys.split():
+            default = attrgetter(key)(defaults)
+            if not effective and attrgetter(key)(settings) != default:
+                shown = default if isinstance(default, str) else json.dumps(default)
+                raise UserError(f"{key}: it has no effect without {what}; set it back to {shown}")
+
+
+def _check_objective(settings: Settings) -> None:
+    name, pack = settings.objective, settings.pack
+    if name == "auto":
+        return
+    objective = OBJECTIVES[name]
+    for source, role in product(settings.sources, Fields.__struct_fields__):
+        readers = [other for other in OBJECTIVES if role in OBJECTIVES[other].fields]
+        if getattr(source.fields, role) and readers and name not in readers:
+            fix = f"set objective to {' or '.join(readers)}, or take it out"
+            raise UserError(f"source.fields.{role}: objective {name} does not read it; {fix}")
+    if settings.tokenise.train_on not in objective.train_on:
+        raise UserError(f"tokenise.train_on: objective {name} decides the loss mask; set it to assistant")
+    if objective.packs:
+        return
+    alone = f"objective {name} keeps each sequence whole, in a row of its own"
+    if pack.strategy not in ("auto", "pad", "fixed"):
+        raise UserError(f"pack.strategy: {alone}; set it to auto, pad or fixed")
+    if pack.overflow == "split":
+        raise UserError(f"pack.overflow: {alone}; set it to stop or drop")
+    if others := [form for form in settings.export.formats if not EXPORTS[form].holds_roles]:
+        raise UserError(f"export.formats: {others[0]} cannot hold objective {name}; use parquet or arrow")
+
+
+def _check_conflicts(settings: Settings) -> None:
+    sample, encode, vbpe, pack = settings.sample, settings.encode, settings.vbpe, settings.pack
+    codes = encode.encoder == "codes"
+    if not settings.sources:
+        raise UserError("source: the list is empty; name a file, a folder or auto")
+    if sample.val_share + sample.test_share >= 1:
+        raise UserError(
+            "sample.val_share and sample.test_share leave nothing to train on; keep their sum below 1"
+        )
+    if encode.encoder in ("pixels", "features") and not (encode.model or settings.model):
+        raise UserError(f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches")
+    if encode.lazy and encode.encoder in ("features", "codes"):
+        raise UserError(f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false")
+    if encode.codebook and (encode.model or not codes):
+        raise UserError(
+            "encode.codebook: it serves only encode.encoder: codes without an encode.model; set it to null"
+        )
+    if (vbpe.num_merges or vbpe.merges) and not codes:
+        raise UserError("vbpe: merges are made of codes; set encode.encoder: codes, or vbpe.num_merges: 0")
+    if "being_vl" in settings.export.formats and not codes:
+        raise UserError("export.formats: being_vl holds codes; set encode.encoder: codes")
+    if "being_vl" in settings.export.formats and settings.tokenise.train_on != "assistant":
+        raise UserError(
+            "export.formats: being_vl always supervises every answer; set tokenise.train_on: assistant"
+        )
+    if pack.mix and pack.repeat:
+        raise UserError("pack.mix and pack.repeat both say how much of each source to use; set one to []")
+    for key, noun, weights in (("mix", "share", pack.mix), ("repeat", "number of passes", pack.repeat)):
+        if weights and (len(weights) != (sources := len(settings.sources)) or not sum(weights)):
+            raise UserError(f"pack.{key}: give one {noun} for each entry of `source` ({sources}), not all 0")
+    least, most = settings.filter.min_chars, settings.filter.max_chars
+    if least is not None and most is not None and least > most:
+        raise UserError("filter.min_chars is above filter.max_chars, which leaves no record; lower it")

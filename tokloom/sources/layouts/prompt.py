@@ -1,0 +1,92 @@
+"""Reads a row's prompt: its turns up to where the model is to answer."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from tokloom.core.errors import RecordError
+from tokloom.sources.fields.names import is_turns, plain_name, prompt_roles, roles, speaker
+from tokloom.sources.fields.paths import is_among, parsed
+from tokloom.sources.layouts.conversations import conversation
+from tokloom.sources.layouts.layout import Draft, Layout, SourceRow, identity_of
+from tokloom.sources.options import ReadOptions
+from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, text_of
+
+REFERENCE = "reference"  # the field for the answer that a conversation came with
+
+_SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
+
+
+def from_transcript(value: Any) -> Any:
+    """The messages of a text in Anthropic HH's layout; any other value as it is."""
+    if not (isinstance(value, str) and _SPEAKER.match(value)):
+        return value
+    _, *pieces = _SPEAKER.split(value)
+    speakers, texts = pieces[::2], pieces[1::2]
+    if speakers[0] != "Human" or "Assistant" not in speakers:
+        return value
+    return [{"role": speaker.lower(), "content": text} for speaker, text in zip(speakers, texts, strict=True)]
+
+
+def read_prompt(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
+    """As `conversation`, without the answer's field. A transcript's open `Assistant:` is no turn."""
+    for key in row.roles.prompt + row.roles.conversation:
+        if (messages := from_transcript(row.values[key])) is not row.values[key]:
+            row.values[key] = messages if messages[-1]["content"].strip() else messages[:-1]
+    return conversation(without_answer(row)._replace(roles=row.roles._replace(answer=(), reasoning=())))
+
+
+def without_answer(row: SourceRow) -> SourceRow:
+    return row._replace(options=replace(row.options, fields=replace(row.options.fields, answer=None)))
+
+
+def answer_start(turns: tuple[Turn, ...]) -> int:
+    """The index of the first of the assistant's turns that a conversation ends with."""
+    return max((at + 1 for at, turn in enumerate(turns) if turn.role != "assistant"), default=0)
+
+
+def _records(row: SourceRow) -> list[Draft]:
+    """An answer at the conversation's end is not part of the prompt, and goes to the field REFERENCE."""
+    talk, images = read_prompt(row)
+    start = answer_start(talk.turns)
+    asked, answer = talk.turns[:start], talk.turns[start:]
+    if not any(turn.parts for turn in asked):
+        raise RecordError("empty prompt")
+    if any(IMAGE in turn.parts for turn in answer):
+        raise RecordError("unsupported content: an image in an answer")
+    fields = {REFERENCE: _reference(answer)} if answer else None
+    return [Draft(Kind.PROMPT, [RecordSequence(asked, talk.tools)], images, identity_of(asked), fields)]
+
+
+def _reference(answer: tuple[Turn, ...]) -> str:
+    """Its text or, if it has more than text, its turns as JSON."""
+    if any(turn.calls or turn.reasoning for turn in answer):
+        return msgspec.json.encode(answer).decode()
+    return "\n".join(text_of(turn.parts) for turn in answer)
+
+
+def _is_prompts(rows: list[dict[str, Any]], keys: tuple[str, ...], options: ReadOptions) -> bool:
+    """No row has an answer, or a column that could hold one."""
+    used = prompt_roles(keys, options.fields)
+    if not (used.prompt or used.conversation) or roles(keys, options.fields).text:
+        return False
+    read = {*used.context, *used.history, *(key for names in used.played().values() for key in names)}
+    if not all(key in read or plain_name(key) == "id" or is_among(key, options.keep) for key in keys):
+        return False
+    values = [parsed(row.get(key), python=True) for row in rows for key in used.conversation or used.prompt]
+    if used.conversation and not all(isinstance(value, list) and is_turns(value) for value in values):
+        return False
+    turns = (turn for value in values if used.conversation and isinstance(value, list) for turn in value)
+    return all(speaker(turn) in ("system", "user") for turn in turns)
+
+
+PROMPT_ROWS = Layout(
+    "prompt",
+    matches=lambda values, used: bool(used.prompt or used.conversation),
+    records=_records,
+    roles=lambda keys, options: prompt_roles(keys, options.fields),
+    suggests=_is_prompts,
+    lacking="no prompt; set source.fields.prompt to its field",
+)

@@ -1,0 +1,40 @@
+"""The layouts. A row is read by the first of its objective that matches it."""
+
+from typing import Any
+
+from tokloom.sources.fields.names import given_names
+from tokloom.sources.fields.paths import select
+from tokloom.sources.layouts.contrastive import CONTRASTS
+from tokloom.sources.layouts.conversations import CONVERSATIONS
+from tokloom.sources.layouts.documents import DOCUMENTS_AND_CAPTIONS
+from tokloom.sources.layouts.layout import Layout
+from tokloom.sources.layouts.preference import PREFERENCES
+from tokloom.sources.layouts.prompt import PROMPT_ROWS
+from tokloom.sources.options import OUTSIDE, ReadOptions
+
+LAYOUTS = [
+    CONTRASTS,
+    PREFERENCES,
+    PROMPT_ROWS,
+    CONVERSATIONS,
+    DOCUMENTS_AND_CAPTIONS,
+]
+
+
+def layouts_of(options: ReadOptions) -> list[Layout]:
+    return [layout for layout in LAYOUTS if layout.objective == options.objective]
+
+
+def objective_of(rows: list[dict[str, Any]], options: ReadOptions) -> str:
+    """For `auto`. Any other layout is read for the next token, which stops at a field that suggests otherwise."""
+    given = given_names(options.fields).keys()
+    if given & {"anchor", "positive", "negative"}:
+        return "contrastive"
+    if given & {"chosen", "rejected", "label"}:
+        return "preference"
+    if given & {"text", "answer"}:
+        return "next_token"
+    rows = [select(row, options) for row in rows]
+    keys = tuple(dict.fromkeys(key for row in rows for key in row if key != OUTSIDE))
+    suggested = (one.objective for one in LAYOUTS if one.suggests and one.suggests(rows, keys, options))
+    return next(suggested, "next_token")
