@@ -7,7 +7,7 @@ text_max_len: 128            # truncate each record's text to so many tokens; nu
 image_max_len: 256           # positions for each image, resized to fit; null is the model's size
 batch_size: 2                # rows in an encoder's or decoder's batch
 save_tensors: true           # also write ids and images as dense .npy files
-objective: next_token        # what the data trains: auto | contrastive | next_token | preference | prompt
+objective: next_token        # what the data trains: auto | next_token | preference | prompt | contrastive
 
 sample:
   val_share: 0.0             # both 0: the source's own splits, else all train
@@ -33,7 +33,7 @@ tokenise:
   allow_dropped: false       # go on if the chat template drops some of the text
 
 encode:
-  encoder: patches           # codes | features | patches | pixels
+  encoder: patches           # patches | pixels | features | codes
   model: null                # a hub name, NAME@REVISION, or a folder in models/
   device: auto               # auto | cpu | cuda | mps
   dtype: float32             # for a frozen model: bfloat16 | float16 | float32
@@ -63,7 +63,7 @@ pack:
   max_tokens: null           # a budget for the training split
 
 export:
-  formats: []                # arrow | being_vl | bin | llmc | megatron | parquet
+  formats: []                # parquet | arrow | bin | llmc | megatron | being_vl
   compression: none          # for parquet (arrow has only zstd): gzip | none | snappy | zstd
   chunk_size: 10000          # rows in a parquet or arrow file
   mode: sft                  # being_vl: the first exchange, or all: pt | sft

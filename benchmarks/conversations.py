@@ -24,11 +24,11 @@ from benchmarks.measure import (
     print_table,
     verdict,
 )
+from tokloom.chat.chat import ChatTokenizer
 from tokloom.core.settings import TokeniseSettings
 from tokloom.store.record import RecordSequence, ToolCall, Turn
-from tokloom.text.chat import ChatTokenizer
-from tokloom.text.official import Keys
-from tokloom.text.resolve import resolve
+from tokloom.tokenizer.official import Keys
+from tokloom.tokenizer.resolve import resolve
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OFFLINE = {"HF_HUB_OFFLINE": "1"}

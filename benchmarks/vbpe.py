@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 
 from benchmarks.measure import data_folder, measure, print_table, verdict
 from tokloom.files.images import open_image
+from tokloom.media.image import codebook
+from tokloom.media.image.pixels import joined
 from tokloom.vbpe.model import VisualBPE
-from tokloom.vision import codebook
-from tokloom.vision.pixels import joined
 
 MERGES, SIDE, SEED = 8192, 256, 42
 GRIDS = 20_000

@@ -9,10 +9,10 @@ import pytest
 from tests import tiny_models
 from tests.runs import real_data
 from tokloom.core.terminal import GC_THRESHOLD
+from tokloom.media.image import resizing
 from tokloom.pipeline import all_stages
 from tokloom.pipeline.demo import build_demo
-from tokloom.text import engines
-from tokloom.vision import resizing
+from tokloom.tokenizer import engines
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 

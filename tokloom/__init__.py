@@ -7,15 +7,15 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `tokloom --help` and each stage load only what they need.
 _HOMES = {
-    "api": ("load", "loader"),
+    "api": ("Dataset", "load", "loader"),
     "core.errors": ("UserError",),
     "dataset.batches": ("Batch", "embed"),
-    "dataset.examples": ("Dataset", "Example", "Image"),
-    "dataset.jina": ("prepare_decoder_inputs",),
+    "dataset.examples": ("Example", "Image"),
+    "dataset.roles": ("prepare_decoder_inputs",),
     "dataset.leaks": ("PackingCheck", "check_packing"),
     "packing.rows": ("pack",),
     "packing.stream": ("pack_stream",),
-    "text.processor": ("processor", "processor_gemma3_tokenizer", "processor_gpt2_tokenizer"),
+    "tokenizer.processor": ("processor", "processor_gemma3_tokenizer", "processor_gpt2_tokenizer"),
     "vbpe.model": ("VisualBPE",),
 }
 __all__ = [
@@ -38,16 +38,17 @@ __all__ = [
     "processor_gpt2_tokenizer",
 ]
 
+
 if TYPE_CHECKING:
-    from tokloom.api import load, loader
+    from tokloom.api import Dataset, load, loader
     from tokloom.core.errors import UserError
     from tokloom.dataset.batches import Batch, embed
-    from tokloom.dataset.examples import Dataset, Example, Image
-    from tokloom.dataset.jina import prepare_decoder_inputs
+    from tokloom.dataset.examples import Example, Image
     from tokloom.dataset.leaks import PackingCheck, check_packing
+    from tokloom.dataset.roles import prepare_decoder_inputs
     from tokloom.packing.rows import pack
     from tokloom.packing.stream import pack_stream
-    from tokloom.text.processor import processor, processor_gemma3_tokenizer, processor_gpt2_tokenizer
+    from tokloom.tokenizer.processor import processor, processor_gemma3_tokenizer, processor_gpt2_tokenizer
     from tokloom.vbpe.model import VisualBPE
 else:
 

@@ -1,21 +1,78 @@
 """`tokloom.load` and `tokloom.loader`: any finished result, as examples or as batches."""
 
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tokloom.core.errors import UserError
-from tokloom.core.wording import A_RESULT
+import numpy as np
+
+from tokloom.core.errors import A_RESULT, UserError
 from tokloom.dataset.batches import Isolation
-from tokloom.dataset.examples import Dataset, checked_split
+from tokloom.dataset.examples import IGNORE, Examples, checked_split
 from tokloom.export.corpus import open_corpus_result
 from tokloom.files import storage
+from tokloom.store.arrays import Array
 from tokloom.store.publish import readable, stored_kind
+from tokloom.tokenizer.tokenizer import from_definition
 
 if TYPE_CHECKING:
     import torch
 
     from tokloom.dataset.loader import Loader
+
+
+class Dataset(Examples):
+    """What `load` returns: the examples in source order, without those that `pack` lists as dropped."""
+
+    def to_datasets(self, split: str | None = None, *, exact: bool = True) -> Any:
+        """A memory-mapped `datasets.Dataset`, in the columns that TRL's trainer for the objective takes.
+
+        `split` defaults to the one that was loaded, or else train. The first call writes the rows into the
+        cache of `datasets`, in one pass; later ones only open them. docs/training.md lists the columns.
+
+        Where the trainer tokenises, and would get a special token, a stop token or a number wrong, this
+        raises. With `exact=False` it only warns.
+        """
+        from tokloom.dataset.trl import to_datasets
+
+        return to_datasets(
+            Examples(self.stores, self.pack, checked_split(split or self.split or "train")), exact
+        )
+
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        """The ids as text, with codes as `<code:N>` and merges as `<merge:N>`. Labels of -100 are skipped."""
+        words: list[str] = []
+        run: list[int] = []
+        for token in np.asarray(ids).tolist():
+            if name := self.visual_name(token):
+                words += [self.layout.reference.decode(run, skip_special_tokens=False), name]
+                run = []
+            elif token != IGNORE:
+                run.append(token)
+        return "".join([*words, self.layout.reference.decode(run, skip_special_tokens=False)])
+
+    def tokenizer(self) -> Any:
+        """A transformers tokenizer of the whole vocabulary, with the chat template that was used.
+
+        It has the appended markers, and codes and merges under the names that `decode` shows.
+        """
+        from transformers import PreTrainedTokenizerFast
+
+        from tokloom.chat.rendering import PLAIN_TEMPLATE
+
+        used, vocabulary = self.stores.tokenizer, self.vocabulary
+        backend = from_definition(self.layout.reference.to_str())
+        visual = range(vocabulary.text_size + len(vocabulary.appended), vocabulary.size)
+        backend.add_tokens([self.visual_name(token) or f"<unused:{token}>" for token in visual])
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend,
+            chat_template=used.templates if used.tool_template else used.chat_template or PLAIN_TEMPLATE,
+            **{"pad_token": backend.id_to_token(vocabulary.pad_id), **used.special_tokens},
+        )
+
+    def __repr__(self) -> str:
+        return f"<tokloom.Dataset of {len(self):,} examples in {self.stores.folder}>"
 
 
 def load(
@@ -38,10 +95,10 @@ def load(
     elif storage.is_url(path):
         raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
     else:
-        dataset = Dataset.open(Path(path), split, None if data is None else str(data))
+        dataset = Examples.open(Path(path), split, None if data is None else str(data))
     if split == "train" and not dataset.pack.meta.splits["train"].rows:
         raise UserError(f'{folder}: all of its examples are held out; give split="val", "test" or "all"')
-    return dataset
+    return Dataset(dataset.stores, dataset.pack, split)
 
 
 def loader(
@@ -74,11 +131,10 @@ def loader(
     `contrastive` it holds such a batch for each role, and `batch_size` counts records.
     """
     from tokloom.dataset.batches import Collator
-    from tokloom.dataset.distinct import DistinctSchedule
     from tokloom.dataset.loader import Loader, distributed_rank
     from tokloom.dataset.roles import RoleCollator
     from tokloom.dataset.rows import Rows, WholeRecords
-    from tokloom.dataset.schedule import Schedule
+    from tokloom.dataset.sampler import DistinctSchedule, Schedule
 
     dataset = load(folder, split, data)
     meta, objective = dataset.pack.meta, dataset.stores.objective

@@ -1,4 +1,4 @@
-"""Writes tokloom/text/model_types.py: `python -m tools.model_types`.
+"""Writes tokloom/tokenizer/model_types.py: `python -m tools.model_types`.
 
 Every causal and vision-language class of transformers gets a tiny random model, and `check_packing` runs on
 it under each attention that the class has. It takes about ten minutes.
@@ -19,15 +19,15 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.models.auto import modeling_auto as auto
 
 import tokloom
-from tokloom.core.wording import first_line
+from tokloom.core.errors import first_line
+from tokloom.media.image.families.table import FAMILIES
 from tokloom.pipeline.all_stages import run_all
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.settings import build_settings
-from tokloom.text.profile import leaking_layers
-from tokloom.vision.families.table import FAMILIES
+from tokloom.tokenizer.profile import leaking_layers
 from tools.flash import flash_attention
 
-TABLE = Path(tokloom.__file__).parent / "text/model_types.py"
+TABLE = Path(tokloom.__file__).parent / "tokenizer/model_types.py"
 MOST_PARAMETERS = 150_000_000
 WIDTH, HEADS, HEAD, VOCABULARY = 64, 4, 16, 320
 SIZES = {

@@ -15,7 +15,7 @@ from tests.curation.support import Curated, prose
 from tests.runs import GPT2, build, cli, write_jsonl, write_photo
 from tests.training.support import chat
 from tokloom import UserError
-from tokloom.curation import minhash
+from tokloom.curation import similar as minhash
 from tokloom.curation.filters import languages
 from tokloom.sources.shards import parse
 

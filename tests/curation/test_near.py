@@ -16,7 +16,8 @@ from tests.curation.support import Curated, jaccard, prose, shingles
 from tests.runs import tree, write_jsonl
 from tests.training.support import chat
 from tokloom import UserError
-from tokloom.curation import minhash, similar
+from tokloom.curation import similar
+from tokloom.curation import similar as minhash
 from tokloom.curation.similar import Groups
 from tokloom.curation.words import words_of
 

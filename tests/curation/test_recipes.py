@@ -15,7 +15,8 @@ from tests.curation.support import prose
 from tests.runs import build, cli, tree, write_jsonl
 from tokloom import UserError
 from tokloom.core.settings import PackSettings
-from tokloom.export import job, shuffling
+from tokloom.export import documents as shuffling
+from tokloom.export import job
 from tokloom.export.documents import part_starts
 from tokloom.packing.mix import follow_recipe
 

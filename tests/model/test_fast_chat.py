@@ -7,17 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.model.test_text import each_family
+from tokloom.chat import rendering
+from tokloom.chat.chat import chat_tokenizer as loaded
+from tokloom.chat.escapes import RESERVED
+from tokloom.chat.loss_mask import SpanEncoder
+from tokloom.chat.rendering import Message, Sandbox
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import TokeniseSettings
 from tokloom.sources.layouts.turns import TurnReader
 from tokloom.store.record import RecordSequence, ToolCall, Turn
-from tokloom.text import rendering
-from tokloom.text.chat import chat_tokenizer as loaded
-from tokloom.text.engines import AWKWARD
-from tokloom.text.escapes import RESERVED
-from tokloom.text.resolve import resolve
-from tokloom.text.sandbox import Message, Sandbox
-from tokloom.text.spans import SpanEncoder
+from tokloom.tokenizer.engines import AWKWARD
+from tokloom.tokenizer.resolve import resolve
 
 quick = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 WORDS = (

@@ -5,7 +5,7 @@ import pytest
 import tokloom
 from tests.runs import write_jsonl
 from tests.safety.support import byte_model, job
-from tokloom.text import model_types
+from tokloom.tokenizer import model_types
 from tools.flash import flash_attention
 from tools.model_types import classes, encoders, packed_result, tiny_models, verdict
 

@@ -9,7 +9,7 @@ from tests.model.test_vision import TALKS, made, official_processor
 from tests.model.tiny import tiny_model
 from tests.runs import SMOLLM2, SMOLVLM, build, cli, write_jsonl, write_photo
 from tests.training.support import built, chat
-from tokloom.text.profile import leaking_layers
+from tokloom.tokenizer.profile import leaking_layers
 from tools.flash import flash_attention
 
 SHORT = [

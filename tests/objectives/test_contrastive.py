@@ -15,7 +15,7 @@ from tests.runs import build, read_jsonl, write_photo
 from tests.sources.saving import parquet, picture, save
 from tests.training.test_models import JINA_ROW, jina_forward
 from tokloom import UserError
-from tokloom.dataset.distinct import distinct_steps
+from tokloom.dataset.sampler import distinct_steps
 from tokloom.store.arrays import Ragged, offsets_of
 
 pytestmark = pytest.mark.usefixtures("no_report")

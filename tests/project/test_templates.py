@@ -10,7 +10,7 @@ from tests.runs import ROOT
 from tokloom.core.config import read_config
 from tokloom.core.settings import PRESETS, SHAPING, Settings
 from tokloom.pipeline.settings import build_settings
-from tokloom.project.ignores import DVCIGNORE, gitignore_lines
+from tokloom.project.init import DVCIGNORE, gitignore_lines
 from tokloom.project.templates import params_yaml, project_files
 from tokloom.runner.fingerprints import PLUMBING
 

@@ -14,7 +14,7 @@ from tests.objectives.support import labelled, pairs, questions, triplets
 from tests.runs import GPT2, write_jsonl, write_photo
 from tests.safety.support import byte_model, call, job, stored_texts, tokenise
 from tests.training.support import chat
-from tokloom.text.profile import read_profile
+from tokloom.tokenizer.profile import read_profile
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -16,9 +16,10 @@ from benchmarks.measure import measure
 from tests.runs import GPT2, SMOLLM2, build, cli, write_jsonl, write_photo
 from tests.scale.support import documents, the_error
 from tokloom.core.settings import TokeniseSettings
-from tokloom.text import engines, long_texts
-from tokloom.text.documents import tokenise_texts
-from tokloom.text.resolve import resolve
+from tokloom.tokenizer import engines
+from tokloom.tokenizer import engines as long_texts
+from tokloom.tokenizer.engines import tokenise_texts
+from tokloom.tokenizer.resolve import resolve
 
 TOKLOOM = sys.executable, "-m", "tokloom"
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.sources.saving import jsonl, parquet, records, save, source_at, tar, texts
 from tokloom.core.errors import UserError
-from tokloom.files.places import read_place
+from tokloom.files.archives import read_place
 
 DOCUMENT = jsonl([{"text": "x"}])
 CAPTION = jsonl([{"image": "a.jpg", "text": "x"}])

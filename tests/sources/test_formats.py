@@ -28,7 +28,7 @@ from tests.sources.saving import (
     zstd,
 )
 from tokloom.core.errors import RecordError, UserError
-from tokloom.files.places import read_place
+from tokloom.files.archives import read_place
 from tokloom.store.record import Kind
 
 AWKWARD = st.sampled_from(

@@ -8,7 +8,7 @@ import pytest
 from tests.sources.messages import asking
 from tests.sources.saving import accounted, jsonl, parquet, records, save, source_at, table, tar, texts
 from tokloom.core.errors import UserError
-from tokloom.files.places import read_place
+from tokloom.files.archives import read_place
 from tokloom.store.record import Kind
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tokloom.sources.mapping import map_pieces
 from tokloom.sources.piece import read, read_texts
 
 from tests.sources.saving import jsonl, parquet, save, source_at
@@ -17,7 +18,6 @@ from tokloom.core.settings import RuntimeSettings, SourceSettings
 from tokloom.files import storage
 from tokloom.runner.cache import Output
 from tokloom.runner.runner import Runner
-from tokloom.sources.mapping import map_pieces
 from tokloom.sources.shards import Numbering, ending_of
 from tokloom.sources.source import open_source, pieces
 from tokloom.store.tables import numbers

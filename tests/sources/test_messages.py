@@ -17,7 +17,7 @@ from tests.sources.saving import (
     save,
     talks,
 )
-from tokloom.files.places import read_place
+from tokloom.files.archives import read_place
 
 
 def one(folder, row, **settings):

@@ -10,9 +10,9 @@ from tests.runs import GPT2, SMOLLM2, SMOLVLM, build, cli, read_jsonl, write_jso
 from tokloom import UserError, load
 from tokloom.core.settings import TokeniseSettings
 from tokloom.store.arrays import Ragged
-from tokloom.text import engines
-from tokloom.text.documents import tokenise_texts
-from tokloom.text.resolve import resolve
+from tokloom.tokenizer import engines
+from tokloom.tokenizer.engines import tokenise_texts
+from tokloom.tokenizer.resolve import resolve
 
 BERT, XLMR, T5 = "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base", "google-t5/t5-small"
 official = cache(AutoTokenizer.from_pretrained)

@@ -16,7 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 import tokloom
 from tests.runs import cli, write_jsonl, write_photo
 from tests.stored.make import save_byte_tokenizer
-from tokloom.text.engines import AWKWARD
+from tokloom.tokenizer.engines import AWKWARD
 
 
 class Hub(ThreadingHTTPServer):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tokloom
 from tests.runs import GPT2, SMOLVLM, write_photo
 from tests.training.support import ONE_TILE, built, chat, pictured
-from tokloom.dataset.parcels import Sender
+from tokloom.dataset.worker_transfer import Sender
 
 ROWS = 23
 SHAPES = st.tuples(st.integers(1, 4), st.integers(1, 5))  # ranks, and batch size

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from tokloom.core.settings import EncodeSettings
-from tokloom.vision.encoders import Encoder
+from tokloom.media.image.configuring import Encoder
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -4,8 +4,8 @@ from PIL import Image
 
 from tests.vision.support import encoder_for
 from tokloom.core.errors import UserError
-from tokloom.vision import codebook
-from tokloom.vision.pixels import joined
+from tokloom.media.image import codebook
+from tokloom.media.image.pixels import joined
 
 
 def cut(pixels):

@@ -15,7 +15,7 @@ from tokloom.vision.geometry import grid_of, tokens_of
 from tests import tiny_models
 from tests.vision.support import SMOLVLM, assert_same, encoder_for, noise, saved
 from tokloom.core.errors import UserError
-from tokloom.vision.encoder_table import encoder_of, official_inputs
+from tokloom.media.image.encoders import encoder_of, official_inputs
 
 sides = st.one_of(st.integers(1, 60), st.integers(1, 900))
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)

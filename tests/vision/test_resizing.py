@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from tokloom.vision.resizing import FILTERS, compiled_resize, pillows_order, resize
+from tokloom.media.image.resizing import FILTERS, compiled_resize, pillows_order, resize
 
 sides = st.integers(1, 12) | st.integers(1, 300) | st.integers(1, 1500)
 sizes = st.tuples(sides, sides).filter(lambda size: size[0] * size[1] < 300_000)

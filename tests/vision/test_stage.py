@@ -14,14 +14,14 @@ from tokloom.vision.reading import remake
 from tests.vision.support import assert_same, noise, saved
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
+from tokloom.media.image import shards
+from tokloom.media.image.encoders import encoder_of
+from tokloom.media.image.encoding import Encoding
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.store.record import IMAGES
 from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
-from tokloom.vision import shards
-from tokloom.vision.encoder_table import encoder_of
-from tokloom.vision.encoding import Encoding
 
 FILES = [saved(noise(100 + 30 * number, 90, number)) for number in range(6)]
 

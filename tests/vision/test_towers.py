@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.vision.support import encoder_for
 from tokloom.core.errors import RecordError, UserError
-from tokloom.vision.encoder_table import encoder_of
-from tokloom.vision.towers import assert_frozen, pick_device
+from tokloom.media.image.encoders import encoder_of
+from tokloom.media.image.towers import assert_frozen, pick_device
 
 
 @pytest.fixture(autouse=True)

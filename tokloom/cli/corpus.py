@@ -5,10 +5,9 @@ import time
 from typing import TYPE_CHECKING, Any, get_args
 
 from tokloom.cli.arguments import Commands, amount, natural, positive, share
-from tokloom.core.errors import TokloomError, UserError
+from tokloom.core.errors import TokloomError, UserError, plural
 from tokloom.core.settings import Compression, Documents, OwnSplits, Unsupported
 from tokloom.core.terminal import log, say
-from tokloom.core.wording import plural
 from tokloom.files import storage
 
 if TYPE_CHECKING:

@@ -3,14 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any, NoReturn
 
 from tokloom import __version__
+from tokloom.cli import corpus, results, run, vbpe
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import program
-
-MODULES = ("init", "run", "corpus", "vbpe", "check", "results", "diff", "clean")
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,8 +26,8 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"tokloom {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in MODULES:
-        import_module(f"tokloom.cli.{name}").add_commands(commands)
+    for module in (run, corpus, vbpe, results):
+        module.add_commands(commands)
     return parser
 
 

@@ -1,7 +1,11 @@
-"""`tokloom run`: the pipeline without Git or DVC."""
+"""`tokloom init`, `run` and `check`: the pipeline as a DVC project, without DVC, and a look before either."""
 
 import argparse
+import glob
 import itertools
+import shlex
+import shutil
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -30,6 +34,12 @@ FLAGS = {
 
 
 def add_commands(commands: Commands) -> None:
+    _add_init(commands)
+    _add_run(commands)
+    _add_check(commands)
+
+
+def _add_run(commands: Commands) -> None:
     parser = commands.add_parser("run", help="run all stages, without Git or DVC")
     add_settings(parser)
     add = parser.add_argument
@@ -38,10 +48,10 @@ def add_commands(commands: Commands) -> None:
         add(flag, dest=key, metavar=flag.split("-")[-1].upper(), help=meaning)
     meaning = "also write dense arrays; with --no-save-tensors and no --out, only print"
     add("--save-tensors", action=argparse.BooleanOptionalAction, help=meaning)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run_command)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_command(arguments: argparse.Namespace) -> None:
     from tokloom.pipeline.all_stages import run_all
     from tokloom.pipeline.job import NEEDS_MODEL, describe_job, lacks_model, with_job
     from tokloom.pipeline.run import Run
@@ -98,3 +108,91 @@ def _new_folder() -> Path:
             (folder := Path(stem if number == 1 else f"{stem}-{number}")).mkdir()
             break
     return folder
+
+
+def _add_init(commands: Commands) -> None:
+    parser = commands.add_parser("init", help="start a DVC project of your own")
+    add = parser.add_argument
+    add("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
+    add("--data", type=Path, metavar="PATH", help="your data's folder or file (default: the demo)")
+    add_settings(parser, config=False)
+    add("--upgrade", action="store_true", help="update a project's files for the installed tokloom")
+    parser.set_defaults(run=init_command)
+
+
+def init_command(arguments: argparse.Namespace) -> None:
+    folder = arguments.folder
+    if arguments.upgrade:
+        from tokloom.project.upgrade import upgrade
+
+        if arguments.changes or arguments.data or arguments.model or arguments.preset:
+            raise UserError(
+                "--upgrade changes no value, so it takes no -S, --data, --model or --preset; edit params.yaml"
+            )
+        say("\n".join(upgrade(folder)))
+        return
+    from tokloom.project.init import init
+
+    lines = init(folder, arguments.preset, layers_from(arguments), arguments.data)
+    if lines is None:
+        say(f"{folder} is a tokloom project already; params.yaml and dvc.yaml are unchanged")
+    else:
+        say("\n".join(lines))
+    scripts = Path(sys.executable).parent
+    is_on_path = Path(shutil.which("python") or "/").parent == scripts
+    set_path = "" if is_on_path else f'PATH={shlex.quote(str(scripts))}:"$PATH" '
+    enter = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
+    say(f"next: {enter}{set_path}dvc repro")
+
+
+SAMPLE_OF_A_PRESET = 10_000
+
+
+def _add_check(commands: Commands) -> None:
+    parser = commands.add_parser("check", help="show a source's format, counts and problems, before a run")
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a file, folder or glob")
+    add("--data", type=Path, metavar="DIR", help="the folder above SOURCE that also holds its images")
+    add("--sample-size", help="records to open and tokenise (default: all, or 10,000 with --preset)")
+    add_settings(parser, config=False)
+    parser.set_defaults(run=check_command)
+
+
+def check_command(arguments: argparse.Namespace) -> None:
+    from tokloom.core.config import parse_change
+    from tokloom.inspection.check import check
+    from tokloom.pipeline.job import describe_job, lacks_model, with_job
+    from tokloom.pipeline.run import Run
+    from tokloom.pipeline.settings import build_settings
+    from tokloom.sources.listing import split_location
+
+    path = Path(arguments.source).absolute()
+    if path.exists():
+        folder, source = data_and_source(path)
+        data = Path(folder)
+    elif glob.has_magic(arguments.source) or not arguments.data:
+        folder, source = split_location(arguments.source)
+        data = Path(folder)
+    else:
+        data, source = arguments.data.absolute(), arguments.source
+    if arguments.data and data != arguments.data.absolute():
+        if not path.is_relative_to(data := arguments.data.absolute()):
+            raise UserError(
+                f"--data: {arguments.source} does not lie under {arguments.data}; name a folder above it"
+            )
+        source = str(path.relative_to(data))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        # The user's -S comes after SOURCE, so that it can choose among a folder's sources.
+        layers = [{"data": str(data), "source": source}, *layers_from(arguments)]
+        if size := arguments.sample_size or (arguments.preset and SAMPLE_OF_A_PRESET):
+            layers.append(parse_change(f"sample_size={size}"))
+        layers.append(
+            {"text_max_len": None, "sample": {"max_rejected": 1, "unsupported": "drop", "max_leaked": 1}}
+        )
+        layers.append({"runtime": {"work_dir": f"{scratch}/work"}})
+        with Run.open(build_settings(arguments.preset, layers), Path(scratch, "out")) as opened:
+            job = with_job(opened, arguments.preset, layers)
+            assert job.sources
+            say(describe_job(job.settings, job.sources, arguments.preset, layers))
+            say(check(job, has_model=not lacks_model(job.sources, arguments.preset, layers)))

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tokloom.cli.arguments import Commands, natural, positive, share
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, printable
 from tokloom.core.terminal import log
-from tokloom.core.wording import printable
 
 # The parameter that each flag sets.
 KEYS = {

@@ -6,7 +6,7 @@ msgspec checks the types and limits; this module adds the key and the nearest va
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,9 @@ import msgspec
 import yaml
 from msgspec import inspect as types
 
-from tokloom.core.dvc_file import used_names
 from tokloom.core.encodings import encoding_of, lines_before
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, nearest
 from tokloom.core.settings import Settings
-from tokloom.core.wording import nearest
 
 
 def _options(kind: types.Type) -> tuple[types.Type, ...]:
@@ -204,3 +202,27 @@ def _explain(message: str, values: Any) -> str:
     if values is False and key == "filter.languages":
         hint = '; YAML reads no as false, so write "no" for Norwegian'
     return f"{path}: expected {expected}, not {shown}{hint}"
+
+
+def listed_keys(stage: Any) -> Iterator[str]:
+    """The dotted keys of params.yaml in a stage's `params`, also under `foreach`."""
+    body = stage.get("do", stage) if isinstance(stage, Mapping) else {}
+    for item in body.get("params") or ():
+        names = item.get("params.yaml") or () if isinstance(item, Mapping) else [item]
+        yield from map(str, names)
+
+
+def used_names(document: Mapping[str, Any]) -> set[str]:
+    """The top-level keys that any stage lists, or that appear in a `${...}`."""
+    listed = {key.partition(".")[0] for stage in stages_of(document).values() for key in listed_keys(stage)}
+    return listed | set(re.findall(r"\$\{\s*([^\s.\[}]+)", str(document)))
+
+
+def stages_of(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    stages = document.get("stages")
+    return stages if isinstance(stages, Mapping) else {}
+
+
+def is_tokloom_stage(name: str, stage: Any) -> bool:
+    """Whether it runs the script that `tokloom init` writes for that name, by whatever command."""
+    return isinstance(stage, Mapping) and re.search(rf"stages[./]{name}\b", str(stage.get("cmd"))) is not None

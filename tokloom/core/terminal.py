@@ -9,8 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tokloom.core.errors import TokloomError
-from tokloom.core.wording import printable
+from tokloom.core.errors import TokloomError, printable
 
 # Python looks for cycles after every 700 new objects, which takes a tenth of an import or a shard.
 GC_THRESHOLD = 100_000

@@ -1,9 +1,10 @@
 """A shard's records in the worker that reads them, and what can be worked out from them there.
 
-Each measure of each shard is an entry of the work cache. The shard is parsed at most once for all of them, and
-only if one is missing.
+Each measure of each shard is an entry of the work cache. The shard is parsed at most once for all of them,
+and only if one is missing.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -95,7 +96,7 @@ class RecordBatch:
 
 
 def text_hashes(rows: pa.Table) -> Array:
-    """uint64 (N, 2): 128 bits of each record's kind and text, by which it is de-duplicated, sampled and split."""
+    """uint64 (N, 2): 128 bits of each record's kind and text, which decide duplicates and splits."""
     digests = map(xxh3_128_digest, utf8(rows["text"]), numbers(rows["kind"]).tolist())
     return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 
@@ -122,3 +123,20 @@ def _spoken(turns: tuple[Turn, ...], system: bool) -> str:
             strings += [turn.reasoning, *(part for part in turn.parts if isinstance(part, str))]
             strings += [f"{call.name} {msgspec.json.encode(call.arguments).decode()}" for call in turn.calls]
     return "\n".join(filter(None, strings))
+
+
+class Filter(NamedTuple):
+    """Both functions run in the worker that reads, so they have to be picklable."""
+
+    name: str  # under which its records are counted
+    # A JSON value for each record. They are cached, so a threshold belongs in `rejects`.
+    measure: Callable[[RecordBatch], list[Any]]
+    # For each of those values: what to say of a record that is dropped, or None.
+    rejects: Callable[[list[Any]], list[str | None]]
+    key: Any  # names `measure`, with all else that decides its values
+    limit: Any = None  # all else that decides `rejects`
+    libraries: tuple[str, ...] = ()
+    memory: int = 0  # bytes, besides those for the text
+    by_words: bool = False
+    column: str | None = None  # a source in which no row has it is spared
+    is_for_train: bool = False  # it spares held-out records

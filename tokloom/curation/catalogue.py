@@ -16,18 +16,16 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import UserError
-from tokloom.curation.batch import VALUES, Measure, RecordBatch, RowError
-from tokloom.curation.filters.filter import Filter
+from tokloom.curation.batch import VALUES, Filter, Measure, RecordBatch, RowError
 from tokloom.curation.meta import Status
 from tokloom.files.storage import revision
 from tokloom.runner.cache import Output, Result
-from tokloom.runner.memory import text_memory
+from tokloom.runner.executors import text_memory
 from tokloom.runner.runner import Runner
 from tokloom.sources.fields.account import FieldAccount
 from tokloom.sources.fields.paths import has_field
-from tokloom.sources.mapping import read_shards
 from tokloom.sources.shards import Numbering, SourceShard, ending_of
-from tokloom.sources.source import Source
+from tokloom.sources.source import Source, read_shards
 from tokloom.store.arrays import Array, is_in_sorted, repeated_keys
 from tokloom.store.ledger import origin_at
 from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Origin
@@ -73,7 +71,7 @@ class Entry(NamedTuple):
 
 
 class Catalogue:
-    """`measures` are worked out while the records are read. Only those that cannot be read are rejected so far."""
+    """`measures` are worked out while the records are read."""
 
     def __init__(
         self,
@@ -184,7 +182,7 @@ class Catalogue:
         return np.concatenate([np.empty(0, np.uint64), *parts])
 
     def repeated(self, name: str, wanted: Array) -> tuple[Array, Array]:
-        """The `wanted` records that share their value in a column of hashes with another, rising, and those values."""
+        """The `wanted` records whose hash in a column is another's too, rising, and those hashes."""
 
         def parts() -> Iterator[Array]:
             return (numbers(entry.rows()[name])[wanted[entry.span]] for entry in self.entries)
@@ -221,7 +219,7 @@ def _values(batch: RecordBatch, one: Filter) -> Output:
 
 
 def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) -> Output:
-    """ROWS has each record's place, hashes and `status`, and the first `filter` that drops it with its `reason`.
+    """ROWS has each record's place, hashes and `status`, and the `filter` and `reason` that drop it.
 
     A benchmark's overlap leaves the status as it is, since only a training record is dropped for that.
     """
@@ -278,7 +276,7 @@ def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) 
 
 
 def keep_content(batch: RecordBatch) -> Output:
-    """The measure RECORDS. Where all are kept and none has an image, this is the record store's shard already."""
+    """The measure RECORDS. If all are kept and none has an image, it is the record store's shard."""
     return records_shard(batch.table.select(CONTENT.names), batch.hashes)
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.images import Images
 from tokloom.curation.meta import CopyCounts, Status
-from tokloom.curation.minhash import same_texts
-from tokloom.curation.similar import SIGNATURES, similar_groups
+from tokloom.curation.similar import SIGNATURES, same_texts, similar_groups
 from tokloom.curation.splits import LEAK, Splitter
 from tokloom.store.arrays import Array, occurrences
 from tokloom.store.record import SPLITS, TRAIN

@@ -16,10 +16,9 @@ from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.meta import ImageCounts, Status
 from tokloom.curation.perceptual_hash import perceptual_hashes, same_photos
 from tokloom.curation.similar import similar_groups
+from tokloom.files.archives import read_place, stamp
 from tokloom.files.images import check_image
-from tokloom.files.places import read_place, stamp
-from tokloom.runner.boundaries import SHARD_IMAGES, shard_weight, spans
-from tokloom.runner.cache import Output, Result, Task
+from tokloom.runner.cache import SHARD_IMAGES, Output, Result, Task, shard_weight, spans
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
 from tokloom.store.record import IMAGES
 from tokloom.store.tables import column, numbers, table, take
@@ -70,7 +69,7 @@ class Images:
         return Ragged(rows, offsets_of(lengths)).take(np.argsort(order))
 
     def checks_by_entry(self, *wanted: Status) -> Iterator[tuple[int, pa.Table]]:
-        """For each entry with images: its first record, and the checks of the images of its `wanted` records."""
+        """For each entry with images: its first record, and the checks of its `wanted` records' images."""
         records = self.records(*wanted)
         records = records[
             self._catalogue.values("status", records) == Status.KEPT
@@ -97,7 +96,7 @@ class Images:
         self.checks = pa.concat_tables([self.checks, *checks]).combine_chunks()
 
     def verdicts(self, records: Array) -> Array:
-        """uint8 (N,): each record's status by its images, which all have to decode and to pass the filters."""
+        """uint8 (N,): each record's status by its images, which must all decode and pass the filters."""
         rows, status = self.rows(records), np.full(len(records), Status.KEPT, np.uint8)
         failing = [(fails, Status.FILTERED) for fails in failing_sizes(self.checks, self.limits).values()]
         for fails, verdict in (*failing, (numbers(self.checks["width"]) < 0, Status.REJECTED)):

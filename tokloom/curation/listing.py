@@ -58,7 +58,7 @@ class _Listed(NamedTuple):
 def write_lists(
     selection: Selection, sources: list[Source], settings: Settings, writer: StoreWriter
 ) -> tuple[list[Reason], list[FilterCount], int]:
-    """Gives the reasons for rejecting, each filter's count, and the skipped files. Stops if too little is left."""
+    """Gives the rejections, the filters' counts and the skipped files. Stops if too little is left."""
     catalogue = selection.catalogue
     skipped = {source.name: source.skipped | catalogue.fields[source.name].skipped for source in sources}
     writer.write_file("skipped.jsonl", b"".join(map(skipped_lines, skipped, skipped.values())))

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 from msgspec import Struct
 
-from tokloom.core.wording import plural
+from tokloom.core.errors import plural
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import Reason, UnusedField
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from tokloom.core.errors import RecordError, UserError
 from tokloom.curation.similar import KEYS, SIGNATURES
+from tokloom.files.archives import read_place
 from tokloom.files.images import open_image
-from tokloom.files.places import read_place
 from tokloom.runner.cache import Output, Result
 from tokloom.store.arrays import Array, scramble
 

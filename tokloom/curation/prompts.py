@@ -31,7 +31,7 @@ Keyed = list[tuple[int, PromptRole]]
 
 
 def hash_prompts(batch: RecordBatch) -> Output:
-    """PROMPTS is uint64 (n, 4): a record's row, a key, its PromptRole, and the key of that record's own prompt.
+    """PROMPTS is uint64 (n, 4): a record's row, a key, its PromptRole, and that record's own prompt's key.
 
     A record's keys come in the order in which they may draw its split. LINKED_IMAGES is int32 (N,): so many
     of a contrastive record's images are those of its anchor and its positive; -1 for other records.

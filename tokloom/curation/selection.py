@@ -8,20 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, nearest, plural
 from tokloom.core.settings import SampleSettings, Settings
 from tokloom.core.terminal import log
-from tokloom.core.wording import nearest, plural
-from tokloom.curation.batch import Measure
+from tokloom.curation.batch import Filter, Measure
 from tokloom.curation.catalogue import ROWS, Catalogue
 from tokloom.curation.duplicates import Duplicates, drop_duplicates
-from tokloom.curation.filters.filter import Filter
 from tokloom.curation.filters.table import Filters
 from tokloom.curation.images import Images
 from tokloom.curation.meta import Status
-from tokloom.curation.minhash import minhash_signatures
 from tokloom.curation.prompts import PROMPTS, hash_prompts
-from tokloom.curation.similar import SIGNATURES
+from tokloom.curation.similar import SIGNATURES, minhash_signatures
 from tokloom.curation.splits import Splitter, has_shares
 from tokloom.runner.runner import Runner
 from tokloom.sources.fields.names import plain_name
@@ -53,7 +50,8 @@ def select_records(
 ) -> Selection:
     """`measures` are worked out while the sources are read. Without `hold_out` every record is in train.
 
-    A `preview` goes on past unused fields, and takes the sample first, so that slow filters see no more than that.
+    A `preview` goes on past unused fields, and takes the sample first, so that slow filters see no more than
+    that.
     """
     filters, size = Filters(settings, sources[0].data), settings.sample_size
     steps, opened = filters.steps_measure(runner), filters.open(runner)
@@ -118,7 +116,7 @@ def _measures(runner: Runner, sources: list[Source], settings: SampleSettings) -
 
 
 def _spare_sources(catalogue: Catalogue, filters: list[Filter], only: Array | None) -> None:
-    """A source in which no row has a condition's column is read again without it. If that is all, it is misspelt."""
+    """Read a source again without a condition whose column it lacks. If all lack it, it is misspelt."""
     found = {(entry.numbering.source, name) for entry in catalogue.entries for name in entry.summary["found"]}
     for one in filters:
         if one.column and not any((source, one.name) in found for source in catalogue.fields):
@@ -128,9 +126,8 @@ def _spare_sources(catalogue: Catalogue, filters: list[Filter], only: Array | No
     for source in catalogue.fields:
         lacking = [one for one in filters if one.column and (source, one.name) not in found]
         for one in lacking:
-            log.warning(
-                f"filter.where: {source} has no column {one.column}, so `{one.name.removeprefix('where ')}` spares it"
-            )
+            condition = one.name.removeprefix("where ")
+            log.warning(f"filter.where: {source} has no column {one.column}, so `{condition}` spares it")
         if lacking:
             rows = catalogue.describing([one for one in filters if one not in lacking])
             catalogue.measure(
@@ -179,9 +176,9 @@ class _Leaks:
             # So many are more likely a fault in the splits, or a prompt that all records have.
             if self._share > self._settings.max_leaked:
                 raise UserError(
-                    f"{plural(self._count, 'training record')} ({self._share:.0%}) repeat the text, prompt, image "
-                    f"or group of a held-out one, as {first}; to leave them out, set sample.max_leaked: 1; to "
-                    "train on them, set sample.allow_leaks: true"
+                    f"{plural(self._count, 'training record')} ({self._share:.0%}) repeat the text, "
+                    f"prompt, image or group of a held-out one, as {first}; to leave them out, set "
+                    "sample.max_leaked: 1; to train on them, set sample.allow_leaks: true"
                 )
             catalogue.status[records] = Status.DUPLICATE
             self.duplicates = self.duplicates.with_leaks(records, repeated)

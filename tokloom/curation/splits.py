@@ -1,9 +1,9 @@
 """Train, val or test for each record: by the source's word, or else by a hash.
 
-Records are related through *links*: pairs of a record and a key, which is a document's text, a prompt, an anchor
-or a positive, an image, or `fields.group`. Each record draws a split by one key, and a group of related records
-is held out if any of them draws that. So new records never move one back into train, as they would if a group
-drew by its least key.
+Records are related through *links*: pairs of a record and a key, which is a document's text, a prompt, an
+anchor or a positive, an image, or `fields.group`. Each record draws a split by one key, and a group of
+related records is held out if any of them draws that. So new records never move one back into train, as they
+would if a group drew by its least key.
 
 Texts relate all records, whether or not they are sampled. Images are opened, and so relate, only if they are.
 The main process holds three bytes for each record, and the links whose key repeats.
@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokloom.core.errors import plural
 from tokloom.core.settings import SampleSettings
 from tokloom.core.terminal import log
-from tokloom.core.wording import plural
 from tokloom.curation.batch import Measure
 from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.images import Images
@@ -232,7 +232,7 @@ class Splitter:
         np.copyto(drawn, self.given, where=~is_free)
         if moved := int(np.count_nonzero((self._own != TRAIN) & (drawn == TRAIN) & (status == Status.KEPT))):
             log.warning(
-                f"sample.own_splits: replace moved {plural(moved, 'record')} from the source's own val or test "
-                "into train; set it to keep to hold them out"
+                f"sample.own_splits: replace moved {plural(moved, 'record')} from the source's own val or "
+                "test into train; set it to keep to hold them out"
             )
         return drawn

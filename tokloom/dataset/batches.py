@@ -8,16 +8,16 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from tokloom.core.errors import UserError, require
-from tokloom.core.wording import nearest, plural
-from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.core.errors import RecordError, UserError, nearest, plural, require
+from tokloom.dataset.examples import IGNORE, Examples, Image
 from tokloom.dataset.rows import FillerRow, Row
+from tokloom.media.image.encoders import StoredImage, encoder_of, for_processor
+from tokloom.media.image.encoding import FOLDER, Encoding
+from tokloom.media.image.families.qwen import Patches
+from tokloom.media.image.families.table import FAMILIES
+from tokloom.media.image.processor import Sample, open_processor
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
-from tokloom.vision.encoder_table import StoredImage, encoder_of
-from tokloom.vision.encoding import Encoding
-from tokloom.vision.families.qwen import Patches
-from tokloom.vision.families.table import FAMILIES
 
 Isolation = Literal["positions", "mask", "flash", "none"]
 Side = Literal["left", "right"]
@@ -66,7 +66,7 @@ class Collator:
 
     @classmethod
     def of(
-        cls, dataset: Dataset, trim: bool, side: Side, isolation: Isolation, mrope: bool | None, dtype: Any
+        cls, dataset: Examples, trim: bool, side: Side, isolation: Isolation, mrope: bool | None, dtype: Any
     ) -> "Collator":
         for name, given, kind in (("isolation", isolation, Isolation), ("padding_side", side, Side)):
             if given not in get_args(kind):
@@ -130,8 +130,6 @@ class Collator:
         # With a cache, transformers does not look for restarting positions.
         batch = Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, use_cache=False)
         if self.encoded is not None:
-            from tokloom.dataset.processed import processor_inputs
-
             batch.update(processor_inputs(self.encoded, rows, shape[1], self.padding_side == "left"))
         if self.isolation == "mask":
             batch["attention_mask"] = self._mask(stretches)
@@ -171,8 +169,6 @@ class Collator:
     def image_arrays(self, row: Row) -> dict[str, Array]:
         """What a batch of this row alone holds because of its images. Only a processor needs torch."""
         if self.encoded is not None:
-            from tokloom.dataset.processed import processor_inputs
-
             tensors = processor_inputs(self.encoded, [row], len(row.input_ids), False)
             return {name: np.asarray(tensor) for name, tensor in tensors.items()}
         assert self.encoding
@@ -225,7 +221,7 @@ class Collator:
         return rope
 
 
-def _is_qwen_vl(dataset: Dataset) -> bool:
+def _is_qwen_vl(dataset: Examples) -> bool:
     """Its tokenizer may have been saved without its config.json."""
     if model_types := dataset.stores.profile.model_types:
         return model_types[0] in FAMILIES["qwen"].models
@@ -259,3 +255,27 @@ def embed(model: Any, batch: Mapping[str, Any], image_token: int | None = None) 
             )
         vectors = vectors.masked_scatter(places[..., None], features.to(vectors))
     return Batch(rest, inputs_embeds=vectors)
+
+
+def sample_of(ids: Array, images: Sequence[Image]) -> Sample:
+    pictures = [for_processor(image.encoding, image.values, image.grid) for image in images]
+    return Sample(ids, [(image.start, image.stop) for image in images], pictures)
+
+
+def processor_inputs(encoded: Store[Any], rows: Sequence[Row], width: int, pads_left: bool) -> dict[str, Any]:
+    """All that the processor gives besides the ids. A tensor for the tokens is (rows, width, ...)."""
+    processed = encoded.meta.encoding.processed
+    processor = open_processor(processed, lambda name: encoded.open(f"{FOLDER}/{name}"))
+    samples = [sample_of(example.input_ids, example.images) for row in rows for example in row.apart()]
+    try:
+        images, tokens, sources = processor.inputs(samples, processed.image_token)
+    except RecordError as error:
+        fix = "if transformers was upgraded, run the pipeline again; else try a batch_size of 1"
+        raise UserError(f"the batch with {rows[0].pieces[0].origin}: {error}; {fix}") from error
+    index, waiting = np.empty((len(rows), width), np.int64), iter(sources)
+    for at, row in enumerate(rows):
+        row_sources, padding = [next(waiting) for _ in row.pieces], width - len(row.input_ids)
+        left, real = padding * pads_left, [source[1:-1] for source in row_sources]
+        before, after = row_sources[0][:1].repeat(left), row_sources[-1][-1:].repeat(padding - left)
+        index[at] = np.concatenate([before, *real, after])
+    return images | {name: tensor[index] for name, tensor in tokens.items()}

@@ -1,4 +1,4 @@
-"""A finished result as a sequence of examples: what `tokloom.load` returns.
+"""A finished result as a sequence of examples.
 
 An example is built when it is asked for, from slices of memory-mapped arrays.
 """
@@ -12,19 +12,16 @@ from typing import Any, overload
 
 import numpy as np
 
-from tokloom.core.errors import RecordError, UserError
-from tokloom.core.wording import nearest
-from tokloom.dataset.layout import ExampleLayout
-from tokloom.dataset.meta import PackMeta
+from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.dataset.layout import ExampleLayout, PackMeta
 from tokloom.dataset.stores import Stores
 from tokloom.files.storage import Location
+from tokloom.media.image.encoders import encoder_of
+from tokloom.media.image.encoding import CODEBOOK, Encoding
 from tokloom.runner.runner import Shared
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.store.store import Store
-from tokloom.text.tokenizer import from_definition
-from tokloom.vision.encoder_table import encoder_of
-from tokloom.vision.encoding import CODEBOOK, Encoding
 
 IGNORE = -100
 
@@ -78,7 +75,7 @@ class Image:
 
     def source_bytes(self) -> bytes:
         """Its file, from the data folder."""
-        from tokloom.files.places import read_place
+        from tokloom.files.archives import read_place
 
         fix = "give the folder that it was made from as data=, or run the pipeline again"
         try:
@@ -139,7 +136,7 @@ def sequences_of(example: Example) -> list[Example]:
     return list(example.sequences.values()) or [example]
 
 
-class Dataset(Sequence[Example]):
+class Examples(Sequence[Example]):
     """The examples in source order, without those that `pack` lists as dropped.
 
     With `unpacked`, those that were dropped only for not fitting a row are there too.
@@ -161,7 +158,7 @@ class Dataset(Sequence[Example]):
         data: Location | None = None,
         *,
         unpacked: bool = False,
-    ) -> "Dataset":
+    ) -> "Examples":
         pack, stores = Store(f"{folder}/pack", PackMeta), Stores.open(folder, data)
         stores.check_inputs(pack)
         return cls(stores, pack, split, unpacked)
@@ -203,9 +200,6 @@ class Dataset(Sequence[Example]):
 
     def __len__(self) -> int:
         return len(self.records)
-
-    def __repr__(self) -> str:
-        return f"<tokloom.Dataset of {len(self):,} examples in {self.stores.folder}>"
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -288,52 +282,6 @@ class Dataset(Sequence[Example]):
         origin, split = stores.origin(record), SPLITS[self.splits[record]]
         return Example(input_ids, labels, images, origin, split, kind, text, cut, record, layout)
 
-    def to_datasets(self, split: str | None = None, *, exact: bool = True) -> Any:
-        """A memory-mapped `datasets.Dataset`, in the columns that TRL's trainer for the objective takes.
-
-        `split` defaults to the one that was loaded, or else train. The first call writes the rows into the
-        cache of `datasets`, in one pass; later ones only open them. docs/training.md lists the columns.
-
-        Where the trainer tokenises, and would get a special token, a stop token or a number wrong, this
-        raises. With `exact=False` it only warns.
-        """
-        from tokloom.dataset.trl import to_datasets
-
-        return to_datasets(
-            Dataset(self.stores, self.pack, checked_split(split or self.split or "train")), exact
-        )
-
-    def decode(self, ids: Sequence[int] | Array) -> str:
-        """The ids as text, with codes as `<code:N>` and merges as `<merge:N>`. Labels of -100 are skipped."""
-        words: list[str] = []
-        run: list[int] = []
-        for token in np.asarray(ids).tolist():
-            if name := self.visual_name(token):
-                words += [self.layout.reference.decode(run, skip_special_tokens=False), name]
-                run = []
-            elif token != IGNORE:
-                run.append(token)
-        return "".join([*words, self.layout.reference.decode(run, skip_special_tokens=False)])
-
-    def tokenizer(self) -> Any:
-        """A transformers tokenizer of the whole vocabulary, with the chat template that was used.
-
-        It has the appended markers, and codes and merges under the names that `decode` shows.
-        """
-        from transformers import PreTrainedTokenizerFast
-
-        from tokloom.text.rendering import PLAIN_TEMPLATE
-
-        used, vocabulary = self.stores.tokenizer, self.vocabulary
-        backend = from_definition(self.layout.reference.to_str())
-        visual = range(vocabulary.text_size + len(vocabulary.appended), vocabulary.size)
-        backend.add_tokens([self.visual_name(token) or f"<unused:{token}>" for token in visual])
-        return PreTrainedTokenizerFast(
-            tokenizer_object=backend,
-            chat_template=used.templates if used.tool_template else used.chat_template or PLAIN_TEMPLATE,
-            **{"pad_token": backend.id_to_token(vocabulary.pad_id), **used.special_tokens},
-        )
-
     def visual_name(self, token: int) -> str | None:
         """How a code or a merge is shown; None for any other id."""
         vocabulary = self.vocabulary
@@ -346,9 +294,9 @@ class Dataset(Sequence[Example]):
         return None
 
 
-def share(dataset: Dataset, *, unpacked: bool = False) -> Shared:
+def share(dataset: Examples, *, unpacked: bool = False) -> Shared:
     """For `Runner.map`."""
     reopen = partial(
-        Dataset.open, dataset.stores.folder, dataset.split, dataset.stores.data_folder, unpacked=unpacked
+        Examples.open, dataset.stores.folder, dataset.split, dataset.stores.data_folder, unpacked=unpacked
     )
     return Shared(dataset, reopen, dataset.stores.size)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tokloom.core.errors import UserError, require
-from tokloom.core.wording import plural
+from tokloom.core.errors import UserError, plural, require
 from tokloom.dataset.batches import Batch, Collator, embed
 from tokloom.dataset.rows import Row, Rows, WholeRecords
 

@@ -9,22 +9,21 @@ import numpy as np
 
 from tokloom.core.errors import UserError, missing_extra
 from tokloom.dataset.batches import Batch, Collator
-from tokloom.dataset.distinct import DistinctSchedule
 from tokloom.dataset.examples import IGNORE, Example
 from tokloom.dataset.roles import Filler, RoleCollator
 from tokloom.dataset.rows import FillerRow, Row, Rows, WholeRecords
-from tokloom.dataset.schedule import FILLER, AllRanks, Schedule
+from tokloom.dataset.sampler import FILLER, AllRanks, DistinctSchedule, Schedule
 
 try:
     import torch
 
-    from tokloom.dataset.parcels import Sender
+    from tokloom.dataset.worker_transfer import Sender
 except ImportError as error:
     raise missing_extra("torch", "torch") from error
 
 
 class RowDataset(torch.utils.data.Dataset[Row | Example]):
-    """The rows, or the whole records, as a map-style data set, for this loader or the transformers `Trainer`."""
+    """Rows or whole records as a map-style data set, for this loader or the transformers `Trainer`."""
 
     def __init__(self, rows: Rows | WholeRecords) -> None:
         self.rows = rows

@@ -9,17 +9,14 @@ from typing import NoReturn
 import numpy as np
 from msgspec.structs import asdict
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import PackSettings, RowSettings, SampleSettings, Settings
-from tokloom.core.wording import plural
-from tokloom.dataset.layout import ExampleLayout, Sizes
-from tokloom.dataset.meta import MixShare, PackMeta, SplitRows
+from tokloom.dataset.layout import ExampleLayout, MixShare, PackMeta, Sizes, SplitRows
 from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.dataset.stores import Stores, shard_groups
 from tokloom.model.limits import auto_max_len, row_limit
 from tokloom.packing.mix import follow_recipe
-from tokloom.packing.plan import Plan, unfit_examples, widths
-from tokloom.packing.sequences import plan_sequences, role_widths
+from tokloom.packing.plan import Plan, plan_sequences, role_widths, unfit_examples, widths
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, Ragged
 from tokloom.store.ledger import Ledger, check_reasons

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from tokloom.core.settings import RowSettings
-from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
+from tokloom.dataset.examples import IGNORE, Example, Examples, Image
 from tokloom.dataset.stores import Stores
 from tokloom.packing.plan import Plan, plan
 from tokloom.store.arrays import Array, Ragged, offsets_of
@@ -90,7 +90,7 @@ class FillerRow(Row):
 class Rows(Sequence[Row]):
     """The rows of a data set's split, or of train, val and test in turn."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Examples) -> None:
         self.dataset, self._has_images = dataset, len(dataset.stores.images) > 0
         # The pack store has one shard for each split.
         self._shards = [at for at, split in enumerate(SPLITS) if dataset.split in (None, split)]
@@ -148,7 +148,7 @@ class Rows(Sequence[Row]):
 class WholeRecords(Sequence[Example]):
     """The records that have rows, in the rows' order, for an objective whose records are batched whole."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Examples) -> None:
         self.dataset, self.records = dataset, records_with_rows(dataset)
 
     def __len__(self) -> int:
@@ -164,7 +164,7 @@ class WholeRecords(Sequence[Example]):
         return self.dataset.example(int(self.records[operator.index(index)]))
 
 
-def records_with_rows(dataset: Dataset) -> Array:
+def records_with_rows(dataset: Examples) -> Array:
     """int64: the records in the order of their first rows, with the repeats of a recipe."""
     shards = (at for at, split in enumerate(SPLITS) if dataset.split in (None, split))
     plans = (dataset.pack.ragged(shard, "pieces").values for shard in shards)

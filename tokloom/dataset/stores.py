@@ -14,6 +14,8 @@ from tokloom.core.settings import DEMO
 from tokloom.curation.meta import SampleMeta
 from tokloom.files import storage
 from tokloom.files.storage import Location, user_cache
+from tokloom.media.image.encoders import Pixels, encoder_of
+from tokloom.media.image.encoding import EncodeMeta, Encoding
 from tokloom.objectives.objective import Objective
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import TokeniseMeta
@@ -23,12 +25,9 @@ from tokloom.store.ledger import origin_at
 from tokloom.store.record import Origin, RecordSequence, decode_sequences
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
-from tokloom.text.profile import Profile
-from tokloom.text.tokenizer import DEFINITION, Tokenizer, from_definition
-from tokloom.vbpe.meta import VbpeMeta
-from tokloom.vision.encoder_table import Pixels, encoder_of
-from tokloom.vision.encoding import Encoding
-from tokloom.vision.meta import EncodeMeta
+from tokloom.tokenizer.profile import Profile
+from tokloom.tokenizer.tokenizer import DEFINITION, Tokenizer, from_definition
+from tokloom.vbpe.shards import VbpeMeta
 
 SHARDS_IN_A_TASK = 16
 

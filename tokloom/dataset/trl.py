@@ -11,20 +11,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError, require
+from tokloom.chat.chat import ChatTokenizer, supervised_answers
+from tokloom.chat.findings import Changed
+from tokloom.chat.loss_mask import shared_start
+from tokloom.chat.rendering import to_json
+from tokloom.chat.template import OWN_IMAGE
+from tokloom.core.errors import UserError, plural, require
 from tokloom.core.terminal import log
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import Dataset, Image
+from tokloom.dataset.examples import Examples, Image
 from tokloom.dataset.rows import Rows, records_with_rows
 from tokloom.files.images import as_plain_rgb
 from tokloom.runner.fingerprints import stage_digest
 from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, kind_counts
-from tokloom.text.answers import shared_start
-from tokloom.text.chat import ChatTokenizer, supervised_answers
-from tokloom.text.findings import Changed
-from tokloom.text.rendering import to_json
-from tokloom.text.template import OWN_IMAGE
-from tokloom.text.tokenizer import Loadable
+from tokloom.tokenizer.tokenizer import Loadable
 
 Columns = dict[str, Any]  # a row's values, or each column's feature
 Generated = tuple[Columns, Callable[[], Iterator[Columns]]]  # the features, and what gives the rows
@@ -37,7 +36,7 @@ RESERVED = {
 USE_LOADER = "use tokloom.loader"
 
 
-def to_datasets(dataset: Dataset, exact: bool) -> Any:
+def to_datasets(dataset: Examples, exact: bool) -> Any:
     datasets, stores = require("datasets", "datasets"), dataset.stores
     if not len(Rows(dataset)):
         filled = ", ".join(name for name, figures in dataset.pack.meta.splits.items() if figures.rows)
@@ -69,7 +68,7 @@ def to_datasets(dataset: Dataset, exact: bool) -> Any:
     return FinishedRows.of(made) if has_ids else made
 
 
-def _packed(dataset: Dataset, datasets: Any) -> Generated:
+def _packed(dataset: Examples, datasets: Any) -> Generated:
     """With `seq_lengths`, TRL restarts the positions at each example."""
     is_packed = dataset.settings.strategy not in ("pad", "fixed")
     names = ["input_ids", "labels", *(["seq_lengths"] if is_packed else [])]
@@ -81,13 +80,13 @@ def _packed(dataset: Dataset, datasets: Any) -> Generated:
     return dict.fromkeys(names, datasets.List(datasets.Value("int32"))), rows
 
 
-def _image_files(dataset: Dataset, record: int) -> list[Columns]:
+def _image_files(dataset: Examples, record: int) -> list[Columns]:
     entries = dataset.image_entries.entry(record).tolist()
     files = {entry: as_plain_rgb(Image(entry, 0, 0, dataset.stores).source_bytes()) for entry in set(entries)}
     return [{"bytes": files[entry], "path": None} for entry in entries]
 
 
-def _contrastive(dataset: Dataset, datasets: Any) -> Generated:
+def _contrastive(dataset: Examples, datasets: Any) -> Generated:
     """For Sentence Transformers, which takes every column as an input. Texts have their prefixes."""
     records, meta = records_with_rows(dataset), dataset.stores.tokens.meta
     sizes = dataset.sequence_sizes.take(records)
@@ -117,7 +116,7 @@ def _contrastive(dataset: Dataset, datasets: Any) -> Generated:
 class _Messages:
     """Records as a `prompt` and its answers. `kind` is the records', or CONVERSATION for the next token."""
 
-    def __init__(self, dataset: Dataset, datasets: Any, kind: Kind, exact: bool) -> None:
+    def __init__(self, dataset: Examples, datasets: Any, kind: Kind, exact: bool) -> None:
         self._dataset, self._datasets, self._kind, self._exact = dataset, datasets, kind, exact
         self._records, stores = sorted(records_with_rows(dataset).tolist()), dataset.stores
         self._kept = {self._column(name): (name, key) for name, key in stores.sample.meta.kept.items()}

@@ -12,22 +12,21 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.core.settings import SHORT_ROW, RowSettings, Settings
-from tokloom.dataset.examples import Dataset
-from tokloom.dataset.meta import PackMeta, SplitRows
+from tokloom.dataset.examples import Examples
+from tokloom.dataset.layout import PackMeta, SplitRows, build_vocabulary
 from tokloom.dataset.rows import plan_rows
 from tokloom.dataset.stores import Stores
-from tokloom.dataset.vocabulary import build_vocabulary
 from tokloom.export.formats.table import DOCUMENT_FORMATS
 from tokloom.export.job import CorpusMeta
 from tokloom.export.tables import part_offsets
+from tokloom.media.image.encoding import EncodeMeta
 from tokloom.objectives.tokenising import TokeniseMeta
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.manifest import Shard
 from tokloom.store.record import CONTENT, SPLITS
 from tokloom.store.store import Store
 from tokloom.store.tables import table
-from tokloom.vbpe.meta import VbpeMeta
-from tokloom.vision.meta import EncodeMeta
+from tokloom.vbpe.shards import VbpeMeta
 
 Meta = TypeVar("Meta")
 
@@ -113,7 +112,7 @@ class _Files:
         return Ragged(pieces + np.array([first, 0, 0]), offsets)
 
 
-def open_corpus_result(folder: str, split: str | None) -> Dataset:
+def open_corpus_result(folder: str, split: str | None) -> Examples:
     files = _Files(store := Store(folder, CorpusMeta))
     meta, settings, entries = store.meta, files.settings, [len(shard.lengths) for shard in files.documents]
     tokenised = TokeniseMeta(
@@ -134,4 +133,4 @@ def open_corpus_result(folder: str, split: str | None) -> Dataset:
     vocabulary = build_vocabulary(meta.tokenizer, None, None, 0, settings)
     totals = sum(counts), sum(tokens)
     packed = PackMeta(settings, Settings().batch_size, meta.seed, vocabulary, *totals, 0, splits, [], [], {})
-    return Dataset(stores, _View(files, packed, counts), split)
+    return Examples(stores, _View(files, packed, counts), split)

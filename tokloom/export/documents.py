@@ -1,18 +1,27 @@
-"""Whole documents on their way into an export's files, and out of them again."""
+"""Whole documents on their way into an export's files, and out of them again.
 
-from collections.abc import Callable, Iterable
+`export.shuffle` takes two passes and one bucket's memory. Each document gets a random key. The first pass
+sorts runs of documents by it, and the second merges one range of keys from all runs.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.export.job import Job, record_batches
-from tokloom.runner.runner import Shared
-from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
+from tokloom.files import storage
+from tokloom.runner.runner import Runner, Shared
+from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of, scramble
 from tokloom.store.record import ORIGINS, SPLITS, Kind, Origin
+from tokloom.store.store import read_file
 from tokloom.store.tables import numbers, table, take
+from tokloom.store.writer import file_blocks
 
 INDEX = pa.schema([*list(ORIGINS)[:4], ("tokens", pa.int64())])
 
@@ -70,7 +79,7 @@ def _gathered(shared: Shared, records: Array) -> tuple[Ragged, pa.Table]:
     return ids.take(order), take(origins, order)
 
 
-def _of_shard(dataset: Dataset, shard: int, rows: Array) -> Ragged:
+def _of_shard(dataset: Examples, shard: int, rows: Array) -> Ragged:
     """With `pack.append_eos` even a text that was cut gets an EOS, since only that separates documents."""
     stores, layout = dataset.stores, dataset.layout
     records, kinds = rows + stores.records.starts[shard], stores.kinds(shard)[rows]
@@ -137,9 +146,9 @@ def part_starts(lengths: Array, hashes: Array, part_tokens: int) -> list[int]:
     """The first entry of each file, for documents or rows with these lengths and content hashes, both (N,).
 
     A range is cut before its entry with the lowest hash, among those that leave two thirds of `part_tokens`
-    on both sides. The same is then done to both sides. So a file is within a third of `part_tokens`, unless
-    a long entry is in the way. The content decides, so a change in one place leaves the other files as they were,
-    and DVC stores them only once. It takes O(N log files).
+    on both sides. The same is then done to both sides. So a file is within a third of `part_tokens`, unless a
+    long entry is in the way. The content decides, so a change in one place leaves the other files as they
+    were, and DVC stores them only once. It takes O(N log files).
     """
     edges, least = offsets_of(lengths), -(-2 * part_tokens // 3)
     starts, uncut = [0], [(0, len(lengths))]
@@ -153,3 +162,58 @@ def part_starts(lengths: Array, hashes: Array, part_tokens: int) -> list[int]:
             starts.append(cut)
             uncut += [(start, cut), (cut, stop)]
     return sorted(starts)
+
+
+BUCKET_TOKENS = 2**24  # in a run, too
+SORTING_MEMORY = 12 * BUCKET_TOKENS
+DOCUMENT_TOKENS = 64  # what a document's origin and key count as
+
+Loaded = tuple[Ragged, pa.Table, Array]  # ids, origins and keys
+
+
+def shuffled(runner: Runner, parts: list[Documents], seed: int, scratch: str) -> Iterator[Documents]:
+    """`parts` are those of one split. The sorted runs are kept in `scratch`."""
+    starts = offsets_of([len(part.rows) for part in parts])
+    weights = offsets_of([part.tokens + DOCUMENT_TOKENS * len(part.rows) for part in parts])
+    runs = np.split(np.arange(len(parts)), np.flatnonzero(np.diff(weights[:-1] // BUCKET_TOKENS)) + 1)
+    folders = [f"{scratch}/{parts[0].split}-{number}" for number in range(len(runs))]
+    tasks = (
+        ([parts[at] for at in run], starts[run[0]], folder) for run, folder in zip(runs, folders, strict=True)
+    )
+    deque(runner.map(partial(_sort_run, seed), tasks, memory=SORTING_MEMORY), maxlen=0)
+    for low, high in pairwise(2**64 * at // len(runs) for at in range(len(runs) + 1)):
+        yield Documents(parts[0].split, partial(_merge, folders), np.array([low, high - 1], np.uint64), 0)
+
+
+def _sort_run(seed: int, task: tuple[list[Documents], int, str]) -> None:
+    parts, start, folder = task
+    loaded = []
+    for part in parts:
+        loaded.append((*part.load(), scramble(start + np.arange(len(part.rows)), seed)))
+        start += len(part.rows)
+    ids, origins, keys = _sorted(loaded)
+    for name, content in (ids.files("ids") | {"origins.arrow": origins, "keys.npy": keys}).items():
+        storage.write_bytes(f"{folder}/{name}", *file_blocks(content))
+
+
+def _merge(runs: list[str], bounds: Array) -> tuple[Ragged, pa.Table]:
+    """The documents whose keys lie between two, both included."""
+    loaded = []
+    for run in runs:
+        keys, origins = read_file(f"{run}/keys.npy"), read_file(f"{run}/origins.arrow")
+        ids = Ragged(read_file(f"{run}/ids.npy"), read_file(f"{run}/ids_offsets.npy"))
+        rows = np.arange(keys.searchsorted(bounds[0]), keys.searchsorted(bounds[1], "right"))
+        loaded.append(
+            (ids.take(rows), take(origins, rows), keys[rows])
+        )  # copies, so that no run stays mapped
+    return _sorted(loaded)[:2]
+
+
+def _sorted(loaded: list[Loaded]) -> Loaded:
+    id_parts, tables, keys = zip(*loaded, strict=True)
+    ids, joined = Ragged.join(id_parts, id_parts[0].values.dtype), np.concatenate(keys)
+    order = np.argsort(joined)
+    # In blocks, since `take` needs eight bytes of index for each token.
+    blocks = np.array_split(order, len(ids.values) // 2**20 + 1)
+    ids = Ragged.join([ids.take(block) for block in blocks], ids.values.dtype)
+    return ids, take(pa.concat_tables(tables), order), joined[order]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from msgspec import Struct
 
+from tokloom.core.errors import plural
 from tokloom.core.settings import Settings
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.packing.mix import follow_recipe
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, offsets_of
@@ -16,13 +16,13 @@ from tokloom.store.ledger import Reason, UnusedField
 from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
-from tokloom.text.tokenizer import Tokenizer
+from tokloom.tokenizer.tokenizer import Tokenizer
 
 BATCH_TOKENS = 2**22
 Faults = Iterator[str]  # each starts with a file's path
 
 
-def mixed_records(dataset: Dataset, records: Array) -> Array:
+def mixed_records(dataset: Examples, records: Array) -> Array:
     """Ascending records in an export's order: with a recipe, its training ones, then the others."""
     if not dataset.settings.has_recipe:
         return records
@@ -33,7 +33,7 @@ def mixed_records(dataset: Dataset, records: Array) -> Array:
     return np.concatenate([members[picks], records[~trained]])
 
 
-def record_batches(dataset: Dataset, records: Array, size: int | None = None) -> list[Array]:
+def record_batches(dataset: Examples, records: Array, size: int | None = None) -> list[Array]:
     if size:
         return [records[start : start + size] for start in range(0, len(records), size)]
     numbers = offsets_of(dataset.pack_array("lengths")[records])[:-1] // BATCH_TOKENS
@@ -112,7 +112,7 @@ class CorpusMeta(FormatMeta, frozen=True, kw_only=True):
 
 
 class Job(NamedTuple):
-    dataset: Dataset  # with the examples that fit no row
+    dataset: Examples  # with the examples that fit no row
     shared: Shared  # stands for it on the workers
     runner: Runner
     settings: Settings

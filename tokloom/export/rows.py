@@ -12,12 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.dataset.batches import Collator
-from tokloom.dataset.examples import Dataset, Example
+from tokloom.dataset.examples import Example, Examples
 from tokloom.dataset.rows import Row, Rows, WholeRecords
 from tokloom.store.arrays import Array, offsets_of, ranges, scramble
-from tokloom.store.kept import TYPES, as_type
 from tokloom.store.record import ORIGINS, SPLITS, Origin, kind_counts
-from tokloom.store.tables import column, table
+from tokloom.store.tables import TYPES, as_type, column, table
 
 IDS = pa.list_(pa.int32())
 BATCH_TOKENS = 2**20  # in a record batch
@@ -28,9 +27,9 @@ Values = dict[str, Any]  # by column; an array may have any number of axes
 class Lines:
     """The lines of one split. All splits have the same `schema`."""
 
-    def __init__(self, dataset: Dataset, split: str) -> None:
-        self._all = Dataset(dataset.stores, dataset.pack, None)
-        self._own = Dataset(dataset.stores, dataset.pack, split)
+    def __init__(self, dataset: Examples, split: str) -> None:
+        self._all = Examples(dataset.stores, dataset.pack, None)
+        self._own = Examples(dataset.stores, dataset.pack, split)
         self._kept, self._objective = dataset.stores.sample.meta.kept, dataset.stores.objective
         self._has_images = len(dataset.stores.images) > 0
         self.items: Rows | WholeRecords = (

@@ -24,10 +24,10 @@ from tokloom.export.documents import (
     StoredDocuments,
     exported_documents,
     part_starts,
+    shuffled,
     split_files,
 )
 from tokloom.export.job import Faults, FormatMeta, Job, SplitCounts, check_count, check_ids
-from tokloom.export.shuffling import shuffled
 from tokloom.runner.runner import SHARED_MEMORY, Runner
 from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
 from tokloom.store.manifest import MANIFEST
@@ -60,7 +60,7 @@ class StreamFormat:
     def write_documents(
         self, parts: list[Documents], vocab_size: int, settings: Settings, runner: Runner, writer: StoreWriter
     ) -> FormatMeta:
-        """A file's hash takes one pass in order, so this process writes it, while a thread fetches the ids."""
+        """A file's hash takes one pass in order, so this process writes it while a thread fetches ids."""
         narrow = id_dtype(vocab_size)
         dtype, counts = narrow if narrow == np.uint16 else np.dtype(self.wide_dtype), {}
         for split in dict.fromkeys(part.split for part in parts):
@@ -75,7 +75,7 @@ class StreamFormat:
     def _files(
         self, split: str, parts: list[Documents], part_tokens: int | None, runner: Runner
     ) -> dict[str, int]:
-        """The most tokens in each .bin file. They are counted first only for a header, or to cut the split up."""
+        """The most tokens in each .bin file. They are counted first only for a header or for parts."""
         if self.header is _no_header and not part_tokens:
             return {f"{split}.bin": self.max_tokens}
         described = runner.map(_describe, parts, memory=SHARED_MEMORY)

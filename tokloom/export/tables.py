@@ -15,9 +15,8 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from tokloom.core.errors import DamagedError
+from tokloom.core.errors import DamagedError, first_line
 from tokloom.core.settings import SHORT_ROW, Compression, Settings
-from tokloom.core.wording import first_line
 from tokloom.export.documents import Batcher, Documents, StoredDocuments, lists, part_starts, split_files
 from tokloom.export.job import Faults, FormatMeta, Job, SplitCounts, check_count, check_ids
 from tokloom.export.rows import BATCH_TOKENS, IDS, Lines

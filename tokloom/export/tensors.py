@@ -13,18 +13,17 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import SHAPING, Settings
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import Dataset, Example, Image
+from tokloom.dataset.examples import Example, Examples, Image
+from tokloom.dataset.layout import Vocabulary
 from tokloom.dataset.stores import Stores
-from tokloom.dataset.vocabulary import Vocabulary
 from tokloom.export.job import Job, record_batches
+from tokloom.media.image.encoding import Encoding
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import to_json
 from tokloom.store.record import SPLITS, TRAIN
 from tokloom.store.writer import StoreWriter, npy_header
-from tokloom.vision.encoding import Encoding
 
 ARRAYS = ("text_input_ids", "text_attention_mask", "img_tokens", "img_lengths", "img_grids", "splits")
 SHOWN = 5  # records whose lengths are printed, and whose tokens the manifest spells out
@@ -89,7 +88,7 @@ def _held_out(shapes: Shapes) -> dict[str, int]:
     return {split: shapes[f"{split}_splits"][0][0] for split in SPLITS if f"{split}_splits" in shapes}
 
 
-def _first(dataset: Dataset, records: Array) -> list[int]:
+def _first(dataset: Examples, records: Array) -> list[int]:
     """The first records of the first split that has some."""
     splits = dataset.splits[records]
     first: list[int] = records[splits == splits.min()][:SHOWN].tolist()
@@ -129,11 +128,11 @@ def write_tensors(job: Job, shapes: Shapes, writer: StoreWriter) -> TensorsMeta:
     )
 
 
-def _with_more_images(dataset: Dataset, records: Array) -> int:
+def _with_more_images(dataset: Examples, records: Array) -> int:
     return int(np.count_nonzero(dataset.image_entries.lengths[records] > 1)) if dataset.stores.encoding else 0
 
 
-def _row_shapes(dataset: Dataset, records: Array, settings: Settings) -> Shapes:
+def _row_shapes(dataset: Examples, records: Array, settings: Settings) -> Shapes:
     """Of one record in each array."""
     stores, whole = dataset.stores, np.dtype(np.int64)
     shards = range(len(stores.tokens.shards))
@@ -160,7 +159,7 @@ def _image_shape(stores: Stores, entry: int) -> tuple[int, int]:
     return length, width
 
 
-def _arrays(shapes: Shapes, dataset: Dataset, records: Array) -> dict[str, Array]:
+def _arrays(shapes: Shapes, dataset: Examples, records: Array) -> dict[str, Array]:
     arrays = {name: np.zeros((len(records), *shapes[name][0][1:]), shapes[name][1]) for name in ARRAYS}
     arrays["text_input_ids"][:], arrays["splits"][:] = dataset.vocabulary.pad_id, dataset.splits[records]
     for row, example in enumerate(map(dataset.example, records.tolist())):

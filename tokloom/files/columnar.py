@@ -45,35 +45,6 @@ def batches(
             pa.default_memory_pool().release_unused()
 
 
-class Reader:
-    """Reads rows by their numbers. Going forward is cheap; going back starts the row group again."""
-
-    def __init__(self, path: str, columns: Sequence[str]) -> None:
-        self.path, self.columns = path, columns
-        self.is_large = (storage.size(path) or 0) > SMALL_FILE
-        self.first = sys.maxsize  # the number of the current batch's first row
-        self._batch: Any = ()
-        self._batches: Iterator[tuple[int, pa.RecordBatch]] = iter(())
-
-    def rows(self, start: int, stop: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """As `batches`, for exactly those of these rows that the file has."""
-        if start < self.first:
-            self.first, self._batch, self._batches = 0, (), _batches_at(self.path, self.columns, start)
-        while start < stop and self.first <= start:
-            if start < self.first + len(self._batch):
-                batch = self._batch[start - self.first : stop - self.first]
-                yield start, batch
-                start += len(batch)
-            else:
-                self.first, self._batch = next(self._batches, (sys.maxsize, ()))
-
-
-def _batches_at(path: str, columns: Sequence[str], row: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Not a method: a generator that held its owner would keep the pages until a garbage collection."""
-    with storage.open_file(path) as file:
-        yield from batches(file, columns, range(row, sys.maxsize))
-
-
 def row_groups(file: BinaryIO) -> list[Any]:
     """The metadata of each row group, if the file is Parquet and not compressed."""
     import pyarrow.parquet as pq

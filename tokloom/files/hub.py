@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from tokloom.core.wording import first_line
+from tokloom.core.errors import first_line
 
 
 class HubError(Exception):

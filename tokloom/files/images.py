@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tokloom.core.errors import RecordError
-from tokloom.core.wording import first_line
+from tokloom.core.errors import RecordError, first_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image

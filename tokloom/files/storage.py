@@ -14,8 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from tokloom.core.errors import TokloomError, UserError, missing_extra
-from tokloom.core.wording import first_line
+from tokloom.core.errors import TokloomError, UserError, first_line, missing_extra
 
 Location = str | Path
 

@@ -19,8 +19,7 @@ import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from tokloom.core.encodings import UTF8, lines_before
-from tokloom.core.errors import UserError
-from tokloom.core.wording import first_line
+from tokloom.core.errors import UserError, first_line
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from tokloom.core.errors import plural
 from tokloom.core.settings import FilterSettings
-from tokloom.core.wording import plural
 from tokloom.curation.meta import SampleMeta
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import TokeniseMeta

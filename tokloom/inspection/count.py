@@ -9,14 +9,13 @@ import numpy as np
 from tokloom.core.errors import UserError
 from tokloom.pipeline.corpus import Corpus
 from tokloom.pipeline.tokenise import fast_or_reference, within_reach
-from tokloom.runner.memory import text_memory
+from tokloom.runner.executors import text_memory
 from tokloom.runner.runner import Runner
-from tokloom.sources.mapping import read_shards
 from tokloom.sources.shards import SourceShard, parse, scan
-from tokloom.sources.source import groups
+from tokloom.sources.source import groups, read_shards
 from tokloom.store.arrays import Array, offsets_of, scramble
-from tokloom.text.documents import tokenise_texts
-from tokloom.text.tokenizer import Loadable
+from tokloom.tokenizer.engines import tokenise_texts
+from tokloom.tokenizer.tokenizer import Loadable
 
 
 class Count(NamedTuple):

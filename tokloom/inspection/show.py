@@ -12,15 +12,13 @@ import numpy as np
 from rich.text import Text
 
 from tokloom.api import load
-from tokloom.core.errors import UserError
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
+from tokloom.core.errors import UserError, plural
+from tokloom.dataset.examples import IGNORE, Example, Examples, Image
 from tokloom.dataset.rows import Piece, Row, Rows
 from tokloom.export.formats.table import STREAM_FORMATS
 from tokloom.export.job import CorpusMeta, FormatMeta
-from tokloom.report.account import fates
 from tokloom.report.advice import warnings
-from tokloom.report.metrics import metrics
+from tokloom.report.metrics import fates, metrics
 from tokloom.report.statistics import statistics
 from tokloom.report.tokens import image_tokens, token_name, visible, words
 from tokloom.runner.runner import Runner
@@ -103,7 +101,7 @@ def _reason_lines(reasons: dict[str, list[Reason]]) -> list[str]:
     return [f"  {fate} {kind.count:,} like {kind.first}" for fate in reasons for kind in reasons[fate][:5]]
 
 
-def example(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
+def example(dataset: Examples, index: int, position: int | None, limit: int) -> View:
     """All of it, or the token at `position`."""
     item = dataset[checked("--example", index, len(dataset), "example")]
     if item.sequences:
@@ -118,7 +116,7 @@ def example(dataset: Dataset, index: int, position: int | None, limit: int) -> V
     return View(facts | {"cut": item.cut} | _contents(item), [*lines, *table])
 
 
-def _by_role(dataset: Dataset, item: Example, index: int, position: int | None, limit: int) -> View:
+def _by_role(dataset: Examples, item: Example, index: int, position: int | None, limit: int) -> View:
     """A `position` counts through the sequences, one after another."""
     starts = offsets_of([len(sequence.input_ids) for sequence in item.sequences.values()]).tolist()
     if position is not None:
@@ -142,7 +140,7 @@ def _truncation(item: Example) -> str:
     return f"; text_max_len cut off {item.cut:,} more" if item.cut else ""
 
 
-def row(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
+def row(dataset: Examples, index: int, position: int | None, limit: int) -> View:
     """All of it, or the token at `position`."""
     if dataset.is_one_pass and dataset.settings.strategy == "concat":
         raise UserError("--row: .bin files have no rows; use --example, or --token alone")
@@ -167,7 +165,7 @@ def row(dataset: Dataset, index: int, position: int | None, limit: int) -> View:
     return View({"row": index, "pieces": pieces, **first} | _contents(item), lines)
 
 
-def _row_token(dataset: Dataset, item: Row, index: int, position: int) -> View:
+def _row_token(dataset: Examples, item: Row, index: int, position: int) -> View:
     if len(item.input_ids) <= position < dataset.settings.max_len:
         said = f"token {position} of row {index}: padding, after {plural(len(item.input_ids), 'token')}"
         return View({"row": index, "token": position, "padding": True}, [said])
@@ -203,7 +201,7 @@ def file_token(folder: str, name: str, position: int) -> View:
 
 
 def _traced(
-    dataset: Dataset, item: Example | Row, where: dict[str, int], position: int, piece: Piece, offset: int
+    dataset: Examples, item: Example | Row, where: dict[str, int], position: int, piece: Piece, offset: int
 ) -> View:
     token, label = int(item.input_ids[position]), int(item.labels[position])
     image = next((image for image in item.images if image.start <= position < image.stop), None)
@@ -221,7 +219,7 @@ def traced(place: str, position: int, token: int, name: str, origin: Origin, off
     return View(facts, lines)
 
 
-def _number(dataset: Dataset, record: int) -> int:
+def _number(dataset: Examples, record: int) -> int:
     return int(np.searchsorted(dataset.records, record))
 
 
@@ -241,7 +239,7 @@ def _contents(item: Example | Row) -> dict[str, Any]:
     return {"split": item.split, "images": list(map(_image, item.images)), **arrays}
 
 
-def _table(dataset: Dataset, item: Example | Row, start: int, stop: int, limit: int) -> list[Text]:
+def _table(dataset: Examples, item: Example | Row, start: int, stop: int, limit: int) -> list[Text]:
     """A line for each image and each run of tokens in one role, so that it reads without colour too."""
     ids, images = item.input_ids, [image for image in item.images if start <= image.start < stop]
     notes = {one.start: f"{visible(one.place[:200])}: {image_tokens(dataset, ids, one)}" for one in images}

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokloom.core.errors import DamagedError, UserError
-from tokloom.core.wording import A_RESULT
+from tokloom.core.errors import A_RESULT, DamagedError, UserError
 from tokloom.export.formats.table import EXPORTS
 from tokloom.export.job import Faults, FormatMeta
 from tokloom.files import storage

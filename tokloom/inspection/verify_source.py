@@ -13,16 +13,22 @@ from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from tokloom.api import load
+from tokloom.chat.chat import ChatTokenizer
+from tokloom.chat.rendering import official_date
+from tokloom.chat.template import OWN_IMAGE
 from tokloom.core.config import read_config
-from tokloom.core.errors import RecordError, UserError
+from tokloom.core.errors import RecordError, UserError, first_line
 from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
-from tokloom.core.wording import first_line
-from tokloom.dataset.examples import Dataset, Example, Image, sequences_of
-from tokloom.dataset.processed import sample_of
+from tokloom.dataset.batches import sample_of
+from tokloom.dataset.examples import Example, Examples, Image, sequences_of
 from tokloom.dataset.stores import Stores
 from tokloom.files import storage
+from tokloom.files.archives import read_place
 from tokloom.files.images import open_image
-from tokloom.files.places import read_place
+from tokloom.media.image.checkpoint import Checkpoint
+from tokloom.media.image.encoders import encoder_of, official_inputs
+from tokloom.media.image.encoding import Processed
+from tokloom.media.image.processor import OwnProcessor
 from tokloom.pipeline.corpus import open_corpus
 from tokloom.pipeline.job import open_sources
 from tokloom.pipeline.settings import build_settings
@@ -31,16 +37,9 @@ from tokloom.sources.shards import Numbering, ending_of, parse
 from tokloom.sources.source import Source, source_shards
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Kind, Origin, RecordSequence, decode_sequences
-from tokloom.text.chat import ChatTokenizer
-from tokloom.text.dates import official_date
-from tokloom.text.official import Keys, add_tokens, describe
-from tokloom.text.resolve import resolve
-from tokloom.text.template import OWN_IMAGE
-from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, auto_tokenizer, import_function
-from tokloom.vision.checkpoint import Checkpoint
-from tokloom.vision.encoder_table import encoder_of, official_inputs
-from tokloom.vision.own_processor import OwnProcessor
-from tokloom.vision.processed import Processed
+from tokloom.tokenizer.official import Keys, add_tokens, describe
+from tokloom.tokenizer.resolve import resolve
+from tokloom.tokenizer.tokenizer import DEFINITION, Loadable, Tokenizer, auto_tokenizer, import_function
 
 TRUST = "--trust-remote-code"
 SPELT = "texts skipped for spelling a special token"
@@ -154,12 +153,13 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
 
 
 def against_source(folder: str, sampling: Sampling) -> Outcome:
-    dataset, outcome = load(folder, "all", sampling.data), Outcome()
+    dataset: Examples = load(folder, "all", sampling.data)
+    outcome = Outcome()
     stores, is_corpus = dataset.stores, dataset.is_one_pass
     if is_corpus:
         settings, sources = Settings(), [_corpus_source(folder, sampling.data)]
     else:
-        dataset, settings = Dataset(stores, dataset.pack, None, unpacked=True), _settings(Path(folder))
+        dataset, settings = Examples(stores, dataset.pack, None, unpacked=True), _settings(Path(folder))
         sources = _pipeline_sources(stores, settings)
     official = _Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
     model = settings.model or settings.encode.model

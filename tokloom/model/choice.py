@@ -1,22 +1,52 @@
-"""Chooses how a run's images are encoded: by a proved fast family, or by the model's own processor."""
+"""Which model gives the tokenizer, how images are encoded, and whether the two belong together."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import requirement
+from tokloom.chat.template import IMAGE_MARKUP
+from tokloom.core.errors import UserError, requirement
 from tokloom.core.settings import EncodeSettings, Settings
-from tokloom.model.naming import has_own_images
-from tokloom.model.verdict import Verdict, verdict_on
-from tokloom.vision.checkpoint import Checkpoint, NoFamily
-from tokloom.vision.encoders import Encoder
-from tokloom.vision.encoding import Encoding
-from tokloom.vision.families.family import check_budget
-from tokloom.vision.families.table import FAMILIES
-from tokloom.vision.pixels import BICUBIC, Colours
-from tokloom.vision.processed import LAYOUT
+from tokloom.files import storage
+from tokloom.files.hub import pinned_name
+from tokloom.media.image.checkpoint import Checkpoint, NoFamily
+from tokloom.media.image.configuring import Encoder
+from tokloom.media.image.encoders import encoder_of
+from tokloom.media.image.encoding import LAYOUT, Encoding
+from tokloom.media.image.families.family import check_budget
+from tokloom.media.image.families.table import FAMILIES
+from tokloom.media.image.pixels import BICUBIC, Colours
+from tokloom.model.parity import Verdict, verdict_on
+from tokloom.store.store import Store
+from tokloom.tokenizer.official import Keys
+from tokloom.tokenizer.resolve import resolve
+from tokloom.tokenizer.tokenizer import Loadable
+
+
+def named_tokenizer(settings: Settings, *, conversations: bool = False) -> Loadable:
+    tokenise = replace(settings.tokenise, tokenizer=settings.model or settings.tokenise.tokenizer)
+    return resolve(tokenise, Keys("model") if settings.model else Keys(), conversations=conversations)
+
+
+def has_own_images(settings: Settings) -> bool:
+    """Whether one model gives both the tokenizer and the image processing."""
+    names = {settings.model or settings.tokenise.tokenizer, settings.model or settings.encode.model or ""}
+    paths = {storage.absolute(name) if name and storage.is_local(name) else name for name in names}
+    return len(paths) == 1 and settings.encode.encoder != "codes"
+
+
+def has_pictured_conversations(records: Store[Any]) -> bool:
+    return any(shard.summary.get("pictured") for shard in records.shards)
+
+
+def shared_commit(settings: Settings) -> str | None:
+    """The commit of a hub model that gives both the tokenizer and the image processing."""
+    name = settings.model or settings.tokenise.tokenizer
+    if not has_own_images(settings) or storage.is_local(name) or ":" in name:
+        return None
+    return pinned_name(name).partition("@")[2]
 
 
 class Choice(NamedTuple):
@@ -90,3 +120,50 @@ def _encode_settings(settings: Settings) -> tuple[EncodeSettings, str]:
 def _without_family(encode: EncodeSettings) -> str:
     needs = "set model to it" if encode.encoder in ("patches", "pixels") else "set encode.encoder: pixels"
     return f"to use a vision-language model's own processor, {needs}"
+
+
+def text_around_image(settings: Settings) -> tuple[str, str]:
+    """What the model's own processor writes before and after an image, where it runs."""
+    processed = choose(settings).encoder.encoding.processed if has_own_images(settings) else None
+    return processed.around if processed else ("", "")
+
+
+def check_pairing(settings: Settings, loadable: Loadable) -> str | None:
+    """Refuse conversations with one vision model's tokenizer, and images processed as another's.
+
+    A text model's tokenizer, a bare vision tower, codes and patches without a model are all put together on
+    purpose. Returns a warning where the pair may or may not be meant.
+    """
+    if settings.model or settings.encode.encoder == "codes" or has_own_images(settings):
+        return None
+    name, other = settings.tokenise.tokenizer, settings.encode.model
+    # A vision model's tokenizer may have been saved without its processor.
+    template = "" if settings.tokenise.chat_template else loadable.tokenizer.chat_template or ""
+    markups = [markup for markup in IMAGE_MARKUP if markup in template]
+    if not (loadable.profile.has_images or markups):
+        return None
+    choice, fix = choose(settings), f"set model to {name}, which chooses both"
+    encoding = choice.encoder.encoding
+    if not (other and FAMILIES[encoding.layout].processor_files):
+        return (
+            f"{name} has image tokens of its own, but gets those of {other or 'Qwen2-VL'}; to train it, {fix}"
+        )
+    if loadable.profile.has_images:
+        is_same = _image_settings(name) == _image_settings(other)
+    else:
+        is_same = any(markup in encoder_of(encoding).placeholder((1, 0, 0), 1) for markup in markups)
+    if not is_same or (choice.verdict and choice.verdict.difference):
+        raise UserError(
+            f"tokenise.tokenizer is {name}, but encode.model is {other}, another vision model, so the "
+            f"images' tokens would be wrong; {fix}"
+        )
+    return None
+
+
+def _image_settings(model: str) -> object:
+    """Equal for a model and its fine-tuned copies, whichever transformers saved them."""
+    try:
+        encoding = Encoder.of(EncodeSettings("pixels", model), None, 1).encoding
+    except NoFamily:
+        return model
+    return Checkpoint.of(model).read("config.json").get("model_type"), encoding

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.errors import RecordError
+from tokloom.chat.findings import SequenceIds
+from tokloom.core.errors import RecordError, plural
 from tokloom.core.settings import TokeniseSettings
-from tokloom.core.wording import plural
 from tokloom.objectives.objective import Limits, Objective
 from tokloom.store.arrays import Ragged
 from tokloom.store.record import Kind, RecordSequence
-from tokloom.text.findings import SequenceIds
-from tokloom.text.profile import Profile
+from tokloom.tokenizer.profile import Profile
 
 
 def _roles(kind: Kind, count: int) -> list[str]:
@@ -41,7 +40,8 @@ def _figures(kind: Kind, lengths: Ragged, fields: Iterable[dict[str, Any]]) -> d
 
 
 def _describe(figures: Mapping[str, int]) -> str:
-    return f"{plural(figures['anchors'], 'anchor')} with a positive, and {plural(figures['negatives'], 'negative')}"
+    negatives = plural(figures["negatives"], "negative")
+    return f"{plural(figures['anchors'], 'anchor')} with a positive, and {negatives}"
 
 
 CONTRASTIVE = Objective(

@@ -2,7 +2,7 @@
 
 from tokloom.core.settings import TokeniseSettings
 from tokloom.objectives.objective import Objective
-from tokloom.text.profile import Profile
+from tokloom.tokenizer.profile import Profile
 
 
 def _prefixes(settings: TokeniseSettings, profile: Profile) -> tuple[str, str]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from tokloom.chat.findings import SequenceIds
+from tokloom.core.errors import plural
 from tokloom.core.settings import TokeniseSettings
-from tokloom.core.wording import plural
 from tokloom.store.arrays import Ragged
 from tokloom.store.record import Kind, RecordSequence
-from tokloom.text.findings import SequenceIds
-from tokloom.text.profile import Profile
+from tokloom.tokenizer.profile import Profile
 
 Tensors = dict[str, Any]  # a model's keyword arguments
 Columns = Mapping[str, list[Any]]  # each kept field's values, one for each record

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.errors import RecordError, require
-from tokloom.core.wording import plural
+from tokloom.chat.findings import SequenceIds
+from tokloom.core.errors import RecordError, plural, require
 from tokloom.objectives.objective import Columns, Limits, Objective, Tensors
 from tokloom.store.arrays import Ragged
 from tokloom.store.record import Kind, RecordSequence
-from tokloom.text.findings import SequenceIds
 
 
 def _labels(sequences: list[RecordSequence], sides: list[SequenceIds], limits: Limits) -> list[SequenceIds]:

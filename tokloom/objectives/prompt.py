@@ -1,9 +1,9 @@
 """`prompt`: a conversation up to where the model is to answer, for reinforcement learning or generation."""
 
+from tokloom.chat.findings import SequenceIds
 from tokloom.core.errors import RecordError
 from tokloom.objectives.objective import Limits, Objective
 from tokloom.store.record import RecordSequence
-from tokloom.text.findings import SequenceIds
 
 
 def _labels(sequences: list[RecordSequence], prompts: list[SequenceIds], limits: Limits) -> list[SequenceIds]:

@@ -1,8 +1,8 @@
 """Tokenises one shard of records, as their objective says.
 
 A record's sequences lie end to end in its `ids`. Unless all records are documents, the shard also has
-`sequences`, int64 (n, 4): each one's ids, images, Kind and truncated tokens. A slot counts from the start of its
-own sequence.
+`sequences`, int64 (n, 4): each one's ids, images, Kind and truncated tokens. A slot counts from the start of
+its own sequence.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from tokloom.chat.findings import SequenceIds, Tally, summed, tally_of
 from tokloom.core.errors import RecordError
 from tokloom.objectives.objective import Limits
 from tokloom.objectives.table import OBJECTIVES
@@ -21,10 +22,9 @@ from tokloom.store.arrays import Ragged, id_dtype, offsets_of
 from tokloom.store.record import Kind, RecordSequence, decode_sequences
 from tokloom.store.store import read_file
 from tokloom.store.tables import numbers
-from tokloom.text.documents import tokenise_texts
-from tokloom.text.findings import SequenceIds, Tally, summed, tally_of
-from tokloom.text.profile import Profile
-from tokloom.text.tokenizer import Loadable, Tokenizer
+from tokloom.tokenizer.engines import tokenise_texts
+from tokloom.tokenizer.profile import Profile
+from tokloom.tokenizer.tokenizer import Loadable, Tokenizer
 
 _NOTHING = SequenceIds(np.empty(0, np.int64), np.empty(0, bool), np.empty(0, np.int64))
 
@@ -118,7 +118,7 @@ def _plain(
 def _chats(
     listed: list[list[RecordSequence]], loadable: Loadable, options: Options, notes: list[str]
 ) -> Iterator[SequenceIds | RecordError]:
-    from tokloom.text.chat import PROMPT, chat_tokenizer  # only conversations pay for importing Jinja
+    from tokloom.chat.chat import PROMPT, chat_tokenizer  # only conversations pay for importing Jinja
 
     objective = OBJECTIVES[options.objective]
     conversations = [one for sequences in listed for one in sequences if one.turns]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tokloom.core.errors import plural
 from tokloom.core.settings import Overflow, Strategy
-from tokloom.core.wording import plural
 from tokloom.packing.strategies import arrange
-from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 
 BLOCK = 2**14  # pieces that are worked out at a time
 
@@ -158,3 +158,29 @@ def _pieces(lengths: Array, examples: Array, positions: Array, gaps: Array, orde
             block[stops_at_cut, 2] = positions[cuts[stops_at_cut]]
         block[:, 0] += np.searchsorted(kept_before, block[:, 0], side="right")
     return pieces
+
+
+def plan_sequences(lengths: Ragged, images: Array, max_len: int, max_images: int | None) -> Plan:
+    """`lengths` has each record's sequences' tokens, and `images` the images of each of those sequences.
+
+    A piece counts from the start of its record, whose sequences lie end to end.
+    """
+    owners = np.repeat(np.arange(len(lengths.lengths)), lengths.lengths)
+    reasons = too_large(lengths.values, np.repeat(np.arange(len(images)), images), max_len, max_images)
+    dropped = {int(owners[sequence]): reason for sequence, reason in sorted(reasons.items())}
+    edges = offsets_of(lengths.values)
+    starts = edges[:-1] - edges[lengths.offsets[owners]]
+    pieces = np.column_stack([owners, starts, starts + lengths.values])[~np.isin(owners, list(dropped))]
+    return Plan(pieces, np.arange(len(pieces) + 1), dropped)
+
+
+def role_widths(pieces: Array, batch_size: int) -> Array:
+    """int64 (rows,): the longest row of the same role in each row's batch, with records taken in order."""
+    firsts = np.flatnonzero(pieces[:, 1] == 0)
+    counts = np.diff(firsts, append=len(pieces))
+    batches = np.repeat(np.arange(len(firsts)) // batch_size, counts)
+    _, groups = np.unique(batches * counts.max(initial=0) + ranges(0 * counts, counts), return_inverse=True)
+    longest = np.zeros(len(pieces), np.int64)
+    np.maximum.at(longest, groups, pieces[:, 2] - pieces[:, 1])
+    widths: Array = longest[groups]
+    return widths

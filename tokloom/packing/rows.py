@@ -8,8 +8,7 @@ from typing import overload
 
 import numpy as np
 
-from tokloom.core.errors import UserError
-from tokloom.core.wording import nearest, plural
+from tokloom.core.errors import UserError, nearest, plural
 from tokloom.packing.strategies import STRATEGIES, arrange
 from tokloom.store.arrays import Array, offsets_of, ranges
 

@@ -5,8 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tokloom.packing.best import fewest_rows
-from tokloom.packing.histogram import Items, Stock, count_kinds, deal, fill_rows, longest_first, stable_order
+from tokloom.packing.best import (
+    Items,
+    Stock,
+    count_kinds,
+    deal,
+    fewest_rows,
+    fill_rows,
+    longest_first,
+    stable_order,
+)
 from tokloom.store.arrays import Array, Ragged, offsets_of
 
 

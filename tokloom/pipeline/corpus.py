@@ -1,7 +1,7 @@
 """`tokloom tokenise`: the stages sample, tokenise and export, for a corpus whose text need not be kept.
 
-The worker that reads a shard tokenises it at once, in place of storing its text. The export takes the ids of the
-kept records straight from the work cache, and is all that the result holds.
+The worker that reads a shard tokenises it at once, in place of storing its text. The export takes the ids of
+the kept records straight from the work cache, and is all that the result holds.
 """
 
 import math
@@ -41,10 +41,9 @@ from tokloom.store.publish import STATE, refuse_edited, refuse_foreign, written_
 from tokloom.store.record import SPLITS
 from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
-from tokloom.text.documents import tokenise_texts
-from tokloom.text.engines import BATCH_SIZE
-from tokloom.text.resolve import FLAGS, resolve
-from tokloom.text.tokenizer import Loadable, saved_files
+from tokloom.tokenizer.engines import BATCH_SIZE, tokenise_texts
+from tokloom.tokenizer.resolve import FLAGS, resolve
+from tokloom.tokenizer.tokenizer import Loadable, saved_files
 
 IDS = "ids.npy"
 

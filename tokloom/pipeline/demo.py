@@ -5,8 +5,7 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from tokloom.core.errors import UserError, missing_extra
-from tokloom.core.wording import plural
+from tokloom.core.errors import UserError, missing_extra, plural
 from tokloom.files import storage
 from tokloom.store.publish import publish, staging
 

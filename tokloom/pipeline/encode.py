@@ -8,13 +8,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.errors import UserError
-from tokloom.core.wording import plural
+from tokloom.core.errors import UserError, plural
 from tokloom.files.columnar import reader_memory
 from tokloom.files.streams import forget_cursors
-from tokloom.model.choice import choose
-from tokloom.model.naming import has_own_images, has_pictured_conversations, named_tokenizer, shared_commit
-from tokloom.model.pairing import check_pairing
+from tokloom.media.image import codebook
+from tokloom.media.image.configuring import Encoder
+from tokloom.media.image.encoders import encoder_of
+from tokloom.media.image.encoding import CODEBOOK, FOLDER, EncodeMeta, Encoding
+from tokloom.media.image.shards import (
+    encode_shard,
+    fit_codebook,
+    image_tables,
+    plans_of,
+    processor_shard,
+    training_order,
+)
+from tokloom.model.choice import (
+    check_pairing,
+    choose,
+    has_own_images,
+    has_pictured_conversations,
+    named_tokenizer,
+    shared_commit,
+)
 from tokloom.pipeline.run import Run
 from tokloom.runner.cache import Result, Task
 from tokloom.runner.fingerprints import versions
@@ -23,14 +39,6 @@ from tokloom.store.manifest import MANIFEST
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.store.writer import StoreWriter
-from tokloom.vision import codebook
-from tokloom.vision.encoder_table import encoder_of
-from tokloom.vision.encoders import Encoder
-from tokloom.vision.encoding import CODEBOOK, Encoding
-from tokloom.vision.meta import EncodeMeta
-from tokloom.vision.processed import FOLDER
-from tokloom.vision.sampling import image_tables, training_order
-from tokloom.vision.shards import encode_shard, fit_codebook, plans_of
 
 SHARD_PIXELS = 32 * 2**20  # bytes
 PROCESSOR_MEMORY = 2**30  # of transformers, torch and a tokenizer in each worker
@@ -91,8 +99,6 @@ def _by_family(run: Run, images: Store[Any], encoder: Encoder, commit: str | Non
 def _through_processor(
     run: Run, images: Store[Any], encoding: Encoding, folder: Path, commit: str | None
 ) -> None:
-    from tokloom.vision.processor_shard import processor_shard
-
     assert encoding.processed
     files, place = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}, str(folder)
     if run.runner.remote:  # whose workers find it in the work cache

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from tokloom.core.errors import UserError
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
-from tokloom.dataset.examples import Dataset, share
+from tokloom.dataset.examples import Examples, share
 from tokloom.dataset.stores import Stores
 from tokloom.export.formats.table import EXPORTS, STREAM_FORMATS
 from tokloom.export.job import FormatMeta, Job
@@ -18,7 +18,7 @@ from tokloom.store.publish import ExportMeta
 
 
 def export(run: Run) -> str:
-    settings, dataset = run.settings, Dataset.open(run.out, data=run.data, unpacked=True)
+    settings, dataset = run.settings, Examples.open(run.out, data=run.data, unpacked=True)
     inputs, formats = {"pack": dataset.pack.digest}, list[str](dict.fromkeys(settings.export.formats))
     _refuse_lossy(dataset, [name for name in formats if name in STREAM_FORMATS])
     is_saved = settings.save_tensors and dataset.stores.objective.packs
@@ -44,7 +44,7 @@ def export(run: Run) -> str:
     return "\n  ".join(["export:", *lines]) if lines else ""
 
 
-def _refuse_lossy(dataset: Dataset, streams: Sequence[str]) -> None:
+def _refuse_lossy(dataset: Examples, streams: Sequence[str]) -> None:
     """These formats are bare ids, all of which a trainer supervises."""
     stores, fix = dataset.stores, "use parquet or arrow, or tokloom.loader"
     if not streams:
@@ -73,7 +73,7 @@ def _has_masked_tokens(stores: Stores, shard: int) -> bool:
     return bool((masked - starts >= len(stores.tokenizer.head)).any())
 
 
-def _differences(dataset: Dataset, formats: Sequence[str], tokenise: TokeniseSettings) -> Iterator[str]:
+def _differences(dataset: Examples, formats: Sequence[str], tokenise: TokeniseSettings) -> Iterator[str]:
     """What the rows have by the settings, but a format cannot hold."""
     stores = dataset.stores
     whole = " and ".join(name for name in formats if name in (*STREAM_FORMATS, "being_vl"))

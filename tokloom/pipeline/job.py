@@ -9,14 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import Settings
-from tokloom.core.wording import plural
 from tokloom.curation.filters.contamination import benchmark_paths
 from tokloom.files import storage
 from tokloom.files.storage import Location
+from tokloom.model.choice import named_tokenizer
 from tokloom.model.limits import check_max_len, check_objective
-from tokloom.model.naming import named_tokenizer
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.settings import check_together, is_given, names_a_model, preset_for
 from tokloom.runner.runner import Runner

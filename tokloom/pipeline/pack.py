@@ -2,17 +2,13 @@
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import IMAGE_PROMPT
 from tokloom.core.terminal import log
-from tokloom.core.wording import plural
-from tokloom.dataset.layout import ExampleLayout
-from tokloom.dataset.meta import PackMeta
+from tokloom.dataset.layout import ExampleLayout, PackMeta, build_vocabulary
 from tokloom.dataset.planning import write_plan
 from tokloom.dataset.stores import Stores
-from tokloom.dataset.vocabulary import build_vocabulary
-from tokloom.model.limits import check_max_len
-from tokloom.model.packing import settled
+from tokloom.model.limits import check_max_len, settled
 from tokloom.pipeline.run import Run
 from tokloom.store.ledger import listing
 from tokloom.store.record import Kind, kind_counts

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokloom.core.settings import Settings
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.files import storage
 from tokloom.pipeline.run import Run
 from tokloom.report.metrics import metrics
@@ -13,7 +13,7 @@ from tokloom.store.publish import REPORT_FILES, publish, staging
 
 
 def report(run: Run) -> str:
-    dataset = Dataset.open(run.out, data=run.data)
+    dataset = Examples.open(run.out, data=run.data)
     with run.runner.progress.stage("report"):
         counted = statistics(dataset, run.runner)
         outputs = report_files(dataset, counted, run.settings)

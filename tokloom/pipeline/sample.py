@@ -5,8 +5,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.errors import UserError
-from tokloom.core.wording import plural
+from tokloom.core.errors import UserError, plural
 from tokloom.curation.batch import Measure, text_hashes
 from tokloom.curation.catalogue import RECORDS, ROWS, Entry, keep_content, records_shard, unchanged
 from tokloom.curation.duplicates import LEAKED, NEAR, count_copies
@@ -15,19 +14,17 @@ from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, Status
 from tokloom.curation.selection import Selection, select_records
 from tokloom.files.storage import sha256
 from tokloom.pipeline.job import open_sources, with_objective
-from tokloom.pipeline.links import refuse_untracked_links
-from tokloom.pipeline.run import Run
+from tokloom.pipeline.run import Run, refuse_untracked_links
 from tokloom.runner.cache import Cached, Output, Result, Task
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
-from tokloom.store.kept import column_types
 from tokloom.store.ledger import (
     listing,
     unused_lines,
 )
 from tokloom.store.manifest import MANIFEST, Shard
 from tokloom.store.record import CONTENT, SPLITS, Kind, RecordsMeta, kind_counts
-from tokloom.store.tables import table, take
+from tokloom.store.tables import column_types, table, take
 from tokloom.store.writer import StoreWriter, file_blocks
 
 SPLIT_AGAIN = "sample.val_share with sample.own_splits: replace would split the source again"

@@ -1,4 +1,4 @@
-"""Builds Settings from a preset and the user's keys, and refuses those that conflict or would have no effect."""
+"""Builds Settings from a preset and the user's keys, and refuses those that conflict or have no effect."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -7,12 +7,11 @@ from operator import attrgetter
 from typing import Any
 
 from tokloom.core.config import convert_settings, without_empty_sections
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, nearest
 from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Compression, Fields, Settings
-from tokloom.core.wording import nearest
 from tokloom.export.formats.table import EXPORTS, STREAM_FORMATS
+from tokloom.media.image.encoders import ENCODERS
 from tokloom.objectives.table import OBJECTIVES
-from tokloom.vision.encoder_table import ENCODERS
 
 COMPRESSIONS = {"parquet": ("none", "gzip", "snappy", "zstd"), "arrow": ("none", "zstd")}
 # The parameters whose choices follow from a table.

@@ -10,28 +10,33 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError
+from tokloom.chat.findings import NO_ANSWER, Tally, summed
+from tokloom.core.errors import UserError, nearest, plural
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
-from tokloom.core.wording import nearest, plural
+from tokloom.model.choice import (
+    check_pairing,
+    has_pictured_conversations,
+    named_tokenizer,
+    shared_commit,
+    text_around_image,
+)
 from tokloom.model.limits import check_objective
-from tokloom.model.naming import has_pictured_conversations, named_tokenizer, shared_commit
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import Options, TokeniseMeta, tokenise_shard
 from tokloom.pipeline.run import Run
 from tokloom.runner.cache import Result, Task
+from tokloom.runner.executors import LARGE_TEXT, text_memory
 from tokloom.runner.fingerprints import versions
-from tokloom.runner.memory import LARGE_TEXT, text_memory
 from tokloom.runner.runner import Runner
 from tokloom.store.ledger import origin_at
 from tokloom.store.manifest import Shard
 from tokloom.store.record import CHATS, Kind, RecordsMeta, kind_counts
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
-from tokloom.text.engines import Disagreement
-from tokloom.text.findings import NO_ANSWER, Tally, summed
-from tokloom.text.resolve import template_kwargs
-from tokloom.text.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
+from tokloom.tokenizer.engines import Disagreement
+from tokloom.tokenizer.resolve import template_kwargs
+from tokloom.tokenizer.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
 
 T = TypeVar("T")
 
@@ -136,8 +141,6 @@ def _check_text_tower(name: str, store: Store[TokeniseMeta]) -> None:
 
 def _for_images(settings: Settings, loadable: Loadable) -> Loadable:
     """Checked against the image processing, and given the text that this writes around an image."""
-    from tokloom.model.pairing import check_pairing, text_around_image  # only images pay for importing it
-
     if warning := check_pairing(settings, loadable):
         log.warning(warning)
     return loadable._replace(tokenizer=replace(loadable.tokenizer, around_image=text_around_image(settings)))
@@ -185,7 +188,7 @@ def check_text_max_len(settings: Settings, tokenizer: Tokenizer) -> None:
 
 
 def _check_templates(tokenizer: Tokenizer, given: Iterable[str]) -> None:
-    from tokloom.text.rendering import Renderer
+    from tokloom.chat.rendering import Renderer
 
     sources = (tokenizer.chat_template, tokenizer.tool_template)
     known = {name for source in sources for name in Renderer(source, {}).variables}

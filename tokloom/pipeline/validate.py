@@ -9,26 +9,28 @@ import os
 from operator import attrgetter
 from pathlib import Path
 
-from tokloom.core.config import read_mapping
-from tokloom.core.dvc_file import is_tokloom_stage, listed_keys, stages_of
+from tokloom.core.config import is_tokloom_stage, listed_keys, read_mapping, stages_of
 from tokloom.core.errors import TokloomError, UserError, require
 from tokloom.core.settings import FilterSettings, Settings
 from tokloom.core.terminal import log
 from tokloom.files import storage
-from tokloom.model.choice import choose, fast_encoder
-from tokloom.model.limits import check_max_len, check_objective
-from tokloom.model.naming import has_own_images, has_pictured_conversations, shared_commit
-from tokloom.model.packing import check_rows
-from tokloom.pipeline.links import refuse_untracked_links
-from tokloom.pipeline.run import Run
+from tokloom.media.image.checkpoint import Checkpoint
+from tokloom.media.image.encoding import EncodeMeta, Encoding
+from tokloom.model.choice import (
+    check_pairing,
+    choose,
+    fast_encoder,
+    has_own_images,
+    has_pictured_conversations,
+    shared_commit,
+)
+from tokloom.model.limits import check_max_len, check_objective, check_rows
+from tokloom.pipeline.run import Run, refuse_untracked_links
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
 from tokloom.runner.fingerprints import STAGE_PACKAGES, stage_digest
 from tokloom.store.manifest import to_json
 from tokloom.store.store import Store
-from tokloom.vision.checkpoint import Checkpoint
-from tokloom.vision.encoding import Encoding
-from tokloom.vision.meta import EncodeMeta
 
 MODELS, PARAMS, PIPELINE = Path("models"), Path("params.yaml"), Path("dvc.yaml")
 # The keys that may name a local file, by the stage that reads them.
@@ -131,8 +133,6 @@ def _check_models(run: Run) -> None:
     if earlier is None:
         return
     if has_pictured_conversations(run.store("sample/records")):
-        from tokloom.model.pairing import check_pairing  # only conversations pay for importing Jinja
-
         check_pairing(settings, loadable)
     if encoder is None and not Checkpoint.of(settings.model or settings.tokenise.tokenizer).image_config():
         return  # a text model, for what may now be text

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import VbpeSettings, usual_values
-from tokloom.core.wording import plural
 from tokloom.files import storage
+from tokloom.media.image.encoding import EncodeMeta
+from tokloom.media.image.shards import training_order
 from tokloom.pipeline.run import Run
 from tokloom.runner.cache import Task
 from tokloom.store.arrays import Array
@@ -17,11 +18,8 @@ from tokloom.store.manifest import Shard
 from tokloom.store.record import SPLITS
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
-from tokloom.vbpe.meta import VbpeMeta
 from tokloom.vbpe.model import VisualBPE
-from tokloom.vbpe.shards import COUNTS, MERGES, apply_merges, learn_merges, training_sample
-from tokloom.vision.meta import EncodeMeta
-from tokloom.vision.sampling import training_order
+from tokloom.vbpe.shards import COUNTS, MERGES, VbpeMeta, apply_merges, learn_merges, training_sample
 
 CURVE_POINTS = 64
 FEW_IMAGES = 1000  # are merged in less time than a worker takes to load numba

@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, first_line, plural
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
-from tokloom.core.wording import first_line, plural
-from tokloom.dataset.meta import PackMeta
+from tokloom.dataset.layout import PackMeta
 from tokloom.export.job import FormatMeta
 from tokloom.files import storage
+from tokloom.media.image import codebook
+from tokloom.media.image.checkpoint import Checkpoint
+from tokloom.media.image.encoding import CODEBOOK
+from tokloom.media.image.shards import image_tables
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
@@ -33,10 +36,6 @@ from tokloom.store.record import TRAIN
 from tokloom.store.store import Store
 from tokloom.vbpe.model import VisualBPE, check_grid, is_being_file
 from tokloom.vbpe.shards import merge_grids, training_sample
-from tokloom.vision import codebook
-from tokloom.vision.checkpoint import Checkpoint
-from tokloom.vision.encoding import CODEBOOK
-from tokloom.vision.sampling import image_tables
 
 LISTS = ("rejected", "duplicates")  # of the records that `sample` left out
 BEING_VOCAB_PAD = 128261

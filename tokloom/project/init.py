@@ -2,10 +2,12 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,6 @@ from tokloom.core.terminal import log
 from tokloom.files.storage import data_and_source
 from tokloom.pipeline.job import NEEDS_MODEL, choose_job, describe_job, lacks_model
 from tokloom.pipeline.settings import build_settings
-from tokloom.project.ignores import write_ignores
 from tokloom.project.templates import project_files
 from tokloom.runner.fingerprints import PIN, installed_pin
 
@@ -120,3 +121,43 @@ def _start_repositories(folder: Path) -> None:
         call(sys.executable, "-m", "dvc", "init", "--quiet", *([] if top == here else ["--subdir"]))
         for key in ("core.analytics", "core.check_update"):
             call(sys.executable, "-m", "dvc", "config", key, "false")
+
+
+DVCIGNORE = ("__pycache__", ".DS_Store")
+
+
+def gitignore_lines(data: str) -> list[str]:
+    """Git is to ignore the inputs, since `dvc exp run` would commit them, but not DVC's files among them."""
+    lines = ["__pycache__/", "/.work/", "/dvc_plots/"]
+    for folder in _input_folders(data):
+        # Git never looks into a folder that it ignores, so only the files are ignored.
+        root = "/" + re.sub(r"([*?\[\\])", r"\\\1", folder)
+        lines += [f"!{root}/", f"{root}/**", f"!{root}/**/", f"!{root}/**/*.dvc", f"!{root}/**/.gitignore"]
+    results = ["/intermediate/*", "!/intermediate/metrics.json", "!/intermediate/plots/"]
+    return [*lines, "!/models/.gitkeep", *results, "/intermediate/plots/padding/"]
+
+
+def write_ignores(folder: Path, data: str) -> list[str]:
+    """Returns the names of the files that changed."""
+    changed = {
+        ".gitignore": _ensure_lines(folder / ".gitignore", gitignore_lines(data)),
+        ".dvcignore": _ensure_lines(folder / ".dvcignore", DVCIGNORE),
+    }
+    return [name for name in changed if changed[name]]
+
+
+def _input_folders(data: str) -> list[str]:
+    path = Path(data)
+    elsewhere = path.is_absolute() or not path.parts or path.parts[0] in ("data", "models", "..", "~")
+    return ["data", "models", *([] if elsewhere else [path.as_posix()])]
+
+
+def _ensure_lines(path: Path, wanted: Sequence[str]) -> bool:
+    """The order of tokloom's lines matters, so if one is missing all are written again, at the end."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    ours = [line.encode() for line in wanted]
+    if {line.rstrip(b"\r\n") for line in lines}.issuperset(ours):
+        return False
+    theirs = [line if line.endswith(b"\n") else line + b"\n" for line in lines if line.rstrip() not in ours]
+    path.write_bytes(b"".join(theirs) + b"\n".join(ours) + b"\n")
+    return True

@@ -17,7 +17,7 @@ import yaml
 from tokloom.core.config import choices
 from tokloom.core.settings import ABOUT, DEMO, SHAPING, Settings, read_by
 from tokloom.core.terminal import GC_THRESHOLD
-from tokloom.pipeline.links import linked_folders
+from tokloom.pipeline.run import linked_folders
 from tokloom.pipeline.settings import TABLES, build_settings
 from tokloom.runner.fingerprints import PACKAGE, PIN
 

@@ -16,15 +16,13 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from tokloom.core.config import read_config, read_text
-from tokloom.core.dvc_file import is_tokloom_stage
-from tokloom.core.errors import UserError
+from tokloom.core.config import is_tokloom_stage, read_config, read_text
+from tokloom.core.errors import UserError, first_line
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
-from tokloom.core.wording import first_line
 from tokloom.files import storage
 from tokloom.pipeline.settings import build_settings
-from tokloom.project.ignores import write_ignores
+from tokloom.project.init import write_ignores
 from tokloom.project.templates import COMMENT_COLUMN, comment, parameter_values, project_files
 from tokloom.runner.fingerprints import PIN, installed_pin
 

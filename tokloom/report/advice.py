@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
+from tokloom.core.errors import plural
 from tokloom.core.settings import FilterSettings
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.report.statistics import Statistics
 from tokloom.store.ledger import SHOWN_FIELDS, Reason
 
@@ -21,7 +21,7 @@ class Advice(NamedTuple):
     cure: str  # the fix, under the name that `show --json` gives it
 
 
-def warnings(dataset: Dataset, counted: Statistics) -> list[Advice]:
+def warnings(dataset: Examples, counted: Statistics) -> list[Advice]:
     return list(
         chain(
             _lost_content(dataset, counted),
@@ -38,7 +38,7 @@ def _from_share(least: float, count: int, total: int, what: str, key: str, fix: 
         yield Advice(f"{count:,} of {total:,} ({count / total:.0%}) {what}.", key, fix)
 
 
-def _lost_content(dataset: Dataset, counted: Statistics) -> Iterator[Advice]:
+def _lost_content(dataset: Examples, counted: Statistics) -> Iterator[Advice]:
     sampled, totals, fix = dataset.stores.sample.meta, counted.totals, "raise it, or set null"
     for field in sampled.unused_content()[:SHOWN_FIELDS]:
         yield Advice(f"{field.finding}.", "source", field.advice)
@@ -53,7 +53,7 @@ def _lost_content(dataset: Dataset, counted: Statistics) -> Iterator[Advice]:
         yield from _from_share(0, cut, uncut, what, "text_max_len", fix)
 
 
-def _leaks(dataset: Dataset) -> Iterator[Advice]:
+def _leaks(dataset: Examples) -> Iterator[Advice]:
     sampled = dataset.stores.sample.meta
     copies, images, held_out = sampled.copies, sampled.images, sampled.records.kept - sampled.splits["train"]
     what = f"val and test records are in train too, such as {copies.first_leaked}"
@@ -64,7 +64,7 @@ def _leaks(dataset: Dataset) -> Iterator[Advice]:
         yield from _from_share(0, images.in_two_splits, images.distinct, what, "sample.allow_leaks", fix)
 
 
-def _useless_tokens(dataset: Dataset, counted: Statistics) -> Iterator[Advice]:
+def _useless_tokens(dataset: Examples, counted: Statistics) -> Iterator[Advice]:
     unknown = sum(shard.summary.get("unknown", 0) for shard in dataset.stores.tokens.shards)
     what, fix = "text tokens are the unknown token", "choose one whose vocabulary covers this text"
     yield from _from_share(UNKNOWN, unknown, counted.totals["tokens"], what, "tokenise.tokenizer", fix)
@@ -73,7 +73,7 @@ def _useless_tokens(dataset: Dataset, counted: Statistics) -> Iterator[Advice]:
     yield from _from_share(UNSUPERVISED, unsupervised, examples, what, "pack.append_eos", fix)
 
 
-def _lost_records(dataset: Dataset) -> Iterator[Advice]:
+def _lost_records(dataset: Examples) -> Iterator[Advice]:
     sampled = dataset.stores.sample.meta
     records = sampled.records
     for dropped in dataset.pack.meta.dropped[:5]:
@@ -90,7 +90,7 @@ def _lost_records(dataset: Dataset) -> Iterator[Advice]:
         yield from _from_share(FILTERED, filtered.count, records.read, what, key, fix)
 
 
-def _packing(dataset: Dataset) -> Iterator[Advice]:
+def _packing(dataset: Examples) -> Iterator[Advice]:
     packed, stores = dataset.pack.meta, dataset.stores
     for finding, key in packed.overused():
         yield Advice(f"{finding}.", key, "change it, or add data")

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Resampling, fromarray
 
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import IGNORE, Dataset, Example, Image
+from tokloom.core.errors import plural
+from tokloom.dataset.examples import IGNORE, Example, Examples, Image
+from tokloom.media.image.families.smolvlm import Tiles
 from tokloom.report.statistics import Statistics, draw
 from tokloom.report.tokens import Word, gap, image_tokens, words
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.vbpe.model import VisualBPE
-from tokloom.vision.families.smolvlm import Tiles
 
 EXAMPLES, PICTURES, WORDS, SIDES = 5, 2, 320, 4
 SIDE, SHOWN_SIDE = 480, 280  # a picture's longer side in the file, at most, and on the page
@@ -54,7 +54,7 @@ class Exhibit(NamedTuple):
     sides: list[Shown]  # these stand beside each other
 
 
-def exhibits(dataset: Dataset, counted: Statistics) -> list[Exhibit]:
+def exhibits(dataset: Examples, counted: Statistics) -> list[Exhibit]:
     """Seeded draws, and the two where a mistake shows first: the most truncated and the longest."""
     if not counted.drawn:
         return []
@@ -68,7 +68,7 @@ def exhibits(dataset: Dataset, counted: Statistics) -> list[Exhibit]:
     return [_exhibit(dataset, record, why, merges) for record, why in chosen.items()]
 
 
-def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) -> Exhibit:
+def _exhibit(dataset: Examples, record: int, why: str, merges: VisualBPE | None) -> Exhibit:
     number, stores = int(np.count_nonzero(dataset.pack_array("fits")[:record])), dataset.stores
     heading = number, why, stores.origin(record), SPLITS[dataset.splits[record]]
     if not stores.objective.packs:
@@ -87,7 +87,7 @@ def _exhibit(dataset: Dataset, record: int, why: str, merges: VisualBPE | None) 
 
 
 def _of_roles(
-    dataset: Dataset, example: Example, merges: VisualBPE | None
+    dataset: Examples, example: Example, merges: VisualBPE | None
 ) -> tuple[Shown | None, list[Shown]]:
     """The prompt that answers share, and the first few roles without it."""
     sequences, prompt, start = list(example.sequences.items())[:SIDES], None, 0
@@ -105,7 +105,7 @@ def _of_roles(
 
 
 def _shown(
-    dataset: Dataset,
+    dataset: Examples,
     ids: Array,
     labels: Array,
     images: list[Image],
@@ -128,7 +128,7 @@ def _shown(
     return Shown("", len(ids) - start + left_out, supervised, 0, len(images), shown, pictures)
 
 
-def _ends(dataset: Dataset, record: int, length: int) -> tuple[Array, Array, int]:
+def _ends(dataset: Examples, record: int, length: int) -> tuple[Array, Array, int]:
     """A long text's ids and labels without its middle, and the supervised tokens of the whole."""
     ends = dataset.stretch(record, 0, END_TOKENS), dataset.stretch(record, length - END_TOKENS, length)
     ids, labels = map(np.concatenate, zip(*ends, strict=True))

@@ -1,17 +1,17 @@
-"""metrics.json: the few figures by which experiments are compared."""
+"""metrics.json, the few figures by which experiments are compared, and where every record went."""
 
 from typing import Any
 
 from msgspec.structs import asdict
 
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.report.statistics import Statistics
 from tokloom.store.record import SPLITS, TRAIN
 
 Figures = dict[str, Any]
 
 
-def metrics(dataset: Dataset, counted: Statistics) -> Figures:
+def metrics(dataset: Examples, counted: Statistics) -> Figures:
     """DVC shows a column for each number, so what is empty or has not happened is left out."""
     packed, sampled = dataset.pack.meta, dataset.stores.sample.meta
     names = [source.name for source in sampled.sources]
@@ -63,7 +63,7 @@ def _by_split(counted: Statistics, sources: range) -> Figures:
     return splits
 
 
-def _unused_fields(dataset: Dataset) -> Figures:
+def _unused_fields(dataset: Examples) -> Figures:
     return {
         source.name: {field.name: {"count": field.count, "advice": field.advice} for field in source.unused}
         for source in dataset.stores.sample.meta.sources
@@ -71,7 +71,7 @@ def _unused_fields(dataset: Dataset) -> Figures:
     }
 
 
-def _findings(dataset: Dataset) -> dict[str, Figures]:
+def _findings(dataset: Examples) -> dict[str, Figures]:
     groups: dict[str, Figures] = {"dropped_strings": {}, "own_rendering": {}}
     for tally in dataset.stores.tokens.meta.findings:
         figures = {"count": tally.count, "example": tally.example, "first": tally.first}
@@ -79,3 +79,17 @@ def _findings(dataset: Dataset) -> dict[str, Figures]:
             figures |= {"supervised": tally.supervised, "advice": tally.advice}
         groups["dropped_strings" if tally.is_dropped else "own_rendering"][tally.kind] = figures
     return groups
+
+
+LOSSES = ("dropped", "rejected", "filtered", "duplicates", "not_sampled")
+
+
+def fates(dataset: Examples, counted: Statistics) -> list[dict[str, Any]]:
+    """For each source: `read`, and the splits and LOSSES that add up to it. A split counts what has a row."""
+    accounts = []
+    for number, source in enumerate(dataset.stores.sample.meta.sources):
+        placed = {name: counted.placed[number, split] for split, name in enumerate(SPLITS)}
+        losses = {"dropped": source.records.kept - sum(placed.values())}
+        losses |= {name: getattr(source.records, name) for name in LOSSES[1:]}
+        accounts.append({"source": source.name, "read": source.records.read, **placed, **losses})
+    return accounts

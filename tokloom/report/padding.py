@@ -10,9 +10,9 @@ import numpy as np
 from msgspec.structs import replace
 from PIL import Image, ImageDraw, ImageFont
 
+from tokloom.core.errors import plural
 from tokloom.core.settings import Strategy
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.packing.plan import widths
 from tokloom.report.statistics import Statistics
@@ -62,7 +62,7 @@ class Comparison(NamedTuple):
     packings: list[Packing]
 
 
-def compare(dataset: Dataset, counted: Statistics) -> Comparison:
+def compare(dataset: Examples, counted: Statistics) -> Comparison:
     """Plan a seeded sample of the first split that has examples."""
     split, lengths = min(counted.drawn, default=0), dataset.pack_array("lengths")
     drawn = counted.drawn.get(split, np.empty(0, np.int64))
@@ -88,7 +88,7 @@ def _by_role(sequences: Ragged, spans: Ragged) -> tuple[Array, Ragged]:
     return lengths[order], by_sequence.take(order)
 
 
-def _packing(dataset: Dataset, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:
+def _packing(dataset: Examples, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:
     settings = replace(dataset.settings, strategy=strategy)
     pieces, offsets, _ = plan_rows(settings, lengths, spans)
     rows = Ragged(pieces, offsets)

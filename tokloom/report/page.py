@@ -12,16 +12,15 @@ import jinja2
 import msgspec
 
 from tokloom import __version__
+from tokloom.core.errors import plural
 from tokloom.core.settings import Settings
-from tokloom.core.wording import plural
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.report import charts
-from tokloom.report.account import LOSSES, fates
 from tokloom.report.advice import warnings
+from tokloom.report.charts import Plot, plots
 from tokloom.report.gallery import exhibits
-from tokloom.report.metrics import Figures, metrics
+from tokloom.report.metrics import LOSSES, Figures, fates, metrics
 from tokloom.report.padding import COLUMNS, MEANINGS, Comparison, compare, pictures
-from tokloom.report.plots import Plot, plots
 from tokloom.report.statistics import Statistics, percentiles
 from tokloom.report.tokens import visible
 from tokloom.store.manifest import to_json
@@ -36,7 +35,7 @@ CHARACTERS = 400  # of a name, a reason or a parameter
 UNSHOWN = ("data", "runtime")  # these describe a machine, and the page is the same on all
 
 
-def report_files(dataset: Dataset, counted: Statistics, settings: Settings) -> dict[str, bytes]:
+def report_files(dataset: Examples, counted: Statistics, settings: Settings) -> dict[str, bytes]:
     """The page, the metrics and the plots, by their path in the result."""
     tables, comparison = plots(dataset, counted), compare(dataset, counted)
     files = {"metrics.json": to_json(metrics(dataset, counted))}
@@ -47,7 +46,11 @@ def report_files(dataset: Dataset, counted: Statistics, settings: Settings) -> d
 
 
 def _page(
-    dataset: Dataset, counted: Statistics, settings: Settings, tables: dict[str, Plot], comparison: Comparison
+    dataset: Examples,
+    counted: Statistics,
+    settings: Settings,
+    tables: dict[str, Plot],
+    comparison: Comparison,
 ) -> bytes:
     stores, sources = dataset.stores, fates(dataset, counted)
     figures, is_corpus = (
@@ -105,7 +108,7 @@ def _template() -> jinja2.Template:
     return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
 
 
-def _headlines(dataset: Dataset, figures: Figures, is_corpus: bool) -> Iterator[tuple[str, str, str]]:
+def _headlines(dataset: Examples, figures: Figures, is_corpus: bool) -> Iterator[tuple[str, str, str]]:
     """The large figures at the top: each one's id in the page, its value and its caption."""
     records, packed, splits = figures["records"], dataset.pack.meta, figures.get("splits", {})
     yield (
@@ -136,7 +139,7 @@ def _largest_sources(figures: Figures) -> list[tuple[str, Figures]]:
     return [*sources[:LISTED], ("all sources", figures["splits"])] if len(sources) > 1 else sources
 
 
-def _first_duplicates(dataset: Dataset) -> Iterator[tuple[Origin, str, Origin]]:
+def _first_duplicates(dataset: Examples) -> Iterator[tuple[Origin, str, Origin]]:
     """Each one's origin, its reason, and the origin that it repeats."""
     if "duplicates.jsonl" in dataset.stores.sample.manifest.files:
         with dataset.stores.sample.open("duplicates.jsonl") as file:
@@ -174,7 +177,7 @@ def _lengths(lengths: Counter[int], noun: str, key: str, limit: int | None) -> d
     }
 
 
-def _made_with(dataset: Dataset) -> Iterator[tuple[str, object]]:
+def _made_with(dataset: Examples) -> Iterator[tuple[str, object]]:
     stores, vocabulary = dataset.stores, dataset.vocabulary
     yield "tokenizer", _portable(stores.tokens.meta.name)
     yield "its SHA-256", stores.tokenizer.sha256[:16]

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokloom.dataset.examples import Dataset, share
+from tokloom.dataset.examples import Examples, share
 from tokloom.dataset.rows import row_lengths
 from tokloom.dataset.stores import shard_groups
-from tokloom.dataset.supervised import supervised_counts
 from tokloom.runner.runner import Runner
-from tokloom.store.arrays import Array, Ragged, scramble
+from tokloom.store.arrays import Array, Ragged, offsets_of, scramble
 from tokloom.store.record import SPLITS, TRAIN, Kind
 
 DRAWN = 10_000  # examples of each split
@@ -55,7 +54,7 @@ def percentiles(counts: Counter[int], shares: list[float]) -> list[int]:
     return [values[int(np.searchsorted(reached, share * reached[-1] - 1e-9))] for share in shares]
 
 
-def statistics(dataset: Dataset, runner: Runner) -> Statistics:
+def statistics(dataset: Examples, runner: Runner) -> Statistics:
     total = Statistics()
     for part in runner.map(_of_shards, shard_groups(dataset.stores.records), shared=share(dataset)):
         total.add(part, dataset.pack.meta.seed)
@@ -65,7 +64,7 @@ def statistics(dataset: Dataset, runner: Runner) -> Statistics:
     return total
 
 
-def _of_shards(dataset: Dataset, shards: range) -> Statistics:
+def _of_shards(dataset: Examples, shards: range) -> Statistics:
     result = Statistics()
     stores, tokens = dataset.stores, dataset.stores.tokens
     span = slice(tokens.starts[shards.start], tokens.starts[shards.stop])
@@ -109,13 +108,13 @@ def _of_shards(dataset: Dataset, shards: range) -> Statistics:
     return result
 
 
-def _fills(dataset: Dataset) -> Counter[int]:
+def _fills(dataset: Examples) -> Counter[int]:
     plans = (dataset.pack.ragged(split, "pieces") for split in range(len(SPLITS)))
     lengths = np.concatenate([row_lengths(pieces) for pieces in plans])
     return _counted(lengths * 100 // dataset.settings.max_len // FILL_STEP)
 
 
-def _mixed(dataset: Dataset) -> Counter[int]:
+def _mixed(dataset: Examples) -> Counter[int]:
     records, starts, stops = dataset.pack.ragged(TRAIN, "pieces").values.T
     tokens = np.bincount(dataset.stores.source_numbers(records), stops - starts)
     return Counter(dict(enumerate(tokens.astype(np.int64).tolist())))
@@ -124,3 +123,32 @@ def _mixed(dataset: Dataset) -> Counter[int]:
 def _counted(values: Array) -> Counter[int]:
     distinct, counts = np.unique(values, return_counts=True)
     return Counter(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+
+
+def supervised_counts(dataset: Examples, shard: int) -> Array:
+    """int64, for each record of a shard: the labels that are not -100, in all of its sequences."""
+    tokens, head = dataset.stores.tokens, len(dataset.stores.tokenizer.head)
+    first, stop = tokens.starts[shard : shard + 2]
+    kinds, offsets = dataset.stores.kinds(shard), tokens.read(shard, "ids_offsets.npy")
+    has_images = np.diff(dataset.image_entries.offsets[first : stop + 1]) > 0
+
+    # Of a document or a caption: all but the BOS or, if no image comes before it, the first token.
+    lengths = np.diff(offsets) + dataset.layout.ends_with_eos(kinds, tokens.read(shard, "cut.npy"))
+    counts: Array = np.maximum(lengths - np.maximum(head, ~has_images), 0)
+    if (is_masked := kinds >= Kind.CONVERSATION).any():
+        counts = np.where(is_masked, _masked_counts(dataset, shard), counts)
+    if dataset.vocabulary.codes and tokens.meta.train_on == "all":
+        counts = np.where(has_images, dataset.pack_array("lengths")[first:stop] - 1, counts)
+    return counts
+
+
+def _masked_counts(dataset: Examples, shard: int) -> Array:
+    """By the loss mask. Nothing predicts a first token, unless it is no BOS and an image comes before it."""
+    tokens = dataset.stores.tokens
+    offsets, (_, slots) = tokens.read(shard, "ids_offsets.npy"), dataset.stores.sequences(shard)
+    mask = np.append(tokens.read(shard, "mask.npy"), False)
+    follows_image = (slots.lengths > 0) & (np.append(slots.values, 1)[slots.offsets[:-1]] == 0)
+    is_predicted = follows_image & (len(dataset.stores.tokenizer.head) != 1)
+    mask[offsets[:-1][~is_predicted & (np.diff(offsets) > 0)]] = False
+    counts: Array = np.diff(offsets_of(mask)[offsets])
+    return counts

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from tokloom.core.wording import plural, printable
-from tokloom.dataset.examples import IGNORE, Dataset, Image
+from tokloom.core.errors import plural, printable
+from tokloom.dataset.examples import IGNORE, Examples, Image
 from tokloom.store.arrays import Array
 
 Role = Literal["supervised", "context", "image", "gap"]
@@ -26,13 +26,13 @@ class Word(NamedTuple):
     text: str  # holds nothing that a terminal or a browser would obey
 
 
-def _reference(dataset: Dataset) -> Any:
+def _reference(dataset: Examples) -> Any:
     """The `tokenizers.Tokenizer`, or None for a tokenizer that only its own code can run."""
     return None if dataset.stores.tokenizer.backend in ("python", "function") else dataset.layout.reference
 
 
 def words(
-    dataset: Dataset, ids: Array, labels: Array, images: Sequence[Image], limit: int, start: int = 0
+    dataset: Examples, ids: Array, labels: Array, images: Sequence[Image], limit: int, start: int = 0
 ) -> list[Word]:
     """At most about `limit` words, from both ends of `ids[start:]`. An image counts as one."""
     opens = np.arange(len(ids)) >= start
@@ -85,12 +85,12 @@ def visible(text: str) -> str:
     return printable(text).replace("\n", "↵").replace("\t", "⇥")
 
 
-def token_name(dataset: Dataset, token: int) -> str:
+def token_name(dataset: Examples, token: int) -> str:
     reference = _reference(dataset)
     return dataset.visual_name(token) or visible((reference and reference.id_to_token(token)) or f"<{token}>")
 
 
-def image_tokens(dataset: Dataset, input_ids: Array, image: Image) -> str:
+def image_tokens(dataset: Examples, input_ids: Array, image: Image) -> str:
     """The start and the end of an image's block of ids, with repeats counted."""
     ids = input_ids[image.start : image.stop]
     starts = np.flatnonzero(np.diff(ids, prepend=-1))

@@ -1,6 +1,7 @@
 """The work cache: one folder for each finished shard, named by its key.
 
-Each folder holds a receipt that lists its files. Only what a receipt lists is ever removed.
+Each folder holds a receipt that lists its files. Only what a receipt lists is ever removed. Shard boundaries
+are chosen by content, so that an insertion moves only the boundaries beside it.
 """
 
 import hashlib
@@ -9,13 +10,14 @@ import os
 import re
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from tokloom.files import storage
 from tokloom.store.manifest import File, Shard
@@ -214,3 +216,33 @@ def _entry(blocks: list[Any], content: Content) -> File:
     for block in blocks:
         digest.update(block)
     return File(digest.hexdigest(), sum(map(len, blocks)), *array_form(content))
+
+
+SHARD_BYTES = 640 * 1024
+SHARD_IMAGES = 16
+
+
+def shard_weight(base: int, position: int) -> int:
+    """The mean weight of shards that start at `position`.
+
+    Small data needs small shards for an edit to be cheap, and large data large ones to keep its files
+    few. Growing with the position, not the total, spares the early shards when the data grows.
+    """
+    return base * (1 if position < 2048 * base else 4 if position < 32768 * base else 16)
+
+
+def is_boundary(content: bytes | memoryview, weight: int, filled: int, mean: int) -> bool:
+    """Whether a shard ends after an item of this content and weight, with which it holds `filled`."""
+    if filled < mean // 4:
+        return False
+    return filled >= 3 * mean or xxh3_64_intdigest(content) * 3 * mean < weight * 4 * 2**64
+
+
+def spans(names: Sequence[str], base: int) -> Iterator[slice]:
+    """Cut a list of items of equal weight into shards of `base` items on average, by their names."""
+    start = 0
+    for stop, name in enumerate(names, 1):
+        content = name.encode(errors="surrogateescape")
+        if stop == len(names) or is_boundary(content, 1, stop - start, shard_weight(base, start)):
+            yield slice(start, stop)
+            start = stop

@@ -1,8 +1,9 @@
-"""Where shard functions run: in this process, in a pool of processes, or on a Dask cluster."""
+"""Where calls run, in a pool of processes or on a Dask cluster, and the memory that a process takes."""
 
 import ctypes
 import gc
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -14,9 +15,31 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-from tokloom.core.errors import UserError, require
+from tokloom.core.errors import UserError, first_line, require
 from tokloom.core.terminal import GC_THRESHOLD
-from tokloom.core.wording import first_line
+
+PROCESS_BYTES = 120 * 2**20  # a process with its libraries
+LEAST_SHARD_BYTES = 50 * 2**20  # the least that a worker must have for its shard to be worth starting
+LARGE_TEXT = 8 * 2**20  # bytes; a shard with more may hold one very long record
+
+
+def text_memory(size: int) -> int:
+    """The bytes that it takes to read or tokenise `size` bytes of text.
+
+    A Python string has up to 4 bytes a character. The tokenizer's own share is bounded by its batches.
+    """
+    return 12 * size + 8 * min(size, LARGE_TEXT)
+
+
+def check_fits(needed: int, limit_gb: float, what: str, otherwise: str) -> None:
+    """Refuse what one process could not do within the limit. `otherwise` is the fix besides a higher one."""
+    least = (PROCESS_BYTES + needed) / 2**30
+    if least > limit_gb:
+        raise UserError(
+            f"{what} needs about {least:.1f} GB of memory, more than the {limit_gb:g} GB allowed; set "
+            f"runtime.max_memory_gb (--max-memory-gb) to {math.ceil(least * 12) / 10:g}, or {otherwise}"
+        )
+
 
 T = TypeVar("T")
 

@@ -14,14 +14,14 @@ from tokloom.files import storage
 PACKAGE = Path(__file__).resolve().parents[1]
 PIN = "tokloom.version"  # in a user's project, where it stands for the package in the deps of `validate`
 _EVERY_STAGE = "core files store runner pipeline"
-_TOKENISE = "text vision model"
-_PACK = f"{_TOKENISE} sources curation vbpe packing dataset"
+_MODEL = "tokenizer chat media objectives model"
+_PACK = f"{_MODEL} sources curation vbpe packing dataset"
 STAGE_PACKAGES = {
     "demo": "demo_texts",
-    "sample": "sources curation",
-    "tokenise": _TOKENISE,
-    "encode": _TOKENISE,
-    "vbpe": "vision vbpe",
+    "sample": "tokenizer chat objectives sources curation",
+    "tokenise": _MODEL,
+    "encode": _MODEL,
+    "vbpe": "media vbpe",
     "pack": _PACK,
     "export": f"{_PACK} export",
     "report": f"{_PACK} report __init__.py",  # the page shows the version

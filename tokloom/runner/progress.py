@@ -1,4 +1,4 @@
-"""How far a run has come: as a bar on a terminal or else in plain lines, and in a file for `tokloom monitor`."""
+"""How far a run has come: as a bar or in plain lines, and in a file for `tokloom monitor`."""
 
 import os
 import platform
@@ -13,10 +13,9 @@ import msgspec
 import psutil
 from msgspec import Struct, field
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, first_line, plural
 from tokloom.core.settings import SourceSettings
 from tokloom.core.terminal import log
-from tokloom.core.wording import first_line, plural
 from tokloom.files import storage
 from tokloom.store.publish import STATE
 
@@ -86,7 +85,7 @@ class RunStatus(Struct):
 
 
 class Progress:
-    """In its `with` block it keeps the status up to date in each of `folders`, and records how the block ended."""
+    """In its `with` block it keeps the status in each of `folders`, and records how the block ended."""
 
     def __init__(
         self, folders: Sequence[str] = (), *, plain: bool = False, interval: int | None = None

@@ -19,15 +19,20 @@ from typing import Any, Generic, Self, TypeVar
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import TokloomError, UserError
+from tokloom.core.errors import TokloomError, UserError, first_line, plural
 from tokloom.core.settings import RuntimeSettings
 from tokloom.core.terminal import log
-from tokloom.core.wording import first_line, plural
 from tokloom.files import storage
 from tokloom.runner.cache import Cache, Cached, Output, Result, default_folder
-from tokloom.runner.executors import ProcessPool, cores, dask_client
+from tokloom.runner.executors import (
+    LEAST_SHARD_BYTES,
+    PROCESS_BYTES,
+    ProcessPool,
+    check_fits,
+    cores,
+    dask_client,
+)
 from tokloom.runner.fingerprints import installed_pin, stage_digest, versions
-from tokloom.runner.memory import LEAST_SHARD_BYTES, PROCESS_BYTES, check_fits
 from tokloom.runner.progress import Progress
 
 T = TypeVar("T")
@@ -50,7 +55,7 @@ class Reuse:
 
 
 class Shared:
-    """Stands for stores of `size` bytes, which are too much to send with each call. Each worker opens them once."""
+    """Stands for stores of `size` bytes, too much to send with each call. A worker opens them once."""
 
     def __init__(self, value: Any, reopen: Callable[[], Any], size: int) -> None:
         self._value, self._reopen, self.size = value, reopen, size
@@ -295,7 +300,7 @@ def _apply(function: Callable[..., T], shared: Shared | None, items: list[Any]) 
 
 
 def _on_cluster(wanted: dict[str, str], folders: list[str], work: Callable[[Any], T], item: Any) -> T:
-    """A worker must have the same code for its results to be the same, and the same files for them to be of use."""
+    """A worker's results are right only with the same code, and of use only with the same files."""
     installed = versions(*wanted) | {"tokloom code": installed_pin()}
     if odd := [
         f"{name} {installed[name]}, not {wanted[name]}" for name in wanted if installed[name] != wanted[name]

@@ -1,4 +1,4 @@
-"""Cuts one file into chunks of whole rows, at boundaries that follow its content, and fetches a chunk again."""
+"""Cuts one file into chunks of whole rows, at boundaries that follow its content, and fetches one again."""
 
 import math
 import posixpath
@@ -15,7 +15,7 @@ from tokloom.core.encodings import UTF8, lines_before
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files import storage, streams
 from tokloom.files.streams import Cursor, Undecodable, Unreadable
-from tokloom.runner.boundaries import SHARD_BYTES, is_boundary, shard_weight
+from tokloom.runner.cache import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.sources.formats.format import LineRows, line_end, text_content
 from tokloom.sources.formats.table import FORMATS
 from tokloom.sources.formats.webdataset import pack_sidecars

@@ -13,11 +13,10 @@ import msgspec
 from msgspec.structs import replace
 
 from tokloom.core.encodings import encoding_of
-from tokloom.core.errors import UserError
-from tokloom.core.wording import plural, some
+from tokloom.core.errors import UserError, plural, some
 from tokloom.files import storage
 from tokloom.files.streams import HEAD
-from tokloom.sources.detect import Unsupported, probe_file
+from tokloom.sources.detect import PROBE_ROWS, Unsupported, first_rows, probe_file, probe_rows
 from tokloom.sources.fields.names import roles
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.formats.json import as_row
@@ -27,6 +26,7 @@ from tokloom.sources.listing import Given, Sizes
 from tokloom.sources.options import (
     TEXT_SUFFIXES,
     NotData,
+    Probe,
     ReadOptions,
     SourceFile,
     is_about,
@@ -34,7 +34,6 @@ from tokloom.sources.options import (
     is_readme,
     stem_and_suffix,
 )
-from tokloom.sources.probe import PROBE_ROWS, Probe, first_rows, probe_rows
 from tokloom.sources.splits import family, is_split_name, mentions_held_out
 from tokloom.store.record import Kind
 

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
-from tokloom.core.errors import UserError
-from tokloom.core.wording import nearest
-from tokloom.files import places, storage
+from tokloom.core.errors import UserError, nearest
+from tokloom.files import archives as places
+from tokloom.files import storage
 from tokloom.runner.cache import is_entry
 from tokloom.sources.options import is_hidden
 from tokloom.store.manifest import MANIFEST

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Documents, Fields
 from tokloom.files.columnar import ALL_ROWS
+from tokloom.store.record import Kind
 
 MAX_RECORD = 64 * 2**20
 MAX_NESTING = 64
@@ -159,3 +160,15 @@ def is_about(file: str) -> bool:
 
 class NotData(UserError):
     """A file that is readable, but holds nothing known. A folder may hold such files beside its data."""
+
+
+class Probe(NamedTuple):
+    entry: SourceFile
+    kind: Kind
+    notes: tuple[tuple[str, str], ...]  # what was detected, for people to read
+    paths: tuple[str, ...] = ()  # of the first images
+    pictured: bool = False  # most rows name images
+    sections: Sequence[SourceFile] = ()  # of a Parquet file
+    columns: tuple[str, ...] = ()  # of its first rows, sorted
+    is_empty: bool = False
+    is_one_object: bool = False  # the file is one JSON object, and that is one row

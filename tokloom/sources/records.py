@@ -5,12 +5,11 @@ from typing import Any, NamedTuple, cast
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from tokloom.core.errors import RecordError
-from tokloom.core.wording import some
-from tokloom.sources.fields.images import image_leftovers, locate, take_images, without_bytes
+from tokloom.core.errors import RecordError, some
 from tokloom.sources.fields.names import EMPTY, Roles, given_names, take
 from tokloom.sources.fields.paths import is_among, select, split_off
 from tokloom.sources.fields.unused import Context, FieldLog, Leftover
+from tokloom.sources.images import image_leftovers, locate, take_images, without_bytes
 from tokloom.sources.layouts.documents import TABLES
 from tokloom.sources.layouts.layout import Draft, NoLayout, SourceRow
 from tokloom.sources.layouts.table import layouts_of

@@ -14,8 +14,8 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.files.streams import forget_cursors
-from tokloom.runner.boundaries import SHARD_BYTES, shard_weight
-from tokloom.runner.memory import LARGE_TEXT
+from tokloom.runner.cache import SHARD_BYTES, shard_weight
+from tokloom.runner.executors import LARGE_TEXT
 from tokloom.sources.chunks import Chunk, chunk_identity, chunk_rows, cut, loaded
 from tokloom.sources.fields.names import document_key
 from tokloom.sources.fields.unused import FieldLog
@@ -144,7 +144,8 @@ def _plain_documents(numbered: list[tuple[int, Any]], options: ReadOptions, log:
         shapes = dict.fromkeys(map(tuple, rows))
         key, *rivals = {document_key(keys, options) for keys in shapes}
         others = list(dict.fromkeys(other for keys in shapes for other in keys if other != key))
-        # Each name costs a pass over the rows, so keys that differ from row to row are better read one by one.
+        # Each name costs a pass over the rows, so keys that differ from row to row are better read one by
+        # one.
         if key is None or rivals or len(others) > 2 * max(map(len, shapes)):
             return None
         texts = [row[key] for row in rows]

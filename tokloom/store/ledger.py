@@ -8,9 +8,8 @@ import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, plural, printable
 from tokloom.core.settings import SampleSettings
-from tokloom.core.wording import plural, printable
 from tokloom.store.record import Origin
 from tokloom.store.writer import HashedFile
 
@@ -120,8 +119,8 @@ def check_reasons(reasons: list[Reason], read: int, settings: SampleSettings) ->
     bad, limit = sum(reason.count for reason in damaged), settings.max_rejected
     if bad > limit * read:
         raise UserError(
-            f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that sample.max_rejected allows; "
-            f"fix them, or raise it{listing(damaged)}"
+            f"{bad:,} of {read:,} records are bad, more than the {limit * 100:g}% that sample.max_rejected "
+            f"allows; fix them, or raise it{listing(damaged)}"
         )
 
 

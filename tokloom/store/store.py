@@ -17,8 +17,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.errors import DamagedError, TokloomError, UserError
-from tokloom.core.wording import first_line
+from tokloom.core.errors import DamagedError, TokloomError, UserError, first_line
 from tokloom.files import storage
 from tokloom.files.storage import Location
 from tokloom.store import v1

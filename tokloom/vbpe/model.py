@@ -1,6 +1,8 @@
 """Visual BPE: merges that shorten a grid of codes to a sequence of tokens."""
 
 import itertools
+import pickle
+import pickletools
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -12,13 +14,11 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, first_line, nearest, plural
 from tokloom.core.terminal import log
-from tokloom.core.wording import first_line, nearest, plural
 from tokloom.files import storage
 from tokloom.files.storage import Location
 from tokloom.store.arrays import Array
-from tokloom.vbpe import being_file
 
 Method = Literal["spatial", "being"]
 
@@ -155,7 +155,7 @@ class VisualBPE:
         """Write JSON or, to a path that ends in .pkl, Being-VL's list."""
         if is_being_file(path) and self.method != "being":
             raise UserError(f"{path}: a .pkl file holds only merges of the being method; save as .json")
-        data = being_file.dump(self.merges, self.init_size) if is_being_file(path) else self.to_json()
+        data = dump(self.merges, self.init_size) if is_being_file(path) else self.to_json()
         storage.write_bytes(path, data)
 
     @classmethod
@@ -167,7 +167,7 @@ class VisualBPE:
             raise UserError(f"{path}: {error.strerror or 'not found'}; name a file of merges") from error
         try:
             if is_being_file(path):
-                pairs, init_size = being_file.parse(data)
+                pairs, init_size = parse(data)
                 return cls("being", INIT_SIZE if init_size is None else init_size, pairs)
             body = msgspec.json.decode(data, type=dict[str, Any])
             if body.get("format_version") != FORMAT_VERSION:
@@ -246,3 +246,34 @@ def check_grid(grid: ArrayLike, init_size: int, name: str, first: int = 0) -> Ar
             "init_size must be the codebook's size"
         )
     return codes
+
+
+# Without any other instruction a pickle can name no class and call nothing.
+_HARMLESS = {
+    *("PROTO", "FRAME", "MARK", "STOP", "MEMOIZE", "PUT", "BINPUT", "LONG_BINPUT"),
+    *("GET", "BINGET", "LONG_BINGET", "EMPTY_LIST", "LIST", "APPEND", "APPENDS"),
+    *("EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"),
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1"),
+}
+
+
+def dump(merges: Sequence[tuple[int, ...]], init_size: int) -> bytes:
+    return pickle.dumps([((a, b), token) for token, (a, b) in enumerate(merges, init_size)], protocol=4)
+
+
+def parse(data: bytes) -> tuple[tuple[tuple[int, int], ...], int | None]:
+    """The pairs and the first one's id, if there is one. Raises ValueError for anything else."""
+    for instruction, argument, _ in pickletools.genops(data):
+        if instruction.name not in _HARMLESS:
+            raise ValueError(f"it holds more than lists, tuples and whole numbers: {instruction.name}")
+        # The unpickler allocates a table as long as the largest such index.
+        if instruction.name.endswith("PUT") and isinstance(argument, int) and argument > len(data):
+            raise ValueError("it is damaged")
+    try:
+        entries = msgspec.convert(pickle.loads(data), list[tuple[tuple[int, int], int]])
+    except (pickle.UnpicklingError, AttributeError, msgspec.ValidationError) as error:
+        raise ValueError(f"expected a list of ((first, second), id): {error}") from error
+    first = entries[0][1] if entries else None
+    if any(token != entries[0][1] + at for at, (_, token) in enumerate(entries)):
+        raise ValueError("its ids do not count up one by one")
+    return tuple(pair for pair, _ in entries), first

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 
 from tokloom.core.terminal import log
 from tokloom.runner.cache import Output
@@ -49,3 +50,11 @@ def apply_merges(merges: bytes, codes: Ragged, shapes: Array, splits: Array) -> 
 def _parse(merges: bytes) -> VisualBPE:
     """Once in a process, and so is the model's look-up table."""
     return msgspec.json.decode(merges, type=VisualBPE)
+
+
+class VbpeMeta(Struct, frozen=True, omit_defaults=True):
+    merges: int
+    inputs: dict[str, str]  # the digests of the stores that it was made from
+    method: str | None = None
+    curve: list[tuple[int, float]] = []  # the mean tokens of a training image after so many merges
+    compression: dict[str, float] = {}  # the share of tokens left in each split

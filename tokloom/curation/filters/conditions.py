@@ -10,8 +10,7 @@ import msgspec
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import FilterSettings
-from tokloom.curation.batch import RecordBatch, RowError
-from tokloom.curation.filters.filter import Filter
+from tokloom.curation.batch import Filter, RecordBatch, RowError
 from tokloom.sources.fields.paths import split_off
 
 Value = str | int | float | bool | None

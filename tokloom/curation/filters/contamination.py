@@ -10,11 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from tokloom.core.errors import RecordError, UserError
+from tokloom.core.errors import RecordError, UserError, plural
 from tokloom.core.terminal import log
-from tokloom.core.wording import plural
-from tokloom.curation.batch import RecordBatch, whole_text
-from tokloom.curation.filters.filter import Filter
+from tokloom.curation.batch import Filter, RecordBatch, whole_text
 from tokloom.curation.words import in_batches
 from tokloom.files.storage import sha256
 from tokloom.runner.cache import Output, Result, Task

@@ -4,11 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
-from tokloom.core.errors import UserError, require
+from tokloom.core.errors import UserError, nearest, require
 from tokloom.core.settings import FilterSettings
-from tokloom.core.wording import nearest
-from tokloom.curation.batch import RecordBatch, whole_text
-from tokloom.curation.filters.filter import Filter
+from tokloom.curation.batch import Filter, RecordBatch, whole_text
 
 WINDOW = 600  # characters from the start, the middle and the end of a long text
 NO_LANGUAGE = "zxx"  # ISO 639's code for it

@@ -4,10 +4,9 @@ import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from tokloom.core.errors import plural
 from tokloom.core.settings import FilterSettings
-from tokloom.core.wording import plural
-from tokloom.curation.batch import RecordBatch, whole_text
-from tokloom.curation.filters.filter import Filter
+from tokloom.curation.batch import Filter, RecordBatch, whole_text
 
 
 def length_filters(settings: FilterSettings) -> Iterator[Filter]:

@@ -1,18 +1,18 @@
-"""The filters. A record is counted under the first that drops it. images.py filters images when it opens them."""
+"""The filters. A record is counted under the first that drops it. images.py filters images."""
 
 from collections.abc import Callable, Iterable
 
 from tokloom.core.settings import FilterSettings, Settings
-from tokloom.curation.batch import Measure
+from tokloom.curation.batch import Filter, Measure
 from tokloom.curation.filters.conditions import condition_filters
 from tokloom.curation.filters.contamination import benchmark_files, contamination_filters
-from tokloom.curation.filters.filter import Filter
 from tokloom.curation.filters.languages import language_filters
 from tokloom.curation.filters.lengths import length_filters
 from tokloom.curation.filters.steps import find_steps, steps_measure
 from tokloom.runner.runner import Runner
 
-# Each gives the filters that the settings ask for. `filter.steps` comes before them, and decontamination after.
+# Each gives the filters that the settings ask for. `filter.steps` comes before them, and decontamination
+# after.
 FILTERS: list[Callable[[FilterSettings], Iterable[Filter]]] = [
     condition_filters,
     length_filters,

@@ -10,8 +10,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from tokloom.core.errors import UserError
-from tokloom.core.wording import first_line
+from tokloom.core.errors import UserError, first_line
 from tokloom.files import storage
 
 MODELS = "models"

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokloom.dataset.examples import Dataset
+from tokloom.dataset.examples import Examples
 from tokloom.dataset.stores import shard_groups
 from tokloom.export.job import (
     Faults,
@@ -29,7 +29,7 @@ from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import SPLITS, TRAIN, Kind, text_of
 from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
-from tokloom.text.tokenizer import DEFINITION, from_definition, hide_special_pieces
+from tokloom.tokenizer.tokenizer import DEFINITION, from_definition, hide_special_pieces
 
 # Being-VL ends every answer with this, although in Llama 3's vocabulary it is mere text.
 ANSWER_END = "</s>"
@@ -75,7 +75,7 @@ class BeingVL:
 BEING_VL = BeingVL()
 
 
-def _writable(limit: int | None, dataset: Dataset, shards: range) -> tuple[Array, Counter[str]]:
+def _writable(limit: int | None, dataset: Examples, shards: range) -> tuple[Array, Counter[str]]:
     """The records of these shards that the files can hold, and the others counted by their reason."""
     usable, skipped = [], Counter[str]()
     starts = dataset.stores.records.starts
@@ -90,14 +90,14 @@ def _writable(limit: int | None, dataset: Dataset, shards: range) -> tuple[Array
     return np.array(usable, np.int64), skipped
 
 
-def _forms(dataset: Dataset) -> dict[str, tuple[str, Store[Any], str]]:
+def _forms(dataset: Examples) -> dict[str, tuple[str, Store[Any], str]]:
     """For each file of a split: the key of the image's ids, and the store and array that hold them."""
     stores = dataset.stores
     merged = {"vbpe": ("token_image_new", stores.merged, "tokens")} if stores.merges else {}
     return {"base": ("token_image", stores.encoded, "values"), **merged}
 
 
-def _lines(limit: int | None, dataset: Dataset, records: Array) -> list[bytes]:
+def _lines(limit: int | None, dataset: Examples, records: Array) -> list[bytes]:
     forms, text = _forms(dataset), _text_encoder(dataset)
     lines: dict[str, list[bytes]] = {form: [] for form in forms}
     for record in records.tolist():
@@ -111,7 +111,7 @@ def _lines(limit: int | None, dataset: Dataset, records: Array) -> list[bytes]:
     return [b"".join(lines[form]) for form in forms]
 
 
-def _read(dataset: Dataset, record: int, image: int, limit: int | None) -> tuple[dict[str, Any], list[str]]:
+def _read(dataset: Examples, record: int, image: int, limit: int | None) -> tuple[dict[str, Any], list[str]]:
     """A record's JSON, and the text of its first turns if those are questions and answers in turn."""
     stores = dataset.stores
     kind, text, original = (stores.field(record, name) for name in ("kind", "text", "original"))
@@ -136,7 +136,7 @@ class _Text:
     are written as private stand-ins, at which it splits the text just as it would at the real ones.
     """
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Examples) -> None:
         stores, vocabulary = dataset.stores, dataset.vocabulary
         bos = stores.tokenizer.special_ids.get("bos_token")
         self.before = [token for token in (bos, vocabulary.image_start) if token is not None]

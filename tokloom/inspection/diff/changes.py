@@ -11,15 +11,19 @@ from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tokloom.api import load
-from tokloom.dataset.examples import Dataset
-from tokloom.inspection.diff.digests import DIGESTS, Basis, digests_of
+from tokloom.curation.batch import whole_text
+from tokloom.dataset.examples import IGNORE, Examples, Image, sequences_of
 from tokloom.inspection.diff.matching import UNMATCHED, Records, match
 from tokloom.inspection.diff.sides import Side
+from tokloom.media.image.encoders import encoder_of
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, scramble
+from tokloom.store.tables import numbers
 
 # What can differ in a changed record, and the columns of DIGESTS that show it.
 ASPECTS = {
@@ -81,7 +85,7 @@ def _sorted(parts: list[Array], side: int) -> Array:
     return pairs[np.argsort(pairs[:, side])]
 
 
-def _of_pairs(a: Dataset, b: Dataset, pairs: Array, aspects: Array) -> Changes:
+def _of_pairs(a: Examples, b: Examples, pairs: Array, aspects: Array) -> Changes:
     in_a, in_b = a.pack_array("fits")[pairs[:, 0]], b.pack_array("fits")[pairs[:, 1]]
     changed = in_a & in_b & aspects.any(axis=1)
     moved = in_a & in_b & (a.splits[pairs[:, 0]] != b.splits[pairs[:, 1]])
@@ -90,13 +94,13 @@ def _of_pairs(a: Dataset, b: Dataset, pairs: Array, aspects: Array) -> Changes:
     return Changes(added, removed, pairs[changed], aspects[changed], pairs[moved], unchanged)
 
 
-def _of_equal_shards(a: Dataset, b: Dataset, shard_a: int, shard_b: int) -> Changes:
+def _of_equal_shards(a: Examples, b: Examples, shard_a: int, shard_b: int) -> Changes:
     firsts = a.stores.records.starts[shard_a], b.stores.records.starts[shard_b]
     pairs = np.arange(a.stores.records.shards[shard_a].entries)[:, None] + np.array(firsts)
     return _of_pairs(a, b, pairs, np.zeros((len(pairs), len(ASPECTS)), bool))
 
 
-def _equal_shards(a: Dataset, b: Dataset) -> dict[int, int]:
+def _equal_shards(a: Examples, b: Examples) -> dict[int, int]:
     """The shards of A that need not be read, each with its equal in B."""
     if _assembly(a) != _assembly(b):
         return {}
@@ -109,12 +113,12 @@ def _equal_shards(a: Dataset, b: Dataset) -> dict[int, int]:
     return {old: new for old, new in equal.items() if old not in needed_a and new not in needed_b}
 
 
-def _beside_others(dataset: Dataset, equal: set[int]) -> set[int]:
+def _beside_others(dataset: Examples, equal: set[int]) -> set[int]:
     others = set(range(len(dataset.stores.records.shards))) - equal
     return {shard + step for shard in others for step in (-1, 1)}
 
 
-def _assembly(dataset: Dataset) -> object:
+def _assembly(dataset: Examples) -> object:
     """All that decides an example besides the files of its two shards."""
     stores = dataset.stores
     text = dataset.is_one_pass, dataset.layout.append_eos, dataset.vocabulary.eos_id, stores.tokenizer.head
@@ -125,7 +129,7 @@ def _assembly(dataset: Dataset) -> object:
     return text, markers, images, stores.tokens.meta.train_on
 
 
-def _shard_keys(dataset: Dataset) -> Iterator[Hashable]:
+def _shard_keys(dataset: Examples) -> Iterator[Hashable]:
     stores = dataset.stores
     if not dataset.is_one_pass:
         for records, tokens in zip(stores.records.shards, stores.tokens.shards, strict=True):
@@ -143,7 +147,15 @@ def _stem(name: str) -> str:
     return re.split("[._]", name)[0]
 
 
-def _basis(a: Dataset, b: Dataset) -> Basis:
+class Basis(NamedTuple):
+    """What both sides have, and can therefore be compared by."""
+
+    texts: bool
+    image_values: bool  # the pixels, features or codes are stored
+    sources: frozenset[str]  # their names
+
+
+def _basis(a: Examples, b: Examples) -> Basis:
     encodings = a.stores.encoding, b.stores.encoding
     has_values = all(encoding and not (encoding.lazy or encoding.processed) for encoding in encodings)
     if a.is_one_pass or b.is_one_pass:
@@ -178,11 +190,11 @@ def _digests(sides: tuple[Side, Side], skipped: tuple[set[int], set[int]], basis
     return [digests[np.lexsort((digests["index"], digests["file"]))] for digests in joined]
 
 
-def _open_all(folders: list[str]) -> list[Dataset]:
+def _open_all(folders: list[str]) -> list[Examples]:
     return [load(folder, "all") for folder in folders]
 
 
-def _digest(basis: Basis, datasets: list[Dataset], task: tuple[int, range]) -> Array:
+def _digest(basis: Basis, datasets: list[Examples], task: tuple[int, range]) -> Array:
     side, records = task
     return digests_of(datasets[side], records, basis)
 
@@ -192,3 +204,96 @@ def _records(digests: Array, basis: Basis) -> Records:
     contents = scramble(digests["text"], 0) + digests["image_files"] if basis.texts else digests["ids"]
     traits = np.column_stack([digests["text"], digests["image_files"], digests["ends"]])
     return Records(digests["file"], digests["index"], contents, traits)
+
+
+ENDS = (48, 12)  # characters at each end of a text, by which it is recognised after an edit
+STRETCH = 2**20  # tokens of a long document that are hashed at a time
+
+# One element for each record. Of the hashes, 0 stands for something that the record lacks.
+DIGESTS = np.dtype(
+    [
+        ("record", np.int64),  # its entry in the record store
+        ("file", np.uint64),
+        ("index", np.int64),  # in that file
+        ("text", np.uint64),
+        ("image_files", np.uint64),
+        ("ends", np.uint64, 2 * len(ENDS)),
+        ("fields", np.uint64),
+        ("ids", np.uint64),
+        ("labels", np.uint64),
+        ("pixels", np.uint64),
+        ("cut", np.int64),
+    ]
+)
+
+
+def digests_of(dataset: Examples, records: range, basis: Basis) -> Array:
+    """DIGESTS of some records of one shard. It reads their text, their tokens and their images once."""
+    stores, digests = dataset.stores, np.zeros(len(records), DIGESTS)
+    shard, first = stores.records.locate(records.start)
+    origins = stores.records.read(shard, "origins.arrow").slice(first, len(records))
+    digests["record"], digests["index"] = records, numbers(origins["index"])
+    # A source's name is its path by default, so one that only this side has says nothing about a file.
+    paths = zip(origins["source"].to_pylist(), origins["file"].to_pylist(), strict=True)
+    digests["file"] = [
+        _hash(f"{source if source in basis.sources else ''}\n{file}") for source, file in paths
+    ]
+    digests["cut"] = stores.tokens.read(shard, "cut.npy")[first : first + len(records)]
+    if basis.texts:
+        rows = stores.records.read(shard, "records.arrow").slice(first, len(records)).to_pylist()
+        digests["text"] = [_hash(row["text"], row["kind"]) for row in rows]
+        digests["image_files"] = [_hash("".join(row["images"])) for row in rows]
+        digests["fields"] = [_hash(row["fields"] or "") for row in rows]
+        digests["ends"] = [list(_ends(whole_text(row["kind"], row["text"], system=False))) for row in rows]
+    has_row = dataset.pack_array("fits")[records.start : records.stop]
+    by_image: dict[int, bytes] = {}
+    for at in np.flatnonzero(has_row).tolist():
+        hashes = _token_hashes(dataset, records[at], basis, by_image)
+        digests["ids"][at], digests["labels"][at], digests["pixels"][at] = hashes
+    return digests
+
+
+def _hash(text: str, seed: int = 0) -> int:
+    return xxh3_64_intdigest(text.encode(), seed) if text else 0
+
+
+def _ends(text: str) -> Iterator[int]:
+    """Case and spacing are left out, since cleaning a text often changes them everywhere."""
+    head, tail = ("".join(end.casefold().split()) for end in (text[: 4 * ENDS[0]], text[-4 * ENDS[0] :]))
+    for size in ENDS:
+        yield from (_hash(head[:size]), _hash(tail[-size:]))
+
+
+def _token_hashes(dataset: Examples, record: int, basis: Basis, by_image: dict[int, bytes]) -> list[int]:
+    """Of the ids, the labels and the images that `tokloom.load` gives."""
+    ids, labels, pixels = hashes = xxh3_64(), xxh3_64(), xxh3_64()
+    if not dataset.stores.objective.packs or len(dataset.image_entries.entry(record)):
+        for number, sequence in enumerate(sequences_of(dataset.example(record))):
+            separator = b"|" if number else b""
+            ids.update(separator + sequence.input_ids.tobytes())
+            labels.update(separator + sequence.labels.tobytes())
+            for image in sequence.images:
+                if image.entry not in by_image:
+                    by_image[image.entry] = _image_hash(image, basis)
+                pixels.update(by_image[image.entry])
+    else:
+        length = int(dataset.pack_array("lengths")[record])
+        for start in range(0, length, STRETCH):
+            some_ids, some_labels = dataset.stretch(record, start, min(start + STRETCH, length))
+            if start == 0:
+                some_labels[0] = IGNORE
+            ids.update(some_ids.data)
+            labels.update(some_labels.data)
+    return [one.intdigest() for one in hashes]
+
+
+def _image_hash(image: Image, basis: Basis) -> bytes:
+    """Not of the whole encoding: a new `image_max_len` leaves an image that is below it as it was."""
+    encoding, grid = image.encoding, image.grid.tolist()
+    size = encoding.processed.digest if encoding.processed else encoder_of(encoding).pixel_shape(grid)
+    digest = xxh3_64(msgspec.json.encode([encoding.encoder, encoding.colours, grid, size]))
+    if basis.image_values:
+        digest.update(np.ascontiguousarray(image.values).data)
+    else:
+        digest.update(msgspec.json.encode([encoding.resample, encoding.model, encoding.codebook]))
+    return digest.digest()

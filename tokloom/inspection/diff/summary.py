@@ -1,6 +1,11 @@
-"""What `tokloom diff` reports. `--json` prints these structs as they are."""
+"""What `tokloom diff` reports. `--json` prints these structs as they are.
+
+An excerpt shows where a record first differs. It is one short line, and holds nothing that a terminal obeys.
+"""
 
 from collections import Counter
+from collections.abc import Collection
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -8,11 +13,14 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from tokloom.dataset.examples import Dataset
+from tokloom.chat.loss_mask import shared_start
+from tokloom.core.errors import plural
+from tokloom.curation.batch import whole_text
+from tokloom.dataset.examples import IGNORE, Example, Examples, sequences_of
 from tokloom.inspection.diff.changes import ASPECTS, Changes
-from tokloom.inspection.diff.excerpts import Pair, opening, side_by_side
 from tokloom.inspection.diff.matching import UNMATCHED
 from tokloom.inspection.diff.sides import Side, Values
+from tokloom.report.tokens import Word, visible, words
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS
 
@@ -33,6 +41,9 @@ class Position(Struct):
     origin: dict[str, Any]
     split: str
     example: int  # its number for `tokloom show --example`
+
+
+Pair = tuple[str, str]
 
 
 class Listed(Struct):
@@ -104,7 +115,7 @@ def _differences(a: Values, b: Values) -> dict[str, Difference]:
     return {key: Difference(a[key], b[key]) for key in a if key in b and a[key] != b[key]}
 
 
-def _versions(dataset: Dataset) -> Values:
+def _versions(dataset: Examples) -> Values:
     stores = dataset.stores
     return (
         {"tokenizer": stores.tokenizer.sha256[:12]}
@@ -113,7 +124,7 @@ def _versions(dataset: Dataset) -> Values:
     )
 
 
-def _totals(dataset: Dataset) -> Values:
+def _totals(dataset: Examples) -> Values:
     packed = dataset.pack.meta
     if dataset.is_one_pass:
         records = dataset.pack.manifest.meta["records"]
@@ -126,12 +137,12 @@ def _totals(dataset: Dataset) -> Values:
     return totals
 
 
-def _position(dataset: Dataset, record: int) -> Position:
+def _position(dataset: Examples, record: int) -> Position:
     number = int(np.searchsorted(dataset.records, record))
     return Position(dataset.stores.origin(record)._asdict(), SPLITS[dataset.splits[record]], number)
 
 
-def _with_reasons(other: Dataset, pairs: Array) -> list[tuple[int, str | None]]:
+def _with_reasons(other: Examples, pairs: Array) -> list[tuple[int, str | None]]:
     """The first record of each pair, and why `other` dropped the second, if there is one."""
     reasons: dict[int, str] = {}
     if wanted := set(pairs[:, 1].tolist()) - {UNMATCHED}:
@@ -142,12 +153,121 @@ def _with_reasons(other: Dataset, pairs: Array) -> list[tuple[int, str | None]]:
     return [(record, reasons.get(partner)) for record, partner in pairs.tolist()]
 
 
-def _in_both(old: Dataset, new: Dataset, pair: list[int]) -> Listed:
+def _in_both(old: Examples, new: Examples, pair: list[int]) -> Listed:
     return Listed(_position(old, pair[0]), _position(new, pair[1]), opening(new, pair[1]))
 
 
-def _changed(old: Dataset, new: Dataset, pair: list[int], aspects: Array) -> Listed:
+def _changed(old: Examples, new: Examples, pair: list[int], aspects: Array) -> Listed:
     listed = _in_both(old, new, pair)
     listed.differs = [name for name, differs in zip(ASPECTS, aspects, strict=True) if differs]
     listed.excerpts = side_by_side((old, pair[0]), (new, pair[1]), listed.differs)
     return listed
+
+
+CHARACTERS, CHARACTERS_BEFORE = 120, 30  # in an excerpt, and of those before the first difference
+TOKENS, TOKENS_BEFORE = 14, 4
+IMAGES = 3
+
+RecordOf = tuple[Examples, int]  # and one of its records
+
+
+def opening(dataset: Examples, record: int) -> str:
+    """The start of a record's text."""
+    if not dataset.is_one_pass:
+        return _window(_text(dataset, record), 0)
+    ids, labels = dataset.stretch(record, 0, min(int(dataset.pack_array("lengths")[record]), CHARACTERS))
+    return _window("".join(word.text for word in words(dataset, ids, labels, [], len(ids))), 0)
+
+
+def side_by_side(a: RecordOf, b: RecordOf, aspects: Collection[str]) -> dict[str, Pair]:
+    """A change of the text changes the ids, and that the labels, so only the first of those is shown."""
+    (dataset_a, record_a), (dataset_b, record_b) = a, b
+    old, new, shown = dataset_a.example(record_a), dataset_b.example(record_b), {}
+    if "text" in aspects:
+        texts = _text(*a), _text(*b)
+        if texts[0] == texts[1]:  # so a role, a tool or a flag differs
+            texts = dataset_a.stores.field(record_a, "text"), dataset_b.stores.field(record_b, "text")
+        shown["text"] = _around_difference(*texts)
+    elif "ids" in aspects:
+        shown["ids"] = _tokens(dataset_a, old, dataset_b, new, "input_ids")
+    elif "labels" in aspects:
+        shown["labels"] = _tokens(dataset_a, old, dataset_b, new, "labels")
+    if "images" in aspects:
+        shown["images"] = _images(old), _images(new)
+    if "truncation" in aspects:
+        shown["truncation"] = _truncation(old), _truncation(new)
+    if "fields" in aspects:
+        shown["fields"] = _around_difference(
+            *(msgspec.json.encode(one.fields).decode() for one in (old, new))
+        )
+    return shown
+
+
+def _text(dataset: Examples, record: int) -> str:
+    return whole_text(dataset.stores.field(record, "kind"), dataset.stores.field(record, "text"))
+
+
+def _around_difference(old: str, new: str) -> Pair:
+    start = max(shared_start(old, new) - CHARACTERS_BEFORE, 0)
+    return _window(old, start), _window(new, start)
+
+
+def _window(text: str, start: int) -> str:
+    stop = start + CHARACTERS
+    return ("…" if start else "") + visible(text[start:stop]) + ("…" if stop < len(text) else "")
+
+
+def _tokens(dataset_a: Examples, a: Example, dataset_b: Examples, b: Example, array: str) -> Pair:
+    """From the first sequence in which the `input_ids` or the `labels` differ."""
+    roles = list(a.sequences) or [""]
+    for role, old, new in zip(roles, sequences_of(a), sequences_of(b), strict=False):
+        if not np.array_equal(old[array], new[array]):
+            common = min(len(old[array]), len(new[array]))
+            differing = np.flatnonzero(old[array][:common] != new[array][:common])
+            position, lead = int(differing[0]) if len(differing) else common, f"{role}, " if role else ""
+            describe = _ids_at if array == "input_ids" else _labels_at
+            return lead + describe(dataset_a, old, position), lead + describe(dataset_b, new, position)
+    return plural(len(sequences_of(a)), "sequence"), plural(len(sequences_of(b)), "sequence")
+
+
+def _ids_at(dataset: Examples, example: Example, position: int) -> str:
+    tokens = "│".join(word.text for word in _words_around(dataset, example, position))
+    if position == len(example.input_ids):
+        return f"ends after {plural(position, 'token')}: {tokens}"
+    return f"token {position:,} is id {example.input_ids[position]}: {tokens}"
+
+
+def _labels_at(dataset: Examples, example: Example, position: int) -> str:
+    """Supervised tokens are in double brackets."""
+    runs = groupby(
+        _words_around(dataset, example, position), lambda word: example.labels[word.stop - 1] != IGNORE
+    )
+    texts = ((supervised, "".join(word.text for word in run)) for supervised, run in runs)
+    text = "".join(f"⟦{text}⟧" if supervised else text for supervised, text in texts)
+    return f"{np.count_nonzero(example.labels != IGNORE):,} supervised; at token {position:,}: {text}"
+
+
+def _words_around(dataset: Examples, example: Example, position: int) -> list[Word]:
+    start = max(position - TOKENS_BEFORE, 0)
+    stop = start + TOKENS
+    for image in example.images:  # each is shown whole, as one word
+        if image.start < stop and start < image.stop:
+            start, stop = min(start, image.start), stop + image.stop - max(start, image.start)
+    return words(dataset, example.input_ids[:stop], example.labels, example.images, 2 * TOKENS, start)
+
+
+def _images(example: Example) -> str:
+    images = [image for sequence in sequences_of(example) for image in sequence.images]
+    described = [
+        f"{_window(image.place, 0)} (file {image.hash[:8]}, {image.encoding.encoder}, "
+        f"{plural(image.stop - image.start, 'token')})"
+        for image in images[:IMAGES]
+    ]
+    more = [f"{len(images) - IMAGES:,} more"] if len(images) > IMAGES else []
+    return ", ".join(described + more) or "none"
+
+
+def _truncation(example: Example) -> str:
+    sequences = sequences_of(example)
+    kept, cut = sum(len(one.text_ids) for one in sequences), sum(one.cut for one in sequences)
+    return f"{plural(kept, 'text token')} kept, {cut:,} cut off"

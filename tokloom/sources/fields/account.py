@@ -13,8 +13,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError
-from tokloom.core.wording import nearest, some
+from tokloom.core.errors import UserError, nearest, some
 from tokloom.sources.fields.names import FLAGS, contrastive_roles, given_names, plain_name, sparse_names
 from tokloom.sources.fields.paths import is_among
 from tokloom.sources.fields.unused import (
@@ -83,7 +82,7 @@ class FieldAccount:
             self._check()
 
     def unused(self, source: str, read: Collection[str] = ()) -> list[UnusedField]:
-        """Once all shards are in. Those with content come first. `read` names some that are used elsewhere."""
+        """Once all shards are in. Those with content come first. Those in `read` are used elsewhere."""
         not_kept = self._not_kept()
         if not self.has_content:
             others = [name for name, seen in not_kept.items() if seen.is_content]

@@ -13,11 +13,11 @@ import msgspec
 from msgspec import Struct
 
 from tokloom.core.settings import Fields
-from tokloom.files.places import is_embedded
+from tokloom.files.archives import is_embedded
 from tokloom.sources.fields.names import NAMES, ROLE_KEYS, ROLES, plain_name, sparse_names, speaker, truth
 from tokloom.sources.fields.paths import has_field, leaves
 from tokloom.sources.options import MEMBER, is_image, media_of
-from tokloom.store.kept import types_of
+from tokloom.store.tables import types_of
 
 # Where a value stood: in a record of some kind, in a row that gave none, in a turn, or outside all rows.
 Context = Literal["document", "caption", "answered", "unanswered", "unread", "answer", "turn", "outside"]

@@ -1,1 +1,1 @@
-"""From a file's bytes to rows. Each format says what it looks like, where a row ends, and what a row holds."""
+"""From a file's bytes to rows. A format says what it looks like, where a row ends, and what one holds."""

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import RecordError
-from tokloom.core.wording import plural
+from tokloom.core.errors import RecordError, plural
 from tokloom.files.streams import HEAD
 from tokloom.sources.fields.names import USUAL_IN_HEADERS, given_names, plain_name, roles
 from tokloom.sources.fields.paths import parsed

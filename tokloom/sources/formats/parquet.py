@@ -1,7 +1,8 @@
 """Reads Parquet and Arrow files as rows of plain values, in which an embedded image is only a reference.
 
-Parquet gives a struct every key that any row has, so a null in a struct is no key. Of the features of `datasets`,
-`Json` is decoded and `ClassLabel` becomes the class's name. A map becomes a mapping, and a time becomes text.
+Parquet gives a struct every key that any row has, so a null in a struct is no key. Of the features of
+`datasets`, `Json` is decoded and `ClassLabel` becomes the class's name. A map becomes a mapping, and a time
+becomes text.
 """
 
 import math
@@ -16,10 +17,10 @@ from xxhash import xxh3_128_hexdigest
 
 from tokloom.core.encodings import UTF8
 from tokloom.core.errors import RecordError
-from tokloom.files import places
+from tokloom.files import archives as places
 from tokloom.files.columnar import batches, row_groups
 from tokloom.files.streams import Undecodable
-from tokloom.runner.boundaries import SHARD_BYTES
+from tokloom.runner.cache import SHARD_BYTES
 from tokloom.sources.fields.names import roles
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.formats.format import Format

@@ -12,7 +12,8 @@ import msgspec
 
 from tokloom.core.encodings import encoding_of, lines_before
 from tokloom.core.errors import RecordError
-from tokloom.files import places, streams
+from tokloom.files import archives as places
+from tokloom.files import streams
 from tokloom.files.streams import LFS_FIX, LFS_POINTER, Undecodable, Unreadable
 from tokloom.sources.fields.names import USUAL, given_names, plain_name, roles
 from tokloom.sources.formats.format import Format

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from tokloom.core.errors import RecordError
-from tokloom.files.places import is_embedded
+from tokloom.files.archives import is_embedded
 from tokloom.sources.fields.names import EMPTY, contrastive_roles, plain_name
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.fields.unused import Leftover

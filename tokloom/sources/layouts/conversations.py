@@ -129,13 +129,13 @@ def _matches(values: dict[str, Any], used: Roles) -> bool:
 
 def _records(row: SourceRow) -> list[Draft]:
     """A `text` beside a conversation is the same words in some template, but a caption is other data."""
-    used, option = row.roles, row.options.option
+    used = row.roles
     if used.text and used.text != used.prompt and plain_name(used.text[0]).startswith("caption"):
         spoken = next(filter(row.has, used.conversation + used.prompt))
         if row.values[used.text[0]]:
             raise Ambiguous(
                 f'two readings: "{used.text[0]}" as captions and "{spoken}" as conversations; set '
-                f"{option('fields.text')} or {option('fields.conversation' if used.conversation else 'fields.prompt')}"
+                f"source.fields.text or source.fields.{'conversation' if used.conversation else 'prompt'}"
             )
     if row.split > TRAIN and not row.has(*used.answer):
         # It may be withheld, and the prompt must still stay out of train.

@@ -1,4 +1,4 @@
-"""Reads a row's text as a document or, beside images, as a caption. A list of texts gives a record for each."""
+"""Reads a row's text as a document or, beside images, as a caption. A list gives a record for each."""
 
 from typing import Any
 

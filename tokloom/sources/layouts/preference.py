@@ -174,7 +174,7 @@ PREFERENCES = Layout(
     roles=lambda keys, options: preference_roles(keys, options.fields),
     suggests=_is_preference,
     lacking=(
-        "no pair and no labelled answer; set source.fields.chosen and source.fields.rejected to their fields, "
-        "or source.fields.label"
+        "no pair and no labelled answer; set source.fields.chosen and source.fields.rejected to their "
+        "fields, or source.fields.label"
     ),
 )

@@ -26,7 +26,7 @@ def layouts_of(options: ReadOptions) -> list[Layout]:
 
 
 def objective_of(rows: list[dict[str, Any]], options: ReadOptions) -> str:
-    """For `auto`. Any other layout is read for the next token, which stops at a field that suggests otherwise."""
+    """For `auto`. The next token is the default, since it stops at a field that suggests otherwise."""
     given = given_names(options.fields).keys()
     if given & {"anchor", "positive", "negative"}:
         return "contrastive"

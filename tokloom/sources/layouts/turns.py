@@ -11,8 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import RecordError
-from tokloom.core.wording import plural
+from tokloom.core.errors import RecordError, plural
 from tokloom.sources.fields.names import EMPTY, FLAGS, ROLE_KEYS, ROLES, plain_name, truth
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.fields.unused import Context, Leftover

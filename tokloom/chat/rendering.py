@@ -1,0 +1,196 @@
+"""Runs a chat template as transformers does, and notes which stretch of the text each message gave.
+
+The template's outermost loops are rewritten to print a mark at the start of each pass. The marks go straight
+to the output, where the template's own logic cannot see them, so one rendering gives the text and the spans.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, NamedTuple, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from tokloom.core.errors import RecordError, UserError, first_line
+
+Span = tuple[int, int]
+Tools = list[Any] | None
+
+# For a tokenizer that has none.
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
+)
+# Noncharacters, which Unicode sets aside for a program's own use. They enclose a message's index.
+OPEN, CLOSE = "\ufdec", "\ufded"
+_GIVEN = {"messages", "tools", "add_generation_prompt", "loop"}
+_MARK = re.compile(f"{OPEN}([0-9]*){CLOSE}")
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: dict[int, Span]  # by message; none for one that the template wrote elsewhere, or not at all
+
+
+class Message(dict[str, Any]):
+    """A message that knows its index. The sandbox hides an attribute with such a name."""
+
+    __slots__ = ("_index",)
+
+    def __init__(self, index: int, content: Mapping[str, Any]) -> None:
+        super().__init__(content)
+        self._index = index
+
+
+class Renderer:
+    """A template, compiled in the sandbox and with the helpers that transformers gives it."""
+
+    def __init__(self, source: str | None, variables: Mapping[str, Any]) -> None:
+        environment = Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+        )
+        environment.filters.update(tojson=to_json, message_mark=_mark)
+        environment.globals.update(raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
+        environment.globals.update(variables, documents=variables.get("documents"))
+        self.source = source or PLAIN_TEMPLATE
+        try:
+            tree = environment.parse(self.source)
+            names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            # Those that a caller may set.
+            self.variables = names - _GIVEN - {*environment.globals} | (names & {"documents"})
+            self.has_fixed_prompt = _has_fixed_prompt(tree)
+            tree.body = list(_with_marks(tree.body))
+            tree.set_environment(environment).set_lineno(1)
+            template = environment.from_string(tree)
+            template.globals = dict(template.globals)  # each rendering copies them, slowly from a ChainMap
+            self._render = template.render
+        except TemplateSyntaxError as error:
+            problem = f"line {error.lineno} of the chat template: {error.message}"
+            raise UserError(f"tokenise.chat_template: {problem}; fix it, or name another file") from error
+
+    def render(
+        self, messages: list[Message], tools: Tools, prompt: bool, replacements: Mapping[str, str]
+    ) -> Rendered:
+        """`prompt` adds the generation prompt. The `replacements` are made in the text, in their order."""
+        try:
+            marked = self._render(messages=messages, tools=tools, add_generation_prompt=prompt)
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RecordError(f"the chat template refused it: {first_line(error)}") from error
+        for old, new in replacements.items():
+            marked = marked.replace(old, new)
+        pieces = _MARK.split(marked)
+        spans, start = dict[int, Span](), len(pieces[0])
+        for index, piece in zip(pieces[1::2], pieces[2::2], strict=True):
+            # A template may loop over the messages several times.
+            if index and piece and not piece.isspace():
+                spans[int(index)] = start, start + len(piece)
+            start += len(piece)
+        return Rendered("".join(pieces[::2]), spans)
+
+
+def _has_fixed_prompt(tree: nodes.Template) -> bool:
+    """Whether the generation prompt is written after the last loop, from nothing that a conversation sets."""
+
+    def names(statements: list[nodes.Node]) -> set[str]:
+        return {name.name for node in statements for name in node.find_all(nodes.Name)}
+
+    assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+    assigned |= {macro.name for macro in tree.find_all(nodes.Macro)}
+    loops = [at + 1 for at, node in enumerate(tree.body) if isinstance(node, nodes.For)]
+    if not loops or "add_generation_prompt" in names(tree.body[: loops[-1]]):
+        return False
+    return names(tree.body[loops[-1] :]).isdisjoint({"messages", "tools", *assigned})
+
+
+def _with_marks(body: list[nodes.Node]) -> Iterator[nodes.Node]:
+    """The statements, with a mark at the start of each pass of a loop, and one after the loop."""
+    for node in body:
+        yield node
+        if isinstance(node, nodes.For) and isinstance(node.target, nodes.Name):
+            mark = nodes.Filter(nodes.Name(node.target.name, "load"), "message_mark", [], [], None, None)
+            node.body.insert(0, nodes.Output([mark]))
+            yield nodes.Output([nodes.TemplateData(OPEN + CLOSE)])
+        elif isinstance(node, nodes.If):
+            for branch in (node, *node.elif_):
+                branch.body = list(_with_marks(branch.body))
+            node.else_ = list(_with_marks(node.else_))
+
+
+def _mark(item: Any) -> str:
+    return f"{OPEN}{item._index}{CLOSE}" if type(item) is Message else ""
+
+
+class _Generation(Extension):
+    """Some templates mark answers with `{% generation %}`, which only has to be let through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Any:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+TEMPLATE_DATE = datetime(2025, 1, 1)
+
+
+class _Fixed(datetime):
+    @classmethod
+    def now(cls, tz: Any = None) -> Any:
+        return TEMPLATE_DATE
+
+
+def official_date() -> AbstractContextManager[Any]:
+    """Shows transformers' own rendering that date too, for a comparison. It has no option for this."""
+    from unittest.mock import patch
+
+    return patch("transformers.utils.chat_template_utils.datetime", _Fixed)
+
+
+_MAPPINGS, _MAPPING_ATTRIBUTES = {dict, Message}, set(dir(Message))
+# The sandbox allows every public attribute of these, but for a string's two methods that reach further.
+_HARMLESS, _GUARDED = {str, LoopContext, Namespace}, {"format", "format_map"}
+_MISSING = object()
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind in _MAPPINGS and attribute not in _MAPPING_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        is_allowed = kind in _HARMLESS and attribute[:1] != "_" and attribute not in _GUARDED
+        if is_allowed and (value := getattr(obj, attribute, _MISSING)) is not _MISSING:
+            return value
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        if type(function) is not BuiltinMethodType or type(function.__self__) is not str:
+            return super().call(context, function, *args, **keywords)
+        # Jinja passes these for functions that take its context.
+        keywords.pop("_loop_vars", None)
+        keywords.pop("_block_vars", None)
+        return function(*args, **keywords)

@@ -1,0 +1,224 @@
+"""Reads an image by its path in the data folder, which is `FILE//MEMBER` for one inside another file.
+
+A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for base64.
+"""
+
+import base64
+import binascii
+import json
+import os
+import posixpath
+import re
+import stat
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, cast
+from urllib.parse import unquote
+
+import pyarrow as pa
+from xxhash import xxh3_128_hexdigest
+
+from tokloom.core.encodings import UTF8, encoding_of
+from tokloom.core.errors import RecordError
+from tokloom.files import columnar, storage, streams
+from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
+
+# Base64 without a data: URI around it is known by the start of a JPEG, PNG, GIF or WebP file.
+_BARE = r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR.{6}XRUJQ)"
+_EMBEDDED = re.compile(rf"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,|{_BARE}[A-Za-z0-9+/_-]{{32}}")
+_PAYLOAD = re.compile(
+    rb"(?:;base64,|(?=\\?/9j\\?/|iVBORw0KGg|R0lGOD|UklGR))"
+    rb"((?:\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z|[\w+/=-]++)*+)"
+)
+_PAYLOAD_START = 16  # bytes; enough to hold any of those starts
+
+Stamp = tuple[int, ...]
+
+
+def composed(name: str) -> str:
+    """A name in the one form that all its spellings share."""
+    if name.isascii():
+        return name
+    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
+
+
+def join(folder: str, name: str) -> str:
+    """The path of `name`, as seen from a folder in the data folder."""
+    path = posixpath.normpath(posixpath.join(folder, name.replace("\\", "/")))
+    if path.startswith(("/", "../")) or path == ".." or path[1:3] == ":/":
+        raise RecordError(f"image outside the data folder: {posixpath.basename(path)}")
+    return path
+
+
+def is_embedded(text: str) -> bool:
+    """Whether a string is a data: URI, or an image in bare base64."""
+    return _EMBEDDED.match(text) is not None
+
+
+def uri_member(uri: str) -> str:
+    """The member under which an embedded image is found again, wherever in its file it stands."""
+    return _member(uri.rpartition(",")[2].encode(errors="replace"))
+
+
+def locate(data: str, path: str) -> str | None:
+    """The absolute path of what is there, with its accents composed or decomposed as they are on disk."""
+    if os.path.exists(located := f"{data}/{path}"):
+        return located
+    if path.isascii() and "\\" not in path:
+        return None
+    located = data
+    for name in path.split("/"):
+        try:
+            located += "/" + _spellings(located, os.stat(located).st_mtime_ns).get(composed(name), name)
+        except (OSError, ValueError):
+            return None
+    return located if os.path.exists(located) else None
+
+
+def stamp(data: str, image: str) -> Stamp:
+    """Size, mtime and ctime of the file that holds an image, or () if there is none."""
+    try:
+        return _holder(data, image)[1]
+    except (RecordError, OSError):
+        return ()
+
+
+def read_place(data: str, image: str) -> bytes:
+    """An image's bytes. Images in one container are read fastest in their order."""
+    member = image.partition("//")[2]
+    try:
+        path, identity = _holder(data, image)
+        if member:
+            return streams.recent((path, identity), lambda: _container(path, identity))(member)
+        _check_size(identity[0])
+        with open(path, "rb") as file:
+            return file.read()
+    except (Unreadable, binascii.Error) as error:
+        raise RecordError(f"unreadable image: {image}: {error}") from None
+    except (LookupError, ValueError, TypeError, FileNotFoundError):
+        raise RecordError(f"missing image: {image}") from None
+    except OSError as error:
+        raise RecordError(f"unreadable image: {image}: {error.strerror}") from None
+
+
+def _holder(data: str, image: str) -> tuple[str, Stamp]:
+    name = image.partition("//")[0]
+    if name.startswith("/") or ".." in name.split("/"):
+        raise RecordError(f"image outside the data folder: {posixpath.basename(name)}")
+    if (path := locate(data, name)) is None:
+        raise RecordError(f"missing image: {image}")
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise RecordError(f"unreadable image: {image}: not a regular file")
+    return path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=16)
+def _spellings(folder: str, _changed: int) -> dict[str, str]:
+    return {composed(name): name for name in sorted(os.listdir(folder)) if not name.isascii()}
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MEMBER:
+        raise Unreadable(f"larger than {MAX_MEMBER >> 20} MiB")
+
+
+def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
+    with open(path, "rb") as file:
+        compressed = streams.is_compressed(file)
+        head = next(streams.blocks(file), b"")
+    if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        return _Cells(path)
+    is_tar = head[257:262] == b"ustar" or ".tar" in os.path.basename(path)
+    # A data: URI is ASCII, so only UTF-16 and UTF-32 have to be converted to find it.
+    encoding = UTF8 if is_tar else encoding_of(head)
+    cursor = Cursor(partial(_blocks, path, encoding))
+
+    def read(member: str) -> bytes:
+        offset, size = _index(path, identity, is_tar, encoding)[member]
+        _check_size(size)
+        with open(path, "rb") as file:
+            stream = cursor if compressed or encoding != UTF8 else file
+            stream.seek(offset)
+            content = stream.read(size)
+        return content if is_tar else _from_base64(_unescaped(content))
+
+    return read
+
+
+@lru_cache(maxsize=256)
+def _index(path: str, _identity: Stamp, is_tar: bool, encoding: str) -> dict[str, tuple[int, int]]:
+    """Each member's offset and size in the decompressed file."""
+    if not is_tar:
+        return dict(_uris(_blocks(path, encoding)))
+    with open(path, "rb") as file:
+        return {composed(entry.name): (entry.offset_data, entry.size) for entry, _ in streams.members(file)}
+
+
+def _blocks(path: str, encoding: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from streams.text_blocks(file, encoding)
+
+
+def _uris(content: Iterator[bytes]) -> Iterator[tuple[str, tuple[int, int]]]:
+    buffer, offset, more = b"", 0, True
+    while more:
+        block = next(content, None)
+        more, buffer = block is not None, buffer + (block or b"")
+        done = max(len(buffer) - _PAYLOAD_START, 0)
+        for match in _PAYLOAD.finditer(buffer):
+            if more and match.end() == len(buffer) and len(match[1]) <= MAX_MEMBER:
+                done = match.start()
+            else:
+                yield _member(_unescaped(match[1])), (offset + match.start(1), len(match[1]))
+        buffer, offset = buffer[done:], offset + done
+
+
+def _unescaped(payload: bytes) -> bytes:
+    payload = re.sub(rb"\\u00(\w\w)", lambda match: bytes.fromhex(match[1].decode()), payload)
+    return payload.replace(b"\\/", b"/").replace(b"\\n", b"").replace(b"\\r", b"")
+
+
+def _member(payload: bytes) -> str:
+    return "data:" + xxh3_128_hexdigest(payload.translate(None, b"\r\n"))
+
+
+def _from_base64(payload: bytes) -> bytes:
+    return base64.urlsafe_b64decode(payload + b"==")
+
+
+class _Cells:
+    """Reads the cells of a Parquet or Arrow file, and keeps its position between them."""
+
+    NEAR = 1024  # rows that are quicker read through than skipped by starting again
+
+    def __init__(self, path: str) -> None:
+        self._path, self.is_large = path, os.path.getsize(path) > columnar.SMALL_FILE
+        self._column, self._first, self._batch = "", 0, cast(Any, ())
+        self._batches: Iterator[tuple[int, Any]] = iter(())
+
+    def __call__(self, member: str) -> bytes:
+        number, column, *keys = map(unquote, member.split("/"))
+        row = int(number)
+        if column != self._column or not self._first <= row < self._first + self.NEAR:
+            self._column, self._first, self._batch = column, 0, ()
+            self._batches = _batches_at(self._path, [column], row)
+        while row >= self._first + len(self._batch):
+            if (following := next(self._batches, None)) is None:
+                raise KeyError(member)
+            self._first, self._batch = following
+        value = self._batch.column(column)[row - self._first].as_py(maps_as_pydicts="lossy")
+        for key in keys:
+            value = json.loads(value) if isinstance(value, str) else value  # a cell of the Json type
+            value = value[int(key)] if isinstance(value, list) else (value or {})[key]
+        if not isinstance(value, str | bytes):
+            raise KeyError(member)
+        return value if isinstance(value, bytes) else _from_base64(value.rpartition(",")[2].encode())
+
+
+def _batches_at(path: str, columns: Sequence[str], row: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Not a method: a generator that held its owner would keep the pages until a garbage collection."""
+    with storage.open_file(path) as file:
+        yield from columnar.batches(file, columns, range(row, sys.maxsize))

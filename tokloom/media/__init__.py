@@ -1,0 +1,1 @@
+"""Modalities and their encoders."""

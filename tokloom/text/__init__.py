@@ -1,1 +1,0 @@
-"""Text and conversations to token ids."""

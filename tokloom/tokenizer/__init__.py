@@ -1,0 +1,1 @@
+"""Resolves a tokenizer, and runs it on documents."""
