@@ -29,7 +29,7 @@ def changed(*changes):
         ("pack.strategy=\udcff", ["not valid UTF-8"]),
         ("batch_size=2.5", ["batch_size", "`int`", "2.5"]),
         ("export.formats=bin", ["export.formats", "a list"]),
-        ("export.formats=[parqet]", ["export.formats[0]", "did you mean parquet?"]),
+        ("export.formats=[parqet]", ["export.formats", "did you mean parquet?"]),
         ("source=[{path: a, imgs: false}]", ["source[0].imgs", "did you mean images?"]),
         ("encode.encoder=features", ["encode.model"]),
         ("vbpe.num_merges=10", ["encode.encoder: codes"]),

@@ -51,7 +51,7 @@ def test_a_store_whose_writing_failed_is_no_store_and_leaves_the_earlier_one(fol
 @pytest.mark.parametrize(
     ("old", "new", "error", "words"),
     [
-        ('"format_version": 1', '"format_version": 2', UserError, "upgrade tokloom"),
+        ('"format_version": 2', '"format_version": 3', UserError, "upgrade tokloom"),
         ('"entries": 2', '"entries": 3', DamagedError, "changed since it was written"),
     ],
 )

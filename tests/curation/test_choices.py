@@ -5,23 +5,18 @@ import json
 import random
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from tokloom.curation.hashes import document_keys
 
 from tests.pipeline.test_sample import Sampled, chat
 from tests.runs import write_jsonl, write_photo
-from tokloom.curation import buckets, selections, survey
-from tokloom.curation.batch import text_hashes
+from tokloom.curation import batch
 
 
 @pytest.fixture
-def texts(tmp_path, monkeypatch):
-    """A compressed file of several pieces. None stands for a broken line."""
-    monkeypatch.setattr(buckets, "BUCKET_RECORDS", 700)
-    monkeypatch.setattr(selections, "RUN_BYTES", 2**21)
+def texts(tmp_path):
+    """A compressed file of several shards. None stands for a broken line."""
     draw = random.Random(0)
     texts = draw.choices([None, "", *(f"{n} " * 200 for n in range(2000))], [40, 40, *[1] * 2000], k=5000)
     lines = ("{broken" if text is None else json.dumps({"text": text}) for text in texts)
@@ -44,16 +39,31 @@ def test_dedup_keeps_the_first_of_each_text_and_lists_every_broken_line(tmp_path
     assert reason["count"] == len(broken) and reason["first"].startswith(f"a.jsonl.gz:{broken[0][1]}:")
 
 
-def test_the_number_of_buckets_does_not_change_a_sample(tmp_path, texts, monkeypatch):
-    many = Sampled(tmp_path, source="a.jsonl.gz", sample_size=300)
-    monkeypatch.setattr(buckets, "BUCKET_RECORDS", 10**6)
-    assert many.records == Sampled(tmp_path, source="a.jsonl.gz", sample_size=300).records
-    assert [record["text"] for record in many.records] == [texts[line - 1] for line in many.lines]
+def test_a_larger_sample_holds_a_smaller_one(tmp_path, texts):
+    small, large = (Sampled(tmp_path, source="a.jsonl.gz", sample_size=size) for size in (30, 300))
+    assert set(small.lines) < set(large.lines)
+    assert [record["text"] for record in large.records] == [texts[line - 1] for line in large.lines]
 
 
-def test_a_second_run_reads_no_piece_again(tmp_path, texts, monkeypatch):
+@pytest.mark.parametrize("has_images", [False, True])
+def test_a_source_is_parsed_once_whatever_looks_at_its_records(tmp_path, monkeypatch, has_images):
+    rows = [{"prompt": f"Why is {at} so?", "answer": "It is so. " * at, "score": at} for at in range(1, 30)]
+    if has_images:
+        rows = [row | {"image": write_photo(tmp_path / "data/a.png", 0).name} for row in rows]
+    write_jsonl(tmp_path / "data/captions.jsonl", [*rows, rows[9]])
+    write_jsonl(tmp_path / "data/bench.jsonl", [{"question": "What else could it be, my friend?"}])
+    parsed, parse = [], batch.parse
+    monkeypatch.setattr(batch, "parse", lambda shard: parsed.append(shard) or parse(shard))
+    steps = ['datatrove:RegexFilter(regex_exp="Why is 7 ")']
+    filters = {"where": ["score > 2"], "max_chars": 250, "steps": steps, "decontaminate": ["bench.jsonl"]}
+    sampled = Sampled(tmp_path, sample_size="all", filter=filters, sample={"dedup": "near", "val_share": 0.1})
+    assert sampled.counts["filtered"] == 9 and sampled.counts["duplicates"] >= 1
+    assert len(parsed) == 1
+
+
+def test_a_second_run_reads_no_shard_again(tmp_path, texts, monkeypatch):
     first = Sampled(tmp_path, source="a.jsonl.gz", sample_size=300)
-    monkeypatch.setattr(survey, "read", None)
+    monkeypatch.setattr(batch, "parse", None)
     assert Sampled(tmp_path, source="a.jsonl.gz", sample_size=300).records == first.records
 
 
@@ -78,9 +88,3 @@ def test_images_that_records_link_share_a_split(tmp_path):
             for record in Sampled(tmp_path, sample={"val_share": 0.5, "split_seed": seed}).records
         ]
         assert len(set(zip(groups, splits, strict=True))) == len(set(groups)) and set(splits) == {0, 1}
-
-
-def test_a_document_has_the_same_key_as_a_string_and_as_a_row():
-    texts = ["b", "a", "é😀" * 500]
-    rows = pa.table({"text": pa.array(texts, pa.large_string()), "kind": pa.array([0] * 3, pa.uint8())})
-    assert document_keys(texts).tolist() == text_hashes(rows)[:, 0].tolist()

@@ -15,9 +15,9 @@ from tests.curation.support import Curated, prose
 from tests.runs import GPT2, build, cli, write_jsonl, write_photo
 from tests.training.support import chat
 from tokloom import UserError
-from tokloom.curation import similar as minhash
+from tokloom.curation import similar
 from tokloom.curation.filters import languages
-from tokloom.sources.shards import parse
+from tokloom.curation.filters.conditions import parse_condition
 
 QUESTION = (
     "Natalia sold clips to 48 of her well-known friends in April, and then she didn't sell half as many."
@@ -80,7 +80,7 @@ def test_a_new_threshold_computes_no_language_or_signature(tmp_path, monkeypatch
     keys = {"sample__dedup": "near", "filter__languages": ["en"], "filter__min_chars": 1}
     assert 10 in Curated(tmp_path, rows, **keys).reasons
     monkeypatch.setattr(languages, "language_of", None)
-    monkeypatch.setattr(minhash, "signatures_of", None)
+    monkeypatch.setattr(similar, "signatures_of", None)
     keys |= {"filter__languages": ["en", "de"], "filter__max_chars": 40, "filter__where": ["text != x"]}
     assert Curated(tmp_path, **keys).lines == [1, 2, 10]
 
@@ -106,7 +106,9 @@ def test_a_new_threshold_computes_no_language_or_signature(tmp_path, monkeypatch
     ],
 )
 def test_a_condition_reads_a_cell_as_what_it_is_compared_with(condition, passing, failing):
-    assert all(map(parse(condition).holds, passing)) and not any(map(parse(condition).holds, failing))
+    assert all(map(parse_condition(condition).holds, passing)) and not any(
+        map(parse_condition(condition).holds, failing)
+    )
 
 
 @pytest.mark.parametrize(

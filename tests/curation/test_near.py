@@ -17,7 +17,6 @@ from tests.runs import tree, write_jsonl
 from tests.training.support import chat
 from tokloom import UserError
 from tokloom.curation import similar
-from tokloom.curation import similar as minhash
 from tokloom.curation.similar import Groups
 from tokloom.curation.words import words_of
 
@@ -62,7 +61,7 @@ def test_merges_follow_the_exact_jaccard_similarity_of_all_pairs(tmp_path):
     assert len(alike) > 80 and len(alike & merged) >= 0.97 * len(alike)
     assert sum(0.25 < similarity < 0.4 for similarity in exact.values()) > 30
     assert min(exact[pair] for pair in merged) > 0.55
-    signatures = minhash.signatures_of(texts)
+    signatures = similar.signatures_of(texts)
     errors = (signatures[:300] == signatures[300:]).mean(axis=1) - [exact[at, at + 300] for at in range(300)]
     assert abs(errors.mean()) < 0.01 and errors.std() < 0.05
 

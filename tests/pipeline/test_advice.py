@@ -47,6 +47,10 @@ def changes(message, count=1):
     return [word for key, value in SETTING.findall(message)[:count] for word in ("-S", f"{key}={value}")]
 
 
+def _key(change):
+    return change.partition("=")[0].rpartition(".")[2]
+
+
 def labels(folder):
     examples = tokloom.load(folder)
     return [examples.decode(example.labels).removesuffix("<|im_end|>") for example in examples]
@@ -55,62 +59,116 @@ def labels(folder):
 RUN = ["run", "--preset", "chat", "--data", "data", "--out", "out", "-S", f"tokenise.tokenizer={SMOLLM2}"]
 RUN += ["-S", "runtime.workers=1", "-S", "encode.encoder=patches", "-S", "encode.model=null"]
 PREFERENCE = "objective: preference"
-# The files, what the message names, and what is supervised once its advice is followed.
+# The files, what the message names, a setting that it offers, and what is supervised with that.
 REFUSED = {
-    "pairs": (rows({"prompt": "Snow?", "chosen": "White.", "rejected": "Pink."}), PREFERENCE, ["White."]),
+    "pairs": (
+        rows({"prompt": "Snow?", "chosen": "White.", "rejected": "Pink."}),
+        PREFERENCE,
+        "source.fields.answer=chosen",
+        ["White."],
+    ),
     "pairs after a history": (
         rows(
             {"messages": ANSWERED + ASKED, "chosen": said("gpt", "Still."), "rejected": said("gpt", "Pink.")}
         ),
         PREFERENCE,
+        "source.fields.answer=chosen",
         ["Still."],
     ),
     "pairs of conversations": (
         rows({"prompt": "Snow?", "chosen": ANSWERED, "rejected": [*ASKED, said("assistant", "Pink.")]}),
         PREFERENCE,
+        "source.fields.conversation=chosen",
         ["White."],
     ),
     "pairs of transcripts": (
         {"d.jsonl.gz": gzip.compress(jsonl([{"chosen": "Human: Hi", "rejected": "Human: No"}]).encode())},
         PREFERENCE,
+        "source.fields.text=chosen",
         [": Hi"],
     ),
     "pairs about an image": (
         {"d.parquet": parquet([{"image": PNG, "prompt": "Snow?", "chosen": "White.", "rejected": "Pink."}])},
         PREFERENCE,
+        "source.fields.answer=chosen",
         ["White."],
     ),
-    "a worse answer": (rows({"messages": ANSWERED, "rejected_response": "Pink."}), PREFERENCE, ["White."]),
-    "other names": (rows({"question": "Snow?", "good": "White.", "bad": "Pink."}), PREFERENCE, ["White."]),
+    "a worse answer": (
+        rows({"messages": ANSWERED, "rejected_response": "Pink."}),
+        PREFERENCE,
+        "source.ignore=[rejected_response]",
+        ["White."],
+    ),
+    "other names": (
+        rows({"question": "Snow?", "good": "White.", "bad": "Pink."}),
+        PREFERENCE,
+        "source.fields.answer=good",
+        ["White."],
+    ),
     "rivals": (
         rows({"prompt": "Snow?", "response_a": "White.", "response_b": "Pink."}),
         PREFERENCE,
+        "source.fields.answer=response_a",
         ["White."],
     ),
-    "a label": (rows({"prompt": "Snow?", "completion": "Pink.", "label": False}), PREFERENCE, ["Pink."]),
+    "a label": (
+        rows({"prompt": "Snow?", "completion": "Pink.", "label": False}),
+        PREFERENCE,
+        "source.ignore=[label]",
+        ["Pink."],
+    ),
     "an answer beside": (
         rows({"messages": ANSWERED + ASKED, "gold": "It is still white."}),
         "gold",
+        "source.fields.answer=gold",
         ["It is still white."],
     ),
-    "a weight": (rows({"messages": [*ASKED, said("assistant", "White.", weight=0.5)]}), "weight", ["White."]),
+    "a weight": (
+        rows({"messages": [*ASKED, said("assistant", "White.", weight=0.5)]}),
+        "weight",
+        "source.ignore=[messages.weight]",
+        ["White."],
+    ),
     "squad": (
         rows({"context": "At nine.", "question": "When?", "answers": {"start": [3], "text": ["nine"]}}),
         "answers.text.0",
+        "source.fields.answer=answers.text.0",
         ["nine"],
     ),
     "a list of answers": (
         {"d.parquet": parquet([{"image": PNG, "query": "Colour?", "answer": ["red"]}])},
         "answer.0",
+        "source.fields.answer=answer.0",
         ["red"],
     ),
-    "an unknown answer": (rows({"question": "Snow?", "my reply": "White."}), "my reply", ["White."]),
-    "unknown messages": (rows({"log": ANSWERED}), "fields.conversation", ["White."]),
-    "audio": (rows({"audio": "a.wav", "sentence": "Say hello"}), "audio is not supported", [" hello"]),
-    "audio in a tar": ({"d.tar": tar({"a.flac": b"", "a.txt": b"Say hello"})}, "audio is not", [" hello"]),
+    "an unknown answer": (
+        rows({"question": "Snow?", "my reply": "White."}),
+        "my reply",
+        'source.fields.answer="my reply"',
+        ["White."],
+    ),
+    "unknown messages": (
+        rows({"log": ANSWERED}),
+        "the row has log",
+        "source.fields.conversation=log",
+        ["White."],
+    ),
+    "audio": (
+        rows({"audio": "a.wav", "sentence": "Say hello"}),
+        "audio is not supported",
+        "source.fields.text=sentence",
+        [" hello"],
+    ),
+    "audio in a tar": (
+        {"d.tar": tar({"a.flac": b"", "a.txt": b"Say hello"})},
+        "audio is not",
+        "source.fields.text=text",
+        [" hello"],
+    ),
     "a message tree": (
         rows({"role": "prompter", "text": "A b"}, {"role": "assistant", "text": "C d", "parent_id": "a"}),
-        "role and parent_id",
+        "each row is one message",
+        "source.fields.text=text",
         [" b", " d"],
     ),
 }
@@ -118,15 +176,15 @@ REFUSED = {
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refusals_advice_works(tmp_path, tokloom_, name):
-    files, named, expected = REFUSED[name]
+    files, named, fix, expected = REFUSED[name]
     save(tmp_path / "data", files)
     status, message = tokloom_(*RUN)
-    assert status == 2 and named in message
-    assert tokloom_(*RUN, *changes(message))[0] == 0
+    assert status == 2 and named in message and re.search(rf"source\..*\b{_key(fix)}\b", message)
+    assert tokloom_(*RUN, "-S", fix)[0] == 0
     assert labels("out") == expected
     status, checked = tokloom_("check", "data", "--preset", "chat")
     assert status == 2 and checked.partition("error: ")[2] == message.partition("error: ")[2]
-    assert tokloom_("check", "data", "--preset", "chat", *changes(message))[0] == 0
+    assert tokloom_("check", "data", "--preset", "chat", "-S", fix)[0] == 0
 
 
 def test_interleaved_documents_are_refused_but_give_their_text(tmp_path, tokloom_):
@@ -164,25 +222,38 @@ def test_a_file_that_cannot_be_read_is_not_skipped(tmp_path, tokloom_, name, con
 
 
 @pytest.mark.parametrize(
-    "row",
+    ("row", "field"),
     [
-        {"instruction": "Be brief.", "question": "A zyzzyva is what?", "answer": "A weevil."},
-        {"problem": "Q?", "solution": "So the zyzzyva wins.", "answer": "42"},
-        {"question": "Q?", "choices": {"text": ["zyzzyva", "ant"], "label": ["A", "B"]}, "answer": "A"},
-        {"question": "Q?", "options": {"A": "ant", "B": "zyzzyva"}, "answer": "A"},
-        {"question": "Q?", "deep_thought": "Think of a zyzzyva.", "answer": "A"},
-        {"messages": ANSWERED, "persona": "You are a zyzzyva."},
-        {"messages": [said("system", "Be brief."), *ANSWERED], "system": "You are a zyzzyva."},
-        {"text": "A story.", "the moral": "Be a zyzzyva, always."},
-        {"text": "A riddle.", "answer": "zyzzyva"},
+        (
+            {"instruction": "Be brief.", "question": "A zyzzyva is what?", "answer": "A weevil."},
+            "prompt=[instruction, question]",
+        ),
+        ({"problem": "Q?", "solution": "So the zyzzyva wins.", "answer": "42"}, "answer=[solution, answer]"),
+        (
+            {"question": "Q?", "choices": {"text": ["zyzzyva", "ant"], "label": ["A", "B"]}, "answer": "A"},
+            "prompt=[question, choices.text]",
+        ),
+        (
+            {"question": "Q?", "options": {"A": "ant", "B": "zyzzyva"}, "answer": "A"},
+            "prompt=[question, options.A, options.B]",
+        ),
+        ({"question": "Q?", "deep_thought": "Think of a zyzzyva.", "answer": "A"}, "reasoning=deep_thought"),
+        ({"messages": ANSWERED, "persona": "You are a zyzzyva."}, "system=persona"),
+        (
+            {"messages": [said("system", "Be brief."), *ANSWERED], "system": "You are a zyzzyva."},
+            "system=[system, system]",
+        ),
+        ({"text": "A story.", "the moral": "Be a zyzzyva, always."}, 'text=[text, "the moral"]'),
+        ({"text": "A riddle.", "answer": "zyzzyva"}, "answer=answer"),
     ],
 )
-def test_each_choice_for_an_unused_field_works(tmp_path, tokloom_, row):
+def test_each_choice_for_an_unused_field_works(tmp_path, tokloom_, row, field):
     save(tmp_path / "data", rows(row))
     status, printed = tokloom_(*RUN)
     assert status == (0 if "text" in row else 2)
     (finding,) = re.findall(" is not used .*", printed)
-    use, keep, ignore = SETTING.findall(finding)
+    use, (keep, ignore) = f"source.fields.{field}".split("="), SETTING.findall(finding)
+    assert _key(field) in finding
     for key, value in (use, keep, ignore):
         status, printed = tokloom_(*RUN, "-S", f"{key}={value}")
         examples = tokloom.load("out")
@@ -196,7 +267,9 @@ def test_the_corpus_commands_advice_is_in_its_own_flags(tmp_path, tokloom_):
     words = ["tokenise", "data", "out", "--num-workers", "1", "--text-field", "words"]
     status, printed = tokloom_(*words)
     assert status == 0 and "not used: id (1); --ignore" in printed and "source." not in printed
-    use, ignore = map(shlex.split, re.findall(r"pass (--[^;\n]*)", printed))
+    assert "list it with the other columns of its role in --text-field" in printed
+    (ignore,) = map(shlex.split, re.findall(r"pass (--[^;\n]*)", printed))
+    use = [*words[-2:], "--text-field", "the moral"]
     for flags, text in ((use, "One mill.\nGrind on and on."), (words[-2:] + ignore, "One mill.")):
         status, printed = tokloom_(*words[:-2], *flags)
         examples = tokloom.load("out")
@@ -204,7 +277,7 @@ def test_the_corpus_commands_advice_is_in_its_own_flags(tmp_path, tokloom_):
             status == 0 and " is not used " not in printed and examples.decode(examples[0].text_ids) == text
         )
     status, message = tokloom_(*words[:-2])
-    assert status == 2 and tokloom_(*words[:-2], *shlex.split(message.partition("pass ")[2]))[0] == 0
+    assert status == 2 and "id, words, the moral; name the columns to use in --text-field" in message
 
 
 @pytest.mark.parametrize(("source", "count"), [(".", 2), ("b.jsonl", 1), ("[a.jsonl, b.jsonl]", 2)])
@@ -226,7 +299,7 @@ def test_check_run_metrics_and_report_name_a_column_that_starts_late(tmp_path, t
         assert status == 0 and printed.count(finding) == 1 and "not used: id (3,002)" in printed
     unused = json.loads((tmp_path / "out/metrics.json").read_text())["unused_fields"]["d.jsonl"]
     assert {name: field["count"] for name, field in unused.items()} == {"note": 1, "id": 3002}
-    assert "set source.fields.text to [text, note]" in unused["note"]["advice"]
+    assert "set source.keep to [note]" in unused["note"]["advice"]
     assert finding in (tmp_path / "out/report.html").read_text()
 
 

@@ -7,9 +7,8 @@ import pytest
 
 from tests.runs import read_jsonl, settings_for, write_jsonl, write_photo
 from tokloom import UserError
-from tokloom.curation import buckets
-from tokloom.curation import images as decoding
-from tokloom.curation import selection as sampling
+from tokloom.curation import images
+from tokloom.curation.selection import sample_ranks
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.store.record import SPLITS
@@ -69,13 +68,14 @@ def test_every_record_is_as_likely_to_be_sampled():
     from scipy import stats
 
     identity = np.repeat(np.arange(40, dtype=np.uint64), 5)
-    taken = np.concatenate([sampling.sample_ranks(identity, seed).argsort()[:20] for seed in range(2000)])
+    turns = np.tile(np.arange(5), 40)
+    taken = np.concatenate([sample_ranks(identity, turns, seed).argsort()[:20] for seed in range(2000)])
     assert stats.chisquare(np.bincount(taken, minlength=200)).pvalue > 0.01
 
 
 def test_only_the_chosen_images_are_opened(tmp_path, rows, monkeypatch):
-    opened, real = [], decoding.read_place
-    monkeypatch.setattr(decoding, "read_place", lambda data, place: opened.append(place) or real(data, place))
+    opened, real = [], images.read_place
+    monkeypatch.setattr(images, "read_place", lambda data, place: opened.append(place) or real(data, place))
     sampled = Sampled(tmp_path, sample_size=6)
     assert sorted(opened) == sorted({rows[line - 1]["image"] for line in sampled.lines})
 
@@ -155,9 +155,7 @@ def test_a_sources_own_splits_are_kept_and_an_image_in_two_leaves_train(tmp_path
         assert sampled.meta["images"]["in_two_splits"] == allowed
 
 
-@pytest.mark.parametrize("at_once", [7, 10**6])
-def test_dedup_keeps_the_first_of_each_across_sources(tmp_path, rows, monkeypatch, at_once):
-    monkeypatch.setattr(buckets, "BUCKET_RECORDS", at_once)
+def test_dedup_keeps_the_first_of_each_across_sources(tmp_path, rows):
     shutil.copy(tmp_path / "data/0.png", tmp_path / "data/same.png")
     again = [rows[0] | {"image": "same.png"}, rows[0] | {"image": "1.png"}, rows[9], rows[9]]
     write_jsonl(tmp_path / "data/more.jsonl", again)

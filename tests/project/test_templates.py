@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import grimp
 import msgspec
 import pytest
@@ -12,7 +9,7 @@ from tokloom.core.settings import PRESETS, SHAPING, Settings
 from tokloom.pipeline.settings import build_settings
 from tokloom.project.init import DVCIGNORE, gitignore_lines
 from tokloom.project.templates import params_yaml, project_files
-from tokloom.runner.fingerprints import PLUMBING
+from tokloom.runner.fingerprints import STAGE_PACKAGES
 
 STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
 
@@ -46,32 +43,34 @@ def test_written_parameters_read_back_the_same(tmp_path, preset):
 
 @pytest.fixture(scope="module")
 def imports():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT)
-        graph = grimp.build_graph("tokloom", "stages", cache_dir=None)
-    for package, modules in PLUMBING.items():
-        for module in modules:
-            graph.remove_module(f"tokloom.{package}.{module}")
+    graph = grimp.build_graph("tokloom", cache_dir=None)
     for module in graph.find_modules_directly_imported_by("tokloom"):
         graph.remove_import(importer="tokloom", imported=module)
     return graph
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_stages_deps_are_the_code_that_it_imports_without_the_plumbing(imports, stage):
-    modules = {"tokloom.store.store", "tokloom.core.wording"}
-    for start in (f"stages.{stage}", "tokloom.store.store"):
-        modules |= imports.find_upstream_modules(start)
-    files = {Path(*module.split(".")).with_suffix(".py") for module in modules}
-    files = {file for file in files if (ROOT / file).is_file()}
-    deps = {Path(dep) for dep in STAGES[stage]["deps"] if re.fullmatch(r"tokloom/.*(?<!__init__)\.py", dep)}
-    assert deps - {Path("tokloom/core/settings.py")} == files
+def test_no_imports_form_a_circle(imports):
+    for module in imports.modules:
+        for imported in imports.find_modules_directly_imported_by(module):
+            assert not imports.chain_exists(imported, module), f"{module} and {imported}"
 
 
-def test_package_data_is_a_dependency_of_its_stage():
-    data = [path for path in (ROOT / "tokloom").glob("*/*") if path.suffix in (".html", ".css", ".js")]
-    assert data and {path.relative_to(ROOT).as_posix() for path in data} <= set(STAGES["report"]["deps"])
-    assert "tokloom/demo_texts" in STAGES["demo"]["deps"]
+@pytest.mark.parametrize("stage", STAGE_PACKAGES)
+def test_a_stages_digest_covers_every_package_that_it_imports(imports, stage):
+    """The modules that `pipeline` shares check the settings and choose the job, and store nothing."""
+    start = f"tokloom.pipeline.{stage}"
+    direct = imports.find_modules_directly_imported_by(start)
+    used = {module for module in direct if not module.startswith("tokloom.pipeline")}
+    used |= {module for one in used for module in imports.find_upstream_modules(one)}
+    packages = {module.split(".")[1] for module in used if module != "tokloom"}
+    assert packages <= {"core", "files", "store", "runner", *STAGE_PACKAGES[stage].split()}
+    assert f"intermediate/validate/{stage}.json" in STAGES[stage]["deps"]
+
+
+def test_dvc_yaml_is_short_and_lists_no_module():
+    text = (ROOT / "dvc.yaml").read_text()
+    assert len(text.splitlines()) < 200 and "tokloom/" not in text
+    assert "tokloom" in STAGES["validate"]["deps"]
 
 
 def test_each_stage_lists_the_parameters_that_it_was_released_with_and_the_newer_ones():

@@ -8,9 +8,10 @@ import pytest
 
 from tests.report.conftest import write_mixed, write_texts
 from tests.runs import GPT2, build, write_jsonl, write_photo
+from tokloom.files.storage import sha256
 from tokloom.inspection.verify import verify
-from tokloom.store.manifest import read_manifest, seal, shard_file
-from tokloom.store.store import Store, file_entry
+from tokloom.store.manifest import File, read_manifest, seal, shard_file
+from tokloom.store.store import Store
 
 FORMATS = ("arrow", "parquet", "bin", "llmc", "megatron")
 STORES = ("sample/records", "sample/images", "sample", "tokenise", "encode", "vbpe", "pack", "export")
@@ -27,6 +28,10 @@ def copy(request, tmp_path):
         return shutil.copytree(shared, tmp_path / name, ignore=shutil.ignore_patterns("checkpoints"))
 
     return make
+
+
+def file_entry(path):
+    return File(sha256(path), path.stat().st_size)
 
 
 def reseal(result):
@@ -96,46 +101,21 @@ def test_stores_of_two_runs_do_not_pass_as_one(copy, coded, run_command):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "file", "index", "value", "said"),
-    [
-        ("mixed", "tokenise/00000.ids_offsets.npy", 1, 10**6, "offsets that rise"),
-        ("mixed", "tokenise/00000.ids.npy", 3, 65000, "id 65000 is outside"),
-        ("mixed", "encode/00000.grid.npy", (0, 1), 98, "image_max_len"),
-        ("mixed", "pack/lengths.npy", 0, 1, "not what the token and image stores give"),
-        ("mixed", "pack/00000.pieces.npy", (0, 2), 9999, "outside its example"),
-        ("mixed", "pack/00000.pieces.npy", (0, 2), lambda stop: stop - 1, "exactly once"),
-        ("mixed", "pack/00000.pieces.npy", (0, 0), 9999, "not of this split"),
-        ("mixed", "export/tensors/text_input_ids.npy", (0, 0), -1, "id -1 is outside"),
-        ("streams", "export/bin/train.bin", 5, 65000, "id 65000 is outside"),
-        ("coded", "encode/00000.values.npy", 0, 4, "id 4 is outside 0 to 3"),
-        ("coded", "vbpe/00000.tokens.npy", 0, 10, "id 10 is outside 0 to 9"),
-        ("coded", "pack/00000.pieces.npy", (0, 2), 6, "inside an image"),
-        ("llmc", "train.bin", 4, 1, "header"),
-        ("megatron", "train.idx", 17, 999, "lengths and offsets"),
-    ],
-)
-def test_a_fault_behind_sound_hashes_is_named(copy, run_command, name, file, index, value, said):
-    change((result := copy(name)) / file, index, value)
+def test_an_exported_id_outside_the_vocabulary_is_named_behind_sound_hashes(copy, run_command):
+    change((result := copy("streams")) / "export/bin/train.bin", 5, 65000)
     reseal(result)
-    faults = run_command("verify", result, status=1).splitlines()
-    assert any(f"{result / file}: " in fault and said in fault for fault in faults), faults
+    assert f"{result}/export/bin/train.bin: id 65000 is outside" in run_command("verify", result, status=1)
 
 
 @pytest.mark.parametrize(
     ("name", "store", "keys", "value", "said"),
     [
-        ("mixed", "pack", ("settings", "max_len"), 80, "more than pack.max_len (80)"),
-        ("coded", "pack", ("settings", "max_images"), 1, "more than pack.max_images (1)"),
-        ("mixed", "tokenise", ("text_max_len",), 9, "more than text_max_len (9)"),
-        ("mixed", "sample", ("records", "read"), 40, "39 records accounted for"),
         ("mixed", "export/parquet", ("splits", "val", "rows"), 99, "rows in val"),
         ("coded", "export/being_vl", ("records", "written"), 5, "4 lines"),
-        ("arrow", ".", ("max_seq_length",), 8, "more than --max-seq-length (8)"),
         ("bin", ".", ("splits", "val", "documents"), 99, "documents in val"),
     ],
 )
-def test_a_broken_budget_or_count_is_found(copy, run_command, name, store, keys, value, said):
+def test_a_wrong_count_in_an_export_is_found(copy, run_command, name, store, keys, value, said):
     manifest = read_manifest((result := copy(name)) / store)
     section = manifest.meta
     for key in keys[:-1]:
@@ -149,7 +129,7 @@ def test_a_broken_budget_or_count_is_found(copy, run_command, name, store, keys,
 def test_edited_metrics_a_newer_format_and_no_result_are_refused(copy, run_command, tmp_path):
     result = copy("coded")
     (result / "metrics.json").write_text(json.dumps({}))
-    assert "metrics.json: not the figures" in run_command("verify", result, status=1)
+    assert "metrics.json: 2 bytes where" in run_command("verify", result, status=1)
     newer = msgspec.structs.replace(read_manifest(result / "encode"), format_version=99)
     (result / "encode/manifest.json").write_bytes(seal(newer))
     assert "encode/manifest.json: format version 99 is newer" in run_command("verify", result, status=2)

@@ -75,8 +75,8 @@ def test_a_source_with_a_share_and_no_tokens_stops(llama, key):
 
 def test_a_wholly_empty_text_column_stops_and_names_the_one_with_prose(llama):
     write_jsonl(ROWS, [{"text": "", "prose": "The real words are here."}] * 2)
-    assert "source.fields.text to prose" in job(llama, status=2).stderr
-    assert "--text-field prose" in tokenise(llama, "data", "tokens", status=2).stderr
+    assert "source.fields.text; the others are prose" in job(llama, status=2).stderr
+    assert "--text-field; the others are prose" in tokenise(llama, "data", "tokens", status=2).stderr
 
 
 def test_empty_rows_of_a_table_are_no_documents(llama):

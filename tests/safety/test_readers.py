@@ -58,16 +58,28 @@ def test_an_open_loader_goes_on_through_a_rerun_that_changes_nothing(byte_tokeni
     assert ids[: len(wanted)] == wanted
 
 
-def test_editing_one_result_changes_no_other_file(byte_tokenizer):
+def test_editing_one_result_changes_no_other_result(byte_tokenizer):
     write_photo(Path("data/a.png"), 0)
     write_jsonl(Path("data/captions.jsonl"), [{"image": "a.png", "text": "Noise."}])
     for out in ("one", "two"):
         run(byte_tokenizer, preset="captions", out=out)
-    others = tree("two"), tree(".work"), tree("one/export")
+    others = tree("two"), tree("one/export")
     for path in [*Path("one").glob("*/0*"), *Path("one").glob("sample/*/0*"), *Path("one").glob("*.npy")]:
         with open(path, "r+b") as file:
             file.write(b"edited")
-    assert (tree("two"), tree(".work"), tree("one/export")) == others
+    assert (tree("two"), tree("one/export")) == others
+    run(byte_tokenizer, preset="captions", out="three")
+    assert tree("three") == tree("two"), "the work cache gave back an edited file"
+
+
+def test_a_shard_shares_its_bytes_with_the_work_cache_and_with_no_other_result(byte_tokenizer):
+    write_photo(Path("data/a.png"), 0)
+    write_jsonl(Path("data/captions.jsonl"), [{"image": "a.png", "text": "Noise."}])
+    for out in ("one", "two"):
+        run(byte_tokenizer, preset="captions", out=out)
+    one, two = (Path(out, "encode/00000.values.npy") for out in ("one", "two"))
+    assert any(map(one.samefile, Path(".work").glob("shards/*/values.npy")))
+    assert (one.stat().st_nlink, two.stat().st_nlink) == (2, 1)
 
 
 MANY = """

@@ -25,11 +25,12 @@ PASSED_ON = "it prints those that are listed where they are made"
 WARNINGS = {
     "cli/corpus.py": {"is for arrow and parquet": NO_EFFECT},
     "cli/vbpe.py": {"--torch_dtype is for a VQ-GAN": NO_EFFECT},
-    "core/config.py": {"params.yaml: {message}": "a key beside tokloom's, with a name that users have too"},
-    "curation/choosing.py": {"allowed_warning": AskedBy("sample.allow_leaks")},
-    "curation/filters/benchmarks.py": {"match nothing": "so few words are no evidence of a copy"},
-    "curation/filters/rules.py": {"has no column": AskedBy("filter.where")},
-    "curation/splitter.py": {"moved_warning": AskedBy("sample.own_splits")},
+    "curation/filters/contamination.py": {"match nothing": "so few words are no evidence of a copy"},
+    "curation/selection.py": {
+        "sample.allow_leaks keeps": AskedBy("sample.allow_leaks"),
+        "has no column": AskedBy("filter.where"),
+    },
+    "curation/splits.py": {"replace moved": AskedBy("sample.own_splits")},
     "dataset/trl.py": {
         "{difference}": PASSED_ON,
         "problem": PASSED_ON,
@@ -40,13 +41,15 @@ WARNINGS = {
         "gets no stop token": "it raises, unless the call has exact=False",
         "alters the last digits": "it raises, unless the call has exact=False",
     },
-    "inspection/diff/revisions.py": {"is not the result that": "the records are compared as they are"},
     "inspection/diff/sides.py": {
+        "is not the result that": "the records are compared as they are",
         "has no config.json": "the records are compared as they are",
         "after the result was made": "the settings that made the result are the ones shown",
     },
-    "model/limits.py": {"for another model with its tokenizer": AskedBy("pack.max_len")},
-    "model/packing.py": {"pack.strategy is": AskedBy("pack.strategy")},
+    "model/limits.py": {
+        "for another model with its tokenizer": AskedBy("pack.max_len"),
+        "pack.strategy is": AskedBy("pack.strategy"),
+    },
     "pipeline/export.py": {
         "warning": PASSED_ON,
         "whole examples and no rows": AskedBy("pack.overflow"),
@@ -65,21 +68,18 @@ WARNINGS = {
     "project/upgrade.py": {"left as it is": "the stage is the user's own"},
     "runner/runner.py": {
         "note": PASSED_ON,
-        "{limit}": SAME_BYTES,
+        "one process alone": SAME_BYTES,
+        "to keep within": SAME_BYTES,
         "a worker died": SAME_BYTES,
         "waiting for workers": SAME_BYTES,
     },
-    "shortcuts/corpus_splits.py": {
-        "allowed_warning": AskedBy("--allow-leaks"),
-        "moved_warning": AskedBy("--own-splits"),
-    },
-    "shortcuts/vbpe.py": {"left out {name}": AskedBy("--max_rejected")},
+    "pipeline/vbpe_files.py": {"left out {name}": AskedBy("--max_rejected")},
     "sources/source.py": {"holds no plain text file": NO_EFFECT},
-    "text/engines.py": {"the reference redid it": SAME_IDS, "[refusal]": SAME_IDS},
-    "text/processor.py": {"the reference takes over": SAME_IDS},
+    "tokenizer/engines.py": {"the reference redid it": SAME_IDS, "[refusal]": SAME_IDS},
+    "tokenizer/processor.py": {"the reference takes over": SAME_IDS},
     "vbpe/model.py": {"the pairs ran out": "every merge that the images allow is made"},
 }
-PRINTERS = ("log.warning", "log.error", "warnings.warn", "self._warn", "self._inexact", "notes.append")
+PRINTERS = ("log.warning", "log.error", "warnings.warn", "self._say", "self._inexact", "notes.append")
 
 
 def messages(module):

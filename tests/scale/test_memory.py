@@ -17,7 +17,6 @@ from tests.runs import GPT2, SMOLLM2, build, cli, write_jsonl, write_photo
 from tests.scale.support import documents, the_error
 from tokloom.core.settings import TokeniseSettings
 from tokloom.tokenizer import engines
-from tokloom.tokenizer import engines as long_texts
 from tokloom.tokenizer.engines import tokenise_texts
 from tokloom.tokenizer.resolve import resolve
 
@@ -82,7 +81,7 @@ def test_a_conversation_too_long_for_the_limit_is_refused_by_its_line(tmp_path):
 def test_a_text_tokenised_in_stretches_has_the_ids_of_the_whole(monkeypatch, name, fast):
     monkeypatch.setattr(engines, "LONG", 4000)
     monkeypatch.setattr(engines, "BATCH_CHARACTERS", 4000)
-    monkeypatch.setattr(long_texts, "STRETCH", 1100)
+    monkeypatch.setattr(engines, "STRETCH", 1100)
     draw = np.random.default_rng(0)
     texts = ["short", " ".join(draw.choice(np.array(engines.AWKWARD, object), 900)), "x" * 5000, "end"]
     ids = tokenise_texts(resolve(TokeniseSettings(tokenizer=name)), texts, fast=fast).ids

@@ -20,7 +20,6 @@ from tokloom.core.terminal import log
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
-from tokloom.runner.cache import Output, Task
 from tokloom.runner.runner import Runner
 
 
@@ -29,7 +28,7 @@ def alone_in(folder, number):
     (mark := Path(folder, "running")).touch(exist_ok=False)
     time.sleep(0.02)
     mark.unlink()
-    return Output(number, {})
+    return number
 
 
 def die(number):
@@ -41,7 +40,6 @@ def refuse_or_hang(number):
         raise UserError("refused")
     if number > 0:
         threading.Event().wait()
-    return Output(0, {})
 
 
 def runner_in(folder, gigabytes=4.0):
@@ -49,21 +47,20 @@ def runner_in(folder, gigabytes=4.0):
 
 
 def test_calls_that_do_not_fit_in_memory_together_run_one_after_another(tmp_path):
-    tasks = [Task(number, (str(tmp_path), number), 2**29) for number in range(12)]
     with runner_in(tmp_path, 1.0) as runner:
-        assert [result.shard.entries for result in runner.map(alone_in, tasks)] == list(range(12))
+        assert list(runner.map(partial(alone_in, tmp_path), range(12), memory=2**29)) == list(range(12))
 
 
 def test_workers_that_keep_dying_end_in_one_error(tmp_path):
     with pytest.raises(TokloomError, match="keep dying"), runner_in(tmp_path) as runner:
-        list(runner.map(die, [Task(number, (number,)) for number in range(4)]))
+        list(runner.map(die, range(4)))
 
 
 def test_work_given_up_halfway_does_not_hold_up_the_next(tmp_path):
     with runner_in(tmp_path) as runner:
         with pytest.raises(UserError, match="refused"):
-            list(runner.map(refuse_or_hang, [Task(number, (number,)) for number in range(6)]))
-        assert len(list(runner.map(refuse_or_hang, [Task(number, (number,)) for number in (-1, -2)]))) == 2
+            list(runner.map(refuse_or_hang, range(6)))
+        assert len(list(runner.map(refuse_or_hang, (-1, -2)))) == 2
 
 
 def test_max_memory_gb_is_kept_however_many_workers_are_asked_for(tmp_path):
@@ -100,6 +97,6 @@ def test_two_maps_that_share_the_pool_replace_it_once(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr(log, "warning", warnings.append)
     with runner_in(tmp_path) as runner:
-        first = runner.spread(partial(die_once, tmp_path / "died"), range(60))
-        assert list(runner.spread(partial(die_once, tmp_path / "died"), first)) == list(range(60))
+        first = runner.map(partial(die_once, tmp_path / "died"), range(60))
+        assert list(runner.map(partial(die_once, tmp_path / "died"), first)) == list(range(60))
     assert warnings == ["a worker died; its shards are being redone"]

@@ -9,8 +9,8 @@ import tokloom
 from tests.runs import build, settings_for, tree, write_jsonl, write_photo
 from tests.scale.support import documents
 from tokloom.cli.main import main
-from tokloom.export import job
-from tokloom.runner import workers
+from tokloom.export import job, tables
+from tokloom.runner import runner
 from tokloom.runner.runner import Runner
 
 FORMATS = ["bin", "llmc", "megatron", "arrow", "parquet"]
@@ -31,7 +31,8 @@ def data(tmp_path):
 def use_workers(monkeypatch):
     """Returns the list to which each call that is sent to a worker is added."""
     sent, submit = [], Runner._submit
-    monkeypatch.setattr(workers, "SMALL_BYTES", 1)
+    monkeypatch.setattr(runner, "SMALL_BYTES", 1)
+    monkeypatch.setattr(tables, "SMALL_BYTES", 1)
     monkeypatch.setattr(job, "BATCH_TOKENS", 2**12)
     monkeypatch.setattr(Runner, "_submit", lambda self, work: sent.append(work) or submit(self, work))
     return sent

@@ -9,12 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
-from tokloom.sources.piece import read
 
 from tokloom.core.settings import Fields, SourceSettings
 from tokloom.sources.fields.account import FieldAccount
-from tokloom.sources.fields.unused import FieldLog
-from tokloom.sources.source import open_source, pieces
+from tokloom.sources.shards import parse
+from tokloom.sources.source import open_source, source_shards
 
 
 def source_at(folder, path="auto", *, text_only=False, fields=None, **settings):
@@ -24,31 +23,37 @@ def source_at(folder, path="auto", *, text_only=False, fields=None, **settings):
 
 def rows_of(cut):
     rows = []
-    for piece in cut:
-        for row in read(piece).to_pylist():
-            rows.append(row | {"line": None if row["line"] is None else row["line"] + piece.first_line})
+    for shard in cut:
+        for row in parse(shard).table.to_pylist():
+            rows.append(row | {"line": None if row["line"] is None else row["line"] + shard.first_line})
     return rows
 
 
 def records(folder, path="auto", **settings):
-    return rows_of(pieces(source_at(folder, path, **settings)))
+    return rows_of(source_shards(source_at(folder, path, **settings)))
 
 
 def texts(folder, path="auto", **settings):
     return [row["error"] or row["text"] for row in records(folder, path, **settings)]
 
 
+def talk_of(text):
+    """With None for each image, which is quicker to write."""
+    return json.loads(text, object_hook=lambda value: None if value == {"media": "image"} else value)
+
+
 def talks(folder, path="auto", **settings):
-    return [row["error"] or json.loads(row["text"]) for row in records(folder, path, **settings)]
+    return [row["error"] or talk_of(row["text"]) for row in records(folder, path, **settings)]
 
 
 def accounted(folder, path="auto", **settings):
     """A source's records, and its unused fields by name."""
     source, rows = source_at(folder, path, **settings), []
     account = FieldAccount(source.given)
-    for piece in pieces(source):
-        rows += read(piece, log := FieldLog()).to_pylist()
-        account.add(log.summary(), piece.first_line)
+    for shard in source_shards(source):
+        parsed = parse(shard)
+        rows += parsed.table.to_pylist()
+        account.add(parsed.fields, shard.first_line)
     return rows, {field.name: field for field in account.unused(source.name)}
 
 

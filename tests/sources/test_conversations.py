@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from tests.sources.saving import jsonl, parquet, records, save, table
+from tests.sources.saving import jsonl, parquet, records, save, table, talk_of
 
 PHOTOS = {"images/a.jpg": "a", "images/b.jpg": "b"}
 
 
 def read_one(folder, row, **settings):
     (record,) = records(save(folder, PHOTOS | {"a.jsonl": jsonl([row])}), "a.jsonl", **settings)
-    return record["error"] or (json.loads(record["text"]), record["images"])
+    return record["error"] or (talk_of(record["text"]), record["images"])
 
 
 def turns(*spoken):
@@ -54,7 +54,7 @@ def test_the_container_does_not_change_a_conversation(tmp_path, write):
     row = llava("Q", system="S")
     stored = {**row, "conversations": json.dumps(row["conversations"])} if write is table else row
     (record,) = records(save(tmp_path, {"a.csv" if write is table else "a": write([stored])}))
-    assert json.loads(record["text"]) == turns(("system", "S"), ("user", "Q"), ("assistant", "A"))
+    assert talk_of(record["text"]) == turns(("system", "S"), ("user", "Q"), ("assistant", "A"))
     assert json.loads(record["original"]) == stored
 
 

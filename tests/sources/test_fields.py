@@ -164,7 +164,7 @@ def test_a_name_may_be_a_path_or_a_list(tmp_path, write, settings, expected):
 def test_what_a_path_leaves_of_a_column_is_named(tmp_path):
     save(tmp_path, {"a.jsonl": jsonl([{"doc": {"body": "B", "abstract": PROSE}}])})
     _, unused = accounted(tmp_path, fields={"text": "doc.body"})
-    assert "set source.fields.text to [doc.body, doc.abstract]" in unused["doc"].advice
+    assert "set source.keep to [doc]" in unused["doc"].advice
     with pytest.raises(UserError, match=r"did you mean doc\.body"):
         accounted(tmp_path, fields={"text": "doc.bdoy"})
 

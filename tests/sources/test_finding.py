@@ -145,7 +145,7 @@ def test_a_folders_side_files_are_skipped_and_named(tmp_path, files, taken, skip
         (
             {"a.jsonl": jsonl([{"prompt": "x", "reply": "y"}])},
             {},
-            r"has prompt, reply.*source\.fields\.answer to reply",
+            r"has prompt, reply.*source\.fields\.text, prompt, answer",
         ),
         ({"a.jsonl": jsonl([{"words": "x"}])}, {"text_only": True}, "--text-field"),
         ({"a.jsonl": DOCUMENT}, {"fields": {"text": "txet"}}, "did you mean text"),

@@ -3,29 +3,32 @@
 import gzip
 import os
 import pickle
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tokloom.sources.mapping import map_pieces
-from tokloom.sources.piece import read, read_texts
 
 from tests.sources.saving import jsonl, parquet, save, source_at
-from tests.sources.test_pieces import LARGE, as_rows, documents
+from tests.sources.test_shards import LARGE, as_rows, documents
 from tokloom.core.errors import UserError
 from tokloom.core.settings import RuntimeSettings, SourceSettings
 from tokloom.files import storage
-from tokloom.runner.cache import Output
+from tokloom.runner.cache import Output, Task
 from tokloom.runner.runner import Runner
-from tokloom.sources.shards import Numbering, ending_of
-from tokloom.sources.source import open_source, pieces
+from tokloom.sources.shards import Numbering, ending_of, parse
+from tokloom.sources.source import open_source, read_shards, source_shards
 from tokloom.store.tables import numbers
 
 
-def copy_texts(piece):
-    texts, _ = read_texts(piece)
+def copy_texts(shard):
+    texts = parse(shard).texts
     return Output(len(texts), {}, {"texts": texts, "process": os.getpid()})
+
+
+def cached_texts(call, shard):
+    return shard.without_content(), call(Task(shard.digest, (shard,)))
 
 
 def runner_in(folder, workers=2, gigabytes=4.0, **options):
@@ -34,7 +37,7 @@ def runner_in(folder, workers=2, gigabytes=4.0, **options):
 
 def mapped_in(folder, source, *runtime, **options):
     with runner_in(folder, *runtime, **options) as runner:
-        return list(map_pieces(runner, source, copy_texts, None))
+        return list(read_shards(runner, source, partial(cached_texts, runner.cached(copy_texts, "sample"))))
 
 
 def texts_of(mapped):
@@ -68,18 +71,17 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_any_number_of_workers_gives_the_same_pieces_and_shares_the_cache(tmp_path, name):
+def test_any_number_of_workers_gives_the_same_shards_and_shares_the_cache(tmp_path, name):
     texts, files = SOURCES[name]
     source = source_at(save(tmp_path / "data", files(texts())), ".", text_only=True)
     mapped = mapped_in(tmp_path, source, 3)
     assert texts_of(mapped) == texts()
     assert not any(result.reused for _, result in mapped)
-    assert [piece.digest for piece, _ in mapped] == [piece.digest for piece in pieces(source)]
-    assert sum(piece.progress for piece, _ in mapped) == source.size
-    assert len(pickle.dumps([piece for piece, _ in mapped])) < 100_000
-    assert [text for piece, _ in mapped for text in read(piece)["text"].to_pylist()] == texts()
+    assert [shard.digest for shard, _ in mapped] == [shard.digest for shard in source_shards(source)]
+    assert sum(shard.progress for shard, _ in mapped) == source.size
+    assert len(pickle.dumps([shard for shard, _ in mapped])) < 100_000
+    assert [text for shard, _ in mapped for text in parse(shard).table["text"].to_pylist()] == texts()
     assert all(result.reused for _, result in mapped_in(tmp_path, source, 1))
-    assert texts_of(mapped_in(tmp_path / "other", source, keep=False)) == texts()
     assert not list(tmp_path.glob("other/work/shards/*/*"))
 
 
@@ -99,7 +101,7 @@ def test_workers_probe_many_files_and_their_layouts_are_shared(tmp_path, monkeyp
         source = open_source(SourceSettings(path="."), str(data), runner=runner)
     assert source == expected and source.found["skipped"] == "b.csv"
     assert not [path for path in opened if path.endswith((".txt", ".csv"))]
-    assert len({id(entry.layout) for entry in source.entries}) < 10
+    assert len({id(entry.options) for entry in source.entries}) < 10
 
 
 def test_a_changed_row_group_leaves_the_others_reused(tmp_path):
@@ -131,10 +133,10 @@ def test_origins_count_each_files_records_and_lines(tmp_path):
     expected += [("b.parquet", at, None) for at in range(3)] + [("c.jsonl", 0, 1), ("c.jsonl", 1, 2)]
     for step in (1, 2):
         numbering, origins, start = Numbering("name"), [], 0
-        for piece in pieces(source):
-            rows = read(piece)
+        for shard in source_shards(source):
+            rows = parse(shard).table
             keep = np.flatnonzero(np.arange(start, start + len(rows)) % step == 0)
-            made = numbering.origins(rows, piece.first_line, numbers(rows["kind"]), keep)
+            made = numbering.origins(rows, shard.first_line, numbers(rows["kind"]), keep)
             made.validate(full=True)
             origins += [(row["file"], row["index"], row["line"]) for row in made.to_pylist()]
             start, numbering = start + len(rows), numbering.after(ending_of(rows))

@@ -15,6 +15,7 @@ from tests.sources.saving import (
     picture,
     records,
     save,
+    talk_of,
     talks,
 )
 from tokloom.files.archives import read_place
@@ -24,7 +25,7 @@ def one(folder, row, **settings):
     """A row's conversation, of which no field may be left over."""
     (record,), unused = accounted(save(folder, {"a.jsonl": jsonl([row])}), "a.jsonl", **settings)
     assert not record["error"] and not unused
-    return json.loads(record["text"])
+    return talk_of(record["text"])
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_bare_base64_is_an_image_in_every_layout(tmp_path, form, write):
     }
     for name, row in rows.items():
         (record,) = records(save(tmp_path, {name: write([row])}), name)
-        assert json.loads(record["text"])["turns"][0] == turn("user", None, "Q")
+        assert talk_of(record["text"])["turns"][0] == turn("user", None, "Q")
         assert read_place(str(tmp_path), *record["images"]) == content
 
 
@@ -137,5 +138,5 @@ def test_bare_base64_is_an_image_in_every_layout(tmp_path, form, write):
 )
 def test_images_go_to_their_markers_or_else_first(tmp_path, row, parts):
     (record,) = records(save(tmp_path, {"a.jsonl": jsonl([row]), "a.jpg": "", "b.jpg": ""}))
-    assert json.loads(record["text"])["turns"] == [turn("user", *parts), turn("assistant", "A")]
+    assert talk_of(record["text"])["turns"] == [turn("user", *parts), turn("assistant", "A")]
     assert record["images"] == ["a.jpg", "b.jpg"]

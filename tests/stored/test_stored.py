@@ -1,5 +1,6 @@
 """What earlier releases stored still opens, whole."""
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -34,6 +35,10 @@ def test_its_examples_and_batches_hold_the_texts(stored, preset):
     if preset == "captions":
         wanted[0] = wanted[0][:16]
     examples = tokloom.load(stored / preset, "all")
+    if (
+        preset in ("chat", "vbpe") and not examples.pack.is_v1
+    ):  # the space after `Assistant:` is generated too
+        wanted = [[ord(" "), *ids] for ids in wanted]
     for example, ids in zip(examples, wanted, strict=True):
         # A document's first token follows nothing, so it is not supervised.
         assert example.labels[example.labels != -100].tolist() == ids[preset == "corpus" :]
@@ -70,7 +75,7 @@ def test_its_merges_decode_to_its_codes(stored):
 
 @pytest.fixture(scope="module")
 def objectives(tmp_path_factory):
-    """Results of the first release for the other objectives, and one with splits and an unused column."""
+    """Results in format 1 for the other objectives, and one with splits and an unused column."""
     folder = tmp_path_factory.mktemp("objectives")
     with tarfile.open(Path(__file__).with_name("objectives-v1.tar.xz")) as tar:
         tar.extractall(folder, filter="data")
@@ -102,3 +107,14 @@ def test_splits_stay_as_they_were_stored(objectives):
     main(["show", str(objectives / "splits")])
     splits = [example.split for example in tokloom.load(objectives / "splits", "all")]
     assert splits == ["train", "val", "train", "test"]
+
+
+@pytest.mark.parametrize("name", ["pairs", "labelled", "prompts", "contrastive", "splits"])
+def test_format_1_does_not_differ_from_the_same_run_in_todays_format(objectives, name, monkeypatch, capsys):
+    monkeypatch.chdir(objectives)
+    main(["run", "--config", f"{name}/config.json", "--out", f"{name}-now"])
+    capsys.readouterr()
+    main(["diff", name, f"{name}-now", "--json"])
+    counts = json.loads(capsys.readouterr().out)
+    assert [counts[key] for key in ("added", "removed", "changed", "moved")] == [0, 0, 0, 0]
+    assert counts["unchanged"] == len(tokloom.load(name, "all")) >= 3

@@ -1,4 +1,4 @@
-"""An edit to tokloom's code tokenises a corpus again only if it can change the ids."""
+"""An edit to tokloom's code tokenises a corpus again only if it is in a package that tokenising uses."""
 
 import re
 import shutil
@@ -27,14 +27,10 @@ def edited(tmp_path):
     return run
 
 
-def test_only_a_change_to_the_engine_redoes_tokenise_shards(tmp_path, edited):
+def test_only_a_change_to_its_own_packages_redoes_tokenise_shards(tmp_path, edited):
     assert edited() == 0
-    exports = [f"export/{path.stem}" for path in (ROOT / "tokloom/export").glob("*.py")]
-    plumbing = ["core/terminal", "core/config", "core/errors", "runner/runner", "files/storage"]
-    assert edited(STATEMENT, *plumbing, *exports, "text/chat", "text/resolve") == 1
-
-    engines = tmp_path / "tokloom/text/engines.py"
-    engines.write_text(engines.read_text().replace('"""', '"""Reworded. ', 1))
-    assert edited("# a comment\n", "text/engines") == 1
-    assert edited(STATEMENT, "text/engines") == 0
+    assert (
+        edited(STATEMENT, "export/streams", "report/page", "dataset/rows", "sources/detect", "cli/run") == 1
+    )
+    assert edited(STATEMENT, "chat/chat") == 0
     assert len(list(tmp_path.glob("cache/tokenizers/*"))) == 1, "the tokenizer was resolved once"

@@ -10,7 +10,6 @@ import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from tokloom.vision.geometry import grid_of, tokens_of
 
 from tests import tiny_models
 from tests.vision.support import SMOLVLM, assert_same, encoder_for, noise, saved
@@ -73,7 +72,7 @@ def test_smolvlm_batches_and_markup_equal_its_processors(photos):
         grid = entries[1].grid
         ids = processor(text="<image>", images=images[1:], size={"longest_edge": edge})["input_ids"][0]
         assert processor.decode(ids) == encoder_of(encoder.encoding).placeholder(
-            grid, tokens_of(encoder.encoding, grid)
+            grid, encoder.encoding.family.tokens_of(grid)
         )
 
 
@@ -82,7 +81,7 @@ def test_smolvlm_batches_and_markup_equal_its_processors(photos):
     [(256, (500, 375), (1, 0, 0)), (320, (500, 375), (5, 2, 2)), (256, (900, 200), (4, 1, 3))],
 )
 def test_smolvlm_takes_as_many_tiles_as_the_budget_allows(budget, size, grid):
-    assert grid_of(encoder_for("pixels", SMOLVLM, budget).encoding, *size) == grid
+    assert encoder_for("pixels", SMOLVLM, budget).encoding.family.grid_of(*size) == grid
 
 
 @quick
@@ -107,7 +106,7 @@ def test_llava_pads_and_counts_tokens_as_its_processor(tmp_path):
     official, encoder = processor(text="<image>", images=[image]), encoder_for("pixels", model)
     (entry,) = encoder.encode([saved(image)])
     assert_same(encoder_of(encoder.encoding).collate([[entry]]), {"pixel_values": official["pixel_values"]})
-    text = encoder_of(encoder.encoding).placeholder(entry.grid, tokens_of(encoder.encoding, entry.grid))
+    text = encoder_of(encoder.encoding).placeholder(entry.grid, encoder.encoding.family.tokens_of(entry.grid))
     assert text == processor.decode(official["input_ids"][0])
 
 

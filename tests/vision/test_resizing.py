@@ -47,7 +47,7 @@ def test_any_filter_gives_pillows_bytes(probed_afresh, resample):
 
 
 def test_pillow_resizes_without_numba(probed_afresh, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tokloom.vision.resize_kernels", None)
+    monkeypatch.setitem(sys.modules, "tokloom.media.image.resize_kernels", None)
     image = picture((90, 70), 0)
     assert resize(image, [(41, 99)], Image.BICUBIC)[0].tobytes() == image.resize((41, 99)).tobytes()
     assert pillows_order() is None

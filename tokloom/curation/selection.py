@@ -213,7 +213,12 @@ def _first_records(catalogue: Catalogue, sharing: Array, turns: Array, seed: int
     for entry in catalogue.entries:
         earlier, rows = np.zeros(entry.span.stop - entry.span.start, np.int64), entry.inside(sharing)
         earlier[rows] = turns[sharing.searchsorted(entry.span.start + rows)]
-        own = scramble(numbers(entry.rows()["identity"]) ^ scramble(earlier, 0), seed)
+        own = sample_ranks(numbers(entry.rows()["identity"]), earlier, seed)
         ranks.append(own[own <= limit])
         records.append(entry.span.start + np.flatnonzero(own <= limit))
     return np.concatenate(records)[np.argsort(np.concatenate(ranks), kind="stable")]
+
+
+def sample_ranks(identities: Array, turns: Array, seed: int) -> Array:
+    """uint64 (N,), uniform."""
+    return scramble(identities ^ scramble(turns, 0), seed)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from tokloom.core.errors import A_RESULT, DamagedError, UserError
 from tokloom.export.formats.table import EXPORTS
 from tokloom.export.job import Faults, FormatMeta
@@ -47,6 +49,10 @@ def verify(folder: str) -> Verified:
         for store in stores.values()
         for name, file in store.manifest.all_files().items()
     ]
+    # A result is whole without its report, but figures that are there must be its own.
+    figures = stores[""].manifest.meta.get("report", {}).get("metrics.json") if "" in stores else None
+    if figures and has("metrics.json"):
+        files.append((f"{folder}/metrics.json", msgspec.convert(figures, File)))
     verified.files, verified.bytes = len(files) + len(stores), sum(file.size for _, file in files)
 
     with Runner.temporary() as runner:

@@ -19,7 +19,6 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from PIL import Image
 
 from tokloom.chat.chat import ChatTokenizer
 from tokloom.chat.rendering import official_date
@@ -175,6 +174,8 @@ def _prove(request: Request) -> Verdict:
 
 
 def _noise(size: tuple[int, int]) -> PillowImage:
+    from PIL import Image
+
     return Image.fromarray(np.random.default_rng(size).integers(0, 256, (*size[::-1], 3), np.uint8))
 
 

@@ -15,7 +15,7 @@ from tokloom.files import storage
 from tokloom.files.storage import Location
 from tokloom.pipeline.settings import build_settings
 from tokloom.runner.fingerprints import PIN, installed_pin
-from tokloom.runner.progress import Progress
+from tokloom.runner.progress import STATUS, Progress
 from tokloom.runner.runner import Runner
 from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
@@ -57,9 +57,19 @@ class Run:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Lock the result's folder, and keep the status that `tokloom monitor` reads in it."""
-        with storage.sole_writer(self.out), Progress([str(self.out)]) as self.runner.progress:
-            self.runner.folders.append(str(self.out))
-            yield
+        self.runner.folders.append(str(self.out))
+        with storage.sole_writer(self.out):
+            status = self.out / STATUS
+            earlier = status.read_bytes() if status.is_file() else None
+            try:
+                with Progress([str(self.out)]) as self.runner.progress:
+                    yield
+            except UserError:  # a run that is refused leaves the folder as it was
+                storage.remove(status)
+                if earlier:
+                    storage.write_bytes(status, earlier)
+                storage.remove_if_empty(status.parent)
+                raise
 
     @contextmanager
     def writer(self, name: str, size: int = 0) -> Iterator[StoreWriter]:

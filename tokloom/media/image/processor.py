@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from tokloom.core.errors import RecordError, first_line, require
 from tokloom.media.image.encoding import Processed
@@ -70,6 +69,8 @@ class OwnProcessor:
 
         They start and end with a special token, so that no text beside them changes how they are tokenised.
         """
+        from PIL import Image
+
         eos, blanks = self.tokenizer.eos_token, [Image.new("RGB", size) for size in sizes]
         ids = self._run([eos + (self.markup + eos) * len(sizes)], [blanks])["input_ids"][0].numpy()
         ends = np.flatnonzero(ids == self.tokenizer.eos_token_id)

@@ -7,13 +7,12 @@ import sys
 from functools import cache
 
 import pytest
-from tokloom.sources.piece import read
 
 from tests.sources.saving import jsonl, parquet, records, rows_of, save, source_at, texts, written, zstd
 from tokloom.core.errors import UserError
 from tokloom.files import storage
-from tokloom.sources.shards import cut_group, scan
-from tokloom.sources.source import groups, pieces
+from tokloom.sources.shards import cut_group, parse, scan
+from tokloom.sources.source import groups, source_shards
 
 
 @cache
@@ -27,7 +26,7 @@ def as_rows(texts):
 
 
 def scanned(source, max_files=None):
-    return [piece for group in groups(source, max_files) for piece in scan(group)]
+    return [shard for group in groups(source, max_files) for shard in scan(group)]
 
 
 LARGE = {
@@ -40,14 +39,14 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_an_insertion_changes_only_neighbouring_pieces(tmp_path, name):
-    before = list(pieces(source_at(save(tmp_path / "one", {name: LARGE[name](documents())}))))
+def test_an_insertion_changes_only_neighbouring_shards(tmp_path, name):
+    before = list(source_shards(source_at(save(tmp_path / "one", {name: LARGE[name](documents())}))))
     edited = [*documents()[:3], "new", *documents()[3:]]
     source = source_at(save(tmp_path / "two", {name: LARGE[name](edited)}))
-    after = list(pieces(source))
+    after = list(source_shards(source))
     assert len(before) > 4
-    assert len({piece.digest for piece in after} - {piece.digest for piece in before}) == 1
-    assert sum(piece.progress for piece in after) == source.size
+    assert len({shard.digest for shard in after} - {shard.digest for shard in before}) == 1
+    assert sum(shard.progress for shard in after) == source.size
     rows = rows_of(after)
     assert [row["text"] for row in rows] == edited
     last = {"a.jsonl.gz": 2501, "a.json": 10_002, "a.csv": 5001, "a.txt": 7500, "a.parquet": None}
@@ -55,32 +54,32 @@ def test_an_insertion_changes_only_neighbouring_pieces(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_pieces_for_a_cluster_hold_no_text_and_notice_a_change(tmp_path, name):
+def test_shards_for_a_cluster_hold_no_text_and_notice_a_change(tmp_path, name):
     source = source_at(save(tmp_path, {name: LARGE[name](documents())}))
     sent = pickle.dumps(scanned(source))
     assert len(sent) < 10_000
     remote = pickle.loads(sent)
-    expected = [(piece.digest, read(piece)) for piece in pieces(source)]
-    assert [(piece.digest, read(piece)) for piece in remote[::-1]] == expected[::-1]
+    expected = [(shard.digest, parse(shard).table) for shard in source_shards(source)]
+    assert [(shard.digest, parse(shard).table) for shard in remote[::-1]] == expected[::-1]
     stale = scanned(source_at(save(tmp_path / "other", {name: LARGE[name](documents()[:9])})))
     save(tmp_path / "other", {name: LARGE[name](documents()[9:18])})
     with pytest.raises(UserError, match="changed during the run"):
-        read(stale[0])
+        parse(stale[0])
 
 
-def test_small_files_share_pieces_up_to_a_limit(tmp_path):
+def test_small_files_share_shards_up_to_a_limit(tmp_path):
     source = source_at(
         save(tmp_path, {f"{index:03}.txt": f"\n{index}" for index in range(300)}), documents="line"
     )
-    cut = [piece for group in groups(source, 40) for piece in cut_group(group)]
-    assert [piece.digest for piece in scanned(source, 40)] == [piece.digest for piece in cut]
-    assert max(len(read(piece)) for piece in cut) == 40
+    cut = [shard for group in groups(source, 40) for shard in cut_group(group)]
+    assert [shard.digest for shard in scanned(source, 40)] == [shard.digest for shard in cut]
+    assert max(len(parse(shard).table) for shard in cut) == 40
     assert [(row["text"], row["line"]) for row in rows_of(cut)] == [(str(index), 2) for index in range(300)]
 
 
 def test_a_digest_follows_the_settings(tmp_path):
     save(tmp_path, {"a.jsonl": jsonl([{"a": "x", "b": "y"}])})
-    assert len({next(pieces(source_at(tmp_path, fields={"text": key}))).digest for key in "aba"}) == 2
+    assert len({next(source_shards(source_at(tmp_path, fields={"text": key}))).digest for key in "aba"}) == 2
 
 
 def test_text_is_read_from_a_url(tmp_path):
@@ -102,14 +101,15 @@ CAPPED = """
 import json, resource, sys
 from tokloom.core.errors import UserError
 from tokloom.core.settings import SourceSettings
-from tokloom.sources.source import open_source, pieces, read
+from tokloom.sources.shards import parse
+from tokloom.sources.source import open_source, source_shards
 import pyarrow.parquet
 
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 count, errors = 0, []
 try:
-    for piece in pieces(open_source(SourceSettings(), sys.argv[1])):
-        column = read(piece)["error"].to_pylist()
+    for shard in source_shards(open_source(SourceSettings(), sys.argv[1])):
+        column = parse(shard).table["error"].to_pylist()
         count, errors = count + len(column), errors + list(filter(None, column))
 except UserError as error:
     errors.append(str(error))
