@@ -107,9 +107,9 @@ def test_the_next_token_objective_refuses_and_names_the_one_that_works(tmp_path,
     status, said = tokloom_(*RUN)
     advice = said.partition(f"set `objective: {objective}`")[2].partition("\n")[0]
     assert status == 2 and not (tmp_path / "out/pack").exists()
-    changes = [
-        word for key, value in re.findall(r"set (\S+) to (\w+)", advice) for word in ("-S", f"{key}={value}")
-    ]
+    names = {"good": "chosen", "bad": "rejected", "thumbs_up": "label"}
+    changes = [f"-Ssource.fields.{names[column]}={column}" for column in row if column in names]
+    assert all(names[column] in advice for column in row if column in names)
     assert tokloom_(*RUN, "-S", f"objective={objective}", *changes)[0] == 0
     assert len(tokloom.load("out")) == 1
 

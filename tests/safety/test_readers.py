@@ -65,6 +65,7 @@ def test_editing_one_result_changes_no_other_result(byte_tokenizer):
         run(byte_tokenizer, preset="captions", out=out)
     others = tree("two"), tree("one/export")
     for path in [*Path("one").glob("*/0*"), *Path("one").glob("sample/*/0*"), *Path("one").glob("*.npy")]:
+        path.chmod(0o644)
         with open(path, "r+b") as file:
             file.write(b"edited")
     assert (tree("two"), tree("one/export")) == others
@@ -80,6 +81,7 @@ def test_a_shard_shares_its_bytes_with_the_work_cache_and_with_no_other_result(b
     one, two = (Path(out, "encode/00000.values.npy") for out in ("one", "two"))
     assert any(map(one.samefile, Path(".work").glob("shards/*/values.npy")))
     assert (one.stat().st_nlink, two.stat().st_nlink) == (2, 1)
+    assert not one.stat().st_mode & 0o222
 
 
 MANY = """

@@ -62,8 +62,7 @@ class Job(NamedTuple):
 
 
 def after_shards(count):
-    """`tokloom tokenise` reads two files of each finished shard to describe it."""
-    return "_describe", 2 * count
+    return "shards", count
 
 
 def documents(seed, count, words=40):

@@ -17,13 +17,10 @@ distributed = pytest.importorskip("distributed")
 
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 BLIND = """
-import sys
+import os.path
 
-def refuse(event, arguments):
-    if event.partition(".")[0] in ("open", "os", "shutil") and {hidden!r} in str(arguments):
-        raise PermissionError(13, "not on this machine", str(arguments))
-
-sys.addaudithook(refuse)
+isdir = os.path.isdir
+os.path.isdir = lambda path: {hidden!r} not in str(path) and isdir(path)
 """
 
 
@@ -91,16 +88,13 @@ def test_two_workers_give_the_bytes_of_one_process_also_when_one_is_killed(
             assert tree(whole / "out") == tree(harmed / "out") == job.expected
 
 
-def test_workers_need_only_the_data_and_the_work_cache(tmp_path, cluster, captions, corpus):
+def test_a_worker_that_cannot_see_the_result_is_named(tmp_path, cluster, captions):
     (hook := tmp_path / "site/sitecustomize.py").parent.mkdir()
     hook.write_text(BLIND.format(hidden=str(tmp_path / "hidden")))
+    (folder := tmp_path / "hidden").mkdir()
     with cluster.workers(1, PYTHONPATH=os.pathsep.join([str(hook.parent), str(ROOT)])):
-        with pytest.raises(PermissionError):
-            cluster.client.submit(open, tmp_path / "hidden/file").result()
-        for job, cache in ((captions, "-Sruntime.work_dir"), (corpus, "--checkpoint-dir")):
-            (folder := tmp_path / "hidden" / job.words[0]).mkdir(parents=True)
-            cli(*job.words, f"{cache}={tmp_path / 'work'}", "--scheduler", cluster.address, cwd=folder)
-            assert tree(folder / "out") == job.expected
+        words = *captions.words, f"-Sruntime.work_dir={tmp_path / 'work'}", "--scheduler", cluster.address
+        assert "hidden/out: a worker cannot see this folder" in cli(*words, cwd=folder, status=2).stderr
 
 
 def test_curation_gives_the_bytes_of_one_process(tmp_path, cluster):

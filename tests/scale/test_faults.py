@@ -82,7 +82,7 @@ def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_leaves_a_whole_
         main(["verify", str(out)])
         build(out, **keys)
         assert tree(out) == new, step
-        assert not list(out.rglob(".*"))
+        assert [path.name for path in out.glob("**/.*/*")] == ["status.json"]
     assert bool(halfway) == ("move" in steps)
 
 
@@ -174,7 +174,7 @@ def test_a_full_disk_gives_one_error_and_spoils_nothing(tmp_path, job, room):
     [
         ("corpus", after_shards(3), lambda data: write_jsonl(data / "00.jsonl", documents(99, 20))),
         ("corpus", after_shards(3), lambda data: (data / "29.jsonl").unlink()),
-        ("captions", ("write_records", 1), lambda data: write_jsonl(data / "captions.jsonl", [])),
+        ("captions", ("_write_records", 1), lambda data: write_jsonl(data / "captions.jsonl", [])),
         ("captions", ("tokenise", 1), lambda data: write_photo(data / "150.jpg", 999)),
     ],
     ids=["a file already read", "a file removed", "the captions", "an image"],

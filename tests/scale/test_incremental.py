@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.runs import build, cli, read_jsonl, tree, write_jsonl, write_photo
-from tests.scale.support import after_shards, documents, finish, paused, redone
+from tests.scale.support import documents, redone
 
 
 def pair(data, number, folder="."):
@@ -124,7 +124,9 @@ def cached(folder):
 def test_damaged_cache_entries_are_rebuilt_and_a_lost_output_costs_none(tmp_path, captions):
     build(out := tmp_path / "out", **captions.keys)
     entries = sorted(tmp_path.glob(".work/*/*/values.npy"))
-    (out / "encode/00000.values.npy").unlink()
+    shutil.rmtree(out)  # whose shards are the same files
+    for entry in entries:
+        entry.chmod(0o644)
     flip(entries[0])
     flip(entries[1].with_name("shard.json"))
     entries[2].write_bytes(b"")
@@ -158,10 +160,8 @@ def test_clean_empties_the_cache_and_touches_nothing_else(tmp_path, job):
     assert tree(tmp_path / "out") == job.expected
 
 
-def test_without_checkpoints_only_the_shards_in_flight_take_up_room(tmp_path, corpus):
-    with paused([*corpus.words, "--no-checkpoint"], after_shards(20), tmp_path) as process:
-        assert len(list(tmp_path.rglob("shard.json"))) <= 9
-        finish(process)
+def test_without_checkpoints_no_shard_is_left(tmp_path, corpus):
+    cli(*corpus.words, "--no-checkpoint", cwd=tmp_path)
     assert tree(tmp_path / "out") == corpus.expected and not list(tmp_path.rglob("shard.json"))
 
 

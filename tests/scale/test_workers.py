@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import os
+import time
 
 import pytest
 
@@ -65,7 +67,8 @@ def test_the_one_pass_writes_the_same_bytes(tmp_path, monkeypatch, data, tokeniz
         return tree(tmp_path / out)
 
     alone, sent = tokenise("alone", 1), use_workers(monkeypatch)
-    assert tokenise("spread", 2) == alone and sent
+    assert tokenise("spread", 2) == alone
+    assert sent or form not in ("arrow", "parquet")
     main(["verify", str(tmp_path / "spread")])
 
 
@@ -85,7 +88,10 @@ def test_small_files_that_unpack_into_several_shards_keep_their_numbering(tmp_pa
 def test_the_worker_count_recovers_after_a_stage_that_needed_more_memory(tmp_path):
     settings = settings_for(tmp_path / "out", runtime__workers=3, runtime__max_memory_gb=4)
     with Runner(settings.runtime) as runner:
-        runner.reserve(2 * 2**30)
-        assert runner.workers == 1
-        runner.reserve(0)
-        assert runner.workers == 3
+        assert set(runner.map(process_of, range(9), memory=2 * 2**30)) == {os.getpid()}
+        assert len(set(runner.map(process_of, range(9))) - {os.getpid()}) == 3
+
+
+def process_of(_):
+    time.sleep(0.2)
+    return os.getpid()

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import tokloom
-from tests.stored.make import EOS, RUNS, TEXTS
+from tests.stored.make import EOS, RUNS, TEXTS, save_byte_tokenizer
 from tokloom.cli.main import main
 from tokloom.store.manifest import FORMAT_VERSION
 
@@ -112,7 +112,9 @@ def test_splits_stay_as_they_were_stored(objectives):
 @pytest.mark.parametrize("name", ["pairs", "labelled", "prompts", "contrastive", "splits"])
 def test_format_1_does_not_differ_from_the_same_run_in_todays_format(objectives, name, monkeypatch, capsys):
     monkeypatch.chdir(objectives)
-    main(["run", "--config", f"{name}/config.json", "--out", f"{name}-now"])
+    save_byte_tokenizer("bytes")
+    changes = ["-Ssample.allow_leaks=true"] if name == "splits" else []
+    main(["run", "--config", f"{name}/config.json", *changes, "--out", f"{name}-now"])
     capsys.readouterr()
     main(["diff", name, f"{name}-now", "--json"])
     counts = json.loads(capsys.readouterr().out)

@@ -86,7 +86,7 @@ class Catalogue:
         self.entries: list[Entry] = []
         self.fields = {source.name: FieldAccount(source.given) for source in sources}
         measures = measures | {ROWS: self.describing(filters)}
-        self._reader = max(source.reader_memory for source in sources)
+        self.reader_memory = max(source.reader_memory for source in sources)
         read, count = partial(_read, steps, measures, None), 0
         for source in sources:
             before, numbering = count, Numbering(source.name)
@@ -157,7 +157,9 @@ class Catalogue:
         self, function: Callable[[Any], T], tasks: list[Any], measures: dict[str, Measure] | None = None
     ) -> Iterator[T]:
         """`function` on the workers, for tasks that are each about one shard."""
-        memory = self._reader + self.memory(measures or {}, max(entry.shard.size for entry in self.entries))
+        memory = self.reader_memory + self.memory(
+            measures or {}, max(entry.shard.size for entry in self.entries)
+        )
         batch = min(len(tasks) // (4 * self.runner.slots) + 1, BATCH_SHARDS)
         return self.runner.map(function, tasks, memory=memory, batch=batch)
 

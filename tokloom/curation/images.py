@@ -89,7 +89,11 @@ class Images:
             for start, length, key in batches
         )
         results = list(
-            self._runner.map(self._runner.cached(check_images, "sample", ("pillow", "simplejpeg")), tasks)
+            self._runner.map(
+                self._runner.cached(check_images, "sample", ("pillow", "simplejpeg")),
+                tasks,
+                memory=self._catalogue.reader_memory,
+            )
         )
         self._batches += results
         checks = [result.read("checks.arrow") for result in results]
@@ -119,7 +123,11 @@ class Images:
         if not self._batches:
             return self._contents()
         tasks = (Task(batch.key, (self._data, batch)) for batch in self._batches[len(self._hashed) :])
-        self._hashed += self._runner.map(self._runner.cached(perceptual_hashes, "sample", ("pillow",)), tasks)
+        self._hashed += self._runner.map(
+            self._runner.cached(perceptual_hashes, "sample", ("pillow",)),
+            tasks,
+            memory=self._catalogue.reader_memory,
+        )
         return similar_groups(self._runner, self._hashed, numbers(self.checks["width"]) > 0, same_photos)
 
     def identities(self, *, by_look: bool) -> Array:

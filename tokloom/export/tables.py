@@ -77,6 +77,7 @@ class TableFormat:
             tasks.append((f"{split}-{number:05d}.{self.name}", partial(_document_rows, chunk, max_len)))
         # A result for object storage is built in this machine's temporary folder.
         here = True if runner.remote and STATE not in writer.folder.parts else None
+        runner.folders += [] if here else [str(writer.folder)]
         tokens = self._write_files(tasks, DOCUMENTS, compression, runner, writer, here)
         splits = {
             name: SplitCounts(documents=documents[name], tokens=tokens[name])

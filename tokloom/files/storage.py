@@ -172,13 +172,13 @@ def copy(source: Location, target: Path) -> None:
 def link_or_copy(cached: str, target: Path) -> None:
     """Give a result a file of the work cache, as a hard link unless another result has one.
 
-    An edit of the result then reaches only the cache, which checks each file before it is used again.
+    The link is read-only. A forced edit reaches only the cache, which checks each file before its use.
     """
     with suppress(OSError):
         if not is_url(cached) and os.stat(cached).st_nlink == 1:
             os.link(cached, target)
             if os.stat(target).st_nlink == 2:
-                return
+                return target.chmod(target.stat().st_mode & ~0o222)
             target.unlink()  # another run was as quick
     copy(cached, target)
 

@@ -23,6 +23,7 @@ from tokloom.core.errors import TokloomError, UserError, first_line, plural
 from tokloom.core.settings import RuntimeSettings
 from tokloom.core.terminal import log
 from tokloom.files import storage
+from tokloom.files.streams import forget_cursors
 from tokloom.runner.cache import Cache, Cached, Output, Result, default_folder
 from tokloom.runner.executors import (
     LEAST_SHARD_BYTES,
@@ -212,6 +213,7 @@ class Runner:
             return
         workers, items = self._resize(memory), itertools.chain(first, items)
         if here or (not self.remote and (workers == 1 or (here is None and len(first) == 1))):
+            forget_cursors()  # as a new worker would
             yield from map(work, items)
             return
         if self.remote:

@@ -387,7 +387,7 @@ def _check_readable(rows: Rows, entry: SourceFile, options: ReadOptions) -> None
         FieldAccount(entry.options).add(log.summary(), 0)
     except UserError as refusal:
         raise NotData(refusal) from None
-    others = "" if options.text_only else "; or set `objective` to prompt, preference or contrastive"
+    others = "" if options.text_only else "; or, for prompts without answers, set `objective: prompt`"
     raise NotData(f"{file}: {faults[NoLayout][0]}; name the columns to use in {field_keys(options)}{others}")
 
 
