@@ -1,16 +1,32 @@
 """How much of the work the workers do: speed beside gigatoken, and the main process's CPU time and memory."""
 
+import hashlib
 import json
+import resource
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks.corpus import OFFLINE, REPEATS, median_run, write_ten_copies
-from benchmarks.measure import PEERS, ROOT, TOKLOOM, data_folder, measure, print_table, verdict
+from benchmarks.corpus import OFFLINE, REPEATS, write_ten_copies
+from benchmarks.measure import (
+    PEERS,
+    ROOT,
+    TOKLOOM,
+    Measured,
+    data_folder,
+    in_turns,
+    measure,
+    print_table,
+    verdict,
+)
 
 MAIN_SHARE, BYTES_A_RECORD = 0.1, 32
+STAGED_TIME, STAGED_BYTES = 2, 3.5  # times the best script's, and times train.bin
 RECORDS = (1_000_000, 10_000_000)
 
 
@@ -30,32 +46,49 @@ def usage_of(words: list[object]) -> dict[str, float]:
     return json.loads(run.output.splitlines()[-1]) | {"seconds": run.seconds}
 
 
+def to_bin(command: Callable[[Path], list[object]], digests: set[str], sizes: list[float]) -> Measured:
+    """One run in an empty folder. `sizes` gets what it wrote, as a multiple of its train.bin."""
+    with tempfile.TemporaryDirectory() as folder:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock
+        run = measure(command(Path(folder) / "out"), Path(folder), OFFLINE)
+        written = 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock - before)
+        (train,) = Path(folder).rglob("train.bin")
+        sizes.append(written / train.stat().st_size)
+        with train.open("rb") as file:
+            digests.add(hashlib.file_digest(file, "sha256").hexdigest())
+    return run
+
+
 def speed(corpus: Path) -> None:
-    script, definition = (
-        ROOT / "benchmarks/peers/corpus_gigatoken.py",
-        hf_hub_download("openai-community/gpt2", "tokenizer.json"),
-    )
-    flags = "--output-format", "bin", "--num-workers", 2
-    ours, digest = median_run(lambda out: [TOKLOOM, "tokenise", corpus, out, *flags], REPEATS, "train.bin")
-    rows = [["`tokloom tokenise`", f"{ours.seconds:.1f}", f"{ours.megabytes:,.0f}", "", ""]]
+    script = ROOT / "benchmarks/peers/corpus_gigatoken.py"
+    definition = hf_hub_download("openai-community/gpt2", "tokenizer.json")
+    (one_pass, staged, _), (one_pass_words, staged_words, _) = zip(*commands(corpus).items(), strict=True)
+    tools: dict[str, Callable[[Path], list[object]]] = {
+        one_pass: lambda _: [TOKLOOM, *one_pass_words],
+        staged: lambda _: [TOKLOOM, *staged_words],
+    }
     for way in ("files", "processes", "batches"):
-        peer, same = median_run(
-            lambda out, way=way: [PEERS, script, way, corpus, out, definition], REPEATS, "train.bin"
-        )
-        assert same == digest, "the tools wrote different ids"
-        ratio = peer.seconds / ours.seconds
-        rows.append(
-            [
-                f"gigatoken, `{way}`",
-                f"{peer.seconds:.1f}",
-                f"{peer.megabytes:,.0f}",
-                f"{ratio:.2f}x",
-                verdict("1x", ratio >= 1),
-            ]
-        )
-    print_table(
-        "Ten times the corpus to train.bin", ["Tool", "Seconds", "Peak MB", "tokloom's speed", "Target"], rows
-    )
+        tools[f"gigatoken, `{way}`"] = lambda out, way=way: [PEERS, script, way, corpus, out, definition]
+    digests, sizes = set[str](), {name: list[float]() for name in tools}
+    # The preset holds out 1%, so its train.bin is another.
+    jobs = {
+        name: partial(to_bin, command, set() if name == staged else digests, sizes[name])
+        for name, command in tools.items()
+    }
+    runs = in_turns(jobs, REPEATS)
+    assert len(digests) == 1, "the tools wrote different ids"
+    best, rows = min(run.seconds for name, run in runs.items() if name not in (one_pass, staged)), []
+    for name, run in runs.items():
+        ratio, written = run.seconds / best, median(sizes[name])
+        targets = {
+            one_pass: verdict("as fast", ratio <= 1),
+            staged: f"{verdict(f'{STAGED_TIME}x the time', ratio <= STAGED_TIME)}; "
+            + verdict(f"{STAGED_BYTES}x the bytes", written <= STAGED_BYTES),
+        }
+        figures = f"{run.seconds:.1f}", f"{ratio:.2f}", f"{run.megabytes:,.0f}", f"{written:.2f}"
+        rows.append([name, *figures, targets.get(name, "")])
+    header = ["Tool", "Seconds", "Times the best script's", "Peak MB", "Written, times train.bin", "Target"]
+    print_table("Ten times the corpus to train.bin", header, rows)
 
 
 def shares(corpus: Path) -> None:

@@ -30,6 +30,7 @@ from tokloom.store.arrays import Array, is_in_sorted, repeated_keys
 from tokloom.store.ledger import origin_at
 from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Origin
 from tokloom.store.tables import column, numbers, utf8
+from tokloom.store.writer import arrow_stream
 
 T = TypeVar("T")
 RECORDS, ROWS = "records.arrow", "rows.arrow"
@@ -274,7 +275,8 @@ def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) 
         "ending": ending_of(rows),
         "fields": batch.parsed.fields,
     }
-    return Output(len(rows), {ROWS: pa.Table.from_arrays(list(columns.values()), list(columns))}, summary)
+    described = pa.Table.from_arrays(list(columns.values()), list(columns))
+    return Output(len(rows), {ROWS: arrow_stream(described, "zstd")}, summary)
 
 
 def keep_content(batch: RecordBatch) -> Output:

@@ -136,18 +136,18 @@ def write_bytes(path: Location, *blocks: bytes | memoryview) -> None:
         with _remote(path, writing=True) as (system, inner):
             system.pipe_file(inner, b"".join(blocks))
         return
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        os.makedirs(folder, exist_ok=True)
+    partial = f"{folder}/.{uuid.uuid4().hex}.partial"
     try:
         with open(partial, "wb") as file:
             file.writelines(blocks)
-        partial.replace(target)
-    except OSError as error:
-        error.filename = str(target)
+        os.replace(partial, path)
+    except BaseException as error:
+        Path(partial).unlink(missing_ok=True)
+        if isinstance(error, OSError):
+            error.filename = str(path)
         raise
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def move(source: Path, target: Location) -> None:
@@ -178,7 +178,8 @@ def link_or_copy(cached: str, target: Path) -> None:
         if not is_url(cached) and os.stat(cached).st_nlink == 1:
             os.link(cached, target)
             if os.stat(target).st_nlink == 2:
-                return target.chmod(target.stat().st_mode & ~0o222)
+                target.chmod(target.stat().st_mode & ~0o222)
+                return
             target.unlink()  # another run was as quick
     copy(cached, target)
 

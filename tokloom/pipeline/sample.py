@@ -25,7 +25,7 @@ from tokloom.store.ledger import (
 from tokloom.store.manifest import MANIFEST, Shard
 from tokloom.store.record import CONTENT, SPLITS, Kind, RecordsMeta, kind_counts
 from tokloom.store.tables import column_types, table, take
-from tokloom.store.writer import StoreWriter, file_blocks
+from tokloom.store.writer import StoreWriter, arrow_stream
 
 SPLIT_AGAIN = "sample.val_share with sample.own_splits: replace would split the source again"
 
@@ -83,10 +83,10 @@ def _write_records(selection: Selection, writer: StoreWriter) -> None:
 def _kept_shard(
     select: Cached, steps: Measure | None, task: tuple[Entry, Array, Array, pa.Table | None]
 ) -> tuple[Result, bytes]:
-    """Origins shift with every insertion, so unlike the content they are not kept in the work cache."""
+    """Origins shift with every insertion, so they are compressed, and not kept in the work cache."""
     entry, status, splits, checks = task
     chosen = np.flatnonzero(status == Status.KEPT)
-    origins = b"".join(file_blocks(entry.origins(chosen, splits)))
+    origins = bytes(arrow_stream(entry.origins(chosen, splits), "zstd"))
     if RECORDS in entry.results and checks is None and len(chosen) == len(status):
         return entry.results[RECORDS], origins
     hashes = checks["hash"].to_pylist() if checks else []

@@ -226,9 +226,11 @@ def shard_weight(base: int, position: int) -> int:
     """The mean weight of shards that start at `position`.
 
     Small data needs small shards for an edit to be cheap, and large data large ones to keep its files
-    few. Growing with the position, not the total, spares the early shards when the data grows.
+    few. Growing with the position, not the total, spares the early shards when the data grows. Text is
+    quick to redo, so its shards grow sooner than those of images.
     """
-    return base * (1 if position < 2048 * base else 4 if position < 32768 * base else 16)
+    early = 2048 if base == SHARD_IMAGES else 64
+    return base * (1 if position < early * base else 4 if position < 32768 * base else 16)
 
 
 def is_boundary(content: bytes | memoryview, weight: int, filled: int, mean: int) -> bool:

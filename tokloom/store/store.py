@@ -34,6 +34,7 @@ MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count 
 MAPPED_AT_RANDOM = 2**13  # Linux allows a process 65,530 mappings, and a loader reads five stores
 SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)  # a process with threads cannot fork
 
 Meta = TypeVar("Meta")
 
@@ -62,7 +63,7 @@ def _parse(path: Location, data: Any) -> Any:
         if str(path).endswith(".json"):
             return memoryview(data)
         if not str(path).endswith(".npy"):
-            return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+            return pa.ipc.open_stream(pa.py_buffer(data), options=_ONE_THREAD).read_all()
         header = io.BytesIO(data[:4096])
         np.lib.format.read_magic(header)
         shape, _, dtype = np.lib.format.read_array_header_1_0(header)

@@ -64,6 +64,8 @@ def column(values: Any, kind: pa.DataType = INT64) -> pa.Array | pa.ChunkedArray
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     valid = children = None
     if not isinstance(values, np.ndarray) and None in values:
+        if values.count(None) == len(values):
+            return pa.nulls(len(values), kind)
         valid = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
         values = [(0 if numeric else b"") if value is None else value for value in values]
     buffers: list[Array | bytes]

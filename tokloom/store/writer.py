@@ -64,11 +64,18 @@ def file_blocks(content: Content) -> list[Any]:
     if isinstance(content, np.ndarray):
         return [npy_header(content.dtype, content.shape), content.ravel().view(np.uint8).data]
     if isinstance(content, pa.Table):
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, content.schema) as writer:
-            writer.write_table(content.combine_chunks())
-        return [sink.getvalue()]
+        return [arrow_stream(content)]
     return [content]
+
+
+def arrow_stream(rows: pa.Table, compression: str | None = None) -> pa.Buffer:
+    sink, options = (
+        pa.BufferOutputStream(),
+        pa.ipc.IpcWriteOptions(compression=compression, use_threads=False),
+    )
+    with pa.ipc.new_stream(sink, rows.schema, options=options) as writer:
+        writer.write_table(rows.combine_chunks())
+    return sink.getvalue()
 
 
 def array_form(content: Content) -> tuple[str | None, tuple[int, ...] | None]:
