@@ -50,7 +50,7 @@ def to_bin(command: Callable[[Path], list[object]], digests: set[str], sizes: li
     """One run in an empty folder. `sizes` gets what it wrote, as a multiple of its train.bin."""
     with tempfile.TemporaryDirectory() as folder:
         before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock
-        run = measure(command(Path(folder) / "out"), Path(folder), OFFLINE)
+        run = measure(command(Path(folder)), Path(folder), OFFLINE)
         written = 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_oublock - before)
         (train,) = Path(folder).rglob("train.bin")
         sizes.append(written / train.stat().st_size)
