@@ -2,13 +2,16 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export DVC_NO_ANALYTICS := 1
 
-.PHONY: repro test test-oldest lint bench templates
+.PHONY: repro test test-all test-oldest lint bench templates
 
 repro: .venv/pipeline
 	.venv/bin/dvc repro
 
 test: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal -m "not slow"
+
+test-all: test
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal -m slow
 
 # The tests again, on the lowest version of each dependency that pyproject.toml allows.
 test-oldest: .venv-oldest/ready

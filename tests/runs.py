@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from tokloom.pipeline.all_stages import run_all
@@ -84,3 +85,8 @@ def write_photo(path, seed, size=(64, 48)):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8)).save(path)
     return path
+
+
+def slow_unless(names, *quick):
+    """Parameters of which `make test` takes only some: a real model's tokenizer takes seconds to load."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.model.test_text import each_family
+from tests.runs import slow_unless
 from tokloom.chat import rendering
 from tokloom.chat.chat import chat_tokenizer as loaded
 from tokloom.chat.escapes import RESERVED
@@ -81,7 +82,9 @@ def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
     check()
 
 
-@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gpt_oss", "gemma3"])
+@pytest.mark.parametrize(
+    "name", slow_unless(["qwen3", "llama3_1", "gpt_oss", "gemma3"], "qwen3"), scope="session"
+)
 def test_the_reference_is_left_only_the_text_that_the_tokens_do_not_spell(models, name, monkeypatch):
     slow, by_reference = [], SpanEncoder._by_reference
     monkeypatch.setattr(

@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 import tokloom
-from tests.runs import SMOLLM2, build, cli, read_jsonl, write_jsonl
+from tests.runs import SMOLLM2, build, cli, read_jsonl, slow_unless, write_jsonl
 from tests.training.support import built, chat, supervised_texts
 from tests.training.test_conversations import template
 from tokloom.cli.main import main
@@ -129,7 +129,8 @@ def runs_of(labels):
 
 
 # With this scope the tests of one family run one after another, and so load its tokenizer once.
-each_family = pytest.mark.parametrize("name", FAMILIES, scope="session")
+QUICK = "llama3_1", "qwen3", "mistral_v0_2", "mistral_nemo", "phi3_5", "granite3_3"
+each_family = pytest.mark.parametrize("name", slow_unless(FAMILIES, *QUICK), scope="session")
 
 
 @each_family

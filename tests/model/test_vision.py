@@ -11,7 +11,7 @@ from PIL import Image
 
 import tokloom
 from tests.model.tiny import tiny_model
-from tests.runs import SMOLLM2, SMOLVLM, build, cli, tree, write_jsonl, write_photo
+from tests.runs import SMOLLM2, SMOLVLM, build, cli, slow_unless, tree, write_jsonl, write_photo
 from tests.training.support import supervised_texts
 from tokloom.cli.main import main
 
@@ -80,7 +80,9 @@ def loss_of(model, batch, labels):
     return float(model(**{**batch, "labels": labels[:, -16:] if last else labels}, **last).loss)
 
 
-@pytest.mark.parametrize("name", [*FAST, *GENERIC])
+@pytest.mark.parametrize(
+    "name", slow_unless([*FAST, *GENERIC], "smolvlm2", "llava_1_5", "qwen2_5_vl", "llava_next")
+)
 def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, models, no_report, name):
     max_len = "auto" if name in ("smolvlm2", "qwen2_5_vl") else 2**14  # their contexts are shorter
     printed = made(tmp_path, model=models / name, pack__max_len=max_len, pack__strategy="pad")

@@ -19,6 +19,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_in_their_order_in_a_fresh_clone(tmp_path, repository):
     """All but `make test`, which would run this test again. This environment stands in for it."""
     command("git", "clone", "--quiet", repository, clone := tmp_path / "clone")
@@ -44,6 +45,7 @@ def test_the_readmes_commands_run_in_their_order_in_a_fresh_clone(tmp_path, repo
     assert "up to date" in command(clone / ".venv/bin/dvc", "status", cwd=clone, env=env).stdout
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_for_your_own_data_run(tmp_path, data):
     for name, folder in {"flickr8k": "flickr8k", "coco": "coco", "corpus": "text/tatoeba"}.items():
         (tmp_path / name).symlink_to(data / folder)

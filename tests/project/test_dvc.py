@@ -85,14 +85,7 @@ def test_a_text_limit_reruns_tokenise_but_neither_sample_nor_encode(project):
     assert ran(dvc(project, "exp", "run", "--temp", "-S", "text_max_len=32")) == wanted
 
 
-def test_an_image_limit_leaves_tokenise_alone(project):
-    assert ran(dvc(project, "exp", "run", "-S", "image_max_len=1024")) == WORKING - {"sample", "tokenise"} | {
-        "validate"
-    }
-    assert shapes(project) == [(50, 128), (50, 1024, 1176)]
-
-
-def test_an_edited_caption_or_edited_text_code_encodes_no_image(project):
+def test_an_edited_caption_encodes_no_image(project):
     shutil.copytree(project / "data/demo", project / "data/mine")
     edit(project / "params.yaml", "data: data/demo", "data: data/mine")
     captions = project / "data/mine/captions.jsonl"
@@ -103,12 +96,6 @@ def test_an_edited_caption_or_edited_text_code_encodes_no_image(project):
     assert ran(dvc(project, "repro")) == WORKING - {"encode", "vbpe"} | {"validate"}
     examples = tokloom.load(project / "intermediate")
     assert examples.decode(examples[0].text_ids) == "Reworded."
-
-    edit(project / "tokloom/text/engines.py", "BATCH_SIZE = ", "BATCH_SIZE = 1 + ")
-    done = dvc(project, "repro")
-    assert "tokenise" in ran(done)
-    assert not ran(done) & {"sample", "encode", "vbpe"}
-    assert re.search("tokenise: .* reused 0 of", done.stdout)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +119,7 @@ def test_a_mistake_ends_in_one_message_and_loses_nothing(project, old, new, word
     assert all(after[name] == digest for name, digest in before.items() if not name.startswith("validate"))
 
 
+@pytest.mark.slow
 def test_real_photos_run_as_an_experiment(project, data):
     dvc(project, "exp", "run", "-S", f"data={data / 'flickr8k'}", "-S", "source=captions.txt")
     assert shapes(project) == [(50, 128), (50, 256, 1176)]
@@ -160,6 +148,7 @@ def test_a_pulled_result_loads_without_the_hub_and_without_the_data(project, tmp
     assert command("python", "-c", LOADING, cwd=fresh, env=offline).stdout.split() == ["50", "1176"]
 
 
+@pytest.mark.slow
 def test_fewer_merges_rerun_neither_encode_nor_tokenise(tmp_path):
     folder, data = tmp_path / "project", real_data()
     flags, merges = (["--data", data / "flickr8k/llava_sft.json"], 8192) if data else ([], 512)

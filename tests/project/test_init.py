@@ -52,6 +52,7 @@ def test_a_project_inside_its_own_data_is_refused(texts):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_from_a_wheel_or_a_git_url_is_whole_and_runs_without_torch(tmp_path, install, kind):
     env, origin = install(tmp_path / "env", kind, "demo")
     (folder := tmp_path / "project").mkdir()

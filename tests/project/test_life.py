@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import tarfile
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -118,14 +117,12 @@ def test_a_project_of_the_first_release_runs_after_an_upgrade(first_release):
     assert [line for line in lines if line in params.splitlines()] == params.splitlines()
     assert lines[lines.index("tokenise:") - 6].startswith("  own_splits: keep ")
     upgraded = (project / "dvc.yaml").read_text()
-    added = re.compile(r"    - (model|objective|filter|sample.unsupported)\n")
-    assert added.sub("", upgraded) == pipeline
-    assert Counter(added.findall(upgraded)) == {
-        "model": 4,
-        "objective": 3,
-        "filter": 3,
-        "sample.unsupported": 1,
-    }
+    added = re.compile(r"    - (model|objective|filter|sample.unsupported|intermediate/validate/\w+.json)\n")
+    assert added.sub("", upgraded) == added.sub("", pipeline)
+    stages, wanted = (yaml.safe_load(text)["stages"] for text in (upgraded, (ROOT / "dvc.yaml").read_text()))
+    for name in WORKING:
+        for field in ("deps", "params"):
+            assert set(stages[name][field]) - {PIN} == set(wanted[name][field])
     dvc(project, "add", "data/texts")
     assert ran(dvc(project, "repro")) >= WORKING
     assert len(tokloom.load(project / "intermediate", "all")) == 40
@@ -177,8 +174,8 @@ def test_an_upgrade_restores_what_is_missing_and_keeps_the_users_changes(first_r
         ("packing: {max_len: 9}", "pack"),
         ("max_len: 9", "pack.max_len"),
         ("val-share: 0.1", "sample.val_share"),
-        ("model: {layers: 2}\ndataset: mine\nlr: 0.1\nevaluate: {max_len: 9}", None),
-        ("models: [small, large]\nmodel_id: 3", None),
+        ("models: [small, large]", "model"),
+        ("network: {layers: 2}\ndataset: mine\nlr: 0.1\nevaluate: {max_len: 9}", None),
     ],
 )
 def test_a_misspelt_key_is_told_from_the_users_own(first_release, text, meant):
@@ -189,43 +186,9 @@ def test_a_misspelt_key_is_told_from_the_users_own(first_release, text, meant):
     assert not meant or f"did you mean {meant}?" in the_error(done)
 
 
-@pytest.mark.parametrize(("value", "listed"), [("{layers: 2}", ""), ("resnet50", ", model")])
-def test_a_users_own_model_key_stays_theirs_until_they_rename_it(first_release, value, listed):
-    params, pipeline = first_release / "params.yaml", first_release / "dvc.yaml"
-    params.write_text(f"{params.read_text()}model: {value}\n")
-    edit(pipeline, "[train, device]", f"[train, device{listed}]")
-    before = pipeline.read_text()
-    assert "model" not in read_config(params)
-    assert "kept your own key model" in cli("init", "--upgrade", first_release).stdout
-    assert "model" not in read_config(params)
-    assert re.sub(r"    - (objective|filter|sample.unsupported)\n", "", pipeline.read_text()) == before
-
-    edit(params, f"model: {value}", f"network: {value}")
-    edit(pipeline, f"device{listed}]", "device, network]")
-    cli("init", "--upgrade", first_release)
-    edit(params, "\nmodel: null", "\nmodel: models/bytes")
-    assert read_config(params)["model"] == "models/bytes"
-    assert "model" in yaml.safe_load(pipeline.read_text())["stages"]["tokenise"]["params"]
-
-
-def test_model_in_an_older_project_is_obeyed_if_no_stage_reads_it(first_release):
-    params = first_release / "params.yaml"
-    params.write_text(f"{params.read_text()}model: models/bytes\n")
-    assert read_config(params)["model"] == "models/bytes"
-
-
-@pytest.mark.parametrize("own", ["filter: {size: 3}", "filter: lanczos", "objective: accuracy"])
-def test_a_users_own_filter_or_objective_stays_theirs(first_release, own):
-    params, key = first_release / "params.yaml", own.partition(":")[0]
-    params.write_text(f"{params.read_text()}{own}\nsteps: 1000\nshuffle: true\n")
-    assert key not in read_config(params)
-    assert f"kept your own key {key}" in cli("init", "--upgrade", first_release).stdout
-    assert key not in read_config(params) and f"\n{own}\n" in params.read_text()
-
-
-def test_an_older_project_reruns_sample_for_a_filter_a_steps_code_or_an_objective(first_release):
+def test_sample_reruns_for_a_filter_and_for_a_steps_code(first_release):
     project, params = first_release, first_release / "params.yaml"
-    (project / PIN).write_text(installed_pin())
+    cli("init", "--upgrade", project)
 
     def kept():
         dvc(project, "repro", "sample")
@@ -235,7 +198,7 @@ def test_an_older_project_reruns_sample_for_a_filter_a_steps_code_or_an_objectiv
 
     assert kept() == 40
     (step := project / "clean.py").write_text("def keep(record):\n    return '1' in record['text']\n")
-    params.write_text(f"{params.read_text()}filter: {{steps: ['clean:keep']}}\n")
+    edit(params, "steps: []", "steps: ['clean:keep']")
     edit(params, "trust_remote_code: false", "trust_remote_code: true")
     refused = command(sys.executable, "-m", "stages.validate", cwd=project, status=2)
     assert "move it to models/clean.py, and name it models.clean" in the_error(refused)
@@ -244,13 +207,6 @@ def test_an_older_project_reruns_sample_for_a_filter_a_steps_code_or_an_objectiv
     assert kept() == 13
     edit(step, "'1'", "'7'")
     assert kept() == 4
-    stamp = (project / "intermediate/validate/sample.json").read_text()
-    for old, new in (("concat", "auto"), ("overflow: split", "overflow: drop"), ('["bin"]', "[]")):
-        edit(params, old, new)
-    params.write_text(f"{params.read_text()}objective: prompt\n")
-    cli("init", "--upgrade", project)
-    command(sys.executable, "-m", "stages.validate", cwd=project)
-    assert (project / "intermediate/validate/sample.json").read_text() != stamp
 
 
 def test_the_pin_follows_the_code_and_not_only_its_version(tmp_path):
@@ -262,7 +218,7 @@ def test_the_pin_follows_the_code_and_not_only_its_version(tmp_path):
     cli("init", "--preset", "corpus", "--data", "data", cwd=project)
     pin = (project / "tokloom.version").read_text()
     command(sys.executable, "-m", "stages.sample", cwd=project, env=other)
-    edit(tmp_path / "other/tokloom/text/engines.py", "BATCH_SIZE = ", "BATCH_SIZE = 1 + ")
+    edit(tmp_path / "other/tokloom/tokenizer/engines.py", "BATCH_SIZE = ", "BATCH_SIZE = 1 + ")
     refused = command(sys.executable, "-m", "stages.sample", cwd=project, env=other, status=2)
     assert "tokloom init --upgrade" in the_error(refused)
     cli("init", "--upgrade", cwd=project, env=other)

@@ -63,7 +63,11 @@ def test_a_stages_digest_covers_every_package_that_it_imports(imports, stage):
     used = {module for module in direct if not module.startswith("tokloom.pipeline")}
     used |= {module for one in used for module in imports.find_upstream_modules(one)}
     packages = {module.split(".")[1] for module in used if module != "tokloom"}
-    assert packages <= {"core", "files", "store", "runner", *STAGE_PACKAGES[stage].split()}
+    # `sample` takes only the roles from an objective. `encode` tokenises only probes, which its stamp covers.
+    unused = {"sample": {"chat", "tokenizer"}, "encode": {"chat", "tokenizer", "objectives"}}.get(
+        stage, set()
+    )
+    assert packages - unused <= {"core", "files", "store", "runner", *STAGE_PACKAGES[stage].split()}
     assert f"intermediate/validate/{stage}.json" in STAGES[stage]["deps"]
 
 

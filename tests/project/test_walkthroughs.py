@@ -18,6 +18,7 @@ ORIGINS = {
 
 
 @pytest.mark.parametrize(("name", "origin"), ORIGINS.items())
+@pytest.mark.slow
 def test_it_runs_and_prints_what_it_shows(tmp_path, install, name, origin):
     page = (ROOT / f"docs/{name}.md").read_text()
     extras = ",".join(re.findall(r"`(\w+)`", re.search(r"tokloom with the (.*?) extras?,", page)[1]))

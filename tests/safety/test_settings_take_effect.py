@@ -13,7 +13,6 @@ from tests.safety.support import call, put, run, texts_of, tokenise
 from tokloom.core.settings import Settings
 
 STREAMS = ("bin", "llmc", "megatron")
-FORMATS = (*STREAMS, "arrow", "parquet", "being_vl")
 
 
 @pytest.fixture
@@ -98,8 +97,9 @@ def test_every_parameter_is_in_one_of_those_lists():
     assert {key for key in keys if not key.startswith("runtime.")} == listed
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, no_report, form):
+@pytest.mark.parametrize("forms", [STREAMS, ("arrow", "parquet"), ("being_vl",)])
+def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, no_report, forms):
+    """One build serves all formats that take the same settings."""
     talk = [
         {"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, "QAqa", strict=True)
     ]
@@ -113,18 +113,19 @@ def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, no_report, form
     put("data/bench.txt", b"A photo. " * 6)
     put("other.jinja", b"{% for m in messages %}[{{ m.content }}]{{ eos_token }}{% endfor %}")
     base = "source=[a.jsonl, b.jsonl]", "image_max_len=16", "encode.codebook_size=4", "vbpe.num_merges=4"
-    base += f"export.formats=[{form}]", "pack.max_len=128", "pack.overflow=drop"
-    base += ("tokenise.train_on=all",) * (form in STREAMS)
+    base += f"export.formats=[{', '.join(forms)}]", "pack.max_len=128", "pack.overflow=drop"
+    base += ("tokenise.train_on=all",) * (forms == STREAMS)
 
-    def files():
+    def files(form):
         return {name: digest for name, digest in tree(f"out/export/{form}").items() if "manifest" not in name}
 
     run(byte_tokenizer, *base, preset="vbpe")
-    before = files()
+    before = {form: files(form) for form in forms}
     for change in CHANGES:
         done = run(byte_tokenizer, *base, change, preset="vbpe", status=None)
         named = "filter: no record" if "languages" in change else change.partition("=")[0]
-        assert named in done.stderr or (not done.status and files() != before), change
+        for form in forms:
+            assert named in done.stderr or (not done.status and files(form) != before[form]), (change, form)
 
 
 def test_mix_reaches_being_vls_files(byte_tokenizer):

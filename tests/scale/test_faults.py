@@ -88,7 +88,9 @@ def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_leaves_a_whole_
 
 def test_tokenise_killed_twice_gives_the_same_bytes_and_redoes_no_finished_shard(tmp_path, corpus):
     def receipts():
-        return {path: path.stat().st_ino for path in tmp_path.rglob("shard.json")}
+        """The entry that describes a shard's records is written after that of its ids."""
+        paths = (path for path in tmp_path.rglob("shard.json") if path.with_name("rows.arrow").exists())
+        return {path: path.stat().st_ino for path in paths}
 
     finished = {}
     for shards in (5, 17):

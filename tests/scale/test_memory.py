@@ -28,6 +28,7 @@ def advised(stderr):
 
 
 @pytest.mark.parametrize("form", ["parquet", "arrow"])
+@pytest.mark.slow
 def test_large_pages_of_images_are_read_within_the_limit(tmp_path, tokenizer, form):
     photo = write_photo(tmp_path / "photo.jpg", 0).read_bytes()
     (tmp_path / "data").mkdir()
@@ -49,6 +50,7 @@ def test_large_pages_of_images_are_read_within_the_limit(tmp_path, tokenizer, fo
     assert least < 0.7 and len(tokloom.load(tmp_path / "out")) == 400
 
 
+@pytest.mark.slow
 def test_a_document_of_60_mb_fits_into_1_gb(tmp_path):
     words = " ".join(one["text"] for one in documents(0, 100))
     text = f"{words} 😀\n" * (60_000_000 // len(words))

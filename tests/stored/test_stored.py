@@ -113,6 +113,10 @@ def test_splits_stay_as_they_were_stored(objectives):
 def test_format_1_does_not_differ_from_the_same_run_in_todays_format(objectives, name, monkeypatch, capsys):
     monkeypatch.chdir(objectives)
     save_byte_tokenizer("bytes")
+    save_byte_tokenizer(
+        "jina", ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+    )
+    Path("jina/config.json").write_text('{"architectures": ["JinaEmbeddingsV4Model"]}')
     changes = ["-Ssample.allow_leaks=true"] if name == "splits" else []
     main(["run", "--config", f"{name}/config.json", *changes, "--out", f"{name}-now"])
     capsys.readouterr()

@@ -64,7 +64,7 @@ def verdict_on(checkpoint: Checkpoint, fast: Encoding | None, trust: bool) -> tu
     """The verdict, and the folder of the processor's files if it has `processed`."""
     model = "@".join(filter(None, [checkpoint.source, checkpoint.revision]))
     identity = local_identity(Path(model)) if checkpoint.local else [checkpoint.source, checkpoint.revision]
-    code = stage_digest("encode")
+    code = stage_digest("tokenise")
     key = msgspec.json.encode([identity, fast, trust, list(map(version, LIBRARIES)), code])
     folder = storage.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
     with suppress(OSError, ValueError):

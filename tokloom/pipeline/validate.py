@@ -63,6 +63,8 @@ def validate(run: Run) -> str:
 
 def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
     stamps: dict[str, dict[str, object]] = {stage: {"code": stage_digest(stage)} for stage in STAGE_PACKAGES}
+    if settings.model or settings.encode.model:  # whose encoder is chosen by tokenising some probes
+        stamps["encode"]["probes"] = stage_digest("tokenise")
     overruled = ["tokenise.tokenizer"] if settings.model else []
     if settings.model and has_own_images(settings):
         overruled.append("encode.model")

@@ -116,7 +116,8 @@ def _params(name: str) -> list[str]:
 
 
 def dvc_yaml(*, pinned: bool, demo: bool, links: Mapping[str, Sequence[str]]) -> str:
-    """With `pinned`, `validate` depends on the installed version, and else on the package beside it.
+    """`validate` depends on the package beside it. With `pinned`, every stage depends on the pin instead, so
+    that `dvc repro --dry`, which writes no stamps, sees a new one.
 
     `links` has the linked folders that a stage depends on.
     """
@@ -130,7 +131,9 @@ def dvc_yaml(*, pinned: bool, demo: bool, links: Mapping[str, Sequence[str]]) ->
             "outs": [f"intermediate/{out}" for out in stage.outs],
         }
     stages["demo"]["outs"].append(DEMO)
-    stages["validate"]["deps"] += [PIN if pinned else "tokloom", "models"]
+    for entry in stages.values() if pinned else ():
+        entry["deps"].append(PIN)
+    stages["validate"]["deps"] += ["models"] if pinned else ["tokloom", "models"]
     stages["validate"]["params"].append({"params.yaml": None})
     stages["sample"]["deps"].append("${data}")
     for name, folders in links.items():

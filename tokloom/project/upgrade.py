@@ -135,8 +135,6 @@ def _add_stages(document: CommentedMap, pipeline: Mapping[str, Any]) -> Iterator
         elif not is_tokloom_stage(name, document["stages"][name]):
             log.warning(f"dvc.yaml: the stage {name} does not run stages/{name}.py, so it is left as it is")
         else:
-            if PIN not in wanted["deps"] and PIN in (document["stages"][name].get("deps") or ()):
-                document["stages"][name]["deps"].remove(PIN)
             for field, entries in wanted.items():
                 added = () if field == "cmd" else _extend(document["stages"][name], field, entries)
                 yield from (f"{entry} in {name}" for entry in added)

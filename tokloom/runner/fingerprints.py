@@ -12,15 +12,15 @@ from tokloom import __version__
 from tokloom.files import storage
 
 PACKAGE = Path(__file__).resolve().parents[1]
-PIN = "tokloom.version"  # in a user's project, where it stands for the package in the deps of `validate`
+PIN = "tokloom.version"  # in a user's project, where it stands for the package
 _EVERY_STAGE = "core files store runner pipeline"
 _MODEL = "tokenizer chat media objectives model"
 _PACK = f"{_MODEL} sources curation vbpe packing dataset"
 STAGE_PACKAGES = {
     "demo": "demo_texts",
-    "sample": "tokenizer chat objectives sources curation",
+    "sample": "objectives sources curation",
     "tokenise": _MODEL,
-    "encode": _MODEL,
+    "encode": "media model",
     "vbpe": "media vbpe",
     "pack": _PACK,
     "export": f"{_PACK} export",

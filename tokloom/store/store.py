@@ -30,7 +30,7 @@ from tokloom.store.manifest import (
     shard_file,
 )
 
-MAPPED_FILES = 96  # per store; the pages that were read of a mapped file count as this process's memory
+MAPPED_FILES = 32  # per store; the pages that were read of a mapped file count as this process's memory
 MAPPED_AT_RANDOM = 2**13  # Linux allows a process 65,530 mappings, and a loader reads five stores
 SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
