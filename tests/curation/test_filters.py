@@ -265,6 +265,7 @@ def test_every_record_has_exactly_one_fate(tmp_path, rows, least, dedup, size, s
         assert record["split"] or not row["text"].startswith(prose(0, 12))
 
 
+@pytest.mark.slow
 def test_the_metrics_the_report_show_and_verify_know_of_the_filters(tmp_path):
     rows = [{"text": text} for text in ("<b>short</b>", prose(0), prose(0) + " more", prose(1))]
     write_jsonl(tmp_path / "data/corpus.jsonl", rows)

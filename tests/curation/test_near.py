@@ -66,6 +66,7 @@ def test_merges_follow_the_exact_jaccard_similarity_of_all_pairs(tmp_path):
     assert abs(errors.mean()) < 0.01 and errors.std() < 0.05
 
 
+@pytest.mark.slow
 def test_near_copies_planted_in_the_corpus_are_found(tmp_path, data):
     corpus, draw = sorted((data / "text/corpus").iterdir()), random.Random(0)
     (tmp_path / "data").mkdir()

@@ -115,6 +115,7 @@ def test_a_recipe_that_cannot_work_is_refused(made, keys, message):
         made(**keys)
 
 
+@pytest.mark.slow
 def test_shuffling_mixes_whole_documents_by_the_seed_alone(tmp_path, made, monkeypatch):
     for out, keys in {"plain": {"export__shuffle": False}, "one": {}, "other": {"seed": 1}}.items():
         made(out, **{"export__shuffle": True, "sample__val_share": 0} | keys)

@@ -60,6 +60,7 @@ def edited(stretches):
 
 @settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(st.lists(STRETCHES, min_size=8, max_size=20), st.sets(st.sampled_from(sorted(SETTINGS)), max_size=3))
+@pytest.mark.slow
 def test_random_insertions_removals_edits_and_settings_are_reported_exactly(tmp_path, stretches, keys):
     for number in range(PHOTOS):
         write_photo(tmp_path / f"data/{number}.png", number, (56 + 28 * number, 56))

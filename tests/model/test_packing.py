@@ -19,6 +19,7 @@ SHORT = [
 ]
 
 
+@pytest.mark.slow
 def test_it_passes_for_smollm2_and_fails_without_isolation(tmp_path):
     built(tmp_path, SHORT, model=SMOLLM2, pack__max_len=64)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).train()
@@ -33,6 +34,7 @@ def test_it_passes_for_smollm2_and_fails_without_isolation(tmp_path):
         tokloom.check_packing(model, [])
 
 
+@pytest.mark.slow
 def test_it_passes_for_smolvlm(tmp_path):
     built(
         tmp_path,
@@ -45,6 +47,7 @@ def test_it_passes_for_smolvlm(tmp_path):
     assert check.passed and (check.examples, check.rows) == (2, 1)
 
 
+@pytest.mark.slow
 def test_qwen3_5_is_not_packed_unasked_and_leaks_when_it_is(tmp_path, models):
     folder = models / "qwen3_5"
     model, talks = tiny_model(folder, official_processor(folder)), [TALKS[0], TALKS[3], TALKS[3]]
@@ -59,6 +62,7 @@ def test_qwen3_5_is_not_packed_unasked_and_leaks_when_it_is(tmp_path, models):
 
 
 @pytest.mark.parametrize(("name", "by_default"), [("qwen3_vl", True), ("mistral3", False)])
+@pytest.mark.slow
 def test_other_vision_models_keep_packed_examples_apart(tmp_path, models, name, by_default):
     talks, model = (
         [TALKS[0], TALKS[3], TALKS[0]],

@@ -248,6 +248,7 @@ def test_calls_get_ids_that_mistral_accepts_and_results_keep_their_call(tmp_path
         ("llama3_1", {"date_string": "2 May 2020"}, "Teal.<|eot_id|>"),
     ],
 )
+@pytest.mark.slow
 def test_template_kwargs_reach_the_template_and_its_generation_prompt(tmp_path, models, name, given, answer):
     keys = {"model": models / name, "tokenise__template_kwargs": [f"{key}={given[key]}" for key in given]}
     (example,) = built(tmp_path, [row := chat("Colour?", "Teal.")], **keys)
@@ -261,6 +262,7 @@ def test_template_kwargs_reach_the_template_and_its_generation_prompt(tmp_path, 
         built(tmp_path, [row], model=models / name, tokenise__template_kwargs=[f"{next(iter(given))}s=1"])
 
 
+@pytest.mark.slow
 def test_a_system_prompt_that_changes_the_generation_prompt_changes_the_labels(tmp_path, models):
     rows = [chat("Q", "Teal.", system="Be brief. /no_think"), chat("Q", "<think>\n\n</think>\nTeal.")]
     examples = built(tmp_path, rows, model=models / "smollm3")
@@ -276,6 +278,7 @@ def smollm2():
     return transformers.AutoTokenizer.from_pretrained(SMOLLM2)
 
 
+@pytest.mark.slow
 def test_special_tokens_are_added_and_matched_in_all_text(tmp_path, smollm2):
     words, tokens = copy.deepcopy(smollm2), ["<plan>", "<repo_name>"]
     words.add_tokens(tokens[:1], special_tokens=True)

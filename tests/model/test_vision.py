@@ -147,6 +147,7 @@ def test_the_verdict_is_kept_so_that_a_second_run_imports_no_transformers(tmp_pa
     assert "tokloom.model.choice" in said and "transformers" not in said and "comparing with" not in said
 
 
+@pytest.mark.slow
 def test_a_processors_result_stands_alone_and_is_the_same_from_other_workers(tmp_path, models):
     folder = shutil.copytree(models / "pixtral", tmp_path / "model")
     made(tmp_path, model=folder, encode__lazy=False)
@@ -171,6 +172,7 @@ def test_a_processors_result_stands_alone_and_is_the_same_from_other_workers(tmp
     torch.testing.assert_close({key: batch[key] for key in official}, official, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_truncation_cuts_no_image_and_changes_the_ids_of_one_left_alone(tmp_path, models):
     talks = [[["a.png", "One?"], "Yes.", ["b.png", "And a second, after the cut?"], "No."]]
     made(tmp_path, talks, model=models / "llava_onevision", text_max_len=16)
@@ -234,6 +236,7 @@ def test_a_text_model_is_refused_for_images_and_takes_their_text(tmp_path, model
 
 
 @pytest.mark.parametrize("name", ["llama3_2_vision", "glm4_1v"])
+@pytest.mark.slow
 def test_rows_that_the_processor_has_no_tensors_for_are_refused(tmp_path, models, name):
     with pytest.raises(tokloom.UserError, match=r"pack\.strategy: \w+Processor ties.*set it to auto"):
         made(tmp_path, TALKS[:1], model=models / name, pack__strategy="best")

@@ -85,6 +85,7 @@ def test_pairs_with_a_label_are_not_all_taken_as_positives(tmp_path):
         made(tmp_path, "contrastive", rows)
 
 
+@pytest.mark.slow
 def test_jina_gets_its_prefixes_and_its_own_form_of_images(tmp_path, qwen_files, jina, qwen):
     from PIL import Image
     from transformers import AutoImageProcessor, AutoTokenizer

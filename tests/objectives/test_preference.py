@@ -252,6 +252,7 @@ def test_a_rank_without_a_record_gets_a_filler_with_nothing_to_learn(tmp_path):
     assert filler.is_filler and (filler["completion"]["labels"] == -100).all()
 
 
+@pytest.mark.slow
 def test_pairs_about_images_give_the_processors_tensors(tmp_path, qwen_files, qwen):
     from PIL import Image
     from transformers import AutoImageProcessor, AutoProcessor

@@ -146,6 +146,7 @@ def test_the_contrastive_recipe_learns(tmp_path, llamas):
 
 
 @pytest.mark.parametrize("objective", ["next_token", "preference"])
+@pytest.mark.slow
 def test_with_images_the_trainers_processor_makes_the_same_ids(tmp_path, qwen_files, objective, settings):
     folder = tiny_models.qwen2_5_vl(tmp_path / "qwen", qwen_files)
     records = pictured(4) if objective == "next_token" else pairs(3, images=["1.png"])

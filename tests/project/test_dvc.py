@@ -61,6 +61,7 @@ def test_the_demo_builds_once_and_leaves_git_clean(built):
     assert not command("git", "status", "--porcelain", cwd=built).stdout
 
 
+@pytest.mark.slow
 def test_another_folder_and_worker_count_give_the_same_lock_and_runtime_reruns_nothing(
     repository, built, tmp_path
 ):
@@ -85,6 +86,7 @@ def test_a_text_limit_reruns_tokenise_but_neither_sample_nor_encode(project):
     assert ran(dvc(project, "exp", "run", "--temp", "-S", "text_max_len=32")) == wanted
 
 
+@pytest.mark.slow
 def test_an_edited_caption_encodes_no_image(project):
     shutil.copytree(project / "data/demo", project / "data/mine")
     edit(project / "params.yaml", "data: data/demo", "data: data/mine")
@@ -133,6 +135,7 @@ print(len(tokloom.load("intermediate")), batch["pixel_values"].shape[-1])
 """
 
 
+@pytest.mark.slow
 def test_a_pulled_result_loads_without_the_hub_and_without_the_data(project, tmp_path):
     dvc(project, "remote", "add", "--default", "storage", tmp_path / "storage")
     dvc(project, "push")

@@ -16,6 +16,7 @@ def texts(tmp_path):
     ).parent
 
 
+@pytest.mark.slow
 def test_a_project_inside_a_repository_runs_and_overwrites_nothing(tmp_path, texts):
     command("git", "init", "--quiet", cwd=tmp_path)
     folder = tmp_path / "tokens"

@@ -59,6 +59,7 @@ def the_error(done):
     return message
 
 
+@pytest.mark.slow
 def test_a_projects_whole_life(tmp_path):
     project, registry, clone = (tmp_path / name for name in ("project", "registry", "clone"))
     stories(registry / "books", "Book")
@@ -186,6 +187,7 @@ def test_a_misspelt_key_is_told_from_the_users_own(first_release, text, meant):
     assert not meant or f"did you mean {meant}?" in the_error(done)
 
 
+@pytest.mark.slow
 def test_sample_reruns_for_a_filter_and_for_a_steps_code(first_release):
     project, params = first_release, first_release / "params.yaml"
     cli("init", "--upgrade", project)
@@ -226,6 +228,7 @@ def test_the_pin_follows_the_code_and_not_only_its_version(tmp_path):
     command(sys.executable, "-m", "stages.sample", cwd=project, env=other)
 
 
+@pytest.mark.slow
 def test_a_wrong_model_or_a_missing_key_is_refused_while_the_result_is_still_there(tmp_path):
     # In a folder of a DVC repository that the user has already.
     command("git", "init", "--quiet", cwd=tmp_path)
@@ -260,6 +263,7 @@ def test_a_wrong_model_or_a_missing_key_is_refused_while_the_result_is_still_the
         assert result() == before and len(tokloom.load(project / "intermediate")) == 1
 
 
+@pytest.mark.slow
 def test_a_change_behind_a_linked_folder_reruns_sample(tmp_path):
     project, shelves = tmp_path / "project", [tmp_path / "first", tmp_path / "second"]
     stories(shelves[0], "Book"), stories(shelves[1], "Poem")

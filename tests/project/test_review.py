@@ -16,6 +16,7 @@ from tests.stored.make import save_byte_tokenizer
 RECIPE = (ROOT / "docs/dvc.md").read_text().partition("## Checks in CI")[2]
 CHECK, INPUTS_INSIDE, COMMENT = re.findall(r"```sh\n(.*?)```", RECIPE, re.DOTALL)[:3]
 PART_TOKENS = 250_000
+pytestmark = pytest.mark.slow
 
 
 def size_of(folder):

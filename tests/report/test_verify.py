@@ -136,6 +136,7 @@ def test_edited_metrics_a_newer_format_and_no_result_are_refused(copy, run_comma
     assert "not a result" in run_command("verify", tmp_path, status=2)
 
 
+@pytest.mark.slow
 def test_ids_and_pixels_that_are_not_the_official_ones_are_found(copy, run_command):
     result = copy("mixed")
     assert "37 texts equal, 6 images equal" in run_command("verify", result, "--against-source")
@@ -152,6 +153,7 @@ def test_ids_and_pixels_that_are_not_the_official_ones_are_found(copy, run_comma
         assert fault in said
 
 
+@pytest.mark.slow
 def test_a_changed_or_moved_source_is_found(tmp_path, run_command):
     data, out = write_mixed(tmp_path / "data"), tmp_path / "out"
     spelt = [{"role": "user", "content": "Say <end_of_utterance>"}, {"role": "assistant", "content": "No."}]
@@ -179,6 +181,7 @@ def test_a_corpus_is_redone_from_its_text(copy, run_command, tmp_path, name):
     )
 
 
+@pytest.mark.slow
 def test_conversations_and_documents_equal_the_official_ids(either, qwen_files, tmp_path, run_command):
     options = {"tokenise__tokenizer": qwen_files, "sample_size": 20, "text_max_len": 400}
     source = either.value({"path": "conversations.json", "images": False}, "auto")

@@ -132,6 +132,7 @@ def test_an_embedding_model_gets_its_own_prefixes():
     assert texts == [b"q: query 0", b"d: passage 0", b"d: other 0"]
 
 
+@pytest.mark.slow
 def test_jinas_captions_are_queries_and_its_images_have_their_own_size(qwen_files):
     model = tiny_models.qwen2_5_vl(Path("jina"), qwen_files)
     config = json.loads((model / "config.json").read_text()) | {"architectures": ["JinaEmbeddingsV4Model"]}

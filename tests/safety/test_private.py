@@ -99,6 +99,7 @@ def test_nor_in_being_vls_files_or_the_out_of_tokenise(byte_tokenizer):
     assert holding(WORD, "out", "tokens") == []
 
 
+@pytest.mark.slow
 def test_nor_in_a_projects_git_tree_which_also_names_no_folder_of_the_machine(tmp_path):
     source = save(planted("alpaca", random.Random(0)), "jsonl")
     byte_model("project/models/own")

@@ -54,6 +54,7 @@ RERUNS = {
 @pytest.mark.parametrize("name", RERUNS)
 @settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(places=PLACES, rerun=st.integers(0, 2))
+@pytest.mark.slow
 def test_foreign_files_at_random_places_outlive_a_rerun_and_a_clean(
     byte_tokenizer, stories, name, places, rerun
 ):

@@ -74,6 +74,7 @@ def between(corpus, source, out):
     return ["tokenise", source, out, *corpus.words[3:]]
 
 
+@pytest.mark.slow
 def test_tokenise_from_s3_to_s3_gives_the_local_bytes_and_refuses_a_second_run(tmp_path, s3, corpus):
     words = between(corpus, "s3://bucket/data", "s3://bucket/out")
     with paused(words, ("publish", 1), tmp_path) as process:
@@ -85,6 +86,14 @@ def test_tokenise_from_s3_to_s3_gives_the_local_bytes_and_refuses_a_second_run(t
     assert s3.tree("out") == corpus.expected
 
 
+def test_run_takes_its_data_from_s3(tmp_path, s3, corpus):
+    for name, data in (("local", corpus.keys["data"]), ("remote", "s3://bucket/data")):
+        cli("run", "--preset", "corpus", "--data", data, "--out", name, cwd=tmp_path)
+    assert tree(tmp_path / "remote/export/bin").keys() >= {"train.bin", "train.origins"}
+    assert tree(tmp_path / "remote/export/bin") == tree(tmp_path / "local/export/bin")
+
+
+@pytest.mark.slow
 def test_a_work_cache_on_s3_is_shared_checked_and_cleaned(tmp_path, s3, captions):
     words = [*captions.words, "-Sruntime.work_dir=s3://bucket/work"]
     cli(*words, cwd=tmp_path)

@@ -65,6 +65,7 @@ def tokloom(*words, cwd):
     return started(sys.executable, "-m", "tokloom", *words, cwd=cwd)
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_bytes_of_one_process_also_when_one_is_killed(
     tmp_path, cluster, captions, corpus
 ):
@@ -97,6 +98,7 @@ def test_a_worker_that_cannot_see_the_result_is_named(tmp_path, cluster, caption
         assert "hidden/out: a worker cannot see this folder" in cli(*words, cwd=folder, status=2).stderr
 
 
+@pytest.mark.slow
 def test_curation_gives_the_bytes_of_one_process(tmp_path, cluster):
     rows = [{"text": prose(at % 700, 500) + " more" * (at % 3), "score": at % 9} for at in range(1000)]
     for at in range(40):

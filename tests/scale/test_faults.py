@@ -55,6 +55,7 @@ def visible_stores_are_whole(folder, *results):
 
 
 @pytest.mark.parametrize(("changes", "steps"), KILLS, ids=["patches", "codes"])
+@pytest.mark.slow
 def test_a_run_killed_at_seeded_moments_gives_the_same_bytes_and_leaves_a_whole_result(
     tmp_path, captions, changes, steps
 ):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +19,7 @@ def pair(data, number, folder="."):
     return {"image": f"{number}.jpg", "caption": f"photo {number}"}
 
 
+@pytest.mark.slow
 def test_one_per_cent_more_photos_redoes_at_most_five_per_cent_of_the_shards(tmp_path, tokenizer):
     data = tmp_path / "data"
     keys = {"data": data, "sample_size": "all", "save_tensors": False, "tokenise__tokenizer": tokenizer}
@@ -32,6 +34,7 @@ def test_one_per_cent_more_photos_redoes_at_most_five_per_cent_of_the_shards(tmp
     assert tree(tmp_path / "out") == tree(tmp_path / "fresh/out")
 
 
+@pytest.mark.slow
 def test_one_per_cent_more_text_redoes_at_most_five_per_cent_of_the_shards(tmp_path, data):
     files = sorted((data / "text/corpus").glob("*.gz"))
     lines = [line for file in files for line in gzip.decompress(file.read_bytes()).splitlines(keepends=True)]
@@ -94,6 +97,7 @@ EDITS = st.tuples(st.sampled_from(ROWS + OTHERS), st.integers(0, 99), st.integer
     rounds=st.lists(st.lists(EDITS, min_size=1, max_size=3), min_size=2, max_size=2),
     size=st.sampled_from(["all", 30]),
 )
+@pytest.mark.slow
 def test_any_edits_give_the_bytes_of_a_fresh_build(tokenizer, rounds, size):
     with tempfile.TemporaryDirectory() as name:
         folder, data = Path(name), Path(name, "data")

@@ -1,6 +1,7 @@
 """What earlier releases stored still opens, whole."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -113,9 +114,7 @@ def test_splits_stay_as_they_were_stored(objectives):
 def test_format_1_does_not_differ_from_the_same_run_in_todays_format(objectives, name, monkeypatch, capsys):
     monkeypatch.chdir(objectives)
     save_byte_tokenizer("bytes")
-    save_byte_tokenizer(
-        "jina", ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
-    )
+    shutil.copytree("contrastive/tokenise/tokenizer", "jina", dirs_exist_ok=True)
     Path("jina/config.json").write_text('{"architectures": ["JinaEmbeddingsV4Model"]}')
     changes = ["-Ssample.allow_leaks=true"] if name == "splits" else []
     main(["run", "--config", f"{name}/config.json", *changes, "--out", f"{name}-now"])

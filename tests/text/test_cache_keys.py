@@ -27,6 +27,7 @@ def edited(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_only_a_change_to_its_own_packages_redoes_tokenise_shards(tmp_path, edited):
     assert edited() == 0
     assert (

@@ -98,6 +98,7 @@ def test_a_hub_error_is_refused_and_leaves_no_wrong_template_behind(hub, chat, t
     assert tokloom.load(tmp_path / "out")[0].input_ids.tolist() == [*b"right:Q", 256, *b"A", 256]
 
 
+@pytest.mark.slow
 def test_offline_a_template_that_was_never_asked_for_is_not_taken_for_absent(hub, chat, tmp_path):
     hub.files["chat_template.json"] = json.dumps({"chat_template": template("right")}).encode()
     chat(TOKLOOM_CACHE=str(tmp_path / "one"))
@@ -109,6 +110,7 @@ def test_offline_a_template_that_was_never_asked_for_is_not_taken_for_absent(hub
     assert "chat_template.json" in chat(status=2, HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.slow
 def test_one_result_comes_from_one_commit(hub, tmp_path, qwen_files):
     def publish(commit, word, side):
         hub.earlier[hub.commit], hub.commit = hub.files, commit * 40

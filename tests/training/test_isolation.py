@@ -44,6 +44,7 @@ def test_on_smollm2(tmp_path):
     check(model, tmp_path / "out", sum(summed(model, alone(example)) for example in examples))
 
 
+@pytest.mark.slow
 def test_on_smolvlm(tmp_path):
     rows = [
         chat("<image>What?", "Noise.", images=["0.png"]),

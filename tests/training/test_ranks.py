@@ -17,6 +17,7 @@ from tests.training.support import built, chat
 TEXTS = [f"Text {at}" for at in range(13)]
 
 
+@pytest.mark.slow
 def test_the_ranks_together_see_each_row_once_with_and_without_accelerate(tmp_path):
     save_byte_tokenizer(tmp_path / "bytes")
     built(tmp_path, [{"text": f"_{text}"} for text in TEXTS], tokenise__tokenizer=tmp_path / "bytes")

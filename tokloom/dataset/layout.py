@@ -261,7 +261,7 @@ def build_vocabulary(
             return int(known)
         return appended.setdefault(token, tokenizer.vocab_size + len(appended))
 
-    if encoding.layout != "codes":
+    if not encoder_of(encoding).in_vocabulary:
         ids = [id_of(token) for token in MARKERS[encoding.layout]]
         return Vocabulary(tokenizer.vocab_size + len(appended), *text, appended, image_token=ids[0])
 

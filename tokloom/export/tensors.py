@@ -19,6 +19,7 @@ from tokloom.dataset.examples import Example, Examples, Image
 from tokloom.dataset.layout import Vocabulary
 from tokloom.dataset.stores import Stores
 from tokloom.export.job import Job, record_batches
+from tokloom.media.image.encoders import encoder_of
 from tokloom.media.image.encoding import Encoding
 from tokloom.store.arrays import Array
 from tokloom.store.manifest import to_json
@@ -64,7 +65,7 @@ def describe_tensors(job: Job) -> tuple[Shapes, list[str]]:
         positions = [_image_shape(stores, images[0])[0] if images else 0 for images in entries]
         lengths += f", image {positions}"
     lines.append(f"real lengths of the first {plural(len(first), 'sample')}, without padding: {lengths}")
-    if dataset.layout.processed:
+    if stores.encoding and not encoder_of(stores.encoding).is_dense:
         lines.append(
             "the images have no dense arrays: tokloom.loader gives their tensors, by the model's processor"
         )
@@ -138,8 +139,9 @@ def _row_shapes(dataset: Examples, records: Array, settings: Settings) -> Shapes
     shards = range(len(stores.tokens.shards))
     text = settings.text_max_len or max(int(stores.tokens.ragged(at, "ids").lengths.max()) for at in shards)
     positions, width = 0, 0
-    pictured = records[dataset.image_entries.lengths[records] > 0] if stores.encoding else records[:0]
-    if len(pictured) and not dataset.layout.processed:
+    is_dense = stores.encoding and encoder_of(stores.encoding).is_dense
+    pictured = records[dataset.image_entries.lengths[records] > 0] if is_dense else records[:0]
+    if len(pictured):
         entries = dataset.image_entries.values[dataset.image_entries.offsets[pictured]]
         longest, width = _image_shape(stores, int(entries[stores.encoded.column("tokens")[entries].argmax()]))
         positions = max(settings.image_max_len or 0, longest)
@@ -166,7 +168,7 @@ def _arrays(shapes: Shapes, dataset: Examples, records: Array) -> dict[str, Arra
         length = len(example.text_ids)
         arrays["text_input_ids"][row, :length] = example.text_ids
         arrays["text_attention_mask"][row, :length] = 1
-        for image in () if dataset.layout.processed else example.images[:1]:
+        for image in example.images[:1] if arrays["img_tokens"].size else ():
             positions = image.array()
             arrays["img_tokens"][row, : len(positions)] = positions
             arrays["img_lengths"][row], arrays["img_grids"][row] = len(positions), image.grid

@@ -13,7 +13,7 @@ from tokloom.files import storage
 from tokloom.files.hub import pinned_name
 from tokloom.media.image.checkpoint import Checkpoint, NoFamily
 from tokloom.media.image.configuring import Encoder
-from tokloom.media.image.encoders import encoder_of
+from tokloom.media.image.encoders import ENCODERS, encoder_of
 from tokloom.media.image.encoding import LAYOUT, Encoding
 from tokloom.media.image.families.family import check_budget
 from tokloom.media.image.families.table import FAMILIES
@@ -34,7 +34,7 @@ def has_own_images(settings: Settings) -> bool:
     """Whether one model gives both the tokenizer and the image processing."""
     names = {settings.model or settings.tokenise.tokenizer, settings.model or settings.encode.model or ""}
     paths = {storage.absolute(name) if name and storage.is_local(name) else name for name in names}
-    return len(paths) == 1 and settings.encode.encoder != "codes"
+    return len(paths) == 1 and not ENCODERS[settings.encode.encoder].in_vocabulary
 
 
 def has_pictured_conversations(records: Store[Any]) -> bool:
@@ -62,7 +62,7 @@ def fast_encoder(settings: Settings) -> Encoder | None:
     try:
         return Encoder.of(encode, settings.image_max_len, settings.batch_size, key)
     except NoFamily as error:
-        if has_own_images(settings) and encode.encoder in ("patches", "pixels"):
+        if has_own_images(settings) and ENCODERS[encode.encoder].gives_pixels:
             return None
         raise NoFamily(f"{error}; {_without_family(encode)}") from error
 
@@ -71,7 +71,7 @@ def choose(settings: Settings) -> Choice:
     """For a run that has images."""
     encode, key = _encode_settings(settings)
     encoder, is_own = fast_encoder(settings), has_own_images(settings)
-    if encoder and (not encode.model or encode.encoder == "codes"):
+    if encoder and (not encode.model or ENCODERS[encode.encoder].in_vocabulary):
         return Choice(encoder)
     checkpoint = Checkpoint.of(str(encode.model), key)
     if not (encoder or checkpoint.image_config()):
@@ -88,7 +88,7 @@ def choose(settings: Settings) -> Choice:
         return Choice(encoder, verdict, note=note if is_partial else "")
 
     differs = f"the fast {encoder.encoding.layout} family gives {verdict.difference}" if encoder else ""
-    if not (is_own and encode.encoder in ("patches", "pixels")):
+    if not (is_own and ENCODERS[encode.encoder].gives_pixels):
         raise checkpoint.error(f"needs its own processor, since {differs}; {_without_family(encode)}")
     if not verdict.processed:
         fix = "set source.images to false for the text alone"
@@ -107,7 +107,7 @@ def choose(settings: Settings) -> Choice:
 def _encode_settings(settings: Settings) -> tuple[EncodeSettings, str]:
     """With `model` in them, and the key that names the image model."""
     encode, model = settings.encode, settings.model
-    if model and encode.encoder != "codes":
+    if model and not ENCODERS[encode.encoder].in_vocabulary:
         return replace(encode, model=model, encoder=encode.encoder.replace("patches", "pixels")), "model"
     if model and not encode.codebook:
         # Codes come from a codebook or a VQ-GAN, whatever image processor the model has.
@@ -118,7 +118,7 @@ def _encode_settings(settings: Settings) -> tuple[EncodeSettings, str]:
 
 
 def _without_family(encode: EncodeSettings) -> str:
-    needs = "set model to it" if encode.encoder in ("patches", "pixels") else "set encode.encoder: pixels"
+    needs = "set model to it" if ENCODERS[encode.encoder].gives_pixels else "set encode.encoder: pixels"
     return f"to use a vision-language model's own processor, {needs}"
 
 
@@ -134,7 +134,7 @@ def check_pairing(settings: Settings, loadable: Loadable) -> str | None:
     A text model's tokenizer, a bare vision tower, codes and patches without a model are all put together on
     purpose. Returns a warning where the pair may or may not be meant.
     """
-    if settings.model or settings.encode.encoder == "codes" or has_own_images(settings):
+    if settings.model or ENCODERS[settings.encode.encoder].in_vocabulary or has_own_images(settings):
         return None
     name, other = settings.tokenise.tokenizer, settings.encode.model
     # A vision model's tokenizer may have been saved without its processor.

@@ -6,7 +6,6 @@ versions of the libraries, and the code that is compared.
 
 import hashlib
 import importlib
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -23,7 +22,8 @@ from msgspec.structs import replace
 from tokloom.chat.chat import ChatTokenizer
 from tokloom.chat.rendering import official_date
 from tokloom.chat.template import OWN_IMAGE
-from tokloom.core.errors import RecordError, TokloomError, UserError, first_line
+from tokloom.core.child import answer_parent, ask_child
+from tokloom.core.errors import RecordError, first_line
 from tokloom.core.settings import TokeniseSettings
 from tokloom.core.terminal import log
 from tokloom.files import storage
@@ -88,18 +88,9 @@ def verdict_on(checkpoint: Checkpoint, fast: Encoding | None, trust: bool) -> tu
 
 
 def _ask(request: Request) -> Verdict:
-    """A child process spares this one the memory of transformers, and leaves it able to fork."""
     if "transformers" in sys.modules:
         return prove(request)
-    child = subprocess.run(
-        [sys.executable, "-m", __name__, msgspec.json.encode(request)], capture_output=True
-    )
-    if child.returncode:
-        raise TokloomError(f"checking {request.model} failed: {child.stderr.decode(errors='replace')[-500:]}")
-    answer = msgspec.json.decode(child.stdout.splitlines()[-1], type=Verdict | str)
-    if isinstance(answer, str):
-        raise UserError(answer)
-    return answer
+    return ask_child(__name__, request, Verdict, f"checking {request.model}")
 
 
 def forget_verdicts() -> None:
@@ -278,8 +269,4 @@ def _described(processor: OwnProcessor, folder: str) -> Processed:
 
 
 if __name__ == "__main__":
-    try:
-        answer: Verdict | str = prove(msgspec.json.decode(sys.argv[1], type=Request))
-    except UserError as error:
-        answer = str(error)
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))
+    answer_parent(prove, Request)

@@ -14,6 +14,7 @@ from tokloom.core.settings import Settings
 from tokloom.curation.filters.contamination import benchmark_paths
 from tokloom.files import storage
 from tokloom.files.storage import Location
+from tokloom.media.image.encoders import ENCODERS
 from tokloom.model.choice import named_tokenizer
 from tokloom.model.limits import check_max_len, check_objective
 from tokloom.pipeline.run import Run
@@ -103,7 +104,7 @@ def _suits_lazy(settings: Settings, sources: Sequence[Source]) -> bool:
 
     An image inside a compressed file can be read only from that file's start, which no loader can afford.
     """
-    is_pixels = settings.model is not None and settings.encode.encoder in ("patches", "pixels")
+    is_pixels = settings.model is not None and ENCODERS[settings.encode.encoder].gives_pixels
     entries = (entry for source in sources for entry in source.entries)
     is_archived = any(entry.is_sequential and not entry.file.endswith((".tar", ".json")) for entry in entries)
     return is_pixels and any(source.has_images for source in sources) and not is_archived

@@ -89,14 +89,14 @@ def check_compression(key: str, compression: Compression, form: str) -> None:
 
 def _check_effects(settings: Settings) -> None:
     encode, formats = settings.encode, set(settings.export.formats)
-    codes, tables = encode.encoder == "codes", formats & COMPRESSIONS.keys()
+    codes, tables = ENCODERS[encode.encoder].in_vocabulary, formats & COMPRESSIONS.keys()
     # Whether some keys take effect, what they need for that, and the keys.
     needs = [
         (tables, "parquet or arrow in export.formats", "export.compression export.chunk_size"),
         (formats & STREAM_FORMATS.keys(), "bin, llmc or megatron in export.formats", "export.shuffle"),
         (formats - {"being_vl"}, "a format other than being_vl in export.formats", "export.part_tokens"),
         ("being_vl" in formats, "being_vl in export.formats", "export.mode export.name"),
-        (encode.encoder == "features" or (codes and encode.model), "a neural encoder", "encode.dtype"),
+        (ENCODERS[encode.encoder].is_neural or (codes and encode.model), "a neural encoder", "encode.dtype"),
         (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
         (codes, "encode.encoder: codes", "pack.vocab_pad pack.vocab_end"),
         (settings.objective in ("contrastive", "auto"), "objective: contrastive", "tokenise.passage_prefix"),
@@ -136,7 +136,7 @@ def _check_objective(settings: Settings) -> None:
 
 def _check_conflicts(settings: Settings) -> None:
     sample, encode, vbpe, pack = settings.sample, settings.encode, settings.vbpe, settings.pack
-    codes = encode.encoder == "codes"
+    codes = ENCODERS[encode.encoder].in_vocabulary
     if not settings.sources:
         raise UserError("source: the list is empty; name a file, a folder or auto")
     if sample.val_share + sample.test_share >= 1:
@@ -145,7 +145,7 @@ def _check_conflicts(settings: Settings) -> None:
         )
     if encode.encoder in ("pixels", "features") and not (encode.model or settings.model):
         raise UserError(f"encode.model: the {encode.encoder} encoder needs a model; name one, or use patches")
-    if encode.lazy and encode.encoder in ("features", "codes"):
+    if encode.lazy and not ENCODERS[encode.encoder].gives_pixels:
         raise UserError(f"encode.lazy: {encode.encoder} cannot be made while loading; set it to false")
     if encode.codebook and (encode.model or not codes):
         raise UserError(

@@ -14,6 +14,7 @@ from tokloom.chat.findings import NO_ANSWER, Tally, summed
 from tokloom.core.errors import UserError, nearest, plural
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
+from tokloom.media.image.encoders import ENCODERS
 from tokloom.model.choice import (
     check_pairing,
     has_pictured_conversations,
@@ -202,7 +203,7 @@ def _warn_of_unused(settings: Settings, kinds: Counter[Kind]) -> None:
     tokenise, conversations = settings.tokenise, _conversations(kinds)
     if tokenise.prefix and conversations == kinds.total():
         log.warning("tokenise.prefix has no effect: it is for documents and captions, and there are none")
-    predicts_codes = tokenise.train_on == "all" and settings.encode.encoder == "codes"
+    predicts_codes = tokenise.train_on == "all" and ENCODERS[settings.encode.encoder].in_vocabulary
     given = {"chat_template": tokenise.chat_template, "train_on": tokenise.train_on != "assistant"}
     given["template_kwargs"] = bool(tokenise.template_kwargs)
     for key, is_set in given.items():

@@ -6,15 +6,13 @@ Run as a script, it answers one such question as JSON, so that the caller need n
 import hashlib
 import inspect
 import json
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
-from tokloom.core.errors import TokloomError, UserError, first_line
+from tokloom.core.child import answer_parent, ask_child
+from tokloom.core.errors import UserError, first_line
 from tokloom.files import storage
 from tokloom.files.hub import HubError, is_offline, model_file
 from tokloom.tokenizer.profile import PROMPTS_FILE, Profile, read_profile
@@ -57,29 +55,19 @@ class Described(NamedTuple):
 def describe(
     name: str, trust: bool, keys: Keys, pattern: str | None = None, tokens: Sequence[str] = ()
 ) -> Described:
-    """Asks a child process, which spares this one the memory of transformers and the time of torch.
+    """Asks a child process, which also does without the time of importing torch.
 
     `pattern` is one of tiktoken's, to split text with. `tokens` are to be matched in any text.
     """
     if trust or "transformers" in sys.modules:
         return _describe(name, trust, keys, pattern, tokens)
-    question = json.dumps([name, keys, pattern, tokens])
-    child = subprocess.run([sys.executable, "-m", __name__, question], capture_output=True)
-    if child.returncode:
-        raise TokloomError(f"loading {name} failed: {child.stderr.decode(errors='replace')[-500:]}")
-    answer = msgspec.json.decode(child.stdout.splitlines()[-1], type=Described | str)
-    if isinstance(answer, str):
-        raise UserError(answer)
-    return answer
+    return ask_child(__name__, [name, keys, pattern, tokens], Described, f"loading {name}")
 
 
-def _answer(name: str, keys: list[str], pattern: str | None, tokens: list[str]) -> None:
+def _without_torch(question: list[Any]) -> Described:
+    name, keys, pattern, tokens = question
     sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        answer: Described | str = _describe(name, False, Keys(*keys), pattern, tokens)
-    except UserError as error:
-        answer = str(error)
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer))
+    return _describe(name, False, Keys(*keys), pattern, tokens)
 
 
 def _describe(name: str, trust: bool, keys: Keys, pattern: str | None, tokens: Sequence[str]) -> Described:
@@ -186,4 +174,4 @@ def _with_matched(definition: str, tokens: Sequence[str]) -> str:
 
 
 if __name__ == "__main__":
-    _answer(*json.loads(sys.argv[1]))
+    answer_parent(_without_torch, list)

@@ -10,6 +10,7 @@ from tokloom.core.settings import EncodeSettings, usual_values
 from tokloom.files import storage
 from tokloom.media.image import codebook
 from tokloom.media.image.checkpoint import Checkpoint, NoFamily
+from tokloom.media.image.encoders import ENCODERS
 from tokloom.media.image.encoding import Encoding
 from tokloom.media.image.families import plain, qwen
 from tokloom.media.image.families.family import Config
@@ -53,7 +54,7 @@ class Encoder(FileEncoder):
 
 def _without_model(settings: EncodeSettings, budget: int | None) -> Encoding:
     """Qwen's patches, or the codes of a codebook of pixel blocks."""
-    if settings.encoder == "codes":
+    if ENCODERS[settings.encoder].in_vocabulary:
         side = codebook.BLOCK * min(math.isqrt(budget) if budget else CODES_SIDE, MAX_CODES_SIDE)
         crop = plain.Crop(side, side, codebook.BLOCK, side)
         return Encoding("codes", "codes", crop, BICUBIC, Colours(), codebook_size=settings.codebook_size)
@@ -86,7 +87,7 @@ def _from_model(checkpoint: Checkpoint, settings: EncodeSettings, budget: int | 
         raise checkpoint.error(
             f"has image settings that tokloom cannot follow ({error!r})", NoFamily
         ) from error
-    if encoder in ("patches", "pixels"):
+    if ENCODERS[encoder].gives_pixels:
         return replace(encoding, encoder="patches") if "patches" in family.encoders else encoding
     size = family.codebook_size(config)
     return replace(encoding, model=checkpoint.identity(), dtype=settings.dtype, codebook_size=size)

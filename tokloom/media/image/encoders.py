@@ -28,6 +28,7 @@ class Pixels:
     gives_pixels = True  # a batch holds what the model's own tower takes, made by `collate`
     is_dense = True  # `positions` gives an image as one array
     in_vocabulary = False  # its values are ids, in place of placeholders
+    is_neural = False  # it always runs a model's weights
 
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
@@ -73,6 +74,7 @@ class Features(Pixels):
     """A frozen tower's vectors, which a batch gives as float32 `image_features` (all, D)."""
 
     gives_pixels = False
+    is_neural = True
 
     @property
     def dtype(self) -> DTypeLike:
