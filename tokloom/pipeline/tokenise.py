@@ -168,10 +168,11 @@ def _needs(records: Store[Any], shard: int) -> tuple[int, str]:
     lengths = np.array(list(map(len, utf8(table["text"]))))
     whole = np.where(numbers(table["kind"]) >= Kind.CONVERSATION, CONVERSATION_MEMORY * lengths, 0)
     memory = max(text_memory(size), int(whole.max()))
+    if lengths.max() <= LARGE_TEXT and whole.max() <= text_memory(LARGE_TEXT):
+        return memory, ""
     longest = int((whole if whole.any() else lengths).argmax())
     origin = origin_at(records.read(shard, "origins.arrow"), longest)
-    label = f"{origin}: a record of {lengths[longest] / 1e6:,.0f} MB"
-    return memory, label if memory > text_memory(LARGE_TEXT) else ""
+    return memory, f"{origin}: a record of {lengths[longest] / 1e6:,.0f} MB"
 
 
 def checked_tokenizer(settings: Settings, *, conversations: bool = False) -> Loadable:
