@@ -60,7 +60,7 @@ def labels(sequences, ids, limits):
 TOY = Objective(
     roles=lambda kind, count: ["input", "target"],
     labels=labels,
-    batch=lambda roles, fields: {"input_ids": roles["input"]["input_ids"], "labels": roles["target"]["labels"]},
+    batch=lambda own, fields: {"input_ids": own["input"]["input_ids"], "labels": own["target"]["labels"]},
 )
 """
 EXPORT = """

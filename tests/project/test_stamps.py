@@ -1,4 +1,4 @@
-"""Which stages a change reruns, by dvc.yaml and the stamps of `validate`. test_dvc.py has DVC confirm some."""
+"""Which stages a change reruns, by dvc.yaml and the stamps of `validate`. DVC confirms some elsewhere."""
 
 import shutil
 import sys

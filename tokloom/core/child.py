@@ -1,4 +1,4 @@
-"""Runs a module in a child process. That spares this one the memory of transformers, and lets it still fork."""
+"""Runs a module in a child process, so that this one stays without transformers and can still fork."""
 
 import subprocess
 import sys
