@@ -50,6 +50,7 @@ def test_groups_are_the_connected_components_in_whatever_order_pairs_come():
     assert groups.of_all().tolist() == np.unique(wanted, return_index=True)[1][wanted].tolist()
 
 
+@pytest.mark.slow
 def test_merges_follow_the_exact_jaccard_similarity_of_all_pairs(tmp_path):
     draw = random.Random(0)
     texts = [prose(seed, draw.choice([40, 150, 400])) for seed in range(300)]

@@ -120,6 +120,7 @@ def test_a_change_to_the_code_its_imports_or_its_files_is_seen_and_nothing_else_
     assert (tmp_path / "calls").read_text() == "." * 9
 
 
+@pytest.mark.slow
 def test_the_rewritten_text_is_what_is_tokenised_and_verified(tmp_path, step):
     step("return {'text': record['text'].lower()}")
     write_jsonl(tmp_path / "data/corpus.jsonl", [{"text": "LOUD"}, {"text": "quiet"}])
@@ -133,6 +134,7 @@ def test_the_rewritten_text_is_what_is_tokenised_and_verified(tmp_path, step):
     ("name", "arguments"),
     [("GopherQualityFilter", {}), ("C4QualityFilter", {"min_num_sentences": 3})],
 )
+@pytest.mark.slow
 def test_datatroves_filters_give_what_its_own_pipeline_does(tmp_path, either, name, arguments):
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline import filters

@@ -97,6 +97,7 @@ def test_layers_that_carry_state_are_known_from_the_configuration(kinds, leaks):
 
 
 @pytest.mark.parametrize("prompt", ["Describe the image.", "What is <|im_end|> this?", ""])
+@pytest.mark.slow
 def test_the_prompt_after_a_captions_image_can_be_changed(tmp_path, models, prompt):
     write_photo(tmp_path / "data/a.png", 0, (56, 56))
     write_jsonl(tmp_path / "data/a.jsonl", [{"image": "a.png", "caption": "Noise"}])

@@ -199,6 +199,7 @@ def test_ids_equal_the_templates_and_labels_are_what_the_model_generates(tmp_pat
     ) - {"repeats"}
 
 
+@pytest.mark.slow
 def test_a_loss_in_a_supervised_answer_stops_and_both_fixes_work(tmp_path, models):
     write_jsonl(tmp_path / "data/a.jsonl", [CONVERSATIONS["one"], *[CONVERSATIONS["reasoning"]] * 2])
     words = "--preset", "chat", "--model", models / "qwen3"
@@ -216,6 +217,7 @@ def test_a_loss_in_a_supervised_answer_stops_and_both_fixes_work(tmp_path, model
     assert "warning" not in done.stderr and "dropped earlier reasoning (2 times, like" in done.stdout
 
 
+@pytest.mark.slow
 def test_reasoning_inside_the_content_is_missed_too(tmp_path, models):
     examples = built(
         tmp_path,
@@ -290,6 +292,7 @@ def test_special_tokens_are_added_and_matched_in_all_text(tmp_path, smollm2):
     main(["verify", str(tmp_path / "out"), "--against-source"])
 
 
+@pytest.mark.slow
 def test_a_template_named_tool_use_serves_conversations_with_tools(tmp_path, smollm2):
     words = copy.deepcopy(smollm2)
     for_tools = "{{ tools | tojson }}" + template(

@@ -107,6 +107,7 @@ def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, mode
     main(["verify", str(tmp_path / "out")])
 
 
+@pytest.mark.slow
 def test_a_fast_family_that_differs_gives_way_to_the_processor_and_says_so(tmp_path, models):
     folder = shutil.copytree(models / "llava_1_5", tmp_path / "odd")
     settings = json.loads((folder / "processor_config.json").read_text())
@@ -208,12 +209,14 @@ def test_image_max_len_shrinks_an_image_for_the_processor_or_is_refused(tmp_path
 
 
 @pytest.mark.parametrize("name", ["llava_1_5", "qwen2_5_vl", "llava_next", "gemma3"])
+@pytest.mark.slow
 def test_one_vision_models_tokenizer_is_refused_with_anothers_images(tmp_path, models, name):
     with pytest.raises(tokloom.UserError, match=f"encode.model is {SMOLVLM}, .*set model to .*{name}"):
         made(tmp_path, tokenise__tokenizer=models / name)
     made(tmp_path, TALKS[3:], tokenise__tokenizer=models / name)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_may_be_paired_with_an_encoder_on_purpose(tmp_path, models, capsys):
     copy = shutil.copytree(models / "llava_1_5", tmp_path / "tuned")
     made(tmp_path, tokenise__tokenizer=copy, encode__model=models / "llava_1_5")

@@ -108,6 +108,7 @@ def test_jina_gets_its_prefixes_and_its_own_form_of_images(tmp_path, qwen_files,
     assert jina_forward(qwen, **batch["positive"]).isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_contrastive_step_runs_on_qwen_with_text_anchors_and_image_positives(tmp_path, either, qwen_files):
     from transformers import AutoModel
 

@@ -26,6 +26,7 @@ RECORDS = {
 
 
 @pytest.mark.parametrize("kind", RECORDS)
+@pytest.mark.slow
 def test_each_objective_is_exported_shown_verified_and_reported(tmp_path, tokloom_, kind):  # noqa: F811
     objective, records = RECORDS[kind]
     write_photo(tmp_path / "data/0.png", 0)

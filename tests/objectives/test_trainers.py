@@ -70,6 +70,7 @@ def cooked(name, folder, model, **names):
     return names
 
 
+@pytest.mark.slow
 def test_packed_sft_has_the_loss_of_trls_own_preparation(tmp_path, llamas, settings):
     examples = made(tmp_path, "next_token", CHATS, pack__max_len=150)
     rows = examples.to_datasets()
@@ -179,6 +180,7 @@ def test_with_images_each_supervised_answer_is_a_row_and_each_image_is_upright_a
     assert last["images"][0].size == (30, 60) and last["images"][0].getpixel((0, 0)) == (255, 255, 255)
 
 
+@pytest.mark.slow
 def test_tools_and_template_variables_reach_the_trainer_and_differences_are_named(tmp_path, caplog):
     (template := tmp_path / "own.jinja").write_text(
         "{{ mood }}{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -227,6 +229,7 @@ def test_plain_pairs_stay_plain_and_are_not_mixed_with_conversations(tmp_path):
         made(tmp_path, "preference", [plain, *pairs(1)]).to_datasets()
 
 
+@pytest.mark.slow
 def test_the_real_pairs_reach_trl_with_the_same_ids(tmp_path, data, llamas, settings):
     keys = {"source": "dpo_en_demo.json", "model": SMOLLM2, "objective": "preference"}
     build(tmp_path / "out", "chat", data=data / "preference", **keys)

@@ -98,6 +98,7 @@ def test_stories_end_at_their_separator_and_are_split(tmp_path, data):
 
 
 @pytest.mark.parametrize("form", ["bin", "arrow"])
+@pytest.mark.slow
 def test_modes_workers_and_batches_change_no_byte(tmp_path, either, form):
     ways = [
         ["--num-workers", 2],
@@ -133,6 +134,7 @@ def test_datasets_opens_the_tables_and_long_documents_lose_nothing(
 
 
 @pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.slow
 def test_megatron_reads_whole_documents_from_either_command(tmp_path, corpus, wide):
     with warnings.catch_warnings(action="ignore"):
         from megatron.core.datasets.indexed_dataset import IndexedDataset
@@ -187,6 +189,7 @@ def test_a_compression_alone_chooses_the_format_that_has_it(tmp_path, corpus, ca
     assert form == "arrow" or pq.read_metadata(file).row_group(0).column(0).compression == compression.upper()
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_is_written_as_uint32(tmp_path, qwen_files, corpus):
     tokenise(
         corpus,

@@ -211,6 +211,7 @@ def test_sample_reruns_for_a_filter_and_for_a_steps_code(first_release):
     assert kept() == 4
 
 
+@pytest.mark.slow
 def test_the_pin_follows_the_code_and_not_only_its_version(tmp_path):
     shutil.copytree(
         ROOT / "tokloom", tmp_path / "other/tokloom", ignore=shutil.ignore_patterns("__pycache__")

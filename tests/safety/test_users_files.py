@@ -185,6 +185,7 @@ def test_a_failed_run_leaves_the_users_empty_folder(byte_tokenizer):
     assert Path("out").is_dir()
 
 
+@pytest.mark.slow
 def test_a_stage_script_run_by_hand_keeps_the_users_files(byte_tokenizer):
     cli("init", "--preset", "corpus", "--data", "data", f"-Stokenise.tokenizer={byte_tokenizer}")
     for stage in ("sample", "tokenise", "encode", "vbpe", "pack", "export"):

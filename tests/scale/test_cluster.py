@@ -138,6 +138,7 @@ def test_a_worker_with_another_library_version_is_refused(tmp_path, cluster, cap
     assert not list(tmp_path.rglob("rows.arrow"))
 
 
+@pytest.mark.slow
 def test_a_local_cluster_gives_the_same_bytes_and_ends_with_a_killed_run(tmp_path, captions):
     words = [*captions.words, "--scheduler", "local"]
     with paused(words, captions.midway, tmp_path) as process:

@@ -85,6 +85,7 @@ def test_small_files_that_unpack_into_several_shards_keep_their_numbering(tmp_pa
         assert [one.origin[1:] for one in tokloom.load(tmp_path / result, "all")] == expected
 
 
+@pytest.mark.slow
 def test_the_worker_count_recovers_after_a_stage_that_needed_more_memory(tmp_path):
     settings = settings_for(tmp_path / "out", runtime__workers=3, runtime__max_memory_gb=4)
     with Runner(settings.runtime) as runner:

@@ -39,6 +39,7 @@ def random_unicode(count):
 
 
 @pytest.mark.parametrize("name", [GPT2, "gpt_neox", "qwen2_5_vl", SMOLLM2, BERT, XLMR])
+@pytest.mark.slow
 def test_ids_equal_the_official_tokenizers_in_many_scripts(request, either, name):
     name = name if "/" in name else str(request.getfixturevalue("data") / "tokenizers" / name)
     texts = [row["text"] for row in read_jsonl(either.path("corpus.jsonl", "text/c4_demo.jsonl"))]
@@ -71,6 +72,7 @@ def test_a_special_tokens_string_stays_text(name):
     assert reference.decode(body).replace(" ", "").lower() == text.replace(" ", "").lower()
 
 
+@pytest.mark.slow
 def test_a_megabyte_of_spaces_is_tokenised(qwen_files):
     name, text = str(qwen_files), "a" + " " * 2**20 + "b"
     assert ours(name, [text])[0] == [official(name)(text).input_ids]
@@ -144,6 +146,7 @@ class Letters(PreTrainedTokenizer):
 """
 
 
+@pytest.mark.slow
 def test_a_tokenizers_own_code_runs_only_when_trusted(tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/letters.py").write_text(OWN_CODE)

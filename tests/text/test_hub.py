@@ -146,6 +146,7 @@ TEXTS = [
 
 
 @pytest.mark.parametrize("encoding", ["cl100k_base", "o200k_base", "o200k_harmony"])
+@pytest.mark.slow
 def test_an_encoding_splits_text_by_tiktokens_own_pattern(hub, tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: {})
     pattern = getattr(openai_public, encoding)()["pat_str"]

@@ -28,6 +28,7 @@ def test_tiktoken_gives_the_ids_of_the_same_vocabulary():
     assert tokloom.processor("tiktoken:gpt2")({"text": TEXTS})["ids"] == wanted
 
 
+@pytest.mark.slow
 def test_the_tokenizers_bos_is_kept_and_no_eos_is_added(tmp_path):
     reference = AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
     wanted = [reference.bos_token_id, *reference.encode("Hello world", add_special_tokens=False)]

@@ -136,6 +136,7 @@ def test_unpacked_batches_are_padded_as_the_tokenizer_pads(tmp_path, smollm2_wor
 
 
 @pytest.mark.parametrize("family", ["qwen", "smolvlm", "llava"])
+@pytest.mark.slow
 def test_rows_with_images_are_safe_under_flash_attention(tmp_path, qwen, qwen_keys, tiny_smolvlm, family):
     if family == "qwen":
         model, keys = qwen, qwen_keys | {"image_max_len": 48, "pack__max_len": 104}

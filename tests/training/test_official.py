@@ -126,6 +126,7 @@ def collator(out, data):
     ],
     ids=["one tile", "own size"],
 )
+@pytest.mark.slow
 def test_smolvlm_examples_equal_its_processors(either, tmp_path, names, budget, options):
     data, names = either.folder, either.value([DEMO], names)
     processor, out = transformers.AutoProcessor.from_pretrained(SMOLVLM, backend="pil"), tmp_path / "out"
@@ -136,6 +137,7 @@ def test_smolvlm_examples_equal_its_processors(either, tmp_path, names, budget, 
         check(example, turns, official, processor.tokenizer, "<end_of_utterance>", collate)
 
 
+@pytest.mark.slow
 def test_qwen_examples_equal_its_template_and_image_processor(
     either, tmp_path, qwen_files, qwen_words, qwen_keys
 ):
@@ -151,6 +153,7 @@ def test_qwen_examples_equal_its_template_and_image_processor(
         check(example, turns, {**official, **qwen_words([text])}, qwen_words, "<|im_end|>", collate)
 
 
+@pytest.mark.slow
 def test_smollm2_examples_equal_its_template(data, tmp_path, smollm2_words):
     for example, turns, _ in cases(data, tmp_path / "out", TEXTS, tokenise__tokenizer=SMOLLM2):
         messages = [{"role": role, "content": text} for role, text in turns]
@@ -171,6 +174,7 @@ def test_llava_examples_equal_its_processors(either, tmp_path):
         check(example, turns, official, processor.tokenizer, "<|im_end|>", collate)
 
 
+@pytest.mark.slow
 def test_a_template_that_knows_tools_is_given_them(data, qwen_files, tmp_path, qwen_words):
     folder, rows = qwen_files, records(data, SHAREGPT)
     keys = {"tokenise__tokenizer": folder, "tokenise__chat_template": folder / "tokenizer_config.json"}
