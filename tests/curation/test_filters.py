@@ -228,7 +228,15 @@ ROWS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40, deadline=None, suppress_health_check=list(HealthCheck))
+def test_a_duplicate_of_a_leak_names_the_held_out_record(tmp_path):
+    shared, other = (write_photo(tmp_path / f"data/{seed}.png", seed).name for seed in range(2))
+    captions = ("a b", shared, "train"), ("a b", shared, "train"), ("c", shared, "val"), ("d", other, "train")
+    rows = [{"text": text, "image": image, "split": split} for text, image, split in captions]
+    done = Curated(tmp_path, rows, sample={"dedup": True, "max_leaked": 1})
+    assert (done.repeats, list(done.lines)) == ({1: 3, 2: 3}, [3, 4])
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     rows=st.lists(ROWS, max_size=25),
     least=st.sampled_from([None, 2, 200]),

@@ -28,8 +28,11 @@ class Duplicates(NamedTuple):
         return int(np.count_nonzero(self.reasons == reason))
 
     def with_leaks(self, records: Array, repeated: Array) -> "Duplicates":
+        """If the copy that stayed now leaves, the held-out record stands for its duplicates too."""
+        rising, stays, leaves = np.argsort(records), self.repeated.copy(), np.isin(self.repeated, records)
+        stays[leaves] = repeated[rising[records.searchsorted(stays[leaves], sorter=rising)]]
         added = records, repeated, np.full(len(records), LEAKED, np.uint8)
-        joined = list(map(np.concatenate, zip(self, added, strict=True)))
+        joined = list(map(np.concatenate, zip(self._replace(repeated=stays), added, strict=True)))
         order = np.argsort(joined[0])
         return Duplicates(*(values[order] for values in joined))
 
