@@ -40,6 +40,7 @@ stages:
     params:
     - text_max_len
     - tokenise
+    - pack.image_prompt
     - model
     outs:
     - intermediate/tokenise

@@ -7,7 +7,7 @@ text_max_len: 128            # truncate each record's text to so many tokens; nu
 image_max_len: 256           # positions for each image, resized to fit; null is the model's size
 batch_size: 2                # rows in an encoder's or decoder's batch
 save_tensors: true           # also write ids and images as dense .npy files
-objective: next_token        # what the data trains: auto | next_token | preference | prompt | contrastive
+objective: next_token        # what the data trains: auto | next_token | preference | prompt | contrastive | seq2seq | classify
 
 sample:
   val_share: 0.0             # both 0: the source's own splits, else all train
@@ -58,7 +58,7 @@ pack:
   separator: null
   vocab_pad: null            # the first code's id; null follows the tokenizer
   vocab_end: null            # the first merge's id; null follows the codes
-  image_prompt: "Describe the image." # after a caption's image, with Qwen's patches
+  image_prompt: "Describe the image." # the user's words after a caption's image
   repeat: []                 # passes over each source, in place of mix
   max_tokens: null           # a budget for the training split
 

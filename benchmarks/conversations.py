@@ -24,7 +24,7 @@ from benchmarks.measure import (
     print_table,
     verdict,
 )
-from tokloom.chat.chat import ChatTokenizer
+from tokloom.chat.chat import ChatTokenizer, Mode
 from tokloom.core.settings import TokeniseSettings
 from tokloom.store.record import RecordSequence, ToolCall, Turn
 from tokloom.tokenizer.official import Keys
@@ -115,7 +115,7 @@ def growth(name: str, model: str, calls: bool) -> list[str]:
         times = []
         for _ in range(5):
             start = time.perf_counter()
-            chat.encode(conversation, "assistant", None, fast=True)
+            chat.encode(conversation, Mode(fast=True))
             times.append(time.perf_counter() - start)
         seconds.append(min(times))
     ratio = seconds[1] / seconds[0]

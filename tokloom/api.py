@@ -25,19 +25,27 @@ if TYPE_CHECKING:
 class Dataset(Examples):
     """What `load` returns: the examples in source order, without those that `pack` lists as dropped."""
 
-    def to_datasets(self, split: str | None = None, *, exact: bool = True) -> Any:
-        """A memory-mapped `datasets.Dataset`, in the columns that TRL's trainer for the objective takes.
+    @property
+    def classes(self) -> list[str]:
+        """Under `classify`, the classes' names by id; none if the labels are scores."""
+        return list(self.stores.tokens.meta.classes)
+
+    def to_datasets(self, split: str | None = None, *, exact: bool = True, texts: bool | None = None) -> Any:
+        """A memory-mapped `datasets.Dataset`, in the columns that the usual trainer for the objective takes.
 
         `split` defaults to the one that was loaded, or else train. The first call writes the rows into the
         cache of `datasets`, in one pass; later ones only open them. docs/training.md lists the columns.
 
         Where the trainer tokenises, and would get a special token, a stop token or a number wrong, this
         raises. With `exact=False` it only warns.
+
+        Under `classify`, `texts` gives the texts in place of their ids, as Sentence Transformers takes them.
+        That is the default for its embedding models.
         """
         from tokloom.dataset.trl import to_datasets
 
         return to_datasets(
-            Examples(self.stores, self.pack, checked_split(split or self.split or "train")), exact
+            Examples(self.stores, self.pack, checked_split(split or self.split or "train")), exact, texts
         )
 
     def decode(self, ids: Sequence[int] | Array) -> str:
@@ -128,7 +136,8 @@ def loader(
     those of torch.distributed. Other options, such as num_workers and prefetch_factor, are the DataLoader's.
 
     Under `objective: prompt` a batch is what `generate` takes, padded on the left. Under `preference` and
-    `contrastive` it holds such a batch for each role, and `batch_size` counts records.
+    `contrastive` it holds such a batch for each role, and `batch_size` counts examples. Under `seq2seq` and
+    `classify` it has input_ids, attention_mask and labels, as the model takes them.
     """
     from tokloom.dataset.batches import Collator
     from tokloom.dataset.loader import Loader, distributed_rank
@@ -157,5 +166,7 @@ def loader(
     if isinstance(rows, Rows):
         return Loader(rows, schedule, collator, **options)
     if objective.embeds:
-        schedule = DistinctSchedule(schedule, dataset.sequence_sizes.take(rows.records))
+        schedule = DistinctSchedule(schedule, rows.sizes)
+        if split == "train":
+            schedule.check_negatives()
     return Loader(rows, schedule, RoleCollator.of(dataset, collator), **options)

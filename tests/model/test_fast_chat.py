@@ -1,5 +1,7 @@
 """Each short cut for conversations against the long way that it replaces."""
 
+from unittest.mock import patch
+
 import jinja2.sandbox
 import numpy as np
 import pytest
@@ -9,10 +11,12 @@ from hypothesis import strategies as st
 from tests.model.test_text import each_family
 from tests.runs import slow_unless
 from tokloom.chat import rendering
+from tokloom.chat.chat import Mode
 from tokloom.chat.chat import chat_tokenizer as loaded
 from tokloom.chat.escapes import RESERVED
 from tokloom.chat.loss_mask import SpanEncoder
 from tokloom.chat.rendering import Message, Sandbox
+from tokloom.chat.shapes import Shapes
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import TokeniseSettings
 from tokloom.sources.layouts.turns import TurnReader
@@ -57,7 +61,7 @@ def conversations(draw):
 def comparable(chat):
     if isinstance(chat, RecordError):
         return str(chat)
-    return [value.tolist() if isinstance(value, np.ndarray) else value for value in chat]
+    return [[value.tolist() if isinstance(value, np.ndarray) else value for value in one] for one in chat]
 
 
 def chat_tokenizer(model):
@@ -75,8 +79,9 @@ def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
         st.none() | st.integers(20, 400),
     )
     def check(batch, train_on, max_len):
-        fast, _ = chat.encode_all(batch, train_on, max_len, True)
-        slow = [chat.encode_all([one], train_on, max_len, False)[0][0] for one in batch]
+        fast, _ = chat.encode_all(batch, Mode(train_on, max_len, fast=True))
+        with patch.object(Shapes, "example", return_value=None):
+            slow = [chat.encode_all([one], Mode(train_on, max_len))[0][0] for one in batch]
         assert list(map(comparable, fast)) == list(map(comparable, slow))
 
     check()
@@ -86,19 +91,19 @@ def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
     "name", slow_unless(["qwen3", "llama3_1", "gpt_oss", "gemma3"], "qwen3"), scope="session"
 )
 def test_the_reference_is_left_only_the_text_that_the_tokens_do_not_spell(models, name, monkeypatch):
-    slow, by_reference = [], SpanEncoder._by_reference
+    slow, by_reference = [], SpanEncoder.by_reference
     monkeypatch.setattr(
-        SpanEncoder, "_by_reference", lambda *given: slow.append(given[1]) or by_reference(*given)
+        SpanEncoder, "by_reference", lambda *given: slow.append(given[1]) or by_reference(*given)
     )
     answers = "Teal, or 緑.", "cafe\u0301", "👍🏽 \n\n    done"
     batch = [RecordSequence((Turn("user", ("Well?",)), Turn("assistant", (text,)))) for text in answers]
-    _, notes = chat_tokenizer(models / name).encode_all(batch, "assistant", None, True)
+    _, notes = chat_tokenizer(models / name).encode_all(batch, Mode(fast=True))
     # Qwen's normaliser composes the accent.
     assert (notes, [answers[1] in text for text in slow]) == ([], [True] * (name == "qwen3"))
 
 
 @each_family
-def test_a_template_is_rendered_no_more_often_for_a_longer_conversation(models, name, monkeypatch):
+def test_each_example_takes_work_that_is_linear_in_the_turns(models, name, monkeypatch):
     chat, render, rendered = chat_tokenizer(models / name), rendering.Renderer.render, []
     monkeypatch.setattr(
         rendering.Renderer, "render", lambda *given: rendered.append(len(given[1])) or render(*given)
@@ -111,8 +116,8 @@ def test_a_template_is_rendered_no_more_often_for_a_longer_conversation(models, 
     )
     work = []
     for count in (10, 100):
-        chat.encode(RecordSequence((*exchange, Turn("assistant", ("Yes.",))) * count), "assistant", None)
-        work.append(sum(rendered))
+        examples = chat.encode(RecordSequence((*exchange, Turn("assistant", ("Yes.",))) * count), Mode())
+        work.append(sum(rendered) / len(examples))
         rendered.clear()
     assert work[1] <= 11 * work[0]
 

@@ -1,54 +1,58 @@
 """Tokenises conversations, with a loss mask and a slot where each image goes.
 
-The whole conversation is rendered and tokenised at once, as the model's own code does. The answers' spans in
-the text reach the tokens through their offsets.
+`contexts.py` gives a conversation's examples as text. Each is tokenised at once, as the model's own code
+does, and its answers' spans reach the tokens through their offsets.
 """
 
+import dataclasses
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from tokloom.chat.adapting import adapt
+from tokloom.chat.contexts import Answer, Conversation, Text
+from tokloom.chat.edges import Edges, edges_of
 from tokloom.chat.escapes import BREAK, Escaper, with_slot
-from tokloom.chat.findings import NO_ANSWER, Changed, Finding, SequenceIds, dropped
-from tokloom.chat.loss_mask import Answers, Edges, SpanEncoder, edges_of
-from tokloom.chat.rendering import Rendered, Span, Tools
-from tokloom.chat.template import OWN_IMAGE, Template, adapt, compile_template
+from tokloom.chat.findings import NO_ANSWER, Changed, Finding, Outcome, SequenceIds
+from tokloom.chat.loss_mask import Masked, SpanEncoder
+from tokloom.chat.rendering import NO_TEMPLATE, Span
+from tokloom.chat.shapes import Shapes
+from tokloom.chat.template import OWN_IMAGE, Template, compile_template
 from tokloom.core.errors import RecordError, UserError
-from tokloom.store.arrays import Array
-from tokloom.store.record import IMAGE, RecordSequence, Turn, text_of
+from tokloom.store.record import IMAGE, RecordSequence, Turn, text_of, with_reasoning_apart
 from tokloom.tokenizer.tokenizer import Loadable, Tokenizer, read_definition
 
-PROMPT = "prompt"  # in place of a `train_on`: nothing is supervised, and the generation prompt is added
+# In place of a `train_on`: nothing is supervised. The first adds the generation prompt.
+PROMPT, WHOLE = "prompt", "whole"
 
 _NO_SLOTS = np.empty(0, np.int64)
 
 
-class Prepared(NamedTuple):
-    """A conversation as its template takes it."""
+class Mode(NamedTuple):
+    train_on: str = "assistant"
+    max_len: int | None = None
+    fast: bool = False  # which can raise Disagreement
+    may_split: bool = True  # otherwise a conversation is one sequence, tokenised in one piece
+    formatted: bool = False  # no template is applied, and special tokens are matched
+    plain_prompts: bool = False  # the source's prompts are strings, and not messages
 
+
+class _Format(NamedTuple):
     template: Template
     edges: Edges
-    turns: list[Turn]
-    tools: Tools
+    replacements: dict[str, str]
 
 
 class _Draft(NamedTuple):
-    """A conversation that is rendered, and yet to be tokenised."""
+    """An example that is yet to be tokenised."""
 
     text: str
-    spans: list[Span]  # what is supervised or, under `all`, what is not
-    images: int
-    findings: tuple[Finding, ...]
-
-
-class _Job(NamedTuple):
-    train_on: str
-    fast: bool
-    notes: list[str]
+    spans: list[Span]  # what is supervised, the answers first; under `all`, what is not
+    answers: list[Answer]
 
 
 class ChatTokenizer:
@@ -62,168 +66,265 @@ class ChatTokenizer:
         definition = read_definition(loadable.place)
         reference = with_slot(definition)
         self._slot, tokens = reference.token_to_id(OWN_IMAGE), reference.get_added_tokens_decoder().values()
-        special = {token.content for token in tokens if token.special}
-        special |= {*tokenizer.special_tokens.values(), *tokenizer.matched_tokens}
-        added = sorted(special | {token.content for token in tokens})
-
-        def compiled(source: str | None) -> tuple[Template, Edges]:
-            template = compile_template(source, tokenizer.template_variables, added)
-            return template, edges_of(template, added, special, tokenizer.special_tokens.get("eos_token", ""))
-
-        self._usual = compiled(tokenizer.chat_template)
-        self._for_tools = compiled(tokenizer.tool_template) if tokenizer.tool_template else self._usual
-        self.image_markup = self._usual[0].image
-        escaped = special - set(tokenizer.matched_tokens) | {self.image_markup}
+        self._special = {token.content for token in tokens if token.special}
+        self._special |= {*tokenizer.special_tokens.values(), *tokenizer.matched_tokens}
+        self._added = sorted(self._special | {token.content for token in tokens})
+        self._shapes = Shapes()
+        self._usual = self._compiled(tokenizer.chat_template)
+        self._for_tools = self._compiled(tokenizer.tool_template) if tokenizer.tool_template else self._usual
+        self.image_markup = self._usual.template.image
+        escaped = self._special - set(tokenizer.matched_tokens) | {self.image_markup}
         self._escaper = Escaper(definition, reference, escaped)
         written = f"{tokenizer.templates} {tokenizer.template_variables} {tokenizer.around_image} {OWN_IMAGE}"
-        self._spans = SpanEncoder(reference, self._escaper, [token for token in added if token in written])
+        self._spans = SpanEncoder(reference, self._escaper, [one for one in self._added if one in written])
 
-    def prepare(self, conversation: RecordSequence, findings: list[Finding]) -> Prepared:
-        template, edges = self._for_tools if conversation.tools else self._usual
-        return Prepared(template, edges, *adapt(template, conversation, findings))
-
-    def encode(
-        self, conversation: RecordSequence, train_on: str, max_len: int | None, fast: bool = False
-    ) -> SequenceIds:
-        """As `encode_all`, but it raises for a conversation that cannot be used."""
-        (chat,), _ = self.encode_all([conversation], train_on, max_len, fast)
-        if isinstance(chat, RecordError):
-            raise chat
-        return chat
-
-    def encode_all(
-        self, conversations: Iterable[RecordSequence], train_on: str, max_len: int | None, fast: bool
-    ) -> tuple[list[SequenceIds | RecordError], list[str]]:
-        """Each conversation's tokens or why it has none, and notes for the log.
-
-        One of more than `max_len` ids is cut after the last whole exchange that fits, else inside the first
-        answer. With `fast` this can raise Disagreement.
-        """
-        job, results = _Job(train_on, fast, []), dict[int, SequenceIds | RecordError]()
-        prepared, findings = dict[int, Prepared](), dict[int, list[Finding]]()
-        for at, conversation in enumerate(conversations):
-            noted = findings[at] = []
-            try:
-                escaped = self._escaper.escaped(_flagged(conversation, train_on), noted)
-                prepared[at] = self.prepare(escaped, noted)
-            except RecordError as error:
-                results[at] = error
-        wholes = self._encode(prepared, job)
-        too_long = {
-            at: prepared[at]
-            for at, whole in wholes.items()
-            if max_len is not None and isinstance(whole, SequenceIds) and len(whole.ids) > max_len
-        }
-        shortened = self._shortened(too_long, max_len, job) if max_len is not None else {}
-        for at, whole in wholes.items():
-            chat = shortened.get(at, whole)
-            if isinstance(chat, SequenceIds) and isinstance(whole, SequenceIds):
-                chat = _finished(chat, whole, max_len, findings[at])
-                if train_on != PROMPT and not np.count_nonzero(chat.mask[1:]):
-                    chat = _nothing_to_learn(whole, prepared[at].turns)
-            results[at] = chat
-        return [results[at] for at in range(len(results))], job.notes
-
-    def _shortened(
-        self, too_long: dict[int, Prepared], max_len: int, job: _Job
-    ) -> dict[int, SequenceIds | RecordError]:
-        """The most exchanges that fit, or else the first. All are bisected at once, a batch for each step."""
-        untried = {at: _exchange_ends(prepared.turns) for at, prepared in too_long.items()}
-        best, fitting = dict[int, SequenceIds | RecordError](), set[int]()
-        while untried := {at: ends for at, ends in untried.items() if ends}:
-            trials = {
-                at: too_long[at]._replace(turns=too_long[at].turns[: ends[len(ends) // 2]])
-                for at, ends in untried.items()
-            }
-            for at, chat in self._encode(trials, job).items():
-                ends, middle = untried[at], len(untried[at]) // 2
-                if isinstance(chat, RecordError):
-                    best[at], untried[at] = chat, []
-                elif len(chat.ids) <= max_len:
-                    best[at], untried[at] = chat, ends[middle + 1 :]
-                    fitting.add(at)
-                else:
-                    best[at], untried[at] = best[at] if at in fitting else chat, ends[:middle]
-        return best
-
-    def rendered(self, prepared: Prepared, prompt: bool = False) -> tuple[Answers, str]:
-        """The text, with OWN_IMAGE for each image, and the stop token that was appended to it."""
-        template, edges, turns, tools = prepared
-        messages, (before, after) = template.messages(turns), self.tokenizer.around_image
+    def _compiled(self, source: str | None) -> _Format:
+        tokenizer, (before, after) = self.tokenizer, self.tokenizer.around_image
+        template = compile_template(source, tokenizer.template_variables, self._added)
+        edges = edges_of(template, self._added, self._special, tokenizer.special_tokens.get("eos_token", ""))
         # A template that prints a Python object spells a break out.
         replacements = {template.image: OWN_IMAGE, OWN_IMAGE: before + OWN_IMAGE + after, r"\ufdee": BREAK}
+        return _Format(template, edges, replacements)
 
-        def prefixes(count: int, prompt: bool) -> Rendered:
-            return template.renderer.render(messages[:count], tools, prompt, replacements)
+    @cached_property
+    def _bare(self) -> _Format:
+        return self._compiled(NO_TEMPLATE)
 
-        answers = Answers(edges, turns, prefixes(len(turns), prompt), prefixes)
-        if stop := answers.missing_stop():
-            answers.close(stop)
-        return answers, stop
+    def _format(self, conversation: RecordSequence, mode: Mode, findings: list[Finding]) -> _Format:
+        if mode.formatted:
+            return self._bare
+        if mode.plain_prompts and not self.tokenizer.chat_template and conversation.is_plain_prompt:
+            findings.append(Finding(Changed.NO_TEMPLATE, text_of(conversation.turns[0].parts)))
+            return self._bare
+        return self._for_tools if conversation.tools else self._usual
 
-    def _encode(self, conversations: dict[int, Prepared], job: _Job) -> dict[int, SequenceIds | RecordError]:
-        drafts, results = dict[int, _Draft](), dict[int, SequenceIds | RecordError]()
-        for at, prepared in conversations.items():
+    def prepare(
+        self, conversation: RecordSequence, mode: Mode, findings: list[Finding], escape: bool = True
+    ) -> Conversation:
+        """As its template takes it. With `escape`, a special token's string in it stays text."""
+        template, edges, replacements = self._format(conversation, mode, findings)
+        conversation = _flagged(conversation, mode.train_on)
+        if not mode.formatted:
+            conversation = self._with_reasoning_apart(template, conversation)
+        if escape:
+            conversation = self._escaper.escaped(conversation, mode.formatted)
+        variables = conversation.template_kwargs
+        if variables:
+            read = template.renderer.variables - self.tokenizer.special_tokens.keys()
+            findings += [Finding(Changed.UNREAD_KWARG, name) for name in variables if name not in read]
+            variables = {name: value for name, value in variables.items() if name in read}
+        turns, tools = adapt(template, conversation, findings)
+        return Conversation(template, edges, replacements, turns, tools, variables or None)
+
+    def _with_reasoning_apart(self, template: Template, conversation: RecordSequence) -> RecordSequence:
+        """A template that has no place for reasoning would only get the block back, with other spacing."""
+        has_place = template.reasoning or template.strips_reasoning or "<think>" in self._special
+        if not has_place and template.text_beside_calls:
+            return conversation
+        turns = list(conversation.turns)
+        for at, turn in enumerate(turns):
+            is_answer = turn.role == "assistant" and not (turn.prefill or turns[at - 1].prefill)
+            if is_answer and (has_place or turn.calls):
+                turns[at] = with_reasoning_apart(turn)
+        return replace(conversation, turns=tuple(turns))
+
+    def encode(self, conversation: RecordSequence, mode: Mode) -> list[SequenceIds]:
+        """As `encode_all`, but it raises for a conversation that cannot be used."""
+        (examples,), _ = self.encode_all([conversation], mode)
+        if isinstance(examples, RecordError):
+            raise examples
+        return examples
+
+    def encode_all(
+        self, conversations: Iterable[RecordSequence], mode: Mode
+    ) -> tuple[list[Outcome], list[str]]:
+        """Each conversation's examples, and notes for the log.
+
+        One that has an example of more than `max_len` ids is cut after the last whole exchange that fits,
+        else inside the first.
+        """
+        results, notes = dict[int, Outcome](), list[str]()
+        prepared, findings = dict[int, Conversation](), dict[int, list[Finding]]()
+        for at, conversation in enumerate(conversations):
+            findings[at] = []
             try:
-                drafts[at] = self._draft(prepared, job.train_on)
+                prepared[at] = self.prepare(conversation, mode, findings[at])
             except RecordError as error:
                 results[at] = error
-        texts, spans = [draft.text for draft in drafts.values()], [draft.spans for draft in drafts.values()]
-        encoded = self._spans.encode(texts, spans, job.fast, job.notes)
-        for (at, draft), (ids, in_spans) in zip(drafts.items(), encoded, strict=True):
-            results[at] = self._chat(draft, ids, ~in_spans if job.train_on == "all" else in_spans)
+        wholes = self._encode(prepared, mode, notes)
+        shortened = {}
+        if mode.max_len is not None:
+            too_long = {at: prepared[at] for at, whole in wholes.items() if _longest(whole) > mode.max_len}
+            shortened = self._shortened(too_long, mode.max_len, mode, notes)
+        for at, whole in wholes.items():
+            kept = shortened.get(at, whole)
+            if not (isinstance(kept, RecordError) or isinstance(whole, RecordError)):
+                kept = _finished(kept, whole, mode, findings[at]) or _nothing_to_learn(
+                    whole, prepared[at].turns
+                )
+            results[at] = kept
+        return [results[at] for at in range(len(results))], notes
+
+    def encode_prepared(self, talk: Conversation, mode: Mode) -> list[SequenceIds]:
+        """Its examples, whatever their length."""
+        outcome = self._encode({0: talk}, mode, [])[0]
+        if isinstance(outcome, RecordError):
+            raise outcome
+        return outcome
+
+    def _shortened(
+        self, too_long: dict[int, Conversation], max_len: int, mode: Mode, notes: list[str]
+    ) -> dict[int, Outcome]:
+        """The most exchanges that fit, or else the first. All are bisected at once, a batch for each step."""
+        untried = {at: exchange_ends(talk.turns) for at, talk in too_long.items()}
+        best, fitting = dict[int, Outcome](), set[int]()
+        while untried := {at: ends for at, ends in untried.items() if ends}:
+            trials = {
+                at: dataclasses.replace(too_long[at], turns=too_long[at].turns[: ends[len(ends) // 2]])
+                for at, ends in untried.items()
+            }
+            for at, outcome in self._encode(trials, mode, notes).items():
+                ends, middle = untried[at], len(untried[at]) // 2
+                if isinstance(outcome, RecordError):
+                    best[at], untried[at] = outcome, []
+                elif _longest(outcome) <= max_len:
+                    best[at], untried[at] = outcome, ends[middle + 1 :]
+                    fitting.add(at)
+                else:
+                    best[at], untried[at] = best[at] if at in fitting else outcome, ends[:middle]
+        return best
+
+    def _encode(self, talks: dict[int, Conversation], mode: Mode, notes: list[str]) -> dict[int, Outcome]:
+        drafts, results = dict[int, list[_Draft]](), dict[int, Outcome]()
+        findings = {at: list[Finding]() for at in talks}
+        for at, talk in talks.items():
+            try:
+                drafts[at] = self._drafts(talk, mode, findings[at])
+            except RecordError as error:
+                results[at] = error
+        flat = [draft for listed in drafts.values() for draft in listed]
+        encoded = iter(
+            self._spans.encode([one.text for one in flat], [one.spans for one in flat], mode.fast, notes)
+        )
+        for at, listed in drafts.items():
+            takes_head = (
+                self.tokenizer.template_takes_head or talks[at].template.renderer.source == NO_TEMPLATE
+            )
+            examples = []
+            for draft in listed:
+                whole = next(encoded)
+                for text, masked in (
+                    self._at_token_starts(draft, whole) if mode.may_split else [(draft.text, whole)]
+                ):
+                    examples.append(self._sequence(text, masked, mode.train_on == "all", takes_head))
+            if findings[at]:
+                examples[0] = examples[0]._replace(findings=tuple(findings[at]))
+            results[at] = examples
         return results
 
-    def _draft(self, prepared: Prepared, train_on: str) -> _Draft:
-        turns, (answers, stop) = prepared.turns, self.rendered(prepared, train_on == PROMPT)
-        findings = [Finding(Changed.STOP_APPENDED, stop)] if stop else []
-        spans, exceptions = [], _exceptions(turns, train_on)
-        if not all(_is_blank(turns[at]) for at in exceptions):
-            for at in exceptions:
-                span, has_stop = answers.generated(at)
-                spans.append(span)
-                if not has_stop and train_on != "all":
-                    findings.append(Finding(Changed.NO_STOP, answers.rendered.text[slice(*span)]))
-        supervised = set(exceptions)
-        if train_on == "all":
-            supervised = {at for at, turn in enumerate(turns) if turn.role == "assistant"} - supervised
-        findings += dropped(turns, prepared.tools, answers.rendered, supervised)
-        images = sum([turn.parts.count(IMAGE) for turn in turns])
-        return _Draft(answers.rendered.text, spans, images, tuple(findings))
+    def _texts(self, talk: Conversation, train_on: str, findings: list[Finding]) -> list[Text]:
+        """A conversation's examples, with OWN_IMAGE for each image."""
+        answers = supervised_answers(talk.turns, train_on)
+        if not answers:
+            return [talk.whole(train_on == PROMPT, findings)]
+        text = self._shapes.example(talk, answers, findings)
+        texts = [text] if text else talk.examples(answers, findings)
+        later = talk.turns[texts[-1].turns :]
+        if any(turn.supervised or (train_on == "all" and turn.supervised is None) for turn in later):
+            texts.append(talk.whole(False, findings))
+        return texts
 
-    def _chat(self, draft: _Draft, ids: Array, mask: Array) -> SequenceIds | RecordError:
-        bos = self.tokenizer.head
-        if bos and self.tokenizer.template_takes_head and tuple(ids[: len(bos)].tolist()) != bos:
+    def _drafts(self, talk: Conversation, mode: Mode, findings: list[Finding]) -> list[_Draft]:
+        texts, turns = self._texts(talk, mode.train_on, findings), talk.turns
+        if len(texts) > 1 and not mode.may_split:
+            raise RecordError(
+                "the chat template rewrites earlier answers: no one sequence holds a side's answers"
+            )
+        is_all = mode.train_on == "all"
+        flagged = [at for at in _exceptions(turns, mode.train_on) if is_all or turns[at].role != "assistant"]
+        drafts, done = [], 0
+        for rendered, count, answers in texts:
+            images = sum([turn.parts.count(IMAGE) for turn in turns[:count]])
+            if (placed := rendered.text.count(OWN_IMAGE)) != images:
+                raise RecordError(f"the chat template lost an image: it placed {placed} of {images}")
+            spans = [talk.body(rendered, at) for at in flagged if done <= at < count]
+            if is_all:
+                if done:  # an earlier example has supervised these turns
+                    spans.append((0, talk.span(rendered, done - 1)[1]))
+                drafts.append(_Draft(rendered.text, spans, []))
+            else:
+                drafts.append(_Draft(rendered.text, [answer[1:3] for answer in answers] + spans, answers))
+            done = count
+        return drafts
+
+    def _at_token_starts(self, draft: _Draft, whole: Masked) -> list[tuple[str, Masked]]:
+        """An answer can merge with the end of its context, as a line break does with the header's.
+
+        The model would never have those tokens before it. So that answer is tokenised apart, and since later
+        contexts do have them, it ends its example.
+        """
+        text, encoder, made, done = draft.text, self._spans, [], 0
+        for answer, before in zip(draft.answers, whole.before, strict=False):
+            if before == encoder.last_token(answer.ending):
+                continue
+            context = encoder.by_reference(text[: answer.start], []).ids
+            if np.array_equal(context, whole.ids[: len(context)]):
+                continue
+            stop = len(text) if answer is draft.answers[-1] else answer.stop
+            spans = [span for span in draft.spans if done <= span[0] < stop]
+            if apart := encoder.after(text[:stop], spans, answer.start):
+                made.append((text[:stop], apart))
+                done = stop
+        if not made:
+            return [(text, whole)]
+        rest = [span for span in draft.spans if done <= span[0]]
+        return [*made, (text, encoder.by_reference(text, rest))] if rest else made
+
+    def _sequence(self, text: str, masked: Masked, is_inverted: bool, takes_head: bool) -> SequenceIds:
+        ids, mask, bos = masked.ids, ~masked.mask if is_inverted else masked.mask, self.tokenizer.head
+        if bos and takes_head and tuple(ids[: len(bos)].tolist()) != bos:
             ids, mask = np.concatenate([bos, ids]), np.concatenate([[False] * len(bos), mask])
-        if not draft.images and OWN_IMAGE not in draft.text:
-            return SequenceIds(ids, mask, _NO_SLOTS, 0, draft.findings)
+        if OWN_IMAGE not in text:
+            return SequenceIds(ids, mask, _NO_SLOTS)
         is_slot = ids == self._slot
-        if (placed := is_slot.sum()) != draft.images:
-            return RecordError(f"the chat template lost an image: it placed {placed} of {draft.images}")
-        slots = np.flatnonzero(is_slot) - np.arange(draft.images)
-        return SequenceIds(ids[~is_slot], mask[~is_slot], slots, 0, draft.findings)
+        return SequenceIds(ids[~is_slot], mask[~is_slot], np.flatnonzero(is_slot) - np.arange(is_slot.sum()))
+
+
+def _longest(outcome: Outcome) -> int:
+    return 0 if isinstance(outcome, RecordError) else max([len(example.ids) for example in outcome])
 
 
 def _finished(
-    chat: SequenceIds, whole: SequenceIds, max_len: int | None, findings: list[Finding]
-) -> SequenceIds:
-    """`chat` is `whole` or its first exchanges, and `findings` are those from before it was rendered."""
-    ids, mask, slots = chat[:3]
-    if max_len is not None and len(whole.ids) > max_len:
-        ids, mask, slots = ids[:max_len], mask[:max_len], slots[slots < max_len]
-    shown = [one._replace(example=one.example.replace(BREAK, "")) for one in (*findings, *chat.findings)]
-    return SequenceIds(ids, mask, slots, len(whole.ids) - len(ids), tuple(shown))
+    kept: list[SequenceIds], whole: list[SequenceIds], mode: Mode, findings: list[Finding]
+) -> list[SequenceIds]:
+    """Those that have something to learn. `kept` is `whole` or its first exchanges.
+
+    `findings` are from before it was rendered.
+    """
+    findings, limit = [*findings, *kept[0].findings], mode.max_len
+    is_cut = limit is not None and _longest(whole) > limit
+    if is_cut:
+        kept = [SequenceIds(ids[:limit], mask[:limit], slots[slots < limit]) for ids, mask, slots, *_ in kept]
+    if mode.train_on not in (PROMPT, WHOLE):
+        kept = [example for example in kept if np.count_nonzero(example.mask[1:])]
+    if kept and is_cut:
+        lost = sum(len(example.ids) for example in whole) - sum(len(example.ids) for example in kept)
+        kept[-1] = kept[-1]._replace(cut=max(lost, 1))
+    if kept and findings:
+        shown = [one._replace(example=one.example.replace(BREAK, "")) for one in findings]
+        kept = [kept[0]._replace(findings=tuple(shown)), *kept[1:]]
+    return kept
 
 
-def _nothing_to_learn(whole: SequenceIds, turns: list[Turn]) -> RecordError:
-    if whole.mask[1:].any():
+def _nothing_to_learn(whole: list[SequenceIds], turns: list[Turn]) -> RecordError:
+    if any(example.mask[1:].any() for example in whole):
         return RecordError("nothing to learn: text_max_len ends before the first answer")
     if any(turn.role == "assistant" and turn.supervised is False for turn in turns):
         return RecordError("nothing to learn: no answer is marked as supervised")
     return RecordError(NO_ANSWER)
 
 
-def _exchange_ends(turns: list[Turn]) -> list[int]:
+def exchange_ends(turns: list[Turn]) -> list[int]:
     """An exchange ends with an answer; a call whose result is cut off is only a last resort."""
     ends = [at + 1 for at, turn in enumerate(turns) if turn.role == "assistant"]
     return [end for end in ends if end == len(turns) or turns[end].role == "user"] or ends
@@ -234,18 +335,24 @@ def _flagged(conversation: RecordSequence, train_on: str) -> RecordSequence:
     if not conversation.prompt or train_on == "all":
         return conversation
     prompt, rest = conversation.turns[: conversation.prompt], conversation.turns[conversation.prompt :]
-    return RecordSequence((*(replace(turn, supervised=False) for turn in prompt), *rest), conversation.tools)
+    return replace(
+        conversation, turns=(*(replace(turn, supervised=False) for turn in prompt), *rest), prompt=0
+    )
 
 
-def supervised_answers(conversation: RecordSequence, train_on: str) -> list[int]:
-    """The indices of the assistant's turns that are supervised, under `assistant` or `last`."""
-    turns = list(_flagged(conversation, train_on).turns)
-    return [at for at in _exceptions(turns, train_on) if turns[at].role == "assistant"]
+def supervised_answers(turns: list[Turn], train_on: str) -> list[int]:
+    """The assistant's turns that are supervised; none if all of those are blank."""
+    if train_on == "all":
+        chosen = [at for at, turn in enumerate(turns) if turn.supervised is not False]
+    else:
+        chosen = _exceptions(turns, train_on)
+    answers = [at for at in chosen if turns[at].role == "assistant" and not turns[at].prefill]
+    return [] if all(_is_blank(turns[at]) for at in answers) else answers
 
 
 def _exceptions(turns: list[Turn], train_on: str) -> list[int]:
     """The turns that are supervised or, under `all`, those that are not."""
-    if train_on == PROMPT:
+    if train_on in (PROMPT, WHOLE):
         return []
     if train_on == "all":
         return [at for at, turn in enumerate(turns) if turn.supervised is False]

@@ -14,7 +14,6 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokloom.chat.findings import Changed, Finding
 from tokloom.chat.rendering import CLOSE, OPEN
 from tokloom.chat.template import OWN_IMAGE
 from tokloom.core.errors import RecordError
@@ -43,14 +42,14 @@ class Escaper:
         groups = groupby(sorted({*special} - {OWN_IMAGE}), lambda text: text[:1])
         self._by_start = [re.compile("|".join(map(re.escape, texts))) for _, texts in groups]
 
-    def escaped(self, conversation: RecordSequence, findings: list[Finding]) -> RecordSequence:
+    def escaped(self, conversation: RecordSequence, formatted: bool) -> RecordSequence:
         written = msgspec.json.encode(conversation).decode()
         for character in RESERVED:
             if character in written:
                 raise RecordError(f"holds a noncharacter that tokloom reserves: U+{ord(character):X}")
-        tokens = [token for pattern in self._by_start if (token := pattern.search(written))]
-        if tokens and (token := self._special.search(written)):
-            findings.append(Finding(Changed.SPECIAL_AS_TEXT, token[0]))
+        if formatted:
+            return conversation
+        if [pattern for pattern in self._by_start if pattern.search(written)]:
             conversation = msgspec.convert(self._escape(msgspec.to_builtins(conversation)), RecordSequence)
         if not [turn for turn in conversation.turns if len(turn.parts) > 1]:
             return conversation

@@ -3,14 +3,14 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from tokloom.chat.rendering import Rendered, Tools, to_json
-from tokloom.core.errors import plural
+from tokloom.core.errors import RecordError, plural
 from tokloom.store.arrays import Array
 from tokloom.store.record import Media, Turn, text_of
 
@@ -41,9 +41,15 @@ class Changed(StrEnum):
     REASONING_AS_TEXT = "reasoning written into the answer, between <think> tags"
     SYSTEM_AS_USER = "system prompt written into a user's turn"
     NEW_CALL_ID = "tool call given an id that the template accepts"
-    STOP_APPENDED = "stop token appended to the last answer"
-    NO_STOP = "answer left without a stop token, since the template writes none"
-    SPECIAL_AS_TEXT = "special token's string kept as text (tokenise.special_tokens would match it)"
+    CALLS_APART = "parallel tool calls written as a turn each, with its result"
+    RESULTS_ORDERED = "tool results put in the order of their calls"
+    TEXT_AS_REASONING = "text beside a tool call written after its reasoning"
+    AS_GENERATED = "answer written as the model generates it, and not as the template records it"
+    STOP_APPENDED = "stop token appended to an answer"
+    NO_STOP = "answer left without a stop token, since the tokenizer has none"
+    UNREAD_KWARG = "chat_template_kwargs that the template does not read"
+    NO_TEMPLATE = "prompt taken as it is, since the model has no chat template"
+    SPECIAL_AS_TEXT = "special token's string kept as text (source.formatted would match it)"
 
 
 class Finding(NamedTuple):
@@ -94,10 +100,10 @@ class Tally(Struct):
     @property
     def fix(self) -> tuple[str, str]:
         """The key to change, and what to."""
-        if self.wording == Dropped.EARLIER_REASONING:
-            return "tokenise.train_on", "last, so that only the answer that keeps its reasoning is supervised"
-        other_way = ", or give each call a turn of its own" if self.wording == Dropped.TOOL_CALL else ""
-        return "tokenise.chat_template", f"a copy of the template that writes this{other_way}"
+        if self.wording in (Dropped.EARLIER_REASONING, Dropped.LAST_REASONING):
+            thinking = "what lets the model think, such as [enable_thinking=true]"
+            return "tokenise.template_kwargs", f"{thinking}, or source.ignore to [reasoning]"
+        return "tokenise.chat_template", "a copy of the template that writes this"
 
 
 def tally_of(finding: Finding, record: int) -> Tally:
@@ -126,7 +132,11 @@ class SequenceIds(NamedTuple):
     slots: Array  # int64 (images,): the index in `ids` before which each image goes
     cut: int = 0  # tokens lost to the length limit
     findings: tuple[Finding, ...] = ()
+    types: Array | None = None  # uint8 (n,): `token_type_ids`, for a model that takes them
+    is_closed: bool = False  # a formatted text that ends with its own EOS
 
+
+Outcome = list[SequenceIds] | RecordError  # a conversation's examples, or why it has none
 
 _KINDS = {"system": Dropped.SYSTEM_PROMPT, "user": Dropped.USER_TEXT, "tool": Dropped.TOOL_RESULT}
 _NO_LETTER = re.compile(r"\W+")
@@ -134,28 +144,34 @@ _NO_LETTER = re.compile(r"\W+")
 _SWITCHES = re.compile(r"</?think>|/(?:no_?think|think|system_override)\b")
 
 
-def dropped(
-    turns: list[Turn], tools: Tools, rendered: Rendered, supervised: Collection[int]
-) -> Iterator[Finding]:
-    """A turn is looked for in its own stretch of the text, if it has one."""
+def dropped(turns: list[Turn], wanted: range, rendered: Rendered) -> list[Finding]:
+    """From some turns. Each is looked for in its own stretch of the text, if it has one."""
     whole, spans = rendered
-    last_answer = None
-    for at, turn in enumerate(turns):
+    findings = []
+    for at in wanted:
+        turn = turns[at]
         text = whole[slice(*spans[at])] if at in spans else whole
         is_plain = len(turn.parts) == 1 and not (turn.calls or turn.reasoning)
-        if is_plain and text_of(turn.parts).strip() in text:
-            continue
-        if last_answer is None:
-            last_answer = max((at for at, turn in enumerate(turns) if turn.role == "assistant"), default=-1)
-        for kind, string in _missing(turn, text, at == last_answer):
-            yield Finding(kind, string, at in supervised)
+        if not (is_plain and text_of(turn.parts).strip() in text):
+            findings += [Finding(*missing) for missing in _missing(turns, at, text)]
+    return findings
+
+
+def dropped_from_answer(turns: list[Turn], at: int, answer: str) -> list[Finding]:
+    return [Finding(kind, string, True) for kind, string in _missing(turns, at, answer)]
+
+
+def dropped_tools(tools: Tools, text: str) -> list[Finding]:
+    findings = []
     for tool in tools or ():
-        if missing := [string for string in _described(tool) if not _is_in(string, rendered.text)]:
-            yield Finding(Dropped.TOOL_DEFINITION, missing[0])
+        if missing := [string for string in _described(tool) if not _is_in(string, text)]:
+            findings.append(Finding(Dropped.TOOL_DEFINITION, missing[0]))
+    return findings
 
 
-def _missing(turn: Turn, text: str, is_last: bool) -> Iterator[tuple[Dropped, str]]:
-    thought = Dropped.LAST_REASONING if is_last else Dropped.EARLIER_REASONING
+def _missing(turns: list[Turn], at: int, text: str) -> Iterator[tuple[Dropped, str]]:
+    turn = turns[at]
+    thought = Dropped.LAST_REASONING if at == len(turns) - 1 else Dropped.EARLIER_REASONING
     if turn.reasoning and not _is_quoted(turn.reasoning.strip(), text):
         yield thought, turn.reasoning
     for part in turn.parts:

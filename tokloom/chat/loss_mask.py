@@ -1,24 +1,16 @@
-"""Finds what the model has to generate: from the end of the generation prompt through the stop token.
-
-A generation prompt that can depend on the conversation costs one short rendering for each role that an answer
-follows. Only a template that does not write its messages in a plain loop is rendered again for each answer.
-"""
+"""Tokenises rendered conversations, and finds the tokens that lie in some spans of their text."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tokloom.chat.escapes import BREAK, Escaper
-from tokloom.chat.rendering import Rendered, Span
-from tokloom.chat.template import ANSWER, ASK, CALL, RESULT, Template
-from tokloom.core.errors import RecordError
+from tokloom.chat.rendering import Span
 from tokloom.store.arrays import Array, Ragged, offsets_of
-from tokloom.store.record import Turn
 from tokloom.tokenizer.engines import (
     BATCH_SIZE,
     Engine,
@@ -28,156 +20,13 @@ from tokloom.tokenizer.engines import (
     run_fast,
 )
 
-# Renders the first so many turns, with the generation prompt or without.
-Prefixes = Callable[[int, bool], Rendered]
-
-_ATOM = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
+ACROSS = -1  # in place of the token before a span, where one token lies on both sides of its start
 
 
-class Edges(NamedTuple):
-    """What a template writes around an answer."""
-
-    header: str  # the generation prompt, or what stands before an answer if that is not it
-    varies: bool  # `header` is a generation prompt that can depend on the conversation
-    tail: str  # what an answer ends with, from its stop token on; empty if its turn has no stop token
-    stop: str  # its own, or else the next turn's header, or else EOS
-    call_stop: str  # the same, after a tool call
-    token: re.Pattern[str]  # any of the template's tokens, after any white space
-    special: tuple[str, ...]  # the special ones among them
-
-
-def edges_of(template: Template, added: Collection[str], special: Collection[str], eos: str) -> Edges:
-    """`added` are the tokenizer's added tokens, of which some are `special`."""
-    turns = (ASK, ANSWER, Turn("user", ("L-probe",)), Turn("assistant", ("M-probe",)))
-    whole, calling = template.tried(*turns), template.tried(ASK, CALL, RESULT, ANSWER)
-    written = f"{template.renderer.source} {whole.text} {calling.text} {eos}"
-    tokens = sorted((token for token in added if token.strip() and token in written), key=len, reverse=True)
-    token = re.compile(rf"\s*({'|'.join(map(re.escape, tokens)) or '(?!)'})")
-
-    def prefixes(count: int, prompt: bool) -> Rendered:
-        return template.tried(*turns[:count], prompt=prompt)
-
-    start, end = 0, 0
-    with suppress(RecordError):
-        start, end = _turn_span(whole, 1, prefixes, token)
-    header, *tails = re.split("(?i)A-probe", whole.text[start:end], maxsplit=1)
-    tail, prompt = "".join(tails), _generation_prompt(1, prefixes)
-    closers = [match[1] for match in token.finditer(tail)]
-    closers.sort(key=lambda closer: (closer != eos, closer not in special))
-    following = token.match(whole.text, end)
-    stop = closers[0] if closers else following[1] if following else eos
-    after_call = token.match(calling.text, calling.spans[1][1]) if 1 in calling.spans else None
-    is_header = bool(prompt.strip()) and (header.startswith(prompt.rstrip()) or prompt.startswith(header))
-    return Edges(
-        header=prompt if is_header else header.rstrip(" "),
-        varies=is_header and not template.renderer.has_fixed_prompt,
-        tail=tail[tail.index(stop) :] if closers else "",
-        stop=stop,
-        call_stop=after_call[1] if after_call and not closers else stop,
-        token=token,
-        special=tuple(token for token in tokens if token in special),
-    )
-
-
-class Answers:
-    """The spans of the turns in one rendered conversation."""
-
-    def __init__(self, edges: Edges, turns: list[Turn], rendered: Rendered, prefixes: Prefixes) -> None:
-        self.edges, self.turns, self.rendered, self.prefixes = edges, turns, rendered, prefixes
-        self._prompts: dict[str, str] = {}  # by the role before the answer
-
-    def generated(self, at: int) -> tuple[Span, bool]:
-        """A turn without its header, and whether that ends with a stop token."""
-        text, turn = self.rendered.text, self.turns[at]
-        start, end = self._span(at)
-        stop = self._stop(start, end, at == len(self.turns) - 1)
-        if turn.role == "assistant":
-            start += shared_start(self._header(at), text[start:end])
-        else:
-            first = next((part for part in turn.parts if part and isinstance(part, str)), "").strip()
-            start += max(text[start:end].rfind(first) if first else 0, 0)
-        return (start, stop or max(start, start + len(text[start:end].rstrip()))), stop is not None
-
-    def missing_stop(self) -> str:
-        """The token to append, if the template leaves the last answer open."""
-        at = len(self.turns) - 1
-        if self.turns[at].role != "assistant":
-            return ""
-        with suppress(RecordError):
-            if self._stop(*self._span(at), True) is None:
-                return self.edges.call_stop if self.turns[at].calls else self.edges.stop
-        return ""
-
-    def close(self, stop: str) -> None:
-        """Append a stop token to the last answer."""
-        text, at = self.rendered.text + stop, len(self.turns) - 1
-        self.rendered = Rendered(text, self.rendered.spans | {at: (self._span(at)[0], len(text) - len(stop))})
-
-    def _span(self, at: int) -> Span:
-        start, end = _turn_span(self.rendered, at, self.prefixes, self.edges.token)
-        later = self.turns[at + 1] if at + 1 < len(self.turns) else None
-        if later and later.role == "tool" and at in self.rendered.spans and at + 1 not in self.rendered.spans:
-            # The template looks ahead, and writes the results within the turn that called for them.
-            alone = self.prefixes(at + 1, False)
-            end = start + shared_start(alone.text[slice(*alone.spans[at])], self.rendered.text[start:end])
-        return start, end
-
-    def _header(self, at: int) -> str:
-        if not (self.edges.varies and at):
-            return self.edges.header
-        role = self.turns[at - 1].role
-        if role not in self._prompts:
-            try:
-                self._prompts[role] = _generation_prompt(at, self.prefixes)
-            except RecordError:
-                self._prompts[role] = self.edges.header
-        return self._prompts[role]
-
-    def _stop(self, start: int, end: int, is_last: bool) -> int | None:
-        """Where the stop token of the turn at `start:end` ends."""
-        text, edges = self.rendered.text, self.edges
-        if edges.tail:
-            at = text.rfind(edges.stop, start, end)
-            if at >= 0 and (text[at:end] == edges.tail or not edges.token.sub("", text[at:end]).strip()):
-                return at + len(edges.stop)
-            # gpt-oss, for one, has a stop token for calls and another for the last answer.
-            if (body := text[start:end].rstrip()).endswith(edges.special):
-                return start + len(body)
-        following = edges.token.match(text, end) if is_last or not edges.tail else None
-        return following.end() if following else None
-
-
-def _turn_span(rendered: Rendered, at: int, prefixes: Prefixes, token: re.Pattern[str]) -> Span:
-    """All that the template wrote for a turn; else, what the text has more than without it."""
-    if span := rendered.spans.get(at):
-        return span
-
-    def end_of(count: int) -> int:
-        prefix = prefixes(count, False).text if count else ""
-        shared = shared_start(prefix, rendered.text)
-        if token.sub("", prefix[shared:]).strip():
-            raise RecordError("the chat template rewrites other turns, so the answers cannot be found")
-        return shared
-
-    return end_of(at), end_of(at + 1)
-
-
-def _generation_prompt(count: int, prefixes: Prefixes) -> str:
-    """What the template writes after so many turns, for the model to go on from."""
-    text, spans = prefixes(count, True)
-    if count - 1 in spans and (after_loop := text[spans[count - 1][1] :]).strip():
-        return after_loop
-    return text[shared_start(text, prefixes(count, False).text) :]
-
-
-def shared_start(first: str, second: str) -> int:
-    """How many characters they start with in common, without ending inside a word or a tag of the first."""
-    if second.startswith(first):
-        return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    shared = next((at for at, (one, other) in pairs if one != other), len(second))
-    atoms = _ATOM.finditer(first, max(shared - 64, 0))
-    return next(atom.start() for atom in atoms if atom.end() > shared)
+class Masked(NamedTuple):
+    ids: Array
+    mask: Array  # bool: the tokens that overlap a span
+    before: list[int]  # the token before each span
 
 
 # A byte-level vocabulary writes these bytes as the characters from U+0100 on, and all others as Latin-1.
@@ -197,34 +46,62 @@ class SpanEncoder:
         self._is_byte_level = "ByteLevel" in repr(reference.pre_tokenizer)
         # By id, and filled in as ids are met: the token's length in bytes times 256, plus its first byte.
         self._spellings = np.zeros(0, np.int32)
+        self.last_token = lru_cache(maxsize=1024)(self._last_token)
 
     def encode(
         self, texts: Sequence[str], spans: Sequence[Sequence[Span]], fast: bool, notes: list[str]
-    ) -> list[tuple[Array, Array]]:
-        """For each text its ids, and which of them lie in its spans. Remarks for the log go to `notes`."""
-        done: dict[int, tuple[Array, Array]] = {}
+    ) -> list[Masked]:
+        """Remarks for the log go to `notes`."""
+        done: dict[int, Masked] = {}
         chosen = [at for at, text in enumerate(texts) if BREAK not in text] if fast else []
         if chosen and repays_loading(texts):
             quick, refusal = self._fast
             notes += [refusal] if refusal else []
             plain = [texts[at] for at in chosen]
             if ids := quick and run_fast(quick, reference_engine(self._reference), plain, BATCH_SIZE, notes):
-                mask, is_spelt = self._by_bytes(plain, [spans[at] for at in chosen], ids)
-                entries = zip(chosen, pairwise(ids.offsets.tolist()), is_spelt.tolist(), strict=True)
-                done = {at: (ids.values[a:b], mask[a:b]) for at, (a, b), is_exact in entries if is_exact}
-        return [done.get(at) or self._by_reference(text, spans[at]) for at, text in enumerate(texts)]
+                (_, mask, before), is_spelt = self._by_bytes(plain, [spans[at] for at in chosen], ids)
+                entries, first = (
+                    zip(chosen, pairwise(ids.offsets.tolist()), is_spelt.tolist(), strict=True),
+                    0,
+                )
+                for at, (start, stop), is_exact in entries:
+                    if is_exact:
+                        last = first + len(spans[at])
+                        done[at], first = (
+                            Masked(ids.values[start:stop], mask[start:stop], before[first:last]),
+                            last,
+                        )
+        return [done.get(at) or self.by_reference(text, spans[at]) for at, text in enumerate(texts)]
+
+    def _last_token(self, text: str) -> int:
+        return int(self._escaper.encode(text)[0][-1:].sum())
+
+    def after(self, text: str, spans: Sequence[Span], start: int) -> Masked | None:
+        """As `by_reference`, but with no token across `start`: the text before it has the tokens of a prompt.
+
+        By itself the rest would get a leading space from some tokenizers. So it is tokenised after a
+        character that it does not merge with. None if it merges with all of them.
+        """
+        head = self.by_reference(text[:start], [span for span in spans if span[0] < start])
+        for guard in ("0", "\n", "."):
+            moved = [(first - start + 1, last - start + 1) for first, last in spans if first >= start]
+            rest, lead = self.by_reference(guard + text[start:], moved), self._escaper.encode(guard)[0]
+            if np.array_equal(rest.ids[: len(lead)], lead) and not rest.mask[: len(lead)].any():
+                ids = np.concatenate([head.ids, rest.ids[len(lead) :]])
+                return Masked(ids, np.concatenate([head.mask, rest.mask[len(lead) :]]), [])
+        return None
 
     @cached_property
     def _fast(self) -> tuple[Engine | None, str | None]:
         return fast_engine(self._reference.to_str(), self._reference, self._written)
 
-    def _by_reference(self, text: str, spans: Sequence[Span]) -> tuple[Array, Array]:
+    def by_reference(self, text: str, spans: Sequence[Span]) -> Masked:
         ids, encoding = self._escaper.encode(text)
         starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T.copy()
-        return ids, self._covered(ids, starts, stops, np.array(spans, np.int64).reshape(-1, 2))
+        return self._covered(ids, starts, stops, np.array(spans, np.int64).reshape(-1, 2))
 
-    def _by_bytes(self, texts: list[str], spans: list[Sequence[Span]], ids: Ragged) -> tuple[Array, Array]:
-        """The mask of all tokens, and for each text whether its tokens spell it, so that its mask holds."""
+    def _by_bytes(self, texts: list[str], spans: list[Sequence[Span]], ids: Ragged) -> tuple[Masked, Array]:
+        """All texts as one, and for each text whether its tokens spell it, so that its mask holds."""
         encoded = [text.encode() for text in texts]
         data, text_edges = np.frombuffer(b"".join([*encoded, b" "]), np.uint8), _edges(encoded)
         spellings = self._spelt(ids.values)
@@ -261,14 +138,18 @@ class SpanEncoder:
         byte = _BYTE_TOKEN.fullmatch(token)
         return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 
-    def _covered(self, ids: Array, starts: Array, stops: Array, spans: Array) -> Array:
-        """The tokens that overlap a span, but for a header that has swallowed the white space after it."""
-        mask, spans = np.zeros(len(ids), bool), spans[spans[:, 0] < spans[:, 1]]
+    def _covered(self, ids: Array, starts: Array, stops: Array, spans: Array) -> Masked:
+        """A header that has swallowed the white space after it does not overlap the span there."""
+        mask, before = np.zeros(len(ids), bool), []
         firsts, lasts = stops.searchsorted(spans[:, 0], "right"), starts.searchsorted(spans[:, 1])
-        for start, first, last in zip(spans[:, 0].tolist(), firsts.tolist(), lasts.tolist(), strict=True):
-            is_header = first < last and starts[first] < start and int(ids[first]) in self._headers
-            mask[first + 1 if is_header else first : last] = True
-        return mask
+        for (start, stop), first, last in zip(spans.tolist(), firsts.tolist(), lasts.tolist(), strict=True):
+            is_across = first < last and starts[first] < start
+            if is_across and int(ids[first]) in self._headers:
+                first, is_across = first + 1, False
+            if start < stop:
+                mask[first:last] = True
+            before.append(ACROSS if is_across or not first else ids.item(first - 1))
+        return Masked(ids, mask, before)
 
 
 def _edges(texts: Sequence[str] | Sequence[bytes]) -> Array:

@@ -30,6 +30,8 @@ PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
+# For text that is in the model's format already.
+NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 # Noncharacters, which Unicode sets aside for a program's own use. They enclose a message's index.
 OPEN, CLOSE = "\ufdec", "\ufded"
 _GIVEN = {"messages", "tools", "add_generation_prompt", "loop"}
@@ -60,13 +62,14 @@ class Renderer:
         )
         environment.filters.update(tojson=to_json, message_mark=_mark)
         environment.globals.update(raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
+        helpers = set(environment.globals)
         environment.globals.update(variables, documents=variables.get("documents"))
         self.source = source or PLAIN_TEMPLATE
         try:
             tree = environment.parse(self.source)
             names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             # Those that a caller may set.
-            self.variables = names - _GIVEN - {*environment.globals} | (names & {"documents"})
+            self.variables = names - _GIVEN - helpers
             self.has_fixed_prompt = _has_fixed_prompt(tree)
             tree.body = list(_with_marks(tree.body))
             tree.set_environment(environment).set_lineno(1)
@@ -78,11 +81,18 @@ class Renderer:
             raise UserError(f"tokenise.chat_template: {problem}; fix it, or name another file") from error
 
     def render(
-        self, messages: list[Message], tools: Tools, prompt: bool, replacements: Mapping[str, str]
+        self,
+        messages: list[Message],
+        tools: Tools,
+        prompt: bool,
+        replacements: Mapping[str, str],
+        variables: Mapping[str, Any] | None = None,
     ) -> Rendered:
         """`prompt` adds the generation prompt. The `replacements` are made in the text, in their order."""
         try:
-            marked = self._render(messages=messages, tools=tools, add_generation_prompt=prompt)
+            marked = self._render(
+                variables or (), messages=messages, tools=tools, add_generation_prompt=prompt
+            )
         except Exception as error:  # a template can fail in any way that Python can
             raise RecordError(f"the chat template refused it: {first_line(error)}") from error
         for old, new in replacements.items():

@@ -5,7 +5,6 @@ Templates differ in whether content is a string or typed parts, arguments an obj
 """
 
 import dataclasses
-import hashlib
 import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,10 +13,9 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from tokloom.chat.findings import Changed, Finding
 from tokloom.chat.rendering import Message, Rendered, Renderer, Tools, to_json
 from tokloom.core.errors import RecordError
-from tokloom.store.record import IMAGE, Media, Parts, RecordSequence, ToolCall, Turn, text_of
+from tokloom.store.record import IMAGE, Media, Parts, ToolCall, Turn, text_of
 
 # How a role's content is given. `part` is typed parts of which the template reads only one text.
 Form = Literal["string", "parts", "part"]
@@ -47,17 +45,30 @@ class Template:
     forms: Mapping[str, Form] = field(default_factory=dict)  # of the roles that it has a place for
     takes_strings: frozenset[str] = frozenset()  # the roles that do, whatever their form
     repeats: bool = True  # it takes two user turns in a row
-    keeps_system: bool = True  # also where the conversation ends with an answer
     definitions: bool = False  # it writes the tools' definitions
     calls: bool = False  # it writes tool calls
+    parallel_calls: bool = True  # and several in one turn
+    text_beside_calls: bool = True
+    reasoning_beside_text: bool = True  # gpt-oss's takes only one of the two beside a call
+    prints_ids: bool = False  # by which a result is tied to its call
     string_arguments: bool = False
     null_content: bool = False  # a turn with only calls has None, not ""
     ids: Literal["optional", "needed", "nine characters"] = "optional"  # of calls and their results
     needs_names: bool = False  # of the tool, in its result
-    reasoning: str | None = None  # the key for an answer's reasoning; None if that goes into the content
+    reasoning: str | None = None  # the key for an answer's reasoning; None if it has none
+    strips_reasoning: bool = False  # from the content, even of the last answer
 
     def messages(self, turns: Sequence[Turn]) -> list[Message]:
-        return [Message(index, self._message(turn)) for index, turn in enumerate(turns)]
+        """A prefill and the turn that goes on from it are one message, with the index of the latter."""
+        messages: list[Message] = []
+        prefill: Parts | None = None
+        for index, turn in enumerate(turns):
+            if prefill is not None:
+                turn = replace(turn, parts=joined(prefill, "", turn.parts))
+                messages.pop()
+            messages.append(Message(index, self._message(turn)))
+            prefill = turn.parts if turn.prefill else None
+        return messages
 
     def _message(self, turn: Turn) -> dict[str, Any]:
         message = {"role": turn.role, "content": self._content(turn)}
@@ -66,7 +77,7 @@ class Template:
         if not (turn.reasoning or turn.call_id or turn.name):
             return message
         optional = {self.reasoning or "": turn.reasoning, "tool_call_id": turn.call_id, "name": turn.name}
-        return message | {key: value for key, value in optional.items() if value}
+        return message | {key: value for key, value in optional.items() if key and value}
 
     def _content(self, turn: Turn) -> Any:
         form, parts = self.forms.get(turn.role, "string"), turn.parts
@@ -110,13 +121,12 @@ def compile_template(
     template = _with_role(template, "system", after=[ASK])
     template = _with_calls(template)
     template = _with_role(template, "tool", [ASK, CALL if template.calls else ANSWER], [ANSWER])
-    return dataclasses.replace(
-        _with_needs(template),
+    template = dataclasses.replace(
+        _with_reasoning(_with_needs(template)),
         repeats=bool(template.tried(ASK, ASK, ANSWER).text),
-        keeps_system="s-probe" in template.tried(Turn("system", ("s-probe",)), ASK, ANSWER).text.lower(),
         definitions="tool_probe" in template.tried(ASK, ANSWER, tools=TOOLS).text,
-        reasoning=_reasoning_key(template),
     )
+    return _with_call_limits(template) if template.calls else template
 
 
 def _image_markup(renderer: Renderer, tokens: Collection[str]) -> str:
@@ -183,108 +193,30 @@ def _with_needs(template: Template) -> Template:
     )
 
 
-def _reasoning_key(template: Template) -> str | None:
+def _with_call_limits(template: Template) -> Template:
+    spoken = replace(CALL, parts=ANSWER.parts)
+    text = template.tried(ASK, spoken).text
+    return dataclasses.replace(
+        template,
+        parallel_calls=template.tried(ASK, replace(CALL, calls=CALL.calls * 2)).text.count("V-probe") == 2,
+        text_beside_calls="A-probe" in text and "V-probe" in text,
+        reasoning_beside_text=not text
+        or bool(template.tried(ASK, replace(spoken, reasoning="T-probe")).text),
+        prints_ids=template.tried(ASK, CALL, RESULT).text.count(RESULT.call_id) > 1,
+    )
+
+
+def _with_reasoning(template: Template) -> Template:
     thinking = Turn("assistant", ANSWER.parts, reasoning="T-probe")
     for key in ("reasoning_content", "thinking", "reasoning"):
-        if "T-probe" in dataclasses.replace(template, reasoning=key).tried(ASK, thinking).text:
-            return key
-    # DeepSeek R1's removes reasoning from the content too, so nothing is gained by moving it there.
+        trial = dataclasses.replace(template, reasoning=key)
+        if "T-probe" in trial.tried(ASK, thinking).text:
+            return trial
     text = template.tried(ASK, Turn("assistant", ("<think>T-probe</think>A-probe",))).text
-    return "reasoning_content" if "A-probe" in text and "T-probe" not in text else None
+    return dataclasses.replace(template, strips_reasoning="A-probe" in text and "T-probe" not in text)
 
 
-def adapt(
-    template: Template, conversation: RecordSequence, findings: list[Finding]
-) -> tuple[list[Turn], Tools]:
-    """The turns and the tool definitions to render. Each change is added to `findings`."""
-    turns, tools = list(conversation.turns), list(conversation.tools)
-    if tools and not template.definitions:
-        text = "\n".join(["<tools>", *map(to_json, tools), "</tools>"])
-        findings.append(Finding(Changed.DEFINITIONS_AS_TEXT, to_json(tools[0])))
-        turns, tools = _with_definitions(template, turns, text), []
-    if template.ids != "optional" or template.needs_names:
-        turns = list(_linked(template, turns, findings))
-    turns = [_answer(template, turn, findings) if turn.calls or turn.reasoning else turn for turn in turns]
-    # Templates take a definition in OpenAI's wrapping.
-    wrapped = [
-        {"type": "function", "function": tool} if isinstance(tool, dict) and "function" not in tool else tool
-        for tool in tools
-    ]
-    return _with_known_roles(template, turns, findings), wrapped or None
-
-
-def _with_definitions(template: Template, turns: list[Turn], text: str) -> list[Turn]:
-    """After the system prompt or, if the template would lose them there, before the first question."""
-    first = next((at for at, turn in enumerate(turns) if turn.role == "user"), None)
-    if not template.keeps_system and first is not None:
-        asked = replace(turns[first], parts=_joined((text,), "\n\n", turns[first].parts))
-        return [*turns[:first], asked, *turns[first + 1 :]]
-    system, *rest = turns if turns[0].role == "system" else [Turn("system", ()), *turns]
-    return [replace(system, parts=_joined(system.parts, "\n\n", (text,))), *rest]
-
-
-def _answer(template: Template, turn: Turn, findings: list[Finding]) -> Turn:
-    if turn.reasoning and template.reasoning is None:
-        findings.append(Finding(Changed.REASONING_AS_TEXT, turn.reasoning))
-        thought = f"<think>\n{turn.reasoning.strip()}\n</think>"
-        turn = replace(turn, parts=_joined((thought,), "\n\n", turn.parts), reasoning="")
-    if turn.calls and not template.calls:
-        calls = [to_json({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
-        findings += [Finding(Changed.CALL_AS_TEXT, call) for call in calls]
-        text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-        turn = replace(turn, parts=_joined(turn.parts, "\n", (text,)), calls=())
-    return turn
-
-
-def _with_known_roles(template: Template, turns: list[Turn], findings: list[Finding]) -> list[Turn]:
-    """A system turn or a tool's result becomes the user's, and joins its neighbours if it has to."""
-    made: list[Turn] = []
-    last_role = ""
-    for turn in turns:
-        role, is_moved = turn.role, turn.role in ("system", "tool") and turn.role not in template.forms
-        if is_moved:
-            kind = Changed.SYSTEM_AS_USER if role == "system" else Changed.RESULT_AS_TEXT
-            findings.append(Finding(kind, text_of(turn.parts)))
-            parts = turn.parts
-            if role == "tool":
-                parts = _joined(_joined(("<tool_response>\n",), "", parts), "", ("\n</tool_response>",))
-            turn = Turn("user", parts, supervised=turn.supervised)
-        follows_user = bool(made) and made[-1].role == turn.role == "user"
-        must_join = last_role == "system" or (not template.repeats and {role, last_role} != {"user"})
-        if follows_user and must_join:
-            gap = "\n" if role == last_role == "tool" else "\n\n"
-            made[-1] = replace(turn, parts=_joined(made[-1].parts, gap, turn.parts))
-        else:
-            made.append(turn)
-        last_role = role
-    return made
-
-
-def _linked(template: Template, turns: list[Turn], findings: list[Finding]) -> Iterator[Turn]:
-    """With the ids and names that the template needs. A result without an id answers the oldest open call."""
-    waiting: list[tuple[str, ToolCall]] = []  # each after its id in the source
-    for at, turn in enumerate(turns):
-        if turn.calls:
-            ids = [_valid_id(template, call.id, f"{at}.{number}") for number, call in enumerate(turn.calls)]
-            waiting = [(call.id, replace(call, id=new)) for call, new in zip(turn.calls, ids, strict=True)]
-            findings += [Finding(Changed.NEW_CALL_ID, call.id) for old, call in waiting if old != call.id]
-            turn = replace(turn, calls=tuple(call for _, call in waiting))
-        elif turn.role == "tool":
-            answered = (pair for pair in waiting if turn.call_id == pair[0] or not (turn.call_id and pair[0]))
-            call = ToolCall("", None, _valid_id(template, turn.call_id, str(at)))
-            if pair := next(answered, None):
-                call = waiting.pop(waiting.index(pair))[1]
-            name = turn.name or (call.name if template.needs_names else "")
-            turn = replace(turn, call_id=call.id, name=name)
-        yield turn
-
-
-def _valid_id(template: Template, given: str, position: str) -> str:
-    is_valid = {"optional": True, "needed": bool(given), "nine characters": len(given) == 9}[template.ids]
-    return given if is_valid else hashlib.sha256((given or position).encode()).hexdigest()[:9]
-
-
-def _joined(first: Parts, gap: str, second: Parts) -> Parts:
+def joined(first: Parts, gap: str, second: Parts) -> Parts:
     """Texts that meet become one part, since some templates trim each part."""
     if first and second and isinstance(first[-1], str) and isinstance(second[0], str):
         return (*first[:-1], first[-1] + gap + second[0], *second[1:])

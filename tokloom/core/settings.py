@@ -68,6 +68,9 @@ class Fields(Section, frozen=True):
     positive: Names | None = None
     negative: Names | None = None
     group: Names | None = None  # records with the same value share a split
+    input: Names | None = None
+    target: Names | None = None
+    text_pair: Names | None = None
 
 
 class SourceSettings(Section, frozen=True):
@@ -80,6 +83,7 @@ class SourceSettings(Section, frozen=True):
     encoding: Name | None = None
     keep: tuple[Name, ...] = ()  # columns for `example.fields` and the table exports
     ignore: tuple[Name, ...] = ()  # columns and turn keys that are left out on purpose
+    formatted: bool | None = None  # true: the text is in the model's format. false: special tokens are text
 
 
 class SampleSettings(Section, frozen=True):
@@ -146,7 +150,7 @@ class PackSettings(Section, frozen=True):
     separator: Name | None = None
     vocab_pad: Annotated[Natural | None, About("the first code's id; null follows the tokenizer")] = None
     vocab_end: Annotated[Natural | None, About("the first merge's id; null follows the codes")] = None
-    image_prompt: Annotated[str, About("after a caption's image, with Qwen's patches")] = IMAGE_PROMPT
+    image_prompt: Annotated[str, About("the user's words after a caption's image", "tokenise")] = IMAGE_PROMPT
     repeat: Annotated[tuple[Passes, ...], About("passes over each source, in place of mix")] = ()
     max_tokens: Annotated[Tokens | None, About("a budget for the training split")] = None
 
@@ -237,7 +241,7 @@ def read_by(*stages: str) -> list[str]:
 
 
 # The keys that decide a source's ids and images, before any packing.
-SHAPING = tuple(key for key in read_by("sample", "tokenise", "encode") if key != "source")
+SHAPING = tuple(key for key in read_by("sample", "tokenise", "encode") if key != "source" and "." not in key)
 
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -5,7 +5,7 @@ The main process keeps one byte for each record, its status. Records are numbere
 
 import bisect
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -28,7 +28,7 @@ from tokloom.sources.shards import Numbering, SourceShard, ending_of
 from tokloom.sources.source import Source, read_shards
 from tokloom.store.arrays import Array, is_in_sorted, repeated_keys
 from tokloom.store.ledger import origin_at
-from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Origin
+from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Label, Origin, decode_sequences
 from tokloom.store.tables import column, numbers, utf8
 from tokloom.store.writer import arrow_stream
 
@@ -72,7 +72,10 @@ class Entry(NamedTuple):
 
 
 class Catalogue:
-    """`measures` are worked out while the records are read."""
+    """`measures` are worked out while the records are read.
+
+    `filter.where` reads the columns `conditioned`.
+    """
 
     def __init__(
         self,
@@ -82,10 +85,11 @@ class Catalogue:
         filters: list[Filter],
         measures: dict[str, Measure],
         max_files: int | None = None,
+        conditioned: Collection[str] = (),
     ) -> None:
         self.runner, self.steps = runner, steps
         self.entries: list[Entry] = []
-        self.fields = {source.name: FieldAccount(source.given) for source in sources}
+        self.fields = {source.name: FieldAccount(source.given, conditioned) for source in sources}
         measures = measures | {ROWS: self.describing(filters)}
         self.reader_memory = max(source.reader_memory for source in sources)
         read, count = partial(_read, steps, measures, None), 0
@@ -271,12 +275,22 @@ def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) 
         "rewritten": batch.stepped.shard.summary["rewritten"] if batch.stepped else 0,
         "overlaps": overlaps,
         "found": found,
+        "labels": _labels(batch, np.flatnonzero((kinds == Kind.CLASSIFIED) & (status == Status.KEPT))),
         "columns": next((list(row)[:50] for row in batch.parsed.rows if type(row) is dict), []),
         "ending": ending_of(rows),
         "fields": batch.parsed.fields,
     }
     described = pa.Table.from_arrays(list(columns.values()), list(columns))
     return Output(len(rows), {ROWS: arrow_stream(described, "zstd")}, summary)
+
+
+def _labels(batch: RecordBatch, rows: Array) -> list[tuple[Label | None, int]]:
+    """Each class with its first row. One score stands for all."""
+    firsts: dict[object, tuple[Label | None, int]] = {}
+    for row in rows.tolist():
+        label = decode_sequences(*batch.records[row])[0].label
+        firsts.setdefault(float if isinstance(label, float) else repr(label), (label, row))
+    return list(firsts.values())
 
 
 def keep_content(batch: RecordBatch) -> Output:

@@ -44,22 +44,29 @@ def hash_prompts(batch: RecordBatch) -> Output:
         sequences = decode_sequences(kind, text)
         keyed = _of_sequences(kind, sequences)
         if kind == Kind.CONTRASTIVE:
-            linked[row] = sequences[0].images + sequences[1].images
+            linked[row] = sum(sequence.images for sequence in _anchored(sequences))
         own = next((key for key, role in keyed if role == PromptRole.OWN), None) or _hash(text)
         rows += [(row, key, role, own) for key, role in keyed]
     return Output(count, {PROMPTS: np.array(rows, np.uint64).reshape(-1, 4), LINKED_IMAGES: linked})
 
 
+def _anchored(sequences: list[RecordSequence]) -> list[RecordSequence]:
+    """The positives, then the anchor. Negatives are others' positives, and would join all records."""
+    return [sequences[1], *(sequence for sequence in sequences[2:] if sequence.label), sequences[0]]
+
+
 def _of_sequences(kind: int, sequences: list[RecordSequence]) -> Keyed:
-    """Negatives are other records' positives, so they would join all records into one group."""
     if kind == Kind.CONTRASTIVE:
-        return [
-            (_hash(sequence.text), PromptRole.OWN)
-            for sequence in (sequences[1], sequences[0])
-            if not sequence.images
-        ]
+        return [(_hash(one.text), PromptRole.OWN) for one in _anchored(sequences) if not one.images]
     if turns := sequences[0].turns:
         return _of_turns(turns if kind == Kind.CONVERSATION else turns[: sequences[0].prompt or None])
+    if kind == Kind.SEQ2SEQ or len(sequences) == 1:
+        return [(_hash(sequences[0].text), PromptRole.OWN)]
+    if (
+        kind == Kind.CLASSIFIED
+    ):  # a pair is the same in either order, and related to others through its first text
+        both = "\n".join(sorted(sequence.text.strip() for sequence in sequences))
+        return [(_hash(sequences[0].text), PromptRole.OPENING), (_hash(both), PromptRole.OWN)]
     # Of two plain texts, the prompt is the lines, or else the words, that both start with.
     shared = commonprefix([sequence.text for sequence in sequences])  # noqa: RUF071
     prompt = shared.rpartition("\n" if "\n" in shared.strip() else " ")[0]

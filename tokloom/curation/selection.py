@@ -57,16 +57,16 @@ def select_records(
     steps, opened = filters.steps_measure(runner), filters.open(runner)
     measures = measures | _measures(runner, sources, settings.sample)
     is_partial = preview and size != "all" and bool(steps or opened)
+    read = {plain_name(one.column) for one in opened if one.column}
     if is_partial:
-        catalogue = Catalogue(runner, sources, None, [], {})
+        catalogue = Catalogue(runner, sources, None, [], {}, conditioned=read)
         catalogue.update_status()
         take_sample(catalogue, None, int(size), settings.seed)
         catalogue.steps, only = steps, catalogue.status == Status.KEPT
         catalogue.measure(measures | {ROWS: catalogue.describing(opened)}, only)
     else:
-        catalogue, only = Catalogue(runner, sources, steps, opened, measures, max_files), None
-    read = {plain_name(one.column) for one in opened if one.column}  # a column that a condition reads is used
-    unused = {name: account.unused(name, read) for name, account in catalogue.fields.items()}
+        catalogue, only = Catalogue(runner, sources, steps, opened, measures, max_files, read), None
+    unused = {name: account.unused(name) for name, account in catalogue.fields.items()}
     for fields in () if preview else unused.values():
         refuse_needed(fields)
     _spare_sources(catalogue, opened, only)

@@ -170,7 +170,7 @@ def minhash_signatures(batch: RecordBatch) -> Output:
 
 
 def _label(kind: int, text: str) -> list[str]:
-    return [str(decode_sequences(kind, text)[0].label)] if kind == Kind.LABELLED else []
+    return [str(decode_sequences(kind, text)[0].label)] if kind in (Kind.LABELLED, Kind.CLASSIFIED) else []
 
 
 def signatures_of(texts: Sequence[str]) -> Array:

@@ -19,7 +19,7 @@ from tokloom.files.storage import Location
 from tokloom.media.image.encoders import encoder_of
 from tokloom.media.image.encoding import CODEBOOK, Encoding
 from tokloom.runner.runner import Shared
-from tokloom.store.arrays import Array, Ragged, offsets_of
+from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.store.store import Store
 
@@ -109,7 +109,10 @@ class Example:
     record: int  # its entry in the record store
     layout: ExampleLayout = field(repr=False)
     # For the other objectives, by role. The ids, labels and images above are then those of the first.
+    # Under `seq2seq` the labels are the target's, as the model takes them.
     sequences: dict[str, "Example"] = field(default_factory=dict, repr=False)
+    number: int = 0  # among the examples of its record
+    token_type_ids: Array | None = field(default=None, repr=False)  # int64 (n,), if a classifier takes them
 
     def __getitem__(self, name: str) -> Any:
         """`example["input_ids"]`, for code that expects a dict."""
@@ -124,6 +127,12 @@ class Example:
     def fields(self) -> dict[str, Any]:
         """The source's `keep` columns; None for one that this record lacks."""
         return self.layout.stores.kept(self.record)
+
+    @property
+    def label_note(self) -> str:
+        """Under `classify`, its class or its score for people to read."""
+        classes, label = self.layout.stores.tokens.meta.classes, self.fields["label"]
+        return f"class {label} ({classes[label]})" if classes else f"score {label:g}"
 
     @property
     def original(self) -> str | None:
@@ -175,8 +184,30 @@ class Examples(Sequence[Example]):
 
     @cached_property
     def records(self) -> Array:
-        """int64: each example's entry in the record store."""
+        """int64: the entries of its records in the record store."""
         return self.records_in(range(len(self.stores.records)))
+
+    def counts(self, records: Array) -> Array:
+        """How many examples each of these records gives."""
+        if self.stores.has_several:
+            return np.asarray(self.pack_array("examples")[records])
+        return np.broadcast_to(np.int32(1), len(records))
+
+    def expanded(self, records: Array) -> tuple[Array, Array]:
+        """For each example of these records: its record, and its number in that."""
+        if not self.stores.has_several:
+            return records, np.broadcast_to(np.int64(0), len(records))
+        counts = self.counts(records)
+        return np.repeat(records, counts), ranges(np.zeros(len(records), np.int64), counts)
+
+    @cached_property
+    def _examples(self) -> tuple[Array, Array]:
+        return self.expanded(self.records)
+
+    def index_of(self, record: int, start: int = 0) -> int:
+        """That of the example which holds the token `start` of a record."""
+        number = self.sequence_at(record, start)[0] if self.stores.objective.packs else 0
+        return int(np.searchsorted(self._examples[0], record)) + number
 
     def records_in(self, span: range) -> Array:
         wanted = self.pack_array(self._wanted)[span.start : span.stop]
@@ -195,20 +226,24 @@ class Examples(Sequence[Example]):
 
     @cached_property
     def sequence_sizes(self) -> Ragged:
-        """Where each sequence has a row, int64 (n, 3) for each record: their tokens, images and hashes."""
+        """int64 (n, 3) for each record, if some have several sequences: their tokens, images and hashes."""
         return Ragged(self.pack_array("sequences"), self.pack_array("sequences_offsets"))
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self._examples[0])
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
     @overload
     def __getitem__(self, index: slice) -> list[Example]: ...
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        return self.pick(*self._examples, index)
+
+    def pick(self, records: Array, numbers: Array, index: int | slice) -> Example | list[Example]:
+        """From the examples that `expanded` lists."""
         if isinstance(index, slice):
-            return [self.example(record) for record in self.records[index].tolist()]
-        return self.example(int(self.records[operator.index(index)]))
+            return list(map(self.example, records[index].tolist(), numbers[index].tolist()))
+        return self.example(int(records[operator.index(index)]), int(numbers[index]))
 
     def stretch(self, record: int, start: int, stop: int) -> tuple[Array, Array]:
         """int64 ids and labels `start:stop` of a record's text and EOS, without its images.
@@ -236,21 +271,38 @@ class Examples(Sequence[Example]):
         if start < head and (head == 1 or self.stores.kinds(shard)[at] != Kind.CONVERSATION):
             labels[: head - start] = IGNORE
 
-    def example(self, record: int) -> Example:
-        """The example of an entry of the record store."""
-        shard, at = self.stores.tokens.locate(record)
-        kind, count = Kind(self.stores.kinds(shard)[at]), len(self.stores.sequences(shard)[0].entry(at))
-        sequences = [self.sequence(record, number) for number in range(count)]
-        by_role = dict(zip(self.stores.objective.roles(kind, count), sequences, strict=False))
-        return replace(sequences[0], kind=kind, sequences=by_role)
+    def _shape(self, record: int) -> tuple[Kind, int, int]:
+        """A record's kind, its sequences and its examples."""
+        stores, (shard, at) = self.stores, self.stores.tokens.locate(record)
+        count = len(stores.sequences(shard)[0].entry(at))
+        return Kind(stores.kinds(shard)[at]), count, int(stores.example_counts(shard)[at])
 
-    def role_at(self, record: int, start: int) -> tuple[int, str]:
-        """The number and the role of the sequence that has `start` tokens of its record before it."""
-        lengths = self.sequence_sizes.entry(record)[:, 0]
-        number = int(offsets_of(lengths).searchsorted(start))
-        return number, self.stores.objective.roles(Kind(self.stores.field(record, "kind")), len(lengths))[
-            number
-        ]
+    def example(self, record: int, number: int = 0) -> Example:
+        """One example of an entry of the record store."""
+        objective, (kind, count, examples) = self.stores.objective, self._shape(record)
+        sequences = [self.sequence(record, member) for member in objective.members(count, examples, number)]
+        by_role = dict(zip(objective.roles(kind, len(sequences)), sequences, strict=False))
+        labels = sequences[0 if objective.is_causal else -1].labels
+        return replace(sequences[0], labels=labels, kind=kind, sequences=by_role, number=number)
+
+    def examples_of(self, record: int) -> list[Example]:
+        return [self.example(record, number) for number in range(self._shape(record)[2])]
+
+    def sequences(self, record: int) -> list[Example]:
+        """All of a record's, as they are stored."""
+        return [self.sequence(record, number) for number in range(self._shape(record)[1])]
+
+    def roles(self, record: int) -> list[str]:
+        """Of those; none under `next_token`."""
+        return self.stores.objective.stored_roles(*self._shape(record))
+
+    def sequence_at(self, record: int, position: int) -> tuple[int, int]:
+        """The sequence that holds a position of its record, and where that starts."""
+        if not position or (self.stores.objective.packs and not self.stores.has_several):
+            return 0, 0
+        starts = offsets_of(self.sequence_sizes.entry(record)[:, 0])
+        number = int(starts.searchsorted(position, "right")) - 1
+        return number, int(starts[number])
 
     def sequence(self, record: int, number: int) -> Example:
         """One sequence of a record, with its images in their slots."""
@@ -261,7 +313,13 @@ class Examples(Sequence[Example]):
         length, count, form, cut = described[number].tolist()
         kind, slots = Kind(form), all_slots[first : first + count].tolist()
         entries = self.image_entries.entry(record)[first : first + count].tolist()
-        input_ids, labels = self.stretch(record, start, start + length + layout.ends_with_eos(kind, cut))
+        files = stores.tokens.shards[shard].files
+        is_closed = kind == Kind.CONVERSATION or (
+            "closed.npy" in files and stores.tokens.read(shard, "closed.npy")[at]
+        )
+        input_ids, labels = self.stretch(
+            record, start, start + length + int(layout.ends_with_eos(is_closed, cut))
+        )
         text = input_ids[: length - stores.holds_eos]
         blocks = [layout.block(entry, len(entries) > 1) for entry in entries]
         inserts: list[tuple[int, Array, int | None]] = list(zip(slots, blocks, entries, strict=True))
@@ -276,11 +334,18 @@ class Examples(Sequence[Example]):
             places = np.repeat([slot for slot, _, _ in inserts], [len(block) for _, block, _ in inserts])
             input_ids = np.insert(input_ids, places, np.concatenate([block for _, block, _ in inserts]))
             labels = np.insert(labels, places, IGNORE)
-            if self.vocabulary.codes and stores.tokens.meta.train_on == "all":
+            if self.vocabulary.codes and stores.tokens.meta.train_on == "all" and not number:
                 labels = input_ids.copy()  # unlike placeholders, codes can be predicted
-        labels[:1] = IGNORE
+        if stores.objective.is_causal:
+            labels[:1] = IGNORE
+        types = None
+        if "types.npy" in files and not inserts:
+            first = int(stores.tokens.read(shard, "ids_offsets.npy")[at]) + start
+            types = stores.tokens.read(shard, "types.npy")[first : first + length].astype(np.int64)
         origin, split = stores.origin(record), SPLITS[self.splits[record]]
-        return Example(input_ids, labels, images, origin, split, kind, text, cut, record, layout)
+        return Example(
+            input_ids, labels, images, origin, split, kind, text, cut, record, layout, token_type_ids=types
+        )
 
     def visual_name(self, token: int) -> str | None:
         """How a code or a merge is shown; None for any other id."""

@@ -125,9 +125,9 @@ class ExampleLayout:
             return self._ids(self.processed.around[0]), self._ids(self.processed.around[1])
         return np.empty(0, np.int64), np.empty(0, np.int64)
 
-    def ends_with_eos(self, kind: Any, cut: Any) -> Any:
+    def ends_with_eos(self, is_closed: Any, cut: Any) -> Any:
         """For one record or an array of them. A text that was cut did not end there."""
-        return self.append_eos & (kind != Kind.CONVERSATION) & (cut == 0)
+        return self.append_eos & np.logical_not(is_closed) & (cut == 0)
 
     def visual_ids(self, tokens: Array) -> Array:
         """int64: codes and merges, which count from 0 in their stores, as ids of the vocabulary."""
@@ -190,7 +190,11 @@ class ExampleLayout:
         )
         texts, counts, kinds, cuts = described.values.T
         listed = Ragged.join(list(map(stores.image_entries, shards)), np.int64)
-        images = Ragged(listed.values[ranges(listed.offsets[:-1], slots.lengths)], slots.offsets)
+        if stores.objective.packs:  # each example of a conversation has its images from the first on
+            entries = listed.values[ranges(np.repeat(listed.offsets[:-1], described.lengths), counts)]
+        else:
+            entries = listed.values[ranges(listed.offsets[:-1], slots.lengths)]
+        images = Ragged(entries, slots.offsets)
 
         records = np.repeat(tokens.starts[shards.start] + np.arange(len(slots.lengths)), slots.lengths)
         bad = np.flatnonzero(np.isin(images.values, list(self._failed_images)))
@@ -198,8 +202,9 @@ class ExampleLayout:
         failures |= tokens.failures(shards)
 
         by_sequence = Ragged(slots.values, offsets_of(counts))
+        closed = np.repeat(np.concatenate(list(map(stores.closed, shards))), described.lengths)
         lengths, spans = self._with_images(
-            kinds, texts + self.ends_with_eos(kinds, cuts), by_sequence, images.values
+            kinds, texts + self.ends_with_eos(closed, cuts), by_sequence, images.values
         )
         edges, firsts = offsets_of(lengths), described.offsets
         spans += np.repeat(edges[:-1] - np.repeat(edges[firsts[:-1]], described.lengths), counts)[:, None]
@@ -210,6 +215,8 @@ class ExampleLayout:
             contents = (ids.entry(at).tobytes() + pictured.entry(at).tobytes() for at in range(len(texts)))
             hashes = np.fromiter(map(xxh3_64_intdigest, contents), np.uint64).view(np.int64)
             sequences = Ragged(np.column_stack([lengths, counts, hashes]), firsts)
+        elif stores.has_several:
+            sequences = Ragged(np.column_stack([lengths, counts, np.zeros_like(counts)]), firsts)
         splits = np.concatenate([numbers(stores.records.read(at, "origins.arrow")["split"]) for at in shards])
         return Sizes(
             np.diff(edges[firsts]), splits, Ragged(spans, slots.offsets), images, failures, sequences

@@ -16,7 +16,15 @@ from tokloom.dataset.rows import plan_rows, row_lengths
 from tokloom.dataset.stores import Stores, shard_groups
 from tokloom.model.limits import auto_max_len, row_limit
 from tokloom.packing.mix import follow_recipe
-from tokloom.packing.plan import Plan, plan_sequences, role_widths, unfit_examples, widths
+from tokloom.packing.plan import (
+    Plan,
+    by_sequence,
+    plan_sequences,
+    role_widths,
+    sequence_starts,
+    unfit_examples,
+    widths,
+)
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, Ragged
 from tokloom.store.ledger import Ledger, check_reasons
@@ -25,7 +33,7 @@ from tokloom.store.writer import StoreWriter
 
 
 def write_plan(runner: Runner, layout: ExampleLayout, settings: Settings, writer: StoreWriter) -> PackMeta:
-    stores = layout.stores
+    stores, packs = layout.stores, layout.stores.objective.packs
     shared = Shared(
         layout, partial(ExampleLayout.open, layout.vocabulary, settings.pack, stores.folder), stores.size
     )
@@ -42,18 +50,18 @@ def write_plan(runner: Runner, layout: ExampleLayout, settings: Settings, writer
     splits, shares = {}, list[MixShare]()
     for number, split in enumerate(SPLITS):
         members = np.flatnonzero(usable & (sizes.lengths > 0) & (sizes.splits == number))
-        planned = _plan(pack, sizes, members)
+        planned = _plan(pack, sizes, members, packs)
         dropped |= planned.dropped
         if number == TRAIN and len(members) and not len(planned.pieces):
             _refuse_empty(stores, dropped)
         if pack.has_recipe and number == TRAIN:
             members, shares = _mixed(stores, settings, sizes, np.setdiff1d(members, list(planned.dropped)))
-            planned = _plan(pack, sizes, members)
+            planned = _plan(pack, sizes, members, packs)
         pieces = Ragged(planned.pieces.astype(np.int64, copy=False), planned.offsets)
         lengths = row_lengths(pieces)
         writer.write_shard(len(lengths), pieces.files("pieces"))
         padded = widths(lengths, pack.strategy, settings.batch_size, pack.max_len)
-        if sizes.sequences and pack.strategy == "pad":
+        if not packs and pack.strategy == "pad":
             padded = role_widths(pieces.values, settings.batch_size)
         splits[split] = SplitRows(len(lengths), int(lengths.sum()), int(padded.sum()))
 
@@ -66,6 +74,9 @@ def write_plan(runner: Runner, layout: ExampleLayout, settings: Settings, writer
     fits[list(dropped)] = False
     for name, array in (sizes.files() | {"usable.npy": usable, "fits.npy": fits}).items():
         writer.write_file(name, array)
+    if stores.has_several:
+        counts = map(stores.example_counts, range(len(stores.tokens.shards)))
+        writer.write_file("examples.npy", np.concatenate(list(counts)))
     tokens = sum(split.tokens for split in splits.values())
     positions = sum(split.positions for split in splits.values())
     return PackMeta(
@@ -98,7 +109,7 @@ def _check_failures(stores: Stores, failures: dict[int, str], settings: SampleSe
 
 
 def _longest(sizes: Sizes, usable: Array) -> int:
-    """The tokens of the longest example, or sequence where each has a row."""
+    """The tokens of the longest sequence."""
     if sizes.sequences:
         return int(sizes.sequences.select(usable).values[:, 0].max())
     return int(sizes.lengths.max(where=usable, initial=0))
@@ -117,7 +128,8 @@ def _refuse_overflow(
     stores: Stores, sizes: Sizes, usable: Array, settings: RowSettings, longest: int
 ) -> None:
     """Names every way to fit them, since only the user can say which is right."""
-    unfit = _unfit(sizes, settings)
+    packs = stores.objective.packs
+    unfit = _unfit(sizes, settings, packs)
     if not (unfit := {record: reason for record, reason in unfit.items() if usable[record]}):
         return
     first, limit, fixes = min(unfit), row_limit(stores.profile), []
@@ -136,7 +148,7 @@ def _refuse_overflow(
     ):
         is_whole = stores.field(first, "kind") >= Kind.CONVERSATION
         fixes.append(f"to truncate them, set text_max_len: {max(settings.max_len - (not is_whole), 1)}")
-    if settings.overflow == "stop" and not (sizes.sequences or has_images):
+    if settings.overflow == "stop" and packs and not has_images:
         fixes.append("to go on in the next row, set pack.overflow: split")
     raise UserError(
         f"no row of {settings.max_len:,} holds {len(unfit):,} of {plural(int(usable.sum()), 'example')}, "
@@ -155,12 +167,18 @@ def _may_truncate(stores: Stores, record: int, limit: int) -> bool:
     return bool(stores.tokens.read(shard, "mask.npy")[start:stop][:limit].any())
 
 
-def _unfit(sizes: Sizes, settings: RowSettings) -> dict[int, str]:
+def _unfit(sizes: Sizes, settings: RowSettings, packs: bool) -> dict[int, str]:
+    """By record. One whose examples do not all fit is left out whole."""
+    if not packs:
+        return _plan(settings, sizes, np.arange(len(sizes.lengths)), packs).dropped
+    lengths, spans = sizes.lengths, sizes.spans
     if sizes.sequences:
-        return _plan(settings, sizes, np.arange(len(sizes.lengths))).dropped
-    return unfit_examples(
-        sizes.lengths, sizes.spans, settings.max_len, settings.max_images, settings.overflow
-    )
+        lengths, spans = by_sequence(sizes.sequences, spans)
+    unfit = unfit_examples(lengths, spans, settings.max_len, settings.max_images, settings.overflow)
+    if not sizes.sequences:
+        return unfit
+    owners = sizes.sequences.offsets.searchsorted(list(unfit), "right") - 1
+    return dict(zip(owners.tolist(), unfit.values(), strict=True))
 
 
 def _refuse_empty(stores: Stores, dropped: dict[int, str]) -> NoReturn:
@@ -170,8 +188,17 @@ def _refuse_empty(stores: Stores, dropped: dict[int, str]) -> NoReturn:
     )
 
 
-def _plan(settings: RowSettings, sizes: Sizes, members: Array) -> Plan:
+def _plan(settings: RowSettings, sizes: Sizes, members: Array, packs: bool) -> Plan:
     """The plan of these records, in terms of all records."""
+    if sizes.sequences and packs:
+        unfit = _unfit(sizes, settings, packs)
+        is_unfit = np.isin(members, list(unfit))
+        fitting = members[~is_unfit]
+        sequences = sizes.sequences.take(fitting)
+        pieces, offsets, _ = plan_rows(settings, *by_sequence(sequences, sizes.spans.take(fitting)))
+        pieces[:, 1:] += sequence_starts(sequences)[pieces[:, :1]].astype(pieces.dtype)
+        pieces[:, 0] = np.repeat(fitting, sequences.lengths)[pieces[:, 0]]
+        return Plan(pieces, offsets, {record: unfit[record] for record in members[is_unfit].tolist()})
     if sizes.sequences:
         sequences = sizes.sequences.take(members)
         lengths, images = Ragged(sequences.values[:, 0], sequences.offsets), sequences.values[:, 1]

@@ -30,7 +30,8 @@ class RoleCollator:
     @classmethod
     def of(cls, dataset: Examples, rows: Collator) -> "RoleCollator":
         stores, objective = dataset.stores, dataset.stores.tokens.meta.objective
-        if not stores.objective.is_supervised and rows.isolation in ("mask", "flash"):
+        is_causal = stores.objective.is_supervised and stores.objective.is_causal
+        if not is_causal and rows.isolation in ("mask", "flash"):
             raise UserError(f"isolation: objective {objective} gives a plain attention_mask; leave it out")
         layout = stores.encoder and stores.encoder.gives_pixels and stores.encoder.encoding.layout
         profile = stores.profile
@@ -50,6 +51,10 @@ class RoleCollator:
         kept = [example.fields for example in examples]
         fields = {name: [one.get(name) for one in kept] for name in first.layout.stores.sample.meta.kept}
         batch = Batch(OBJECTIVES[self.objective].batch(dict(roles), fields))
+        if is_filler and "labels" in batch and not batch["labels"].is_floating_point():
+            from tokloom.dataset.unsupervised import with_finite_loss
+
+            batch["labels"] = with_finite_loss(batch["labels"].fill_(IGNORE))
         batch.fields, batch.is_filler = fields, is_filler
         return batch
 
@@ -67,6 +72,10 @@ class RoleCollator:
             unwanted |= {"mm_token_type_ids"}
         if self.has_towers and images and not any(len(one.text_ids) > self._added(one) for one in sequences):
             unwanted |= {"input_ids", "attention_mask"}
+        if types := [one.token_type_ids for one in sequences if one.token_type_ids is not None]:
+            padded = np.zeros(batch["input_ids"].shape, np.int64)
+            padded[batch["attention_mask"].numpy() > 0] = np.concatenate(types)
+            batch["token_type_ids"] = require("torch", "torch").from_numpy(padded)
         if self.is_jina and images:
             from_numpy = require("torch", "torch").from_numpy
             batch["pixel_values"] = from_numpy(stacked([image.array() for image in images]))
@@ -123,8 +132,16 @@ def prepare_decoder_inputs(
                 arrays["mm_token_type_ids"] = (ids == vocabulary.image_token).astype(np.int64)
         return Batch({name: torch.from_numpy(array) for name, array in arrays.items()})
 
+    if layout.stores.tokens.meta.image_prompt is not None:
+        raise UserError(
+            "prepare_decoder_inputs: for a chat model, captions are conversations; use tokloom.loader or, "
+            "for Jina's rows, name the model in tokenise.tokenizer instead"
+        )
     if not separate:
-        ends = (len(one.input_ids) - layout.ends_with_eos(one.kind, one.cut) for one in examples)
+        ends = (
+            len(one.input_ids) - layout.ends_with_eos(one.kind == Kind.CONVERSATION, one.cut)
+            for one in examples
+        )
         return tensors([one.input_ids[:end] for one, end in zip(examples, ends, strict=True)], True)
     for example in examples:
         if example.kind != Kind.CAPTION or not example.images:

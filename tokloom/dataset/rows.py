@@ -18,7 +18,7 @@ from tokloom.store.record import SPLITS, Origin
 
 
 class Piece(NamedTuple):
-    """The tokens `start:stop` of an example: all of it, unless it was too long for the row."""
+    """The tokens `start:stop` of a record: a whole example, unless that was too long for the row."""
 
     record: int
     start: int
@@ -130,13 +130,14 @@ class Rows(Sequence[Row]):
         plan = dataset.pack.ragged(shard, "pieces").entry(at).tolist()
         if not dataset.stores.objective.packs:
             ((record, start, _),) = plan
-            return Row.of(dataset.sequence(record, dataset.role_at(record, start)[0]), start)
+            return Row.of(dataset.sequence(record, dataset.sequence_at(record, start)[0]), start)
         size, filled, images = sum([stop - start for _, start, stop in plan]), 0, []
         ids, labels = np.empty(size, np.int64), np.empty(size, np.int64)
         for record, start, stop in plan:
             span = slice(filled, filled + stop - start)
             if self._has_images and len(dataset.image_entries.entry(record)):
-                example = dataset.example(record)
+                number, first = dataset.sequence_at(record, start)
+                example, start, stop = dataset.sequence(record, number), start - first, stop - first
                 ids[span], labels[span] = example.input_ids[start:stop], example.labels[start:stop]
                 images += [one.moved(filled - start) for one in example.images if start <= one.start < stop]
             else:
@@ -146,10 +147,24 @@ class Rows(Sequence[Row]):
 
 
 class WholeRecords(Sequence[Example]):
-    """The records that have rows, in the rows' order, for an objective whose records are batched whole."""
+    """The examples that have rows, in the rows' order, for an objective whose examples are batched whole."""
 
     def __init__(self, dataset: Examples) -> None:
-        self.dataset, self.records = dataset, records_with_rows(dataset)
+        self.dataset = dataset
+        self.records, self.numbers = dataset.expanded(records_with_rows(dataset))
+
+    def members(self, index: int) -> Sequence[int]:
+        """An example's sequences, among those of its record."""
+        dataset, record = self.dataset, self.records[index : index + 1]
+        count = len(dataset.sequence_sizes.entry(record[0]))
+        return dataset.stores.objective.members(
+            count, int(dataset.counts(record)[0]), int(self.numbers[index])
+        )
+
+    def sizes(self, index: int) -> Array:
+        """int64 (n, 3): the tokens, the images and the hash of each of an example's sequences."""
+        sizes = self.dataset.sequence_sizes.entry(self.records[index])
+        return sizes[self.members(index)] if self.dataset.stores.has_several else sizes
 
     def __len__(self) -> int:
         return len(self.records)
@@ -159,9 +174,7 @@ class WholeRecords(Sequence[Example]):
     @overload
     def __getitem__(self, index: slice) -> list[Example]: ...
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
-        if isinstance(index, slice):
-            return list(map(self.dataset.example, self.records[index].tolist()))
-        return self.dataset.example(int(self.records[operator.index(index)]))
+        return self.dataset.pick(self.records, self.numbers, index)
 
 
 def records_with_rows(dataset: Examples) -> Array:

@@ -6,15 +6,18 @@ with images in the same ones, since a model takes texts and images apart.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
+from tokloom.core.errors import UserError
+from tokloom.core.terminal import log
 from tokloom.store.arrays import Array, Ragged, scramble
 
 FILLER = -1  # stands for a row with nothing to learn
+Sizes = Callable[[int], Array]  # as `WholeRecords.sizes`
 
 
 @dataclass
@@ -101,8 +104,7 @@ class AllRanks:
 class DistinctSchedule(Schedule):
     """Each epoch is planned whole when it starts, in time and memory linear in its sequences."""
 
-    def __init__(self, plain: Schedule, sizes: Ragged) -> None:
-        """`sizes` is `Examples.sequence_sizes`, with an entry for each of the schedule's rows."""
+    def __init__(self, plain: Schedule, sizes: Sizes) -> None:
         super().__init__(**vars(plain))
         self._sizes = sizes
         self._planned: tuple[int, Ragged] | None = None  # an epoch, and its steps
@@ -120,6 +122,22 @@ class DistinctSchedule(Schedule):
         """The steps of the present epoch. Another epoch may have a few more or fewer."""
         return len(self._plan.offsets) - 1
 
+    def check_negatives(self) -> None:
+        """Say so if no step would hold a second example."""
+        if self._plan.lengths.max(initial=0) > 1:
+            return
+        if self.step_rows == 1:
+            why, fix = "batch_size is 1", "raise batch_size"
+        elif not len(self):
+            why, fix = "no step is full", "lower batch_size, or leave drop_last out"
+        else:
+            why = "no two examples can share one: they have the same anchor or positive, or other roles"
+            fix = "add other examples"
+        problem = f"no step would have in-batch negatives, since {why}"
+        if not len(self) or all(len(self._sizes(row)) == 2 for row in range(self.rows)):
+            raise UserError(f"{problem}, so nothing would be learnt; {fix}")
+        log.warning(f"{problem}, so only each example's own negatives count; {fix}")
+
     @property
     def steps_left(self) -> int:
         return max(len(self) - int(self._plan.offsets.searchsorted(self.done)), 0)
@@ -131,22 +149,22 @@ class DistinctSchedule(Schedule):
         return int(self._plan.offsets[len(self) - self.steps_left + 1])
 
 
-def distinct_steps(sizes: Ragged, order: Array, size: int) -> list[list[int]]:
+def distinct_steps(sizes: Sizes, order: Array, size: int) -> list[list[int]]:
     """The records of `order` in steps of at most `size`."""
     by_shape: dict[bytes, list[int]] = defaultdict(list)
     for record in order.tolist():
-        by_shape[(sizes.entry(record)[:, 1] > 0).tobytes()].append(record)
+        by_shape[(sizes(record)[:, 1] > 0).tobytes()].append(record)
     return [step for records in by_shape.values() for step in _of_one_shape(sizes, records, size)]
 
 
-def _of_one_shape(sizes: Ragged, records: list[int], size: int) -> list[list[int]]:
+def _of_one_shape(sizes: Sizes, records: list[int], size: int) -> list[list[int]]:
     """A record goes to the first step with room after the last one that it would clash with."""
     steps: list[list[int]] = []
     onward: list[int] = []  # from each step to itself or, once it is full, to a later one
     # By hash: the step after the last that holds it as an anchor or a positive, and that holds it at all.
     after_pair, after_any = dict[int, int](), dict[int, int]()
     for record in records:
-        hashes = sizes.entry(record)[:, 2].tolist()
+        hashes = sizes(record)[:, 2].tolist()
         pair, negatives = hashes[:2], hashes[2:]
         at = max([after_any.get(key, 0) for key in pair] + [after_pair.get(key, 0) for key in negatives])
         full = []

@@ -18,11 +18,11 @@ from tokloom.media.image.encoders import Pixels, encoder_of
 from tokloom.media.image.encoding import EncodeMeta, Encoding
 from tokloom.objectives.objective import Objective
 from tokloom.objectives.table import OBJECTIVES
-from tokloom.objectives.tokenising import TokeniseMeta
+from tokloom.objectives.tokenising import Options, TokeniseMeta, options_of
 from tokloom.store import v1
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import origin_at
-from tokloom.store.record import Origin, RecordSequence, decode_sequences
+from tokloom.store.record import Kind, Origin, RecordSequence, class_name, decode_sequences
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.tokenizer.profile import Profile
@@ -141,8 +141,27 @@ class Stores:
         return self.records.read(shard, "records.arrow")[name][at].as_py()
 
     def kept(self, record: int) -> dict[str, Any]:
-        """A record's `keep` columns."""
-        return msgspec.json.decode(self.field(record, "fields") or "{}", type=dict[str, Any])
+        """A record's `keep` columns, with a class as its id."""
+        fields = msgspec.json.decode(self.field(record, "fields") or "{}", type=dict[str, Any])
+        if self.tokens.meta.objective == "classify":
+            label = fields["label"]
+            fields["label"] = self._class_ids[class_name(label)] if self._class_ids else float(label)
+        return fields
+
+    @cached_property
+    def _class_ids(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.tokens.meta.classes)}
+
+    @cached_property
+    def kept_types(self) -> dict[str, str]:
+        """Of the values that `kept` gives, as keys of `store.tables.TYPES`."""
+        if self.tokens.meta.objective != "classify":
+            return self.sample.meta.kept
+        return self.sample.meta.kept | {"label": "int" if self._class_ids else "float"}
+
+    def options(self, record: int) -> Options:
+        """Those that a record was tokenised with."""
+        return options_of(self.tokens.meta, self.records.shards[self.records.locate(record)[0]])
 
     def content(self, record: int) -> list[RecordSequence]:
         kind, text, images = (self.field(record, name) for name in ("kind", "text", "images"))
@@ -160,6 +179,31 @@ class Stores:
     def kinds(self, shard: int) -> Array:
         """uint8: the Kind of each record of a shard."""
         return numbers(self.records.read(shard, "records.arrow")["kind"])
+
+    def forms(self, shard: int) -> Array:
+        """The Kind of each record's first sequence. That of a caption is CONVERSATION for a chat model."""
+        if "sequences.npy" not in self.tokens.shards[shard].files:
+            return self.kinds(shard)
+        sequences = self.tokens.ragged(shard, "sequences")
+        return np.asarray(sequences.values[sequences.offsets[:-1], 2])
+
+    def closed(self, shard: int) -> Array:
+        """bool: the records that end by themselves, and so get no EOS."""
+        closed: Array = self.forms(shard) == Kind.CONVERSATION
+        if "closed.npy" in self.tokens.shards[shard].files:
+            closed |= self.tokens.read(shard, "closed.npy")
+        return closed
+
+    def example_counts(self, shard: int) -> Array:
+        """int32: how many examples each record of a shard gives."""
+        if "examples.npy" in self.tokens.shards[shard].files:
+            return np.asarray(self.tokens.read(shard, "examples.npy"))
+        return np.broadcast_to(np.int32(1), self.tokens.shards[shard].entries)
+
+    @cached_property
+    def has_several(self) -> bool:
+        """Whether some record gives more than one example."""
+        return any("examples.npy" in shard.files for shard in self.tokens.shards)
 
     def source_numbers(self, records: Array) -> Array:
         """int64 (N,): the index of each record's source. The record store holds one source after another."""

@@ -18,7 +18,7 @@ from tokloom.export.job import Job, record_batches
 from tokloom.files import storage
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of, scramble
-from tokloom.store.record import ORIGINS, SPLITS, Kind, Origin
+from tokloom.store.record import ORIGINS, SPLITS, Origin
 from tokloom.store.store import read_file
 from tokloom.store.tables import numbers, table, take
 from tokloom.store.writer import file_blocks
@@ -82,12 +82,12 @@ def _gathered(shared: Shared, records: Array) -> tuple[Ragged, pa.Table]:
 def _of_shard(dataset: Examples, shard: int, rows: Array) -> Ragged:
     """With `pack.append_eos` even a text that was cut gets an EOS, since only that separates documents."""
     stores, layout = dataset.stores, dataset.layout
-    records, kinds = rows + stores.records.starts[shard], stores.kinds(shard)[rows]
-    lacking, image_offsets = (kinds != Kind.CONVERSATION) & layout.append_eos, dataset.image_entries.offsets
+    records, closed = rows + stores.records.starts[shard], stores.closed(shard)[rows]
+    lacking, image_offsets = ~closed & layout.append_eos, dataset.image_entries.offsets
     if (image_offsets[records + 1] > image_offsets[records]).any():
         examples = [dataset.example(record).input_ids for record in records.tolist()]
         ids = Ragged.of(examples, id_dtype(dataset.vocabulary.size))
-        lacking &= ~layout.ends_with_eos(kinds, stores.tokens.read(shard, "cut.npy")[rows])
+        lacking &= ~layout.ends_with_eos(closed, stores.tokens.read(shard, "cut.npy")[rows])
     else:
         ids = select_rows(stores.tokens.ragged(shard, "ids"), rows)
     # `pack` has refused a tokenizer without an EOS.

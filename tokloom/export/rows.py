@@ -30,7 +30,7 @@ class Lines:
     def __init__(self, dataset: Examples, split: str) -> None:
         self._all = Examples(dataset.stores, dataset.pack, None)
         self._own = Examples(dataset.stores, dataset.pack, split)
-        self._kept, self._objective = dataset.stores.sample.meta.kept, dataset.stores.objective
+        self._kept, self._objective = dataset.stores.kept_types, dataset.stores.objective
         self._has_images = len(dataset.stores.images) > 0
         self.items: Rows | WholeRecords = (
             Rows(self._own) if self._objective.packs else WholeRecords(self._own)
@@ -39,6 +39,8 @@ class Lines:
     def lengths(self) -> Array:
         """int64: the tokens of each line."""
         if isinstance(self.items, WholeRecords):
+            if self._own.stores.has_several:
+                return np.array([self.items.sizes(at)[:, 0].sum() for at in range(len(self.items))], np.int64)
             return np.asarray(self._own.pack_array("lengths")[self.items.records], np.int64)
         return self.items.lengths()
 
@@ -47,7 +49,7 @@ class Lines:
         tokens = self._own.stores.tokens
         by_record = np.concatenate([tokens.ragged(at, "ids").hashes() for at in range(len(tokens.shards))])
         if isinstance(self.items, WholeRecords):
-            return scramble(by_record[self.items.records], 0)
+            return scramble(by_record[self.items.records] + self.items.numbers.astype(np.uint64), 0)
         pieces = self._own.pack.ragged(SPLITS.index(str(self._own.split)), "pieces")
         records, starts, _ = pieces.values[pieces.offsets[:-1]].T
         return scramble(by_record[records] + starts.astype(np.uint64), 0)
@@ -71,12 +73,15 @@ class Lines:
     @cached_property
     def _roles(self) -> list[str]:
         kind = max(kind_counts(self._all.stores.records.shards))
-        return self._objective.roles(kind, int(self._all.sequence_sizes.lengths.max()))
+        counts = self._all.sequence_sizes.lengths
+        return self._objective.roles(kind, int((counts - self._all.counts(np.arange(len(counts)))).max()) + 1)
 
     def _row_types(self) -> dict[str, pa.DataType]:
         names = ["input_ids", "labels", "position_ids", "seq_lengths"]
         if not self._objective.packs:
             names = names[: 2 if self._objective.is_supervised else 1]
+        if self._objective.joins and self._all.stores.tokenizer.gives_types:
+            names.append("token_type_ids")
         return dict.fromkeys(names, IDS) | ({"images": pa.list_(pa.string())} if self._has_images else {})
 
     @cached_property
@@ -112,7 +117,10 @@ class Lines:
 
     def _line(self, item: Any) -> Values:
         if isinstance(item, Example):
-            rows = {role: self._of_row(Row.of(sequence)) for role, sequence in item.sequences.items()}
+            rows = {
+                role: self._of_row(Row.of(one)) | {"token_type_ids": one.token_type_ids}
+                for role, one in item.sequences.items()
+            }
             tokens = {f"{role}_{name}": value for role, row in rows.items() for name, value in row.items()}
             return tokens | dict(zip(self._described, self._describe(item.record, item.origin), strict=True))
         described = zip(*(self._describe(piece.record, piece.origin) for piece in item.pieces), strict=True)

@@ -49,7 +49,7 @@ def describe_tensors(job: Job) -> tuple[Shapes, list[str]]:
     """The arrays' shapes and lines for the user, which are the same whether or not the arrays are written."""
     dataset, records, stores = job.dataset, job.records(), job.dataset.stores
     rows, first = _row_shapes(dataset, records, job.settings), _first(dataset, records)
-    counts = np.bincount(dataset.splits[records], minlength=len(SPLITS)).tolist()
+    counts = np.bincount(dataset.splits[dataset.expanded(records)[0]], minlength=len(SPLITS)).tolist()
     shapes = {
         _named(split, name): ((count, *shape), dtype)
         for split, count in enumerate(counts)
@@ -59,7 +59,7 @@ def describe_tensors(job: Job) -> tuple[Shapes, list[str]]:
     has_arrays = stores.encoder and stores.encoder.is_dense
     shown = (name for name in rows if has_arrays or not name.startswith("img"))
     lines = [f"{name} {shapes[name][0]} {shapes[name][1]}" for name in shown]
-    lengths = f"text {[len(stores.tokens.entry(record, 'ids')) for record in first]}"
+    lengths = f"text {[len(dataset.example(record).text_ids) for record in first]}"
     if has_arrays:
         entries = (dataset.image_entries.entry(record).tolist() for record in first)
         positions = [_image_shape(stores, images[0])[0] if images else 0 for images in entries]
@@ -137,7 +137,7 @@ def _row_shapes(dataset: Examples, records: Array, settings: Settings) -> Shapes
     """Of one record in each array."""
     stores, whole = dataset.stores, np.dtype(np.int64)
     shards = range(len(stores.tokens.shards))
-    text = settings.text_max_len or max(int(stores.tokens.ragged(at, "ids").lengths.max()) for at in shards)
+    text = settings.text_max_len or max(int(stores.sequences(at)[0].values[:, 0].max()) for at in shards)
     positions, width = 0, 0
     is_dense = stores.encoding and encoder_of(stores.encoding).is_dense
     pictured = records[dataset.image_entries.lengths[records] > 0] if is_dense else records[:0]
@@ -162,9 +162,10 @@ def _image_shape(stores: Stores, entry: int) -> tuple[int, int]:
 
 
 def _arrays(shapes: Shapes, dataset: Examples, records: Array) -> dict[str, Array]:
+    records, numbers = dataset.expanded(records)
     arrays = {name: np.zeros((len(records), *shapes[name][0][1:]), shapes[name][1]) for name in ARRAYS}
     arrays["text_input_ids"][:], arrays["splits"][:] = dataset.vocabulary.pad_id, dataset.splits[records]
-    for row, example in enumerate(map(dataset.example, records.tolist())):
+    for row, example in enumerate(map(dataset.example, records.tolist(), numbers.tolist())):
         length = len(example.text_ids)
         arrays["text_input_ids"][row, :length] = example.text_ids
         arrays["text_attention_mask"][row, :length] = 1

@@ -79,6 +79,7 @@ def _token_problems(tokens: Store[TokeniseMeta], records: Store[Any]) -> list[st
         origin = origin_at(records.read(shard, "origins.arrow"), at)
         problems.append(f"{len(failed):,} that cannot be tokenised, like {origin}: {failed[first]}")
         problems += objective_hints(failed, len(records))
+    problems += [STOPS + question for question in tokens.meta.questions]
     return problems + [f"{STOPS * tally.is_loss}{tally.line}" for tally in tokens.meta.findings]
 
 
@@ -136,8 +137,8 @@ def _shown(records: Store[RecordsMeta], entry: int) -> list[str]:
     shard, at = records.locate(entry)
     (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
     kind, sequences = Kind(record["kind"]), decode_sequences(record["kind"], record["text"])
-    roles, first = OBJECTIVES[records.meta.objective].roles(kind, len(sequences)), sequences[0]
-    if first.prompt and roles:
+    roles, first = OBJECTIVES[records.meta.objective].named(kind, sequences), sequences[0]
+    if first.prompt and roles and kind != Kind.CLASSIFIED:
         texts = list(map(_turn_line, first.turns[: first.prompt][-2:]))
         label = "" if first.label is None else f" (label {str(first.label).lower()})"
         texts += [
@@ -150,6 +151,7 @@ def _shown(records: Store[RecordsMeta], entry: int) -> list[str]:
         texts = [f"{role}: {marked_text(one.parts)}" for role, one in zip(roles, sequences, strict=False)]
     origin = origin_at(records.read(shard, "origins.arrow"), at)
     heading = f"  {origin}: {kind.name.lower()}, {plural(len(set(record['images'])), 'image')}"
+    heading += f", label {_shortened(str(first.label))}" if kind == Kind.CLASSIFIED else ""
     return [heading, *(f"    {_shortened(text)}" for text in texts[:TURNS] or [first.text] if text)]
 
 

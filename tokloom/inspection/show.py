@@ -112,6 +112,8 @@ def example(dataset: Examples, index: int, position: int | None, limit: int) -> 
         return _traced(dataset, item, {"example": index}, position, piece, position)
     facts = {"example": index, "origin": item.origin._asdict(), "offset": 0, "kind": item.kind.name.lower()}
     lines = [f"example {index}: {_heading(item)}{_truncation(item)}", f"{item.origin}, a {facts['kind']}"]
+    if (count := int(dataset.counts(np.array([item.record]))[0])) > 1:
+        lines[1] += f"; number {item.number + 1} of its {count:,} examples"
     table = _table(dataset, item, 0, len(item.input_ids), limit)
     return View(facts | {"cut": item.cut} | _contents(item), [*lines, *table])
 
@@ -128,6 +130,8 @@ def _by_role(dataset: Examples, item: Example, index: int, position: int | None,
     kind = item.kind.name.lower()
     facts = {"example": index, "origin": item.origin._asdict(), "offset": 0, "kind": kind, "cut": item.cut}
     label = f", label {str(item.fields['label']).lower()}" if item.kind == Kind.LABELLED else ""
+    if item.kind == Kind.CLASSIFIED:
+        label = f", {visible(item.label_note)}"
     lines: list[str | Text] = [f"example {index}: {item.origin}, {kind}{label}"]
     for role, sequence in item.sequences.items():
         lines += [f"{role}: {_heading(sequence)}{_truncation(sequence)}"]
@@ -150,16 +154,26 @@ def row(dataset: Examples, index: int, position: int | None, limit: int) -> View
         return _row_token(dataset, item, index, position)
     free = dataset.settings.max_len - len(item.input_ids)
     lines: list[str | Text] = [f"row {index}: {_heading(item)}; room for {free:,} more"]
-    pieces, start = [], 0
+    pieces, start, packs = [], 0, dataset.stores.objective.packs
     for piece in item.pieces:
-        stop, number = start + piece.stop - piece.start, _number(dataset, piece.record)
+        stop, number = start + piece.stop - piece.start, dataset.index_of(piece.record, piece.start)
+        at, offset = dataset.sequence_at(piece.record, piece.start)
         length = int(dataset.pack_array("lengths")[piece.record])
-        part = f", its tokens {piece.start}:{piece.stop} of {length:,}" if stop - start < length else ""
-        if not dataset.stores.objective.packs:
-            part = f", {dataset.role_at(piece.record, piece.start)[1]}"
+        if dataset.stores.has_several:
+            length = int(dataset.sequence_sizes.entry(piece.record)[at, 0])
+        part = (
+            f", its tokens {piece.start - offset}:{piece.stop - offset} of {length:,}"
+            if stop - start < length
+            else ""
+        )
+        if not packs:
+            part = f", {dataset.roles(piece.record)[at]}"
         lines += [f"{piece.origin}, example {number}{part}", *_table(dataset, item, start, stop, limit)]
         span = {"start": start, "stop": stop}
-        pieces.append(span | {"example": number, "offset": piece.start, "origin": piece.origin._asdict()})
+        pieces.append(
+            span
+            | {"example": number, "offset": piece.start - offset * packs, "origin": piece.origin._asdict()}
+        )
         start = stop
     first = {key: pieces[0][key] for key in ("origin", "offset")}
     return View({"row": index, "pieces": pieces, **first} | _contents(item), lines)
@@ -173,7 +187,10 @@ def _row_token(dataset: Examples, item: Row, index: int, position: int) -> View:
     stops = np.cumsum(item.lengths)
     at = int(np.searchsorted(stops, position, side="right"))
     piece = item.pieces[at]
-    return _traced(dataset, item, {"row": index}, position, piece, piece.stop - int(stops[at]) + position)
+    first = dataset.sequence_at(piece.record, piece.start)[1] if dataset.stores.objective.packs else 0
+    return _traced(
+        dataset, item, {"row": index}, position, piece, piece.stop - first - int(stops[at]) + position
+    )
 
 
 def file_token(folder: str, name: str, position: int) -> View:
@@ -205,7 +222,11 @@ def _traced(
 ) -> View:
     token, label = int(item.input_ids[position]), int(item.labels[position])
     image = next((image for image in item.images if image.start <= position < image.stop), None)
-    place, number = ", ".join(f"{name} {at}" for name, at in where.items()), _number(dataset, piece.record)
+    place, number = (
+        ", ".join(f"{name} {at}" for name, at in where.items()),
+        dataset.index_of(piece.record, piece.start),
+    )
+    number = where.get("example", number)
     facts, lines = traced(place, position, token, token_name(dataset, token), piece.origin, offset)
     said = f"example {number}; " + ("not supervised" if label == IGNORE else "supervised")
     facts |= {"example": number, "label": label, "padding": False, "image": image and _image(image)}
@@ -217,10 +238,6 @@ def traced(place: str, position: int, token: int, name: str, origin: Origin, off
     facts = {"token": position, "id": token, "name": name, "origin": origin._asdict(), "offset": offset}
     lines = [f"token {position} of {place}: id {token}, {name}", f"it is token {offset} of {origin}"]
     return View(facts, lines)
-
-
-def _number(dataset: Examples, record: int) -> int:
-    return int(np.searchsorted(dataset.records, record))
 
 
 def _heading(item: Example | Row) -> str:

@@ -8,27 +8,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from tokloom.api import load
 from tokloom.chat.chat import ChatTokenizer
-from tokloom.chat.rendering import official_date
-from tokloom.chat.template import OWN_IMAGE
 from tokloom.core.config import read_config
 from tokloom.core.errors import RecordError, UserError, first_line
-from tokloom.core.settings import Settings, SourceSettings, TokeniseSettings
+from tokloom.core.settings import Settings, SourceSettings
 from tokloom.dataset.batches import sample_of
-from tokloom.dataset.examples import Example, Examples, Image, sequences_of
+from tokloom.dataset.examples import Example, Examples, Image
 from tokloom.dataset.stores import Stores
 from tokloom.files import storage
 from tokloom.files.archives import read_place
 from tokloom.files.images import open_image
+from tokloom.inspection.official_ids import TRUST, Official, is_official
 from tokloom.media.image.checkpoint import Checkpoint
 from tokloom.media.image.encoders import encoder_of, official_inputs
 from tokloom.media.image.encoding import Processed
 from tokloom.media.image.processor import OwnProcessor
+from tokloom.objectives.tokenising import Options
 from tokloom.pipeline.corpus import open_corpus
 from tokloom.pipeline.job import open_sources
 from tokloom.pipeline.settings import build_settings
@@ -37,11 +38,9 @@ from tokloom.sources.shards import Numbering, ending_of, parse
 from tokloom.sources.source import Source, source_shards
 from tokloom.store.arrays import Array, scramble
 from tokloom.store.record import Kind, Origin, RecordSequence, decode_sequences
-from tokloom.tokenizer.official import Keys, add_tokens, describe
-from tokloom.tokenizer.resolve import resolve
-from tokloom.tokenizer.tokenizer import DEFINITION, Loadable, Tokenizer, auto_tokenizer, import_function
+from tokloom.tokenizer.official import Keys, describe
+from tokloom.tokenizer.tokenizer import Loadable
 
-TRUST = "--trust-remote-code"
 SPELT = "texts skipped for spelling a special token"
 UNRENDERED = "conversations skipped that transformers cannot render"
 REWRITTEN = "texts taken as stored, since filter.steps may have rewritten them"
@@ -70,71 +69,6 @@ class Outcome:
             self.faults.append(fault)
 
 
-def _tiktoken_reference(name: str) -> Any:
-    """The encoding run by transformers instead of tiktoken."""
-    loadable = resolve(TokeniseSettings(tokenizer=name))
-    return auto_tokenizer(f"{loadable.place}/{DEFINITION}", False)
-
-
-class _Official:
-    """transformers' tokenizer; or the user's function, which is its own reference."""
-
-    def __init__(self, name: str, used: Tokenizer, trust: bool) -> None:
-        self.name, self.used, self.trust = name, used, trust
-        if used.backend == "function" and not trust:
-            raise UserError(f"{name} is code that would be run; allow it with {TRUST}")
-        try:
-            load = {"function": import_function, "tiktoken": _tiktoken_reference}.get(used.backend)
-            self.tokenizer: Any = load(name) if load else auto_tokenizer(name, trust)
-        except Exception as error:  # the hub, transformers and an import each have kinds of their own
-            needs_trust = "trust_remote_code" in str(error)
-            fix = f"allow its code with {TRUST}" if needs_trust else "is it still there?"
-            raise UserError(f"cannot load the tokenizer {name} ({first_line(error)}); {fix}") from error
-        if used.matched_tokens:
-            add_tokens(self.tokenizer, used.matched_tokens)
-        added = getattr(self.tokenizer, "added_tokens_decoder", {}).values()
-        self.special = {token.content for token in added if token.special} | {*used.special_tokens.values()}
-
-    def spells_special(self, text: str) -> bool:
-        return any(token in text for token in self.special)
-
-    def text(self, text: str, max_len: int | None) -> list[int]:
-        if self.used.backend == "function":
-            return list(self.tokenizer(text))[:max_len]
-        self.tokenizer.truncation_side = "right"
-        options = {"add_special_tokens": self.used.backend != "tiktoken", "split_special_tokens": True}
-        cut = {"truncation": max_len is not None, "max_length": max_len}
-        return list(self.tokenizer.encode(text, **options, **cut, verbose=False))
-
-    def conversations(
-        self, conversation: RecordSequence, chat: ChatTokenizer, prompt: bool
-    ) -> Iterator[list[int]]:
-        """The ids without the images: of all turns, and then of those up to each earlier answer.
-
-        `prompt` adds the generation prompt.
-        """
-        prepared, (before, after) = chat.prepare(conversation, []), self.used.around_image
-        template, turns = prepared.template, prepared.turns
-        self.tokenizer.add_tokens([OWN_IMAGE], special_tokens=True)
-        slot, head = self.tokenizer.convert_tokens_to_ids(OWN_IMAGE), list(self.used.head)
-        for end in range(len(turns), 0, -1):
-            if end == len(turns) or turns[end - 1].role == "assistant":
-                with official_date():
-                    text = self.tokenizer.apply_chat_template(
-                        list(map(dict, template.messages(turns[:end]))),
-                        prepared.tools,
-                        chat_template=template.renderer.source,
-                        add_generation_prompt=prompt,
-                        tokenize=False,
-                        **self.used.template_variables,
-                    )
-                text = text.replace(template.image, OWN_IMAGE).replace(OWN_IMAGE, before + OWN_IMAGE + after)
-                _, stop = chat.rendered(prepared._replace(turns=turns[:end]))
-                ids = self.tokenizer.encode(text + stop, add_special_tokens=False, verbose=False)
-                lacks_head = self.used.template_takes_head and ids[: len(head)] != head
-                yield [token for token in (head if lacks_head else []) + ids if token != slot]
-
-
 def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origin, dict[str, Any] | None]]:
     """The source's record at each origin, in the source's order; None if it is no longer there."""
     wanted, numbering = {(origin.file, origin.index): origin for origin in origins}, Numbering(source.name)
@@ -161,11 +95,11 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
     else:
         dataset, settings = Examples(stores, dataset.pack, None, unpacked=True), _settings(Path(folder))
         sources = _pipeline_sources(stores, settings)
-    official = _Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
+    official = Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
     model = settings.model or settings.encode.model
     model = model and _in_project(Path(folder), model)
     examples = [dataset[number] for number in sampling.draw(len(dataset))]
-    sequences = (sequence for example in examples for sequence in sequences_of(example))
+    sequences = (dataset.sequence(example.record, 0) for example in examples)
     has_chats, seen = any(sequence.kind == Kind.CONVERSATION for sequence in sequences), set()
     chat = _chat_tokenizer(stores, settings, official) if has_chats else None
     processor = _own_processor(str(model), dataset.layout.processed) if dataset.layout.processed else None
@@ -191,12 +125,19 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
             if now != stored:
                 outcome.faults.append(f"{origin}: changed since it was sampled")
                 continue
-            _compare_text(example, str(now[0]), official, chat, outcome)
+            options, made = stores.options(example.record), dataset.sequences(example.record)
+            if is_corpus and source.reading.formatted:
+                options = options._replace(formatted=True, prefixes=("", ""))
+            said = options.as_trained(
+                decode_sequences(example.kind, str(now[0]), len(contents)), stores.tokenizer
+            )
+            _compare_text(made, said, options, official, chat, outcome)
             if processor:
-                for sequence in sequences_of(example):
+                for sequence in made:
                     _compare_processed(sequence, processor, outcome)
                 continue
-            images = (image for sequence in sequences_of(example) for image in sequence.images)
+            pictured = made[-1:] if stores.objective.packs else made
+            images = (image for sequence in pictured for image in sequence.images)
             for image, content in zip(images, contents, strict=False):
                 if image.entry not in seen:
                     seen.add(image.entry)
@@ -204,7 +145,7 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
     return outcome
 
 
-def _chat_tokenizer(stores: Stores, settings: Settings, official: _Official) -> ChatTokenizer:
+def _chat_tokenizer(stores: Stores, settings: Settings, official: Official) -> ChatTokenizer:
     """With the templates that the model has now, unless the user gave one."""
     used = stores.tokenizer
     if not settings.tokenise.chat_template and used.backend != "tiktoken":
@@ -276,40 +217,25 @@ def _in_project(folder: Path, name: str) -> str:
 
 
 def _compare_text(
-    example: Example, text: str, official: _Official, chat: ChatTokenizer | None, outcome: Outcome
+    stored: list[Example],
+    said: list[RecordSequence],
+    options: Options,
+    official: Official,
+    chat: ChatTokenizer | None,
+    outcome: Outcome,
 ) -> None:
-    tokens = example.layout.stores.tokens
+    example, tokens = stored[0], stored[0].layout.stores.tokens
     try:
-        pairs = enumerate(zip(sequences_of(example), decode_sequences(example.kind, text), strict=True))
-        equal = all(_is_official(*pair, example.kind, at > 0, official, chat) for at, pair in pairs)
+        equal = is_official(stored, said, options, official, chat)
     except TemplateError:  # it removes a null content, which DeepSeek V3's template needs beside a call
         outcome.counts[UNRENDERED] += 1
         return
-    if not equal and official.spells_special(f"{tokens.meta.prefix}{tokens.meta.passage_prefix}{text}"):
+    text = "".join(options.prefixes) + msgspec.json.encode(said).decode()
+    if not (equal or options.formatted) and official.spells_special(text):
         outcome.counts[SPELT] += 1
     else:
         path = tokens.path(tokens.locate(example.record)[0], "ids.npy")
         outcome.note(equal, "texts", f"{path}: not the official ids of {example.origin}")
-
-
-def _is_official(
-    sequence: Example,
-    said: RecordSequence,
-    kind: Kind,
-    is_passage: bool,
-    official: _Official,
-    chat: ChatTokenizer | None,
-) -> bool:
-    """`kind` is the whole record's."""
-    meta, ids = sequence.layout.stores.tokens.meta, list[int](sequence.text_ids.tolist())
-    if said.turns and chat:
-        whole = next(versions := official.conversations(said, chat, kind == Kind.PROMPT))
-        return len(whole) == len(ids) + sequence.cut and (whole[: len(ids)] == ids or ids in versions)
-    if kind == Kind.PAIR:
-        eos = [] if meta.tokenizer.adds_own_eos or meta.tokenizer.eos_id is None else [meta.tokenizer.eos_id]
-        return [*official.text(said.text, None), *eos][: meta.text_max_len] == ids
-    prefix = meta.passage_prefix if is_passage else meta.prefix
-    return official.text(said.text and prefix + said.text, meta.text_max_len) == ids
 
 
 def _compare_image(image: Image, content: bytes, model: str | None, outcome: Outcome) -> None:

@@ -19,6 +19,8 @@ from tokloom.media.image.families.family import check_budget
 from tokloom.media.image.families.table import FAMILIES
 from tokloom.media.image.pixels import BICUBIC, Colours
 from tokloom.model.parity import Verdict, verdict_on
+from tokloom.objectives.table import OBJECTIVES
+from tokloom.store.record import Kind, RecordsMeta, kind_counts
 from tokloom.store.store import Store
 from tokloom.tokenizer.official import Keys
 from tokloom.tokenizer.resolve import resolve
@@ -39,6 +41,13 @@ def has_own_images(settings: Settings) -> bool:
 
 def has_pictured_conversations(records: Store[Any]) -> bool:
     return any(shard.summary.get("pictured") for shard in records.shards)
+
+
+def caption_prompt(settings: Settings, loadable: Loadable, records: Store[RecordsMeta]) -> str | None:
+    """What the user says before each caption, if those are answers: for a chat model with its own images."""
+    has_captions = OBJECTIVES[records.meta.objective].packs and kind_counts(records.shards)[Kind.CAPTION]
+    is_chat = loadable.tokenizer.chat_template and not loadable.profile.is_jina
+    return settings.pack.image_prompt if has_captions and is_chat and has_own_images(settings) else None
 
 
 def shared_commit(settings: Settings) -> str | None:

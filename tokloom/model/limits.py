@@ -9,18 +9,35 @@ from tokloom.media.image.encoding import Encoding, Processed
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.tokenizer.model_types import LEAKING
 from tokloom.tokenizer.profile import Profile
+from tokloom.tokenizer.tokenizer import Loadable
 
 OWN_MODEL = "to use only its tokenizer, for a model of your own, name it in tokenise.tokenizer instead"
+_A_MODEL = {"decoder": "a decoder", "encoder": "an encoder", "encoder-decoder": "an encoder-decoder"}
+_SUCH_AS = {"decoder": "Llama or Qwen", "encoder": "BERT", "encoder-decoder": "T5 or BART"}
 
 
-def check_objective(name: str, profile: Profile, objective: str) -> None:
-    """Only a decoder predicts the next token. Any model can give embeddings."""
-    if profile.kind in (None, "decoder") or objective == "auto" or OBJECTIVES[objective].embeds:
+def check_objective(name: str, loadable: Loadable, objective: str) -> None:
+    """Only a decoder predicts the next token. Any model can give embeddings, or take a classifier's head."""
+    profile = loadable.profile
+    if objective == "auto":
         return
-    raise UserError(
-        f"model: {name} is an {profile.kind}, and objective {objective} needs a decoder, such as Llama or "
-        f"Qwen. Name one; or, for an embedding model, set `objective: contrastive`; or, {OWN_MODEL}"
-    )
+    kinds = OBJECTIVES[objective].models
+    if profile.kind and kinds and profile.kind not in kinds:
+        others = [other for other, one in OBJECTIVES.items() if not one.models or profile.kind in one.models]
+        raise UserError(
+            f"model: {name} is {_A_MODEL[profile.kind]}, and objective {objective} needs "
+            f"{_A_MODEL[kinds[0]]}, such as {_SUCH_AS[kinds[0]]}. Name one; or set `objective` to "
+            f"{' or '.join(others)}; or, {OWN_MODEL}"
+        )
+    if "encoder-decoder" in kinds and profile.modalities != ("text",):
+        raise UserError(
+            f"model: {name} takes {profile.modalities[1]}, and objective {objective} gives it text"
+        )
+    if "encoder-decoder" in kinds and loadable.tokenizer.has_target_mode:
+        raise UserError(
+            f"model: {name} tokenises a target by its language, which is not supported; name a model like "
+            "T5 or BART"
+        )
 
 
 def row_limit(profile: Profile) -> int | None:

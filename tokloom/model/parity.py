@@ -19,7 +19,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tokloom.chat.chat import ChatTokenizer
+from tokloom.chat.chat import WHOLE, ChatTokenizer, Mode
 from tokloom.chat.rendering import official_date
 from tokloom.chat.template import OWN_IMAGE
 from tokloom.core.child import answer_parent, ask_child
@@ -201,9 +201,9 @@ def _official_results(official: Any, chat: ChatTokenizer, markup: str) -> Iterat
 
 
 def _official_text(official: Any, chat: ChatTokenizer, turn: Turn) -> str:
-    prepared = chat.prepare(RecordSequence((turn,)), [])
+    prepared = chat.prepare(RecordSequence((turn,)), Mode(), [])
     if not official.chat_template:
-        return chat.rendered(prepared)[0].rendered.text
+        return prepared.render(1).text
     with official_date():
         return str(official.apply_chat_template(list(map(dict, prepared.template.messages([turn])))))
 
@@ -218,7 +218,7 @@ def _first_difference(wanted: list[tuple[Probe, Tensors]], make: Callable[[Probe
 
 
 def _spliced(chat: ChatTokenizer, probe: Probe, blocks: list[Array]) -> Sample:
-    ids, _, slots, *_ = chat.encode(RecordSequence((probe.turn,)), "all", None)
+    ((ids, _, slots, *_),) = chat.encode(RecordSequence((probe.turn,)), Mode(WHOLE))
     spans, shift = [], 0
     for slot, block in zip(slots.tolist(), blocks, strict=True):
         ids = np.insert(ids, slot + shift, block)

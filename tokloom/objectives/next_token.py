@@ -12,7 +12,9 @@ def _prefixes(settings: TokeniseSettings, profile: Profile) -> tuple[str, str]:
 NEXT_TOKEN = Objective(
     roles=lambda kind, count: [],
     prefixes=_prefixes,
-    figures=lambda kind, lengths, fields: {},
+    examples=lambda sequences, count: count,
+    members=lambda count, examples, number: [number],
+    figures=lambda counted: {},
     fields=("text", "conversation", "prompt", "answer", "reasoning", "system", "tools"),
     train_on=("assistant", "last", "all"),
     packs=True,

@@ -1,14 +1,12 @@
 """`preference`: a chosen and a rejected answer to one prompt, or one answer that is labelled good or bad."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from tokloom.chat.findings import SequenceIds
 from tokloom.core.errors import RecordError, plural, require
-from tokloom.objectives.objective import Columns, Limits, Objective, Tensors
-from tokloom.store.arrays import Ragged
+from tokloom.objectives.objective import Columns, Counted, Limits, Objective, Tensors
 from tokloom.store.record import Kind, RecordSequence
 
 
@@ -18,6 +16,10 @@ def _labels(sequences: list[RecordSequence], sides: list[SequenceIds], limits: L
         raise RecordError("equal sides: chosen and rejected have the same tokens")
     if not sequences[0].turns:
         sides = _after_shared_start(sides, limits.eos)
+    elif len(sides) == 2 and not any(
+        turn.supervised is False for one in sequences for turn in one.turns[one.prompt :]
+    ):
+        sides = _from_one_start(sides)
     sides = [_cut(side, limits.max_len) for side in sides]
     if _are_equal(sides):
         raise RecordError("equal sides after truncation: text_max_len ends before chosen and rejected differ")
@@ -30,9 +32,19 @@ def _are_equal(sides: list[SequenceIds]) -> bool:
     return len(sides) == 2 and np.array_equal(sides[0].ids, sides[1].ids)
 
 
+def _from_one_start(sides: list[SequenceIds]) -> list[SequenceIds]:
+    """One answer's first token can merge with the prompt's last. The sides then differ from that token on."""
+    starts = [int(side.mask.argmax()) for side in sides]
+    for side, start in zip(sides, starts, strict=True):
+        side.mask[min(starts) : start] = True
+    return sides
+
+
 def _after_shared_start(sides: list[SequenceIds], eos: int | None) -> list[SequenceIds]:
     """Two plain texts end with an EOS, and are supervised from where they differ."""
-    first, second = (side.ids if eos is None else np.append(side.ids, eos) for side in sides)
+    first, second = (
+        side.ids if eos is None or side.is_closed else np.append(side.ids, eos) for side in sides
+    )
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     shared = max(int(differing[0]) if len(differing) else length, 1)
@@ -50,7 +62,8 @@ def _batch(roles: dict[str, Tensors], fields: Columns) -> Tensors:
     return roles | {"label": require("torch", "torch").tensor(fields["label"])}
 
 
-def _figures(kind: Kind, lengths: Ragged, fields: Iterable[dict[str, Any]]) -> dict[str, int]:
+def _figures(counted: Counted) -> dict[str, int]:
+    kind, lengths, _, fields, _ = counted
     if kind == Kind.LABELLED:
         good = sum(kept["label"] for kept in fields)
         return {"desirable": good, "undesirable": len(lengths.values) - good}

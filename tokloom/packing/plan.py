@@ -174,6 +174,21 @@ def plan_sequences(lengths: Ragged, images: Array, max_len: int, max_images: int
     return Plan(pieces, np.arange(len(pieces) + 1), dropped)
 
 
+def sequence_starts(sequences: Ragged) -> Array:
+    """int64: the tokens of its record before each sequence. A row of `sequences` starts with its length."""
+    edges = offsets_of(sequences.values[:, 0])
+    starts: Array = edges[:-1] - np.repeat(edges[sequences.offsets[:-1]], sequences.lengths)
+    return starts
+
+
+def by_sequence(sequences: Ragged, spans: Ragged) -> tuple[Array, Ragged]:
+    """Each sequence's length and its images' spans, from `Sizes.sequences` and the records' spans."""
+    lengths, images = sequences.values[:, :2].T
+    return lengths, Ragged(
+        spans.values - np.repeat(sequence_starts(sequences), images)[:, None], offsets_of(images)
+    )
+
+
 def role_widths(pieces: Array, batch_size: int) -> Array:
     """int64 (rows,): the longest row of the same role in each row's batch, with records taken in order."""
     firsts = np.flatnonzero(pieces[:, 1] == 0)

@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import asdict, replace
 
-from tokloom.core.errors import UserError
+from tokloom.chat.findings import Changed
+from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import SHORT_ROW, Settings, SourceSettings
+from tokloom.core.terminal import log
 from tokloom.curation.batch import Measure, RecordBatch
 from tokloom.curation.catalogue import Catalogue, Entry, unchanged
 from tokloom.curation.listing import write_lists
@@ -43,6 +45,7 @@ from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
 from tokloom.tokenizer.engines import BATCH_SIZE, tokenise_texts
 from tokloom.tokenizer.resolve import FLAGS, resolve
+from tokloom.tokenizer.special import Spelt, end_with_eos, find_spelt, undecided
 from tokloom.tokenizer.tokenizer import Loadable, saved_files
 
 IDS = "ids.npy"
@@ -124,6 +127,8 @@ def _refuse_running(out: str) -> None:
 def _write(corpus: Corpus, runner: Runner, out: str, fast: bool) -> None:
     settings, source, tokenizer = corpus.settings, corpus.source, corpus.loadable.tokenizer
     options = Options("next_token", settings.text_max_len, (settings.tokenise.prefix, ""), "all", fast)
+    if source.reading.formatted:
+        options = options._replace(formatted=True, prefixes=("", ""))
     loadable, resident = within_reach(runner, corpus.loadable)
     call, args = (
         runner.cached(tokenise_batch, "tokenise", LIBRARIES),
@@ -149,6 +154,8 @@ def _write(corpus: Corpus, runner: Runner, out: str, fast: bool) -> None:
             catalogue.measure(
                 ids, entries=[entry for entry in catalogue.entries if is_kept[entry.span].any()]
             )
+        if source.reading.formatted is None:
+            _refuse_undecided(source, catalogue)
         parts = list(_documents(catalogue, is_kept, selection.splits))
         written = DOCUMENT_FORMATS[settings.export.formats[0]].write_documents(
             parts, tokenizer.vocab_size, settings, runner, writer
@@ -187,10 +194,38 @@ def tokenise_batch(
 ) -> Output:
     """Of all records, so that other filters, shares or seeds reuse the ids."""
     texts = [text and options.prefixes[0] + text for _, text in batch.records]
-    ids, _, notes = tokenise_texts(loadable, texts, options.max_len, fast=options.fast, batch_size=batch_size)
+    ids, cut, notes = tokenise_texts(
+        loadable,
+        texts,
+        options.max_len,
+        fast=options.fast,
+        batch_size=batch_size,
+        formatted=options.formatted,
+    )
+    lacking, summary = batch.wanted, dict[str, Any]()
+    if options.formatted:
+        lacking = lacking & ~(end_with_eos(loadable.tokenizer, texts) & (cut == 0))
+    elif spelt := find_spelt(loadable, texts):
+        summary["spelt"] = list(spelt)
     if eos is not None:
-        ids = ids.append(eos, batch.wanted)
-    return Output(len(texts), ids.files("ids"), {"tokens": len(ids.values)}, tuple(notes))
+        ids = ids.append(eos, lacking)
+    return Output(len(texts), ids.files("ids"), summary | {"tokens": len(ids.values)}, tuple(notes))
+
+
+def _refuse_undecided(source: Source, catalogue: Catalogue) -> None:
+    """If few records spell a special token, they stay text."""
+    tokenised = [(entry, entry.results[IDS].shard) for entry in catalogue.entries if IDS in entry.results]
+    spelt = [
+        (entry, Spelt(*shard.summary["spelt"])) for entry, shard in tokenised if "spelt" in shard.summary
+    ]
+    if spelt:
+        entry, (_, row, token) = spelt[0]
+        count, first = sum(one.records for _, one in spelt), str(catalogue.origin(entry.span.start + row))
+        if question := undecided(
+            source.name, count, sum(shard.entries for _, shard in tokenised), first, token
+        ):
+            raise UserError(f"{question}; here that is -S source.formatted=true or false")
+        log.info(f"{first}: {Changed.SPECIAL_AS_TEXT} ({plural(count, 'record')}, like {token})")
 
 
 def _documents(catalogue: Catalogue, is_kept: Array, splits: Array) -> Iterator[Documents]:

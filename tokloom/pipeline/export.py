@@ -57,6 +57,8 @@ def _refuse_lossy(dataset: Examples, streams: Sequence[str]) -> None:
     if any(_has_masked_tokens(stores, shard) for shard in range(len(stores.tokens.shards))):
         is_flagged = stores.tokens.meta.train_on == "all"
         other = "take the turns' loss flags out" if is_flagged else "set tokenise.train_on: all"
+        if is_flagged and stores.has_several:
+            other = "name a tokenise.chat_template that does not rewrite earlier turns"
         raise UserError(
             f"export.formats: {streams[0]} holds no loss mask, so the prompts would be trained on too; "
             f"{fix}; or, if that is meant, {other}"

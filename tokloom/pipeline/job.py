@@ -23,6 +23,7 @@ from tokloom.runner.runner import Runner
 from tokloom.sources.folders import NOUNS
 from tokloom.sources.source import Source, only_objective, open_source
 from tokloom.store.record import Kind
+from tokloom.tokenizer.profile import Profile
 
 Layers = Sequence[Mapping[str, Any]]  # the user's keys, as for `build_settings`
 
@@ -30,8 +31,14 @@ NEEDS_MODEL = "conversations need a model, for its chat template; name yours wit
 
 
 def open_sources(
-    settings: Settings, data: Location, runner: Runner | None = None, *, text_only: bool = False
+    settings: Settings,
+    data: Location,
+    runner: Runner | None = None,
+    *,
+    text_only: bool = False,
+    model: str = "",
 ) -> list[Source]:
+    """`model` is as `ReadOptions.model`."""
     if not storage.is_url(data) and not os.path.isdir(data):
         fix = (
             "give its folder as `data` and its name as `source`" if os.path.exists(data) else "check the path"
@@ -44,6 +51,7 @@ def open_sources(
         max_memory_gb=settings.runtime.max_memory_gb,
         runner=runner,
         text_only=text_only,
+        model=model,
     )
     sources = [opened(source, str(data)) for source in settings.sources]
     name, count = Counter(source.name for source in sources).most_common(1)[0]
@@ -69,17 +77,19 @@ def choose_job(
     settings: Settings, data: Location, preset: str | None, layers: Layers, runner: Runner | None = None
 ) -> tuple[Settings, list[Source]]:
     """A preset is a job already. What the user has set always stays."""
-    sources = open_sources(settings, data, runner)
     if preset_for(preset, layers):
+        sources = open_sources(settings, data, runner)
         return with_objective(settings, sources), sources
+    loadable = named_tokenizer(settings) if settings.model else None
+    profile = loadable.profile if loadable else Profile()
+    sources = open_sources(settings, data, runner, model=_model_kind(profile))
     kinds = _kinds(sources)
-    profile = named_tokenizer(settings).profile if settings.model else None
-    if profile and profile.has_towers and settings.objective == "auto" and kinds == {Kind.CAPTION}:
+    if profile.has_towers and settings.objective == "auto" and kinds == {Kind.CAPTION}:
         settings = replace(settings, objective="contrastive")
         sources = open_sources(settings, data, runner)
     settings = with_objective(settings, sources)
-    if settings.model and profile:
-        check_objective(settings.model, profile, settings.objective)
+    if settings.model and loadable:
+        check_objective(settings.model, loadable, settings.objective)
         check_max_len(settings.model, profile, settings.pack, is_model=True)
 
     is_corpus = kinds == {Kind.DOCUMENT} and settings.objective == "next_token"
@@ -88,6 +98,12 @@ def choose_job(
     if _suits_lazy(settings, sources) and not is_given(layers, "encode.lazy"):
         settings = replace(settings, encode=replace(settings.encode, lazy=True))
     return settings, sources
+
+
+def _model_kind(profile: Profile) -> str:
+    if profile.is_classifier:
+        return "classifier"
+    return "" if profile.has_towers or profile.kind in (None, "decoder") else str(profile.kind)
 
 
 def lacks_model(sources: Sequence[Source], preset: str | None, layers: Layers) -> bool:

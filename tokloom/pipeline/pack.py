@@ -29,9 +29,14 @@ def pack(run: Run, *, rows: bool = True) -> str:
     if rows:
         check_max_len(stores.tokens.meta.name, stores.profile, given, is_model=stores.tokens.meta.is_model)
     settings, why_unpacked = settled(given, stores.profile, stores.encoding)
-    if settings.image_prompt != IMAGE_PROMPT and not _has_jina_rows(stores):
+    if (
+        settings.image_prompt != IMAGE_PROMPT
+        and not _has_jina_rows(stores)
+        and stores.tokens.meta.image_prompt is None
+    ):
         log.warning(
-            "pack.image_prompt has no effect: it is for captions with Qwen's patches, and there are none"
+            "pack.image_prompt has no effect: it is for captions with a chat model or Qwen's patches, and "
+            "there are none"
         )
     reference = stores.new_reference() if stores.encoding else None
     vocabulary = build_vocabulary(stores.tokenizer, reference, stores.encoding, stores.merges, settings)

@@ -2,12 +2,15 @@
 
 from functools import partial
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, plural
 from tokloom.curation.batch import Measure, text_hashes
 from tokloom.curation.catalogue import RECORDS, ROWS, Entry, keep_content, records_shard, unchanged
+from tokloom.curation.classes import classes_of
 from tokloom.curation.duplicates import LEAKED, NEAR, count_copies
 from tokloom.curation.listing import write_lists
 from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, Status
@@ -45,8 +48,8 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
         catalogue, images, duplicates, splits, contaminated, _ = selection
         rejected, filtered, skipped = write_lists(selection, sources, settings, writer)
         with writer.inner("records") as record_store:
-            record_store.meta = RecordsMeta(settings.objective)
-            _write_records(selection, record_store)
+            record_store.meta = RecordsMeta(settings.objective, classes_of(catalogue, sources))
+            _write_records(selection, sources, record_store)
         _refuse_mixed(record_store.shards)
         with writer.inner("images") as image_store:
             image_counts = images.write_images(splits, image_store)
@@ -68,7 +71,7 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
     return _summary(run, writer.meta)
 
 
-def _write_records(selection: Selection, writer: StoreWriter) -> None:
+def _write_records(selection: Selection, sources: list[Source], writer: StoreWriter) -> None:
     catalogue, checks = selection.catalogue, dict(selection.images.checks_by_entry(Status.KEPT))
     tasks = [
         (entry, catalogue.status[entry.span], selection.splits[entry.span], checks.get(entry.span.start))
@@ -76,8 +79,12 @@ def _write_records(selection: Selection, writer: StoreWriter) -> None:
         if (catalogue.status[entry.span] == Status.KEPT).any()
     ]
     make = partial(_kept_shard, catalogue.runner.cached(_select, "sample"), catalogue.steps)
-    for result, origins in catalogue.map(make, tasks):
-        writer.add_shard(result.shard, result.folder, {"origins.arrow": origins})
+    readings = {source.name: msgspec.to_builtins(source.reading) for source in sources}
+    for (entry, *_), (result, origins) in zip(tasks, catalogue.map(make, tasks), strict=True):
+        shard = result.shard
+        if reading := readings[entry.numbering.source]:
+            shard = replace(shard, summary=shard.summary | {"reading": reading})
+        writer.add_shard(shard, result.folder, {"origins.arrow": origins})
 
 
 def _kept_shard(

@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokloom.chat.findings import NO_ANSWER, Tally, summed
-from tokloom.core.errors import UserError, nearest, plural
+from tokloom.chat.findings import NO_ANSWER, Changed, Finding, Tally, summed, tally_of
+from tokloom.core.errors import UserError, nearest, plural, some
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
 from tokloom.media.image.encoders import ENCODERS
 from tokloom.model.choice import (
+    caption_prompt,
     check_pairing,
     has_pictured_conversations,
     named_tokenizer,
@@ -23,6 +24,7 @@ from tokloom.model.choice import (
     text_around_image,
 )
 from tokloom.model.limits import check_objective
+from tokloom.objectives.classify import in_models_order
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import Options, TokeniseMeta, tokenise_shard
 from tokloom.pipeline.run import Run
@@ -32,11 +34,12 @@ from tokloom.runner.fingerprints import versions
 from tokloom.runner.runner import Runner
 from tokloom.store.ledger import origin_at
 from tokloom.store.manifest import Shard
-from tokloom.store.record import CHATS, Kind, RecordsMeta, kind_counts
+from tokloom.store.record import CHATS, Kind, Origin, Reading, RecordsMeta, kind_counts
 from tokloom.store.store import Store, read_file
 from tokloom.store.tables import numbers, utf8
 from tokloom.tokenizer.engines import Disagreement
 from tokloom.tokenizer.resolve import template_kwargs
+from tokloom.tokenizer.special import Spelt, undecided
 from tokloom.tokenizer.tokenizer import DEFINITION, Loadable, Tokenizer, saved_files
 
 T = TypeVar("T")
@@ -54,11 +57,12 @@ def tokenise(run: Run, *, preview: bool = False) -> str:
     objective = records.meta.objective
     loadable = checked_tokenizer(run.settings, conversations=bool(_conversations(kinds)))
     commit = shared_commit(run.settings)
-    _warn_of_unused(run.settings, kinds)
+    image_prompt = caption_prompt(run.settings, loadable, records)
+    _warn_of_unused(run.settings, kinds, image_prompt is not None)
     if run.settings.model:
-        check_objective(run.settings.model, loadable.profile, objective)
+        check_objective(run.settings.model, loadable, objective)
     prefix, passage_prefix = OBJECTIVES[objective].prefixes(settings, loadable.profile)
-    if has_pictured_conversations(records):
+    if has_pictured_conversations(records) or image_prompt is not None:
         loadable = _for_images(run.settings, loadable)
     shared, resident = within_reach(run.runner, loadable)
 
@@ -66,6 +70,7 @@ def tokenise(run: Run, *, preview: bool = False) -> str:
 
     def build(fast: bool) -> None:
         options = Options(objective, max_len, (prefix, passage_prefix), settings.train_on, fast)
+        options = options._replace(image_prompt=image_prompt)
         with run.writer("tokenise", len(records)) as writer:
             for name, content in saved_files(loadable).items():
                 writer.write_file(f"tokenizer/{name}", content)
@@ -87,7 +92,12 @@ def tokenise(run: Run, *, preview: bool = False) -> str:
                 loadable.profile,
                 commit,
                 is_model=run.settings.model is not None,
+                image_prompt=image_prompt,
+                classes=in_models_order(records.meta.classes, loadable.profile.classes),
+                questions=list(_questions(writer.shards, records)),
             )
+            if writer.meta.questions and not preview:
+                raise UserError(writer.meta.questions[0])
             if not (preview or settings.allow_dropped):
                 _refuse_losses(writer.meta.findings)
 
@@ -114,8 +124,9 @@ def _tokenised(
         memory = resident + max(needs[at][0] for at in shards)
         if oversized:
             runner.check_fits(memory, oversized)
-        keys = ([records.shards[at].summary["text"], loadable.tokenizer, options] for at in shards)
-        args = ((records.path(at, "records.arrow"), loadable, options) for at in shards)
+        own = {at: options.for_shard(records.shards[at]) for at in shards}
+        keys = ([records.shards[at].summary["text"], loadable.tokenizer, own[at]] for at in shards)
+        args = ((records.path(at, "records.arrow"), loadable, own[at]) for at in shards)
         yield from runner.map(call, map(Task, keys, args), memory=memory)
 
 
@@ -151,12 +162,37 @@ def _findings(shards: list[Shard], records: Store[Any]) -> list[Tally]:
     totals = summed(
         replace(tally, record=records.starts[number] + tally.record)
         for number, shard in enumerate(shards)
-        for tally in msgspec.convert(shard.summary.get("findings", []), list[Tally])
+        for tally in _tallies(shard)
     )
     for tally in totals:
-        number, at = records.locate(tally.record)
-        tally.first = str(origin_at(records.read(number, "origins.arrow"), at))
+        tally.first = str(_origin(records, *records.locate(tally.record)))
     return totals
+
+
+def _tallies(shard: Shard) -> list[Tally]:
+    tallies = msgspec.convert(shard.summary.get("findings", []), list[Tally])
+    if "spelt" in shard.summary:
+        count, row, token = shard.summary["spelt"]
+        tallies.append(replace(tally_of(Finding(Changed.SPECIAL_AS_TEXT, token), row), count=count))
+    return tallies
+
+
+def _origin(records: Store[Any], shard: int, row: int) -> Origin:
+    return origin_at(records.read(shard, "origins.arrow"), row)
+
+
+def _questions(shards: list[Shard], records: Store[Any]) -> Iterator[str]:
+    """One for each source that may be formatted, and does not say."""
+    if not any("spelt" in shard.summary for shard in shards):
+        return
+    unset = (at for at, shard in enumerate(records.shards) if Reading.of(shard).formatted is None)
+    for source, group in groupby(unset, lambda at: _origin(records, at, 0).source):
+        own = list(group)
+        if spelt := {at: Spelt(*shards[at].summary["spelt"]) for at in own if "spelt" in shards[at].summary}:
+            _, row, token = spelt[min(spelt)]
+            counts = sum(one.records for one in spelt.values()), sum(shards[at].entries for at in own)
+            if question := undecided(source, *counts, str(_origin(records, min(spelt), row)), token):
+                yield question
 
 
 def _needs(records: Store[Any], shard: int) -> tuple[int, str]:
@@ -200,9 +236,9 @@ def _check_templates(tokenizer: Tokenizer, given: Iterable[str]) -> None:
             raise UserError(f"tokenise.template_kwargs: the chat template does not read {name}; {fix}")
 
 
-def _warn_of_unused(settings: Settings, kinds: Counter[Kind]) -> None:
-    tokenise, conversations = settings.tokenise, _conversations(kinds)
-    if tokenise.prefix and conversations == kinds.total():
+def _warn_of_unused(settings: Settings, kinds: Counter[Kind], captions_are_answers: bool) -> None:
+    tokenise, conversations = settings.tokenise, _conversations(kinds) or captions_are_answers
+    if tokenise.prefix and _conversations(kinds) - kinds[Kind.CLASSIFIED] == kinds.total():
         log.warning("tokenise.prefix has no effect: it is for documents and captions, and there are none")
     predicts_codes = tokenise.train_on == "all" and ENCODERS[settings.encode.encoder].in_vocabulary
     given = {"chat_template": tokenise.chat_template, "train_on": tokenise.train_on != "assistant"}
@@ -239,6 +275,23 @@ def objective_hints(failures: dict[int, str], records: int) -> list[str]:
     return ["most conversations have no answer; for prompts alone, set `objective: prompt`"]
 
 
+def _split_lines(store: Store[TokeniseMeta]) -> list[str]:
+    """The added tokens are those beyond each conversation's last example, which holds all of its turns."""
+    records = examples = added = 0
+    for at, shard in enumerate(store.shards if OBJECTIVES[store.meta.objective].packs else ()):
+        if "examples.npy" in shard.files:
+            sequences = store.ragged(at, "sequences")
+            counts, lengths = sequences.lengths[sequences.lengths > 1], sequences.values[:, 0]
+            records, examples = records + len(counts), examples + int(counts.sum())
+            added += int(lengths.sum() - lengths[sequences.offsets[1:] - 1].sum())
+    if not records:
+        return []
+    return [
+        f"  split {plural(records, 'conversation')} into {examples:,} examples, so that each answer has the "
+        f"context that it is generated in; that added {plural(added, 'token')}"
+    ]
+
+
 def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     tokens, shortest, longest, truncated = 0, sys.maxsize, 0, 0
     for shard in range(len(store.shards)):
@@ -252,6 +305,11 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     ]
     if truncated:
         lines.append(f"  cut {plural(truncated, 'record')} at text_max_len {store.meta.text_max_len}")
+    lines += _split_lines(store)
+    if store.meta.image_prompt is not None:
+        lines.append(f'  each caption is the answer to its image and "{store.meta.image_prompt}"')
+    if store.meta.classes:
+        lines.append(f"  {len(store.meta.classes):,} classes, from id 0: {some(store.meta.classes, 20)}")
     tokenizer, prefixes = store.meta.tokenizer, (store.meta.prefix, store.meta.passage_prefix)
     if OBJECTIVES[store.meta.objective].embeds and any(prefixes):
         lines.append('  anchors start with "{}", and positives and negatives with "{}"'.format(*prefixes))

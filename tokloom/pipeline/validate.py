@@ -128,7 +128,7 @@ def _check_models(run: Run) -> None:
     settings, earlier = run.settings, _earlier_encoding(run)
     loadable, encoder = checked_tokenizer(settings), fast_encoder(settings)
     if settings.model:
-        check_objective(settings.model, loadable.profile, settings.objective)
+        check_objective(settings.model, loadable, settings.objective)
         check_max_len(settings.model, loadable.profile, settings.pack, is_model=True)
     if settings.vbpe.merges and encoder:
         saved_merges(settings.vbpe, encoder.encoding.codebook_size)

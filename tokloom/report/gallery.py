@@ -69,17 +69,25 @@ def exhibits(dataset: Examples, counted: Statistics) -> list[Exhibit]:
 
 
 def _exhibit(dataset: Examples, record: int, why: str, merges: VisualBPE | None) -> Exhibit:
-    number, stores = int(np.count_nonzero(dataset.pack_array("fits")[:record])), dataset.stores
+    """Of a conversation with several examples it shows the last, which has all the turns."""
+    stores = dataset.stores
+    last = int(dataset.counts(np.array([record]))[0]) - 1 if stores.objective.packs else 0
+    number = int(dataset.counts(np.flatnonzero(dataset.pack_array("fits")[:record])).sum()) + last
     heading = number, why, stores.origin(record), SPLITS[dataset.splits[record]]
     if not stores.objective.packs:
         return Exhibit(*heading, *_of_roles(dataset, dataset.example(record), merges))
     length, (shard, at) = int(dataset.pack_array("lengths")[record]), stores.tokens.locate(record)
-    if length > 2 * END_TOKENS and not len(dataset.image_entries.entry(record)):
+    if length > 2 * END_TOKENS and not last and not len(dataset.image_entries.entry(record)):
         ids, labels, supervised = _ends(dataset, record, length)
         images = []
     else:
-        example = dataset.example(record)
-        ids, labels, images = example.input_ids, example.labels, example.images
+        example = dataset.example(record, last)
+        ids, labels, images, length = (
+            example.input_ids,
+            example.labels,
+            example.images,
+            len(example.input_ids),
+        )
         supervised = int(np.count_nonzero(labels != IGNORE))
     shown = _shown(dataset, ids, labels, images, merges, left_out=length - len(ids))
     cut = int(stores.tokens.read(shard, "cut.npy")[at])
@@ -99,6 +107,8 @@ def _of_roles(
     for role, one in sequences:
         if example.kind == Kind.LABELLED:
             role = "desirable answer" if example.fields["label"] else "undesirable answer"
+        elif example.kind == Kind.CLASSIFIED:
+            role = example.label_note
         shown = _shown(dataset, one.input_ids, one.labels, [] if prompt else one.images, merges, start=start)
         sides.append(shown._replace(role=role, cut=one.cut))
     return prompt, sides

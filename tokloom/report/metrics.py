@@ -40,6 +40,7 @@ def metrics(dataset: Examples, counted: Statistics) -> Figures:
         "rewritten": sampled.rewritten,
         "near_duplicates": sampled.near_duplicates,
         dataset.stores.tokens.meta.objective: dict(counted.figures),
+        "split_conversations": _split_conversations(counted),
         "unused_fields": _unused_fields(dataset),
         **_findings(dataset),
     }
@@ -48,6 +49,12 @@ def metrics(dataset: Examples, counted: Statistics) -> Figures:
 
 def _present(figures: Figures) -> Figures:
     return {name: value for name, value in figures.items() if value}
+
+
+def _split_conversations(counted: Statistics) -> Figures:
+    split = counted.totals["split"]
+    examples = counted.totals["examples"] - counted.placed.total() + split
+    return {"records": split, "examples": examples, "added_tokens": counted.totals["added"]} if split else {}
 
 
 def _by_split(counted: Statistics, sources: range) -> Figures:

@@ -14,7 +14,7 @@ from tokloom.core.errors import plural
 from tokloom.core.settings import Strategy
 from tokloom.dataset.examples import Examples
 from tokloom.dataset.rows import plan_rows, row_lengths
-from tokloom.packing.plan import widths
+from tokloom.packing.plan import by_sequence, widths
 from tokloom.report.statistics import Statistics
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.record import SPLITS
@@ -74,18 +74,17 @@ def compare(dataset: Examples, counted: Statistics) -> Comparison:
     lengths, strategies = lengths[drawn], list(MEANINGS)
     if not dataset.stores.objective.packs:
         (lengths, spans), strategies = _by_role(dataset.sequence_sizes.take(drawn), spans), ["pad", "fixed"]
+    elif dataset.stores.has_several:
+        lengths, spans = by_sequence(dataset.sequence_sizes.take(drawn), spans)
     packings = [_packing(dataset, strategy, lengths, spans) for strategy in strategies]
     return Comparison(SPLITS[split], len(drawn), members, packings)
 
 
 def _by_role(sequences: Ragged, spans: Ragged) -> tuple[Array, Ragged]:
     """The lengths and the images' spans of some records' sequences, with those of one role together."""
-    lengths, images, _ = sequences.values.T
-    edges = offsets_of(lengths)
-    starts = edges[:-1] - np.repeat(edges[sequences.offsets[:-1]], sequences.lengths)
-    by_sequence = Ragged(spans.values - np.repeat(starts, images)[:, None], offsets_of(images))
+    lengths, spans = by_sequence(sequences, spans)
     order = np.argsort(ranges(0 * sequences.lengths, sequences.lengths), kind="stable")
-    return lengths[order], by_sequence.take(order)
+    return lengths[order], spans.take(order)
 
 
 def _packing(dataset: Examples, strategy: Strategy, lengths: Array, spans: Ragged) -> Packing:

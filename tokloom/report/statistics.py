@@ -8,6 +8,7 @@ import numpy as np
 from tokloom.dataset.examples import Examples, share
 from tokloom.dataset.rows import row_lengths
 from tokloom.dataset.stores import shard_groups
+from tokloom.objectives.objective import Counted
 from tokloom.runner.runner import Runner
 from tokloom.store.arrays import Array, Ragged, offsets_of, scramble
 from tokloom.store.record import SPLITS, TRAIN, Kind
@@ -87,12 +88,18 @@ def _of_shards(dataset: Examples, shards: range) -> Statistics:
     described = Ragged.join([stores.sequences(shard)[0] for shard in shards], np.int64)
     uncut = Ragged(described.values[:, 0] + described.values[:, 3], described.offsets)
     result.text_lengths, result.lengths = _counted(uncut.select(usable).values), _counted(lengths[usable])
-    if not stores.objective.packs:
+    if stores.has_several or not stores.objective.packs:
         result.lengths = _counted(
             dataset.sequence_sizes.take(span.start + np.flatnonzero(usable)).values[:, 0]
         )
     fields = (stores.kept(span.start + int(row)) for row in np.flatnonzero(fits))
-    result.figures.update(stores.objective.figures(Kind(kinds[0]), uncut.select(fits), fields))
+    examples = dataset.counts(span.start + np.flatnonzero(fits))
+    counted = Counted(Kind(kinds[0]), uncut.select(fits), examples, fields, tokens.meta.classes)
+    result.figures.update(stores.objective.figures(counted))
+    if stores.objective.packs:
+        result.totals.update(split=int(np.count_nonzero(examples > 1)), examples=int(examples.sum()))
+        last = described.values[described.offsets[1:] - 1, 0]
+        result.totals.update(added=int((text - last)[fits].sum()))
     if len(rows := np.flatnonzero(fits)):
         records = span.start + rows
         groups = stores.source_numbers(records) * len(SPLITS) + splits[rows]
@@ -133,9 +140,11 @@ def supervised_counts(dataset: Examples, shard: int) -> Array:
     has_images = np.diff(dataset.image_entries.offsets[first : stop + 1]) > 0
 
     # Of a document or a caption: all but the BOS or, if no image comes before it, the first token.
-    lengths = np.diff(offsets) + dataset.layout.ends_with_eos(kinds, tokens.read(shard, "cut.npy"))
+    lengths = np.diff(offsets) + dataset.layout.ends_with_eos(
+        dataset.stores.closed(shard), tokens.read(shard, "cut.npy")
+    )
     counts: Array = np.maximum(lengths - np.maximum(head, ~has_images), 0)
-    if (is_masked := kinds >= Kind.CONVERSATION).any():
+    if (is_masked := np.maximum(kinds, dataset.stores.forms(shard)) >= Kind.CONVERSATION).any():
         counts = np.where(is_masked, _masked_counts(dataset, shard), counts)
     if dataset.vocabulary.codes and tokens.meta.train_on == "all":
         counts = np.where(has_images, dataset.pack_array("lengths")[first:stop] - 1, counts)

@@ -207,7 +207,7 @@ def chunk_identity(chunk: Chunk, line: int) -> bytes:
 
 @lru_cache(maxsize=64)
 def _options_digest(options: ReadOptions) -> bytes:
-    reading = msgspec.structs.replace(options, skip=0, first_line=1, returns=False)
+    reading = msgspec.structs.replace(options, skip=0, first_line=1, returns=False, joined=())
     return xxh3_128(repr(reading).encode(errors="backslashreplace")).digest()
 
 

@@ -28,15 +28,16 @@ from tokloom.sources.fields.names import (
     roles,
     two_readings,
 )
-from tokloom.sources.fields.paths import has_field, leaves, path_name, select
+from tokloom.sources.fields.paths import has_field, leaves, parsed, path_name, select
 from tokloom.sources.fields.unused import FieldLog
 from tokloom.sources.formats.csv import DELIMITERS
 from tokloom.sources.formats.format import Head
-from tokloom.sources.formats.parquet import COLUMNAR, sections
+from tokloom.sources.formats.parquet import COLUMNAR, declared_classes, sections
 from tokloom.sources.formats.table import DATA_SUFFIXES, FORMATS
 from tokloom.sources.formats.text import SEPARATOR
 from tokloom.sources.images import image_path, take_images
 from tokloom.sources.layouts.layout import NoLayout, usual_roles
+from tokloom.sources.layouts.prompt import from_transcript
 from tokloom.sources.layouts.table import layouts_of, objective_of
 from tokloom.sources.options import (
     ERROR,
@@ -187,7 +188,12 @@ def _documents(entry: SourceFile, options: ReadOptions, blocks: Iterable[bytes])
 
 def _with_fields(data: str, entry: SourceFile) -> Probe:
     probe = probe_rows(entry, first_rows(data, entry))
-    if entry.options.format != "parquet":
+    options = probe.entry.options
+    if options.objective == "classify" and options.format in COLUMNAR:
+        for column in _roles(probe.columns, options).label[:1]:
+            with opened(data, entry) as file:
+                probe = probe._replace(classes=declared_classes(file, column))
+    if options.format != "parquet":
         return probe
     with opened(data, entry) as file:
         return probe._replace(sections=sections(file, probe.entry))
@@ -232,6 +238,7 @@ def probe_rows(entry: SourceFile, rows: Rows) -> Probe:
         options = replace(options, columns=_needed(rows, options))
     talk = ("conversation", "prompt", "context", "reasoning", "answer", "system", "tools")
     shown = (*(talk if talks else ["text"]), "chosen", "rejected", "label", "anchor", "positive", "negative")
+    shown += ("text_pair", "input", "target")
     named = {role: getattr(used, role) for role in (*shown, "image", "split", "group")}
     notes["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
     images = [_images(row, options) for row in selected]
@@ -239,10 +246,21 @@ def probe_rows(entry: SourceFile, rows: Rows) -> Probe:
     pictured = sum(map(bool, images)) * 2 > len(rows)
     kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
     kind = Kind.CONTRASTIVE if used.anchor or used.positive else kind
+    if options.objective == "seq2seq" or (options.objective == "classify" and not talks):
+        kind = Kind.SEQ2SEQ if options.objective == "seq2seq" else Kind.CLASSIFIED
     probe = Probe(entry._replace(options=options), kind, tuple(notes.items()), tuple(paths)[:50], pictured)
     return probe._replace(
-        columns=tuple(sorted(keys)), is_one_object=len(rows) == 1 and options.format == "object"
+        plain_prompts=bool(used.prompt) and all(_is_plain_prompt(row, used) for row in selected),
+        columns=tuple(sorted(keys)),
+        is_one_object=len(rows) == 1 and options.format == "object",
     )
+
+
+def _is_plain_prompt(row: dict[str, Any], used: Roles) -> bool:
+    if any(row.get(key) for key in used.conversation):
+        return False
+    values = (row.get(key) for key in used.prompt)
+    return not any(is_turns(from_transcript(parsed(value, python=True))) for value in values)
 
 
 def _roles(keys: tuple[str, ...], options: ReadOptions) -> Roles:

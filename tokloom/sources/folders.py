@@ -46,6 +46,8 @@ NOUNS = {
     Kind.CAPTION: "images and captions",
     Kind.CONVERSATION: "conversations",
     Kind.CONTRASTIVE: "anchors and positives",
+    Kind.SEQ2SEQ: "inputs and targets",
+    Kind.CLASSIFIED: "labelled texts",
 }
 FIGURES = 20  # fewer images than this beside other data are taken for its illustrations
 

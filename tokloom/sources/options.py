@@ -54,6 +54,8 @@ class ReadOptions(Struct, frozen=True, omit_defaults=True):
     keep: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     objective: str = "next_token"  # `auto` only until the file's start has been read
+    model: str = ""  # for `auto`: encoder, encoder-decoder or classifier, if the model is one of those
+    formatted: bool = False
     text_only: bool = False
     images: bool = True
     split: int = -1
@@ -76,6 +78,7 @@ class ReadOptions(Struct, frozen=True, omit_defaults=True):
     folder: str = ""  # an image's path is this, its name without `prefix`, and `suffix`
     prefix: str = ""
     suffix: str = ""
+    joined: tuple[str, ...] = ()  # where BEIR's queries and corpus are
 
     def option(self, key: str) -> str:
         """A setting, as this user would give it."""
@@ -113,7 +116,10 @@ class SourceFile(NamedTuple):
     @property
     def is_sequential(self) -> bool:
         """Whether it takes a pass from the start to reach a row. Compression is judged by the name."""
-        return self.options.format in ("object", "webdataset") or COMPRESSED.search(self.file) is not None
+        return (
+            self.options.format in ("object", "webdataset", "beir")
+            or COMPRESSED.search(self.file) is not None
+        )
 
 
 def is_image(name: object) -> bool:
@@ -172,3 +178,5 @@ class Probe(NamedTuple):
     columns: tuple[str, ...] = ()  # of its first rows, sorted
     is_empty: bool = False
     is_one_object: bool = False  # the file is one JSON object, and that is one row
+    plain_prompts: bool = False  # its first rows' prompts are strings, and not messages
+    classes: tuple[str, ...] = ()  # that a table declares for its labels

@@ -119,6 +119,8 @@ def _log_unused(row: SourceRow, drafts: list[Draft], log: FieldLog) -> None:
         context = "caption" if row.images and row.options.images else "document"
     elif kind == Kind.CONVERSATION and sequences[0].turns[-1].role != "assistant":
         context = "unanswered"
+    elif kind == Kind.CONTRASTIVE and not row.roles.negative:
+        context = "paired"
     turns = [turn for sequence in sequences for turn in sequence.turns]
     said = [
         text for turn in turns for text in (turn.reasoning, *turn.parts) if text and isinstance(text, str)

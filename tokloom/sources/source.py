@@ -29,13 +29,14 @@ from tokloom.runner.executors import check_fits, text_memory
 from tokloom.runner.runner import Runner
 from tokloom.sources.chunks import OverBudget
 from tokloom.sources.folders import Spread, choose, only_one
+from tokloom.sources.formats.beir import JUDGEMENT_MEMORY, probe_beir
 from tokloom.sources.formats.table import ALIASES, FORMATS
 from tokloom.sources.images import ImageFolders
 from tokloom.sources.listing import listing
 from tokloom.sources.options import MAX_RECORD, Probe, ReadOptions, SourceFile
 from tokloom.sources.shards import FileGroup, SourceShard, cut_group, scan
 from tokloom.sources.splits import SplitNames
-from tokloom.store.record import SPLITS, TRAIN, Kind
+from tokloom.store.record import SPLITS, TRAIN, Kind, Reading
 
 SMALL = SHARD_BYTES // 4  # a smaller file shares its shard with its neighbours
 FILE_WEIGHT = 1024  # what opening a file is worth, in bytes of text
@@ -52,6 +53,8 @@ class Source:
     kinds: frozenset[Kind]  # of its files' first records, where a conversation stands for any with a prompt
     has_images: bool  # among those
     reader_memory: int = 0  # bytes that a process holds while it reads the most demanding file
+    reading: Reading = Reading()  # noqa: RUF009
+    classes: tuple[str, ...] = ()  # that its tables declare
 
     @property
     def files(self) -> list[str]:
@@ -78,6 +81,7 @@ def open_source(
     text_only: bool = False,
     max_memory_gb: float = math.inf,
     runner: Runner | None = None,
+    model: str = "",
 ) -> Source:
     """Find a source's files under `data`, an absolute folder or a URL, and how to read each.
 
@@ -85,7 +89,7 @@ def open_source(
     With `text_only` every record is a document, and messages name flags instead of parameters.
     It reads the start of every file; with a `runner`, its workers do that if there are many.
     """
-    options = replace(_given_layout(settings, text_only), objective=objective)
+    options = replace(_given_layout(settings, text_only), objective=objective, model=model)
     auto = settings.path == "auto"
     given, sizes = listing(data, "." if auto else settings.path)
     barred = {file for file in sizes if benchmarks and os.path.realpath(f"{data}/{file}") in benchmarks}
@@ -98,7 +102,7 @@ def open_source(
         check_fits(readers[file], max_memory_gb, f"{file}: reading it", fix)
     reader = max(readers.values(), default=0)
     spread: Spread = partial(runner.map, memory=reader) if runner else map
-    probes, skipped = choose(data, given, sizes, options, spread)
+    probes, skipped = probe_beir(data, sizes, options) or choose(data, given, sizes, options, spread)
     skipped |= dict.fromkeys(sorted(barred), "it is a benchmark of filter.decontaminate")
     name = only_one(probes) if auto else settings.path
     if objective == "auto":
@@ -138,6 +142,8 @@ def open_source(
     whole = [
         2 * entry.size for entry in entries if entry.options.format == "object" and entry.size > SMALL_FILE
     ]
+    whole += [JUDGEMENT_MEMORY * entry.size for entry in entries if entry.options.format == "beir"]
+    plain_prompts = {probe.plain_prompts for probe in probes if probe.kind == Kind.CONVERSATION} == {True}
     return Source(
         name=settings.name or name,
         data=data,
@@ -149,6 +155,8 @@ def open_source(
         has_images=options.images
         and any(one.paths or one.pictured or one.kind == Kind.CAPTION for one in probes),
         reader_memory=max([reader, *whole]),
+        reading=Reading(settings.formatted, plain_prompts),
+        classes=next((probe.classes for probe in probes if probe.classes), ()),
     )
 
 
@@ -168,14 +176,16 @@ def _settled(probe: Probe, objective: str, split: int) -> Probe:
 
 @lru_cache(maxsize=64)  # so that a folder's many files share one
 def _settled_layout(options: ReadOptions, objective: str, split: int) -> ReadOptions:
-    return replace(options, objective=objective, split=split)
+    return replace(options, objective=objective, split=split, model="")
 
 
 def _given_layout(settings: SourceSettings, text_only: bool) -> ReadOptions:
     """What the user's settings say about every file."""
-    options = ReadOptions(fields=settings.fields, keep=settings.keep, ignore=settings.ignore)
+    options = ReadOptions(
+        fields=settings.fields, keep=settings.keep, ignore=settings.ignore, formatted=bool(settings.formatted)
+    )
     options = replace(options, text_only=text_only, images=bool(settings.images) and not text_only)
-    known = {**{name: name for name in FORMATS}, **ALIASES, "auto": ""}
+    known = {**{name: name for name in FORMATS if name != "beir"}, **ALIASES, "auto": ""}
     name = settings.format or "auto"
     if name.lower() not in known:
         raise UserError(f"{options.option('format')}: {name} is not a format; {nearest(name, known)}")

@@ -34,7 +34,8 @@ UNSUPPORTED = {
     "holds a noncharacter that tokloom reserves": "take that out of the record",
     "the chat template refused it": _OTHER_TEMPLATE,
     "the chat template lost an image": _OTHER_TEMPLATE,
-    "the chat template rewrites other turns": _OTHER_TEMPLATE,
+    "the chat template rewrites other turns, so a flagged turn cannot be found": _OTHER_TEMPLATE,
+    "the chat template rewrites earlier answers": "to train on each side's last, set tokenise.train_on: last",
     "the model's processor refused it": "change the image",
 }
 

@@ -4,6 +4,7 @@ A document has one sequence, and a preference pair two. A part of a sequence is 
 record's next medium of some kind.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
@@ -12,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import pyarrow as pa
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tokloom.store.manifest import Shard
 
@@ -30,9 +32,11 @@ class Kind(IntEnum):
     PROMPT = 5
     CONTRASTIVE = 6
     OTHER = 7  # of any other objective
+    SEQ2SEQ = 8
+    CLASSIFIED = 9
 
 
-CHATS = (Kind.CONVERSATION, Kind.PAIR, Kind.LABELLED, Kind.PROMPT)  # which may need a chat template
+CHATS = (Kind.CONVERSATION, Kind.PAIR, Kind.LABELLED, Kind.PROMPT, Kind.CLASSIFIED)  # which may have turns
 
 
 def kind_counts(shards: Iterable[Shard]) -> Counter[Kind]:
@@ -61,6 +65,7 @@ class Media(Struct, frozen=True):
 
 IMAGE = Media("image")
 Parts = tuple[str | Media, ...]
+Label = bool | int | float | str
 
 
 def marked_text(parts: Parts) -> str:
@@ -88,6 +93,21 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     call_id: str = ""  # of the call that a tool's turn answers
     name: str = ""  # that tool's
     supervised: bool | None = None  # the source's own flag; None leaves it to `tokenise.train_on`
+    prefill: bool = False  # an answer's start, from which the next turn or the model goes on
+
+
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
+
+
+def with_reasoning_apart(turn: Turn) -> Turn:
+    """An answer's leading <think> block as its reasoning."""
+    first = turn.parts[0] if turn.parts and turn.role == "assistant" and not turn.reasoning else None
+    match = _THOUGHT.match(first) if isinstance(first, str) else None
+    if match is None:
+        return turn
+    rest = match.string[match.end() :]
+    parts = (rest, *turn.parts[1:]) if rest else turn.parts[1:]
+    return replace(turn, parts=parts, reasoning=match[1].strip("\n") if match[1].strip() else "")
 
 
 class RecordSequence(Struct, frozen=True, omit_defaults=True):
@@ -97,7 +117,9 @@ class RecordSequence(Struct, frozen=True, omit_defaults=True):
     tools: tuple[Any, ...] = ()
     prompt: int = 0  # so many turns are the prompt, if it has answers of its own; those are only context
     parts: Parts = ()  # the media, then one text
-    label: bool | None = None
+    # Whether an answer is good, a class or a score. True for each positive of an anchor after its first.
+    label: Label | None = None
+    template_kwargs: dict[str, Any] | None = None  # the row's own
 
     @classmethod
     def plain(cls, text: str, images: int = 0) -> "RecordSequence":
@@ -111,6 +133,13 @@ class RecordSequence(Struct, frozen=True, omit_defaults=True):
     def images(self) -> int:
         """So many of the record's, which are listed sequence by sequence."""
         return self.parts.count(IMAGE) + sum([turn.parts.count(IMAGE) for turn in self.turns])
+
+    @property
+    def is_plain_prompt(self) -> bool:
+        """Whether it is one question, perhaps with one answer, and both are text alone."""
+        if [turn.role for turn in self.turns] not in (["user"], ["user", "assistant"]):
+            return False
+        return not (self.tools or self.images or self.turns[-1].calls or self.turns[-1].reasoning)
 
     @property
     def kind(self) -> Kind:
@@ -131,8 +160,24 @@ def encode_sequences(kind: int, sequences: Sequence[RecordSequence]) -> str:
     return b"\n".join(map(msgspec.json.encode, sequences)).decode()
 
 
+def class_name(label: Label) -> str:
+    return str(label).lower() if isinstance(label, bool) else str(label)
+
+
+class Reading(Struct, frozen=True, omit_defaults=True):
+    """What a source says of how its text is to be tokenised. A shard's summary has it, unless it is this."""
+
+    formatted: bool | None = None  # as `source.formatted`
+    plain_prompts: bool = False  # its prompts are strings, and not messages
+
+    @classmethod
+    def of(cls, shard: Shard) -> "Reading":
+        return cls(**shard.summary.get("reading", {}))
+
+
 class RecordsMeta(Struct, frozen=True):
     objective: str = "next_token"
+    classes: tuple[str, ...] = ()  # by id; none if the labels are scores
 
 
 # What a record says. `images` holds SHA-256 digests in hex, `original` a conversation's own JSON, and

@@ -1,4 +1,4 @@
-"""Runs a tokenizer on texts, adding no token and reading every special token's string as text.
+"""Runs a tokenizer on texts. A special token's string is text, unless the text is `formatted`.
 
 The reference is what `AutoTokenizer` runs. fastokens is about 20 times as fast, and is used only after it
 has matched the reference on AWKWARD, once in each process. Each call then ends with a spot check.
@@ -61,14 +61,16 @@ class Disagreement(TokloomError):
     """The fast path gave other ids than the reference, so nothing that it made can be trusted."""
 
 
-def encode(loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int) -> tuple[Ragged, list[str]]:
+def encode(
+    loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int, formatted: bool
+) -> tuple[Ragged, list[str]]:
     """uint32 ids for each text, and notes for the log. Raises Disagreement if the spot check fails."""
     if not texts:
         return Ragged.of([], np.uint32), []
     backend, path, sha256 = loadable.tokenizer.backend, loadable.place, loadable.tokenizer.sha256
-    reference = _reference(backend, path, sha256)
+    reference = _reference(backend, path, sha256, formatted)
     is_fast = fast and backend == "tokenizers" and repays_loading(texts)
-    quick, refusal = _fast(path, sha256) if is_fast else (None, None)
+    quick, refusal = _fast(path, sha256, formatted) if is_fast else (None, None)
     notes = [refusal] if refusal else []
     if ids := quick and run_fast(quick, reference, texts, batch_size, notes):
         return ids, notes
@@ -146,8 +148,8 @@ def _disagreed(text: str) -> str:
 
 
 @lru_cache(maxsize=LOADED)
-def _fast(folder: str, sha256: str) -> tuple[Engine | None, str | None]:
-    return fast_engine(read_definition(folder), _text_tokenizer(folder, sha256))
+def _fast(folder: str, sha256: str, formatted: bool) -> tuple[Engine | None, str | None]:
+    return fast_engine(read_definition(folder), _text_tokenizer(folder, sha256, formatted))
 
 
 def fast_engine(
@@ -189,8 +191,10 @@ def _fastokens(definition: str, special_as_text: bool) -> Engine:
 
 
 @lru_cache(maxsize=LOADED)
-def _text_tokenizer(folder: str, sha256: str) -> Any:
-    """The reference, set to read every special token's string as text. `sha256` only keys the cache."""
+def _text_tokenizer(folder: str, sha256: str, formatted: bool) -> Any:
+    """The reference. `sha256` only keys the cache."""
+    if formatted:
+        return from_definition(read_definition(folder))
     tokenizer = from_definition(hide_special_pieces(read_definition(folder)))
     tokenizer.encode_special_tokens = True
     return tokenizer
@@ -202,16 +206,16 @@ def reference_engine(tokenizer: Any) -> Engine:
 
 
 @lru_cache(maxsize=LOADED)
-def _reference(backend: Backend, path: str, sha256: str) -> Engine:
-    if backend == "tokenizers":
-        return reference_engine(_text_tokenizer(path, sha256))
+def _reference(backend: Backend, path: str, sha256: str, formatted: bool) -> Engine:
+    if backend == "tokenizers" or (backend == "tiktoken" and formatted):
+        return reference_engine(_text_tokenizer(path, sha256, formatted))
     if backend == "function":
         return _checked(import_function(path), path)
     if backend == "tiktoken":
         ordinary = encoding_of(read_definition(path)).encode_ordinary
         return lambda texts: Ragged.of([ordinary(text) for text in texts], np.uint32)
     official = auto_tokenizer(path, trust=True)  # `resolve` has refused it unless it was trusted
-    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    options = {"add_special_tokens": False, "split_special_tokens": not formatted, "verbose": False}
     return lambda texts: Ragged.of([official.encode(text, **options) for text in texts], np.uint32)
 
 
@@ -266,10 +270,13 @@ def tokenise_texts(
     *,
     fast: bool = True,
     batch_size: int = BATCH_SIZE,
+    formatted: bool = False,
 ) -> Tokenised:
     """Each text's start, between the BOS and EOS that the tokenizer itself adds, in at most `max_len` ids."""
     tokenizer = loadable.tokenizer
-    ids, notes = encode(loadable, texts, fast, batch_size)
+    ids, notes = encode(loadable, texts, fast, batch_size, formatted)
+    if formatted:
+        ids = _without_ends(ids, tokenizer.head, tokenizer.tail)
     ids = Ragged(ids.values.astype(id_dtype(tokenizer.vocab_size), copy=False), ids.offsets)
     cut = np.zeros(len(texts), np.int64)
     if max_len is not None:
@@ -281,3 +288,43 @@ def tokenise_texts(
     for token in tokenizer.tail:
         ids = ids.append(token, np.ones(len(texts), bool))
     return Tokenised(ids, cut, notes)
+
+
+def _without_ends(ids: Ragged, head: tuple[int, ...], tail: tuple[int, ...]) -> Ragged:
+    """Without the BOS and the EOS that a text spells, where the tokenizer adds them anyway."""
+    starts, stops, padded = ids.offsets[:-1], ids.offsets[1:], np.append(ids.values, 0)
+    for token in head:
+        starts = starts + ((starts < stops) & (padded[starts] == token))
+    for token in reversed(tail):
+        stops = stops - ((starts < stops) & (padded[stops - 1] == token))
+    return Ragged(ids.values[ranges(starts, stops - starts)], offsets_of(stops - starts))
+
+
+def tokenise_pair(
+    loadable: Loadable, texts: Sequence[str], max_len: int | None, formatted: bool
+) -> tuple[Array, Array, int]:
+    """One text or two as a classifier takes them: the ids, their token types, and the tokens that were cut.
+
+    As in transformers, the longer text is cut first.
+    """
+    tokenizer = loadable.tokenizer
+    if tokenizer.backend != "tokenizers":
+        raise UserError(
+            "tokenise.tokenizer: a pair of texts needs a tokenizer with a tokenizer.json; name one"
+        )
+    reference = _text_tokenizer(loadable.place, tokenizer.sha256, formatted)
+    if formatted:
+        head, tail = ("".join(map(reference.id_to_token, ids)) for ids in (tokenizer.head, tokenizer.tail))
+        texts = [text.removeprefix(head).removesuffix(tail) for text in texts]
+    encoding = whole = reference.encode(*texts)
+    if max_len is not None and len(whole) > max_len:
+        if max_len <= (added := reference.num_special_tokens_to_add(len(texts) == 2)) + 1:
+            raise UserError(
+                f"text_max_len: the tokenizer itself adds {added} tokens; allow at least {added + 2}"
+            )
+        reference.enable_truncation(max_len)
+        try:
+            encoding = reference.encode(*texts)
+        finally:
+            reference.no_truncation()
+    return np.array(encoding.ids, np.int64), np.array(encoding.type_ids, np.uint8), len(whole) - len(encoding)

@@ -15,7 +15,7 @@ from tokloom.core.child import answer_parent, ask_child
 from tokloom.core.errors import UserError, first_line
 from tokloom.files import storage
 from tokloom.files.hub import HubError, is_offline, model_file
-from tokloom.tokenizer.profile import PROMPTS_FILE, Profile, read_profile
+from tokloom.tokenizer.profile import EMBEDDER_FILES, Profile, read_profile
 from tokloom.tokenizer.tokenizer import Tokenizer, split_revision, with_pattern
 from tokloom.tokenizer.tokenizer import auto_tokenizer as auto_tokenizer
 
@@ -124,6 +124,8 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None, tokens: S
             if role not in special and role in "".join(templates.values())
         },
         matched_tokens=tuple(tokens),
+        gives_types="token_type_ids" in official.model_input_names,
+        has_target_mode=hasattr(official, "_switch_to_target_mode"),
     )
     return Described(tokenizer, profile, definition, note, unknown)
 
@@ -132,7 +134,7 @@ def _fetch(name: str) -> tuple[dict[str, Path], tuple[str, ...]]:
     """The model's files that exist, and those of the template that the hub's cache knows nothing of."""
     repository, revision = split_revision(name)
     paths, unknown = {}, []
-    for file in () if Path(name).is_file() else (*TOKENIZER_FILES, *PROCESSOR_FILES, PROMPTS_FILE):
+    for file in () if Path(name).is_file() else (*TOKENIZER_FILES, *PROCESSOR_FILES, *EMBEDDER_FILES):
         try:
             if path := model_file(repository, file, revision, fresh=True):
                 paths[file] = path

@@ -20,6 +20,7 @@ Kind = Literal["decoder", "encoder", "encoder-decoder"]
 Config = Mapping[str, Any]
 
 PROMPTS_FILE = "config_sentence_transformers.json"
+EMBEDDER_FILES = (PROMPTS_FILE, "modules.json")  # of Sentence Transformers
 JINA_PREFIXES = ("Query: ", "Passage: ")  # which are in Jina's code, and in none of its files
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
@@ -44,6 +45,9 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     prefixes: tuple[str, str] = ("", "")  # before a query, and before a passage
     is_jina: bool = False  # Jina Embeddings v4 or a fine-tuned copy, which takes no text without a prefix
     leaks_through: str | None = None  # the layers in which packed examples cannot be kept apart
+    is_classifier: bool = False  # it has a head for classes or for a score
+    classes: tuple[str, ...] = ()  # that head's, by id
+    is_embedder: bool = False  # a Sentence Transformers model, which embeds each text by itself
 
     @property
     def has_images(self) -> bool:
@@ -74,7 +78,11 @@ def read_profile(paths: Mapping[str, Path], processor: Config, tokenizer_limit: 
     context = _context(text, kind) if is_stated or not text.get("rope_parameters") else None
     named = {"image": any("image" in key for key in processor)}
     named["video"] = any("video" in key for section in sections for key in section)
-    named["audio"] = any("audio" in key for section in sections for key in section)
+    named["audio"] = any("audio" in key or "mel_bins" in key for section in sections for key in section)
+    is_classifier = any(
+        name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()
+    )
+    names = stated.get("id2label") or {} if is_classifier else {}
     return Profile(
         kind=kind,
         model_types=tuple(dict.fromkeys(filter(None, (section.get("model_type") for section in sections)))),
@@ -83,6 +91,9 @@ def read_profile(paths: Mapping[str, Path], processor: Config, tokenizer_limit: 
         prefixes=JINA_PREFIXES if is_jina else _prompts(paths),
         is_jina=is_jina,
         leaks_through=leaking_layers(text),
+        is_classifier=is_classifier,
+        classes=tuple(str(names[number]) for number in sorted(names, key=int)),
+        is_embedder=not is_classifier and any(map(paths.__contains__, EMBEDDER_FILES)),
     )
 
 
@@ -126,8 +137,9 @@ def _prompts(paths: Mapping[str, Path]) -> tuple[str, str]:
     """Those that Sentence Transformers' `encode_query` and `encode_document` use."""
     settings = json.loads(paths[PROMPTS_FILE].read_bytes()) if PROMPTS_FILE in paths else {}
     prompts = settings.get("prompts") or {}
-    passage = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), "")
-    return prompts.get("query") or "", passage
+    default = prompts.get(settings.get("default_prompt_name")) or ""
+    passage = next(filter(None, map(prompts.get, ("document", "passage", "corpus"))), default)
+    return prompts.get("query") or default, passage
 
 
 def leaking_layers(config: Config) -> str | None:

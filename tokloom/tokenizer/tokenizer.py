@@ -42,6 +42,8 @@ class Tokenizer(Struct, frozen=True):
     template_kwargs: dict[str, Any] = {}  # the user's, and the model's other named tokens
     matched_tokens: tuple[str, ...] = ()  # tokenise.special_tokens
     around_image: tuple[str, str] = ("", "")  # the text that the model's processor writes around an image
+    gives_types: bool = False  # its model takes `token_type_ids`
+    has_target_mode: bool = False  # it tokenises a seq2seq target otherwise than an input, as for translation
 
     @property
     def template_variables(self) -> dict[str, Any]:

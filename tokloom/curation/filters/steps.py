@@ -68,8 +68,10 @@ class View(NamedTuple):
 
     def _named(self, text: str) -> list[tuple[str, RecordSequence]]:
         sequences = decode_sequences(self.kind, text)
-        roles = OBJECTIVES[self.objective].roles(self.kind, len(sequences))
-        return list(zip(roles or ["messages" if sequences[0].turns else "text"], sequences, strict=True))
+        roles = OBJECTIVES[self.objective].named(self.kind, sequences)
+        if roles in ([], ["text"]):
+            roles = ["messages" if sequences[0].turns else "text"]
+        return list(zip(roles, sequences, strict=True))
 
     def of(self, text: str) -> dict[str, Any]:
         view = dict[str, Any]()

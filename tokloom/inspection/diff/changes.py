@@ -17,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tokloom.api import load
 from tokloom.curation.batch import whole_text
-from tokloom.dataset.examples import IGNORE, Examples, Image, sequences_of
+from tokloom.dataset.examples import IGNORE, Examples, Image
 from tokloom.inspection.diff.matching import UNMATCHED, Records, match
 from tokloom.inspection.diff.sides import Side
 from tokloom.media.image.encoders import encoder_of
@@ -123,7 +123,7 @@ def _assembly(dataset: Examples) -> object:
     stores = dataset.stores
     text = dataset.is_one_pass, dataset.layout.append_eos, dataset.vocabulary.eos_id, stores.tokenizer.head
     if stores.encoding is None:
-        return text
+        return text, stores.tokens.meta.classes
     markers = stores.tokenizer.sha256, dataset.vocabulary, dataset.settings.image_prompt
     images = stores.encoding, stores.encoded.meta.versions, stores.merged.manifest.files
     return text, markers, images, stores.tokens.meta.train_on
@@ -244,6 +244,8 @@ def digests_of(dataset: Examples, records: range, basis: Basis) -> Array:
         digests["text"] = [_hash(row["text"], row["kind"]) for row in rows]
         digests["image_files"] = [_hash("".join(row["images"])) for row in rows]
         digests["fields"] = [_hash(row["fields"] or "") for row in rows]
+        if stores.tokens.meta.classes:  # the same name may have another id
+            digests["fields"] = [_hash(repr(stores.kept(record))) for record in records]
         digests["ends"] = [list(_ends(whole_text(row["kind"], row["text"], system=False))) for row in rows]
     has_row = dataset.pack_array("fits")[records.start : records.stop]
     by_image: dict[int, bytes] = {}
@@ -268,7 +270,7 @@ def _token_hashes(dataset: Examples, record: int, basis: Basis, by_image: dict[i
     """Of the ids, the labels and the images that `tokloom.load` gives."""
     ids, labels, pixels = hashes = xxh3_64(), xxh3_64(), xxh3_64()
     if not dataset.stores.objective.packs or len(dataset.image_entries.entry(record)):
-        for number, sequence in enumerate(sequences_of(dataset.example(record))):
+        for number, sequence in enumerate(dataset.sequences(record)):
             separator = b"|" if number else b""
             ids.update(separator + sequence.input_ids.tobytes())
             labels.update(separator + sequence.labels.tobytes())

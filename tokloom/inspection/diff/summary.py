@@ -13,10 +13,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from tokloom.chat.loss_mask import shared_start
+from tokloom.chat.edges import shared_start
 from tokloom.core.errors import plural
 from tokloom.curation.batch import whole_text
-from tokloom.dataset.examples import IGNORE, Example, Examples, sequences_of
+from tokloom.dataset.examples import IGNORE, Example, Examples
 from tokloom.inspection.diff.changes import ASPECTS, Changes
 from tokloom.inspection.diff.matching import UNMATCHED
 from tokloom.inspection.diff.sides import Side, Values
@@ -138,7 +138,7 @@ def _totals(dataset: Examples) -> Values:
 
 
 def _position(dataset: Examples, record: int) -> Position:
-    number = int(np.searchsorted(dataset.records, record))
+    number = dataset.index_of(record)
     return Position(dataset.stores.origin(record)._asdict(), SPLITS[dataset.splits[record]], number)
 
 
@@ -183,6 +183,7 @@ def side_by_side(a: RecordOf, b: RecordOf, aspects: Collection[str]) -> dict[str
     """A change of the text changes the ids, and that the labels, so only the first of those is shown."""
     (dataset_a, record_a), (dataset_b, record_b) = a, b
     old, new, shown = dataset_a.example(record_a), dataset_b.example(record_b), {}
+    olds, news = dataset_a.sequences(record_a), dataset_b.sequences(record_b)
     if "text" in aspects:
         texts = _text(*a), _text(*b)
         if texts[0] == texts[1]:  # so a role, a tool or a flag differs
@@ -193,9 +194,9 @@ def side_by_side(a: RecordOf, b: RecordOf, aspects: Collection[str]) -> dict[str
     elif "labels" in aspects:
         shown["labels"] = _tokens(dataset_a, old, dataset_b, new, "labels")
     if "images" in aspects:
-        shown["images"] = _images(old), _images(new)
+        shown["images"] = _images(olds), _images(news)
     if "truncation" in aspects:
-        shown["truncation"] = _truncation(old), _truncation(new)
+        shown["truncation"] = _truncation(olds), _truncation(news)
     if "fields" in aspects:
         shown["fields"] = _around_difference(
             *(msgspec.json.encode(one.fields).decode() for one in (old, new))
@@ -219,15 +220,18 @@ def _window(text: str, start: int) -> str:
 
 def _tokens(dataset_a: Examples, a: Example, dataset_b: Examples, b: Example, array: str) -> Pair:
     """From the first sequence in which the `input_ids` or the `labels` differ."""
-    roles = list(a.sequences) or [""]
-    for role, old, new in zip(roles, sequences_of(a), sequences_of(b), strict=False):
+    olds, news = dataset_a.sequences(a.record), dataset_b.sequences(b.record)
+    roles = dataset_a.roles(a.record) or [
+        f"its example {at + 1}" * (len(olds) > 1) for at in range(len(olds))
+    ]
+    for role, old, new in zip(roles, olds, news, strict=False):
         if not np.array_equal(old[array], new[array]):
             common = min(len(old[array]), len(new[array]))
             differing = np.flatnonzero(old[array][:common] != new[array][:common])
             position, lead = int(differing[0]) if len(differing) else common, f"{role}, " if role else ""
             describe = _ids_at if array == "input_ids" else _labels_at
             return lead + describe(dataset_a, old, position), lead + describe(dataset_b, new, position)
-    return plural(len(sequences_of(a)), "sequence"), plural(len(sequences_of(b)), "sequence")
+    return plural(len(olds), "sequence"), plural(len(news), "sequence")
 
 
 def _ids_at(dataset: Examples, example: Example, position: int) -> str:
@@ -256,8 +260,8 @@ def _words_around(dataset: Examples, example: Example, position: int) -> list[Wo
     return words(dataset, example.input_ids[:stop], example.labels, example.images, 2 * TOKENS, start)
 
 
-def _images(example: Example) -> str:
-    images = [image for sequence in sequences_of(example) for image in sequence.images]
+def _images(sequences: list[Example]) -> str:
+    images = [image for sequence in sequences for image in sequence.images]
     described = [
         f"{_window(image.place, 0)} (file {image.hash[:8]}, {image.encoding.encoder}, "
         f"{plural(image.stop - image.start, 'token')})"
@@ -267,7 +271,6 @@ def _images(example: Example) -> str:
     return ", ".join(described + more) or "none"
 
 
-def _truncation(example: Example) -> str:
-    sequences = sequences_of(example)
+def _truncation(sequences: list[Example]) -> str:
     kept, cut = sum(len(one.text_ids) for one in sequences), sum(one.cut for one in sequences)
     return f"{plural(kept, 'text token')} kept, {cut:,} cut off"

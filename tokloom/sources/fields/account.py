@@ -14,7 +14,14 @@ import msgspec
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, nearest, some
-from tokloom.sources.fields.names import FLAGS, contrastive_roles, given_names, plain_name, sparse_names
+from tokloom.sources.fields.names import (
+    FLAGS,
+    contrastive_roles,
+    given_names,
+    is_label,
+    plain_name,
+    sparse_names,
+)
 from tokloom.sources.fields.paths import is_among
 from tokloom.sources.fields.unused import (
     FIRST_ONLY,
@@ -50,10 +57,10 @@ _MASKS = {*FLAGS, "mask", "traindetail", "traindetails", "trainingdetail"}
 
 
 class FieldAccount:
-    """`options` holds the user's settings for the source."""
+    """`options` holds the user's settings for the source. A column that `filter.where` reads is used."""
 
-    def __init__(self, options: ReadOptions) -> None:
-        self.options = options
+    def __init__(self, options: ReadOptions, conditioned: Collection[str] = ()) -> None:
+        self.options, self._conditioned = options, conditioned
         self.seen: dict[str, Seen] = {}
         self.kept: dict[str, set[str]] = defaultdict(set)  # the types of each `keep` column's values
         self.named: set[str] = set()
@@ -81,8 +88,8 @@ class FieldAccount:
         if has_news:
             self._check()
 
-    def unused(self, source: str, read: Collection[str] = ()) -> list[UnusedField]:
-        """Once all shards are in. Those with content come first. Those in `read` are used elsewhere."""
+    def unused(self, source: str) -> list[UnusedField]:
+        """Once all shards are in. Those with content come first."""
         not_kept = self._not_kept()
         if not self.has_content:
             others = [name for name, seen in not_kept.items() if seen.is_content]
@@ -105,7 +112,7 @@ class FieldAccount:
         fields = [
             UnusedField(name, seen.count, seen.where, self._advice(name), seen.is_content, _is_needed(seen))
             for name, seen in not_kept.items()
-            if plain_name(name) not in read
+            if plain_name(name) not in self._conditioned
         ]
         return sorted(fields, key=lambda field: not field.is_content)
 
@@ -182,8 +189,15 @@ class FieldAccount:
             obeyed = "only a flag of 0, 1, true or false on a whole turn, such as `weight`, is obeyed"
             fix = f"change the data or, to supervise as usual, {ignoring}"
             yield name, f"{name} decides what is supervised, but {obeyed}; {fix}"
+        if plain_name(name) in self._conditioned:
+            return
+        is_judged = any(map(is_label, words_of(name))) and seen.traits & {"false", "zero", "other", "text"}
+        if is_judged and "paired" in seen.traits:
+            where = f'keep those with filter.where, such as ["{name} >= 0.5"]; ' * ("." not in name)
+            fix = f"{where}to train on it, set `objective: classify`; if all are positives, {ignoring}"
+            yield name, f"{name} seems to say which texts are positives; {fix}"
         if self.options.objective in ("next_token", "contrastive") and _is_label(name, seen, by_values):
-            fix = f"Remove the bad answers from the data or, to train on all, {ignoring}"
+            fix = f"Leave the bad answers out, as with filter.where, or, to train on all, {ignoring}"
             if self.options.objective == "next_token" and seen.traits & TALKS:
                 fix += (
                     f". For KTO, set `objective: preference` and {self.options.advise('fields.label', name)}"

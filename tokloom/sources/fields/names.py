@@ -29,6 +29,7 @@ NAMES = {
     "reasoning": ("reasoningcontent", "reasoning thinking"),
     "context": ("input context",),
     "history": ("history",),
+    "kwargs": ("chattemplatekwargs",),
     "folder": ("filepath",),
     "media": ("video videos audio audios",),
 }
@@ -44,13 +45,34 @@ OTHER_NAMES = {
     ),
     "label": ("label ktotag ktolabel desirable",),
     "anchor": ("anchor query", "question queries"),
-    "positive": ("positive positives pos positivepassages positivectxs positivedocument positiveimage",),
+    "positive": (
+        "positive positives pos positivepassages positivectxs positivedocument positiveimage "
+        "positivemessages",
+    ),
     "negative": (
         "negative negatives neg negs negativepassages negativectxs negativedocument negativeimage "
-        "hardnegative hardnegatives hardnegativectxs",
+        "hardnegative hardnegatives hardnegativectxs negativemessages rejectedresponse",
     ),
-    "passage": ("document passage context", "answer text"),  # a positive, where nothing likelier is there
+    # A positive, where nothing likelier is there.
+    "passage": ("document passage context", "documents passages docs candidates", "answer text response"),
+    "class": ("label labels goldlabel class classlabel",),
+    "score": ("score scores similarity similarityscore relatednessscore relevance rating reward",),
+    "category": ("target sentiment category",),  # a class, where nothing likelier is there
+    "input": ("inputtext sourcetext src", "document article dialogue text", "source"),
+    "target": ("target targettext tgt", "summary highlights"),
 }
+# The names of a pair's two texts.
+PAIRS = [
+    *(
+        (f"{stem}{first}", f"{stem}{second}")
+        for stem in ("sentence", "text", "question")
+        for first, second in ("12", "ab")
+    ),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("text", "textpair"),
+    *(("query", second) for second in ("passage", "document", "doc", "text")),
+]
 # Names that also occur beside plain documents, so that the values decide whether they name images.
 MAYBE_IMAGE = (
     "filename",
@@ -68,7 +90,7 @@ SPARSE_ROLES = ("system", "tools", "reasoning", "negative")  # which most rows m
 EMPTY: tuple[Any, ...] = (None, "", [], {})
 _GROUPS = {role: [frozenset(one.split()) for one in names] for role, names in (NAMES | OTHER_NAMES).items()}
 USUAL = frozenset(MAYBE_IMAGE).union(*(group for role in NAMES for group in _GROUPS[role]))
-USUAL_IN_HEADERS = USUAL.union(*(group for role in OTHER_NAMES for group in _GROUPS[role]))
+USUAL_IN_HEADERS = USUAL.union(*(group for role in OTHER_NAMES for group in _GROUPS[role]), *PAIRS)
 
 
 class Roles(NamedTuple):
@@ -86,6 +108,7 @@ class Roles(NamedTuple):
     reasoning: tuple[str, ...]
     context: tuple[str, ...]
     history: tuple[str, ...]
+    kwargs: tuple[str, ...]
     folder: tuple[str, ...]
     media: tuple[str, ...]
     document: str | None  # the text's key, where no other role is played
@@ -96,6 +119,9 @@ class Roles(NamedTuple):
     anchor: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()
     negative: tuple[str, ...] = ()  # all of them, not readings of one
+    input: tuple[str, ...] = ()
+    target: tuple[str, ...] = ()
+    text_pair: tuple[str, ...] = ()
 
     def played(self) -> dict[str, tuple[str, ...]]:
         """The keys of the roles that `fields` can name, where a row has them."""
@@ -235,21 +261,68 @@ def contrastive_roles(keys: tuple[str, ...], fields: Fields) -> Roles:
     anchor, positive = find("anchor"), find("positive")
     if not fields.anchor and (fields.prompt or fields.text):
         anchor = find("prompt" if fields.prompt else "text")
-    anchor = anchor or usual.text or find("prompt")
+    if not (anchor or positive):
+        anchor, positive = _pair(keys, fields)
+    anchor = anchor or usual.text or find("prompt") or (usual.conversation if positive else ())
     if not (positive or usual.image):
         positive = tuple(key for key in find("passage") if key not in anchor)
     negative = find("negative")
     if not fields.negative:
         negative += tuple(key for key in keys if re.fullmatch(r"(hard)?neg(ative)?\d+", plain_name(key)))
-    unused = dict.fromkeys(NAMES.keys() - {"image", "split", "group", "folder", "media"}, ())
-    return usual._replace(
-        **unused,  # type: ignore[arg-type]
+    return _without_words(usual)._replace(
         image=() if anchor and positive else usual.image,
         numbered=usual.numbered and anchor == usual.text,
         anchor=anchor,
         positive=positive,
         negative=negative,
     )
+
+
+def _without_words(used: Roles) -> Roles:
+    unused = dict.fromkeys(NAMES.keys() - {"image", "split", "group", "folder", "media"}, ())
+    return used._replace(**unused)  # type: ignore[arg-type]
+
+
+def _pair(keys: tuple[str, ...], fields: Fields) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    taken = {plain_name(joined_key(names)) for names in given_names(fields).values()}
+    found = ((_named(keys, {first} - taken), _named(keys, {second} - taken)) for first, second in PAIRS)
+    return next(filter(all, found), ((), ()))
+
+
+def is_score(key: str) -> bool:
+    return plain_name(key) in _GROUPS["score"][0]
+
+
+def is_label(key: str) -> bool:
+    return plain_name(key) in _GROUPS["class"][0] | {"isselected"} or is_score(key)
+
+
+@lru_cache(maxsize=256)
+def classify_roles(keys: tuple[str, ...], fields: Fields) -> Roles:
+    """A pair, or else a conversation or a prompt with its answer, or else a text or a prompt alone."""
+    find = partial(_find, keys, fields)
+    label = find("label") if fields.label else find("class") or find("score") or find("category")
+    keys = tuple(key for key in keys if key not in label)
+    used, find = roles(keys, fields)._replace(label=label), partial(_find, keys, fields)
+    text, second = (find("text"), find("text_pair")) if fields.text_pair else _pair(keys, fields)
+    if second and (fields.text_pair or not (fields.prompt or fields.answer or fields.conversation)):
+        return _without_words(used)._replace(text=text or find("prompt"), text_pair=second)
+    if used.conversation or used.prompt:
+        return used._replace(text=())
+    return _without_words(used)._replace(text=used.text or find("prompt"))
+
+
+@lru_cache(maxsize=256)
+def seq2seq_roles(keys: tuple[str, ...], fields: Fields) -> Roles:
+    """An input and a target, or else a prompt and its answer, or one exchange of a conversation."""
+    used, find = roles(keys, fields), partial(_find, keys, fields)
+    if not (fields.input or fields.target) and (used.prompt or fields.conversation):
+        return used._replace(text=())
+    given = find("text") if fields.text and not fields.input else find("input") or find("prompt")
+    target = find("target") or find("answer")
+    if given and target:
+        return _without_words(used)._replace(input=given, target=target)
+    return used._replace(text=())
 
 
 # Names are as `plain_name` gives them. A `call` is an assistant's turn whose content is a tool call.

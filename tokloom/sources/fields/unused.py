@@ -20,8 +20,11 @@ from tokloom.sources.options import MEMBER, is_image, media_of
 from tokloom.store.tables import types_of
 
 # Where a value stood: in a record of some kind, in a row that gave none, in a turn, or outside all rows.
-Context = Literal["document", "caption", "answered", "unanswered", "unread", "answer", "turn", "outside"]
-TALKS, INSIDE = {"answered", "unanswered"}, {"answer", "turn", "outside"}
+# A `paired` record has an anchor and a positive, in a row that names no negatives.
+Context = Literal[
+    "document", "caption", "answered", "unanswered", "paired", "unread", "answer", "turn", "outside"
+]
+TALKS, INSIDE = {"answered", "unanswered", "paired"}, {"answer", "turn", "outside"}
 # These traits come from a field's first value alone, since among a million titles one ends in .mp3.
 FIRST_ONLY = {"audio", "video", "role"}
 

@@ -18,7 +18,7 @@ from xxhash import xxh3_128_hexdigest
 from tokloom.core.encodings import UTF8
 from tokloom.core.errors import RecordError
 from tokloom.files import archives as places
-from tokloom.files.columnar import batches, row_groups
+from tokloom.files.columnar import ALL_ROWS, batches, row_groups
 from tokloom.files.streams import Undecodable
 from tokloom.runner.cache import SHARD_BYTES
 from tokloom.sources.fields.names import roles
@@ -44,6 +44,13 @@ def sections(file: BinaryIO, entry: SourceFile) -> list[SourceFile]:
         stop += group.num_rows
         size += sum(group.column(at).total_compressed_size for at in range(group.num_columns))
     return [*entries, entry._replace(size=entry.size - offset, rows=range(start, entry.rows.stop))]
+
+
+def declared_classes(file: BinaryIO, column: str) -> tuple[str, ...]:
+    """The names of a `ClassLabel`, by id."""
+    for _, batch in batches(file, (), ALL_ROWS):
+        return tuple(map(str, _inside(features_of(batch.schema).get(column), "names") or ()))
+    return ()
 
 
 def _rows(file: BinaryIO, entry: SourceFile) -> Iterator[dict[str, Any]]:

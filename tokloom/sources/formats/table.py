@@ -1,5 +1,6 @@
 """The file formats, by the name that `source.format` takes. Text that matches no other is `txt`."""
 
+from tokloom.sources.formats.beir import BEIR
 from tokloom.sources.formats.csv import CSV
 from tokloom.sources.formats.json import JSON_LINES, JSON_OBJECT, JSON_VALUES
 from tokloom.sources.formats.parquet import ARROW, PARQUET
@@ -16,6 +17,7 @@ FORMATS = {
     "arrow": ARROW,
     "webdataset": WEBDATASET,
     "images": IMAGE_FILES,
+    "beir": BEIR,
 }
 ALIASES = {
     "ndjson": "jsonl",

@@ -1,5 +1,6 @@
 """Makes one conversation of a row's messages, or its prompt and answer, and the columns beside them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,8 +10,8 @@ from tokloom.sources.fields.names import EMPTY, ROLE_KEYS, Ambiguous, Roles, is_
 from tokloom.sources.fields.paths import leaves, parsed, path_name
 from tokloom.sources.fields.unused import Leftover
 from tokloom.sources.layouts.layout import Draft, Layout, SourceRow
-from tokloom.sources.layouts.turns import Keys, TurnReader, as_text, definitions
-from tokloom.store.record import IMAGE, TRAIN, Kind, RecordSequence, Turn, text_of
+from tokloom.sources.layouts.turns import Keys, TurnReader, as_text, definitions, is_item
+from tokloom.store.record import IMAGE, TRAIN, Kind, RecordSequence, Turn, text_of, with_reasoning_apart
 
 
 def conversation(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
@@ -33,11 +34,33 @@ def conversation(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
     else:
         turns = [replace(turn, parts=tuple(part for part in turn.parts if part != IMAGE)) for turn in turns]
         images = listed or [image for image in images if image is not None]
-    tools = definitions(row.take("tools"))
+    if "reasoning" in row.options.ignore:
+        turns = [replace(with_reasoning_apart(turn), reasoning="") for turn in turns]
+    kwargs = _template_kwargs(row.take("kwargs"))
+    tools = definitions(row.take("tools")) + definitions(kwargs.pop("tools", None))
     for tool in reader.tools:
         if tool not in tools:
             tools.append(tool)
-    return RecordSequence(tuple(turns), tuple(tools), prompt and prompt + len(turns) - count), images
+    prompt = prompt and prompt + len(turns) - count
+    return RecordSequence(tuple(turns), tuple(tools), prompt, template_kwargs=kwargs or None), images
+
+
+def _template_kwargs(given: Any) -> dict[str, Any]:
+    """A null is no value, since a table gives each row the keys of all."""
+    if given in EMPTY:
+        return {}
+    if not isinstance(given := parsed(given, python=True), dict):
+        raise RecordError("malformed conversation: chat_template_kwargs is not an object")
+    return {name: value for name, value in sorted(given.items()) if value is not None}
+
+
+def with_prefill(prompt: Sequence[Turn]) -> list[Turn]:
+    """The assistant's words at the end of a `prompt` are the start of its answer."""
+    *asked, last = prompt
+    is_words = (
+        last.role == "assistant" and last.parts and not (last.calls or last.reasoning or IMAGE in last.parts)
+    )
+    return [*asked, replace(last, prefill=True) if asked and is_words else last]
 
 
 def _spoken(row: SourceRow, reader: TurnReader) -> tuple[list[Turn], int]:
@@ -56,6 +79,8 @@ def _spoken(row: SourceRow, reader: TurnReader) -> tuple[list[Turn], int]:
     answer = side_turns(row, "answer", reader)
     if answer[: len(turns)] == turns:  # as where `chosen` is the whole conversation
         answer = answer[len(turns) :]
+    elif messages in EMPTY and row.roles.prompt and answer and answer[0].role == "assistant":
+        turns = with_prefill(turns)
     return turns + answer, len(turns) if any(turn.role == "assistant" for turn in prompt) else 0
 
 
@@ -65,6 +90,8 @@ def side_turns(row: SourceRow, role: str, reader: TurnReader) -> list[Turn]:
     value = row.take(role)
     if row.options.format == "csv" and is_turns(listed := parsed(value, python=True)):
         value = listed
+    if role == "answer" and row.roles.tools and not row.options.formatted and _are_calls(parsed(value)):
+        value = {"role": "assistant", "tool_calls": value}
     if role == "prompt" and not isinstance(value, dict | list):
         context = [
             row.values.pop(key)
@@ -78,13 +105,21 @@ def side_turns(row: SourceRow, role: str, reader: TurnReader) -> list[Turn]:
         value = {"role": "user" if role == "prompt" else "assistant", "content": value}
     first = value[0] if isinstance(value, list) else value
     has_role = isinstance(first, dict) and Keys(first, "").left.keys() & {*ROLE_KEYS, "user", "assistant"}
-    if not (has_role or isinstance(first, list)):
+    if not (has_role or isinstance(first, list) or is_item(first)):
         paths = [path for path, leaf in leaves(value) if isinstance(leaf, str)] or [next(leaves(value))[0]]
         path = next((path for path in paths if {"text", "value", role} & set(path)), paths[0])
         fix = row.options.advise(f"fields.{role}", path_name(keys[0], path))
         raise Ambiguous(f'not one {role}: "{keys[0]}" holds several values; to take the first, {fix}')
     is_message = isinstance(value, dict) and not all(isinstance(item, list) for item in value.values())
     return reader.read([value] if is_message else value, keys[0])
+
+
+def _are_calls(value: Any) -> bool:
+    """As xLAM's answers are."""
+    calls = value if isinstance(value, list) else [value]
+    return bool(calls) and all(
+        isinstance(call, dict) and {"name", "arguments"} <= call.keys() for call in calls
+    )
 
 
 def _with_system(turns: list[Turn], row: SourceRow, reader: TurnReader) -> list[Turn]:

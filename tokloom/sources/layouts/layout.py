@@ -26,6 +26,15 @@ class SourceRow(NamedTuple):
     def take(self, role: str) -> Any:
         return take(self.values, getattr(self.roles, role), role, self.options)
 
+    def text(self, role: str) -> str:
+        """As `take`, for a role whose value is one text."""
+        value = self.take(role)
+        if type(value) not in (str, int, float, type(None)):
+            raise RecordError(f"malformed text: {getattr(self.roles, role)[0]} is not a string")
+        if value is None or not str(value).strip():
+            raise RecordError(f"empty {role}")
+        return str(value)
+
     def has(self, *keys: str) -> bool:
         return any(self.values[key] not in EMPTY for key in keys)
 

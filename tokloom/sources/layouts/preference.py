@@ -13,7 +13,7 @@ from tokloom.core.errors import RecordError
 from tokloom.sources.fields.names import EMPTY, Roles, is_turns, preference_roles
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.fields.unused import is_good
-from tokloom.sources.layouts.conversations import conversation, side_turns
+from tokloom.sources.layouts.conversations import conversation, side_turns, with_prefill
 from tokloom.sources.layouts.layout import Draft, Layout, SourceRow, identity_of
 from tokloom.sources.layouts.prompt import answer_start, from_transcript, read_prompt, without_answer
 from tokloom.sources.layouts.turns import TurnReader
@@ -27,11 +27,7 @@ Side = tuple[RecordSequence, list[Any]]  # with its images
 
 def _pair(row: SourceRow) -> Draft:
     used = row.roles
-    values = {
-        keys[0]: _value(row.take(role), role)
-        for role in ("chosen", "rejected")
-        if (keys := getattr(used, role))
-    }
+    values = {keys[0]: _value(row, role) for role in ("chosen", "rejected") if (keys := getattr(used, role))}
     has_prompt = row.has(*used.prompt, *used.conversation) or (row.images and row.options.images)
     if not has_prompt and list(map(type, values.values())) == [str, str]:
         return _plain_pair(row, *values.values())
@@ -63,22 +59,27 @@ def _labelled(row: SourceRow) -> Draft:
     given = row.take("label")
     if (label := is_good(given)) is None:
         raise RecordError(f"malformed label: {str(given)[:40]} is neither true nor false")
-    values = {key: _value(row.take("answer"), "answer") for key in row.roles.answer[:1]}
+    values = {key: _value(row, "answer") for key in row.roles.answer[:1]}
     ((talk, images),) = _sides(row, values, count=1)
     # The label is about what follows the user's last turn, tool calls included.
-    asked = (at + 1 for at, turn in enumerate(talk.turns) if turn.role == "user")
-    shared = talk.prompt or max(asked, default=0)
+    shared = talk.prompt or _after_question(talk)
     answered = replace(_with_prompt(talk, shared), label=label)
     return Draft(Kind.LABELLED, [answered], images, identity_of(talk.turns[:shared]), {"label": label})
 
 
-def _value(value: Any, role: str) -> Any:
+def _after_question(talk: RecordSequence) -> int:
+    """The index of what follows the user's last turn."""
+    return max((at + 1 for at, turn in enumerate(talk.turns) if turn.role == "user"), default=0)
+
+
+def _value(row: SourceRow, role: str) -> Any:
     """A side, as messages if it is a string that spells some."""
+    value = row.take(role)
     if value in EMPTY:
         raise RecordError(f"empty answer: {role}")
     if isinstance(value, str) and value.startswith("[") and is_turns(messages := parsed(value, python=True)):
         return messages
-    return from_transcript(value)
+    return value if row.options.formatted else from_transcript(value)
 
 
 def _sides(row: SourceRow, values: dict[str, Any], count: int) -> list[Side]:
@@ -96,7 +97,8 @@ def _sides(row: SourceRow, values: dict[str, Any], count: int) -> list[Side]:
             row.values.pop(name, None)
         return side
 
-    after_transcript = any(from_transcript(beside[key]) is not beside[key] for key in used.prompt)
+    prompts = () if row.options.formatted else used.prompt
+    after_transcript = any(from_transcript(beside[key]) is not beside[key] for key in prompts)
     for key, value in values.items():
         value = value.removeprefix(" ") if after_transcript and isinstance(value, str) else value
         reader = TurnReader(row.options.ignore, [], literal=True)
@@ -122,11 +124,15 @@ def _sides(row: SourceRow, values: dict[str, Any], count: int) -> list[Side]:
         talk, images = RecordSequence((Turn("user", (IMAGE,) * len(row.images)),)), row.images
     else:
         raise RecordError("empty prompt")
-    start = answer_start(talk.turns)
-    if len(values) == count and not wholes and talk.turns[start:] not in ((), *answers.values()):
-        raise RecordError("malformed conversation: the prompt ends with an answer")
+    asked = talk.turns[: answer_start(talk.turns)]
+    if len(values) < count:  # as in ms-swift, the other side replaces the tool calls and results too
+        asked = talk.turns[: _after_question(talk)]
+    elif not wholes and talk.turns[len(asked) :] not in ((), *answers.values()):
+        asked = tuple(with_prefill(talk.turns))
+        if not asked[-1].prefill or any(beside[key] not in EMPTY for key in used.conversation):
+            raise RecordError("malformed conversation: the prompt ends with an answer")
     sides = [
-        wholes.get(key) or (RecordSequence(talk.turns[:start] + answers[key], talk.tools, start), images)
+        wholes.get(key) or (replace(talk, turns=asked + answers[key], prompt=len(asked)), images)
         for key in values
     ]
     return sides if len(sides) == count else [(talk, images), *sides]

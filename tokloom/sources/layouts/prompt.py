@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from tokloom.core.errors import RecordError
 from tokloom.sources.fields.names import is_turns, plain_name, prompt_roles, roles, speaker
 from tokloom.sources.fields.paths import is_among, parsed
-from tokloom.sources.layouts.conversations import conversation
+from tokloom.sources.layouts.conversations import conversation, with_prefill
 from tokloom.sources.layouts.layout import Draft, Layout, SourceRow, identity_of
 from tokloom.sources.options import ReadOptions
 from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, text_of
 
 REFERENCE = "reference"  # the field for the answer that a conversation came with
 
+_COMPLETIONS = ("completion", "response", "output")
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
 
 
@@ -32,7 +33,7 @@ def from_transcript(value: Any) -> Any:
 
 def read_prompt(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
     """As `conversation`, without the answer's field. A transcript's open `Assistant:` is no turn."""
-    for key in row.roles.prompt + row.roles.conversation:
+    for key in () if row.options.formatted else row.roles.prompt + row.roles.conversation:
         if (messages := from_transcript(row.values[key])) is not row.values[key]:
             row.values[key] = messages if messages[-1]["content"].strip() else messages[:-1]
     return conversation(without_answer(row)._replace(roles=row.roles._replace(answer=(), reasoning=())))
@@ -48,16 +49,18 @@ def answer_start(turns: tuple[Turn, ...]) -> int:
 
 
 def _records(row: SourceRow) -> list[Draft]:
-    """An answer at the conversation's end is not part of the prompt, and goes to the field REFERENCE."""
+    """An answer that ends a conversation goes to the field REFERENCE. In a `prompt` it is a prefill."""
+    is_prompt = not row.has(*row.roles.conversation)
     talk, images = read_prompt(row)
-    start = answer_start(talk.turns)
-    asked, answer = talk.turns[:start], talk.turns[start:]
+    turns = tuple(with_prefill(talk.turns)) if is_prompt else talk.turns
+    start = len(turns) if turns[-1].prefill else answer_start(turns)
+    asked, answer = turns[:start], turns[start:]
     if not any(turn.parts for turn in asked):
         raise RecordError("empty prompt")
     if any(IMAGE in turn.parts for turn in answer):
         raise RecordError("unsupported content: an image in an answer")
     fields = {REFERENCE: _reference(answer)} if answer else None
-    return [Draft(Kind.PROMPT, [RecordSequence(asked, talk.tools)], images, identity_of(asked), fields)]
+    return [Draft(Kind.PROMPT, [replace(talk, turns=asked, prompt=0)], images, identity_of(asked), fields)]
 
 
 def _reference(answer: tuple[Turn, ...]) -> str:
@@ -68,11 +71,16 @@ def _reference(answer: tuple[Turn, ...]) -> str:
 
 
 def _is_prompts(rows: list[dict[str, Any]], keys: tuple[str, ...], options: ReadOptions) -> bool:
-    """No row has an answer, or a column that could hold one."""
+    """No row has an answer, or a column that could hold one. After a prefill, only a completion is one."""
     used = prompt_roles(keys, options.fields)
     if not (used.prompt or used.conversation) or roles(keys, options.fields).text:
         return False
-    read = {*used.context, *used.history, *(key for names in used.played().values() for key in names)}
+    read = {
+        *used.context,
+        *used.history,
+        *used.kwargs,
+        *(key for names in used.played().values() for key in names),
+    }
     if not all(key in read or plain_name(key) == "id" or is_among(key, options.keep) for key in keys):
         return False
     values = [parsed(row.get(key), python=True) for row in rows for key in used.conversation or used.prompt]

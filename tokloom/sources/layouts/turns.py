@@ -116,7 +116,12 @@ class TurnReader:
             if (role := ROLES.get(plain_name(str(name)[:40]))) is None:
                 raise RecordError(f"unknown role: {str(name)[:40]}")
             made = self._turns(keys, role)
-            last = turns[-1] if turns and role == "call" else None
+            last = turns[-1] if turns else None
+            if last and last.reasoning and not (last.parts or last.calls) and role == "assistant" and made:
+                # The Responses API's reasoning is an item of its own, before the answer.
+                reasoning = "\n\n".join(filter(None, [turns.pop().reasoning, made[0].reasoning]))
+                made[0] = replace(made[0], reasoning=reasoning)
+            last = last if role == "call" else None
             if last and (last.role, last.supervised) == ("assistant", made[0].supervised):
                 # Calls in a row, with the words before them, are one turn of the assistant.
                 reasoning = "\n\n".join(filter(None, [last.reasoning, made[0].reasoning]))
@@ -151,10 +156,16 @@ class TurnReader:
                 message = {"user": message[0], "assistant": message[1]}
             if not isinstance(message, dict):
                 raise RecordError("malformed conversation: a turn is not an object")
-            keys = Keys(message, column)
+            keys = Keys(_from_item(message) if is_item(message) else message, column)
             for name in _OPTIONAL if self._ignored else ():
                 if self._ignored & {name, plain_name(column) + name}:
                     self.left.append(Leftover(*keys.entry(name), "turn"))
+            if (
+                is_item(message)
+                and message["type"] == "reasoning"
+                and not any(keys.left.get("reasoning", ())[1:])
+            ):
+                continue
             if keys.left.keys() & ROLE_KEYS or "parts" in keys.left:
                 yield keys
             else:
@@ -264,6 +275,30 @@ class TurnReader:
             self.left += keys.leftovers("turn")
 
 
+def is_item(message: Any) -> bool:
+    """Whether it is one of the Responses API's items that have no role."""
+    kinds = ("function_call", "function_call_output", "reasoning")
+    return isinstance(message, dict) and message.get("type") in kinds and message.get("role") is None
+
+
+def _from_item(item: dict[str, Any]) -> dict[str, Any]:
+    """As a message. Reasoning that is only encrypted is of no use."""
+    rest = {
+        key: value for key, value in item.items() if key not in ("type", "id", "status", "encrypted_content")
+    }
+    if item["type"] == "function_call":
+        return {"role": "function_call", "content": rest}
+    if item["type"] == "function_call_output":
+        return {"role": "tool", "content": rest.pop("output", None), **rest}
+    written, summary = rest.pop("content", None), rest.pop("summary", None)
+    parts = written or summary or []
+    texts = [
+        part.get("text") if isinstance(part, dict) else part
+        for part in (parts if isinstance(parts, list) else [parts])
+    ]
+    return {**rest, "role": "assistant", "reasoning": "\n\n".join(map(as_text, filter(None, texts)))}
+
+
 _IMAGE_KEYS = ("image", "imageurl", "url", "path", "value", "source", "base64")
 
 
@@ -349,6 +384,8 @@ def definitions(given: Any) -> list[Any]:
             tools += definitions(tool[key]) + definitions({name: tool[name] for name in tool if name != key})
         elif "input_schema" in tool and "parameters" not in tool:
             tools.append({"parameters" if key == "input_schema" else key: tool[key] for key in tool})
+        elif tool.get("type") == "function" and "name" in tool:  # the Responses API's, without the wrapping
+            tools.append({key: value for key, value in tool.items() if key != "type"})
         elif tool:
             tools.append(tool)
     return tools

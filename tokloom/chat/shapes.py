@@ -1,0 +1,144 @@
+"""Finds the answers of most conversations in one rendering.
+
+A conversation's *shape* is who speaks in each turn, and whether that has text, calls and reasoning. The rule
+is worked out once for each shape, on probes. If it gives the official rendering, it also shows where each
+answer lies in its turn. A conversation that then shows any sign of being written differently goes the long
+way.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tokloom.chat.contexts import ENDING, Answer, Conversation, Text, closes_reasoning
+from tokloom.chat.findings import Changed, Finding, dropped, dropped_tools
+from tokloom.chat.rendering import Rendered, to_json
+from tokloom.chat.template import CALL, RESULT, TOOLS
+from tokloom.core.errors import RecordError
+from tokloom.store.record import Turn
+
+REMEMBERED = 4096  # shapes
+
+Shape = tuple[tuple[str, bool, int, bool], ...]  # each turn's role, lack of text, calls and lack of reasoning
+
+
+class Place(NamedTuple):
+    """Where an answer lies in the text of its turn."""
+
+    header: str
+    stop: str  # what the answer ends with
+    shift: int  # from the end of its turn to its own end
+    ending: str  # of its context
+    is_closed: bool  # its context leaves no place for reasoning
+
+
+class Places(NamedTuple):
+    answers: dict[int, Place]  # by turn
+    appended: str  # the stop token that the last answer lacks
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Places | None] = {}
+
+    def example(self, talk: Conversation, supervised: list[int], findings: list[Finding]) -> Text | None:
+        """As `Conversation.examples` gives it; None if that has to be asked."""
+        turns = talk.turns
+        shape = [
+            (turn.role, not turn.parts, len(turn.calls), not turn.reasoning)
+            for turn in turns
+            if not turn.prefill
+        ]
+        if len(shape) < len(turns) or not (places := self._places(talk, tuple(shape))):
+            return None
+        rendered = talk.render(len(turns))
+        text, spans = rendered
+        if dropped(turns, range(len(turns)), rendered) or dropped_tools(talk.tools, text):
+            return None
+        appended = places.appended if supervised[-1] == len(turns) - 1 else ""
+        if appended:
+            if talk.edges.stop_in(text, 0, len(text)):
+                return None
+            text += appended
+        answers = []
+        for at in supervised:
+            header, stop, shift, ending, is_closed = places.answers[at]
+            start, end = spans.get(at, (0, 0))
+            if not (end and text.startswith(header, start) and text.endswith(stop, 0, end + shift)):
+                return None
+            start += len(header)
+            if is_closed and "<think>" in text[start : start + ENDING]:
+                return None
+            answers.append(Answer(at, start, end + shift, ending))
+        if not talk.template.renderer.has_fixed_prompt and not _follows_prompt(talk, text, answers[0]):
+            return None
+        if appended:
+            findings.append(Finding(Changed.STOP_APPENDED, appended))
+        return Text(Rendered(text, spans), len(turns), answers)
+
+    def _places(self, talk: Conversation, shape: Shape) -> Places | None:
+        key = talk.template.renderer, shape, talk.tools is None, talk.variables and to_json(talk.variables)
+        if key not in self._known:
+            if len(self._known) >= REMEMBERED:
+                self._known.clear()
+            short, stand_ins = _shortened(shape)
+            if short == shape:
+                places = _probed(talk, shape)
+            elif places := self._places(talk, short):
+                places = places._replace(answers={at: places.answers[like] for at, like in stand_ins.items()})
+            self._known[key] = places
+        return self._known[key]
+
+
+def _follows_prompt(talk: Conversation, text: str, answer: Answer) -> bool:
+    """A generation prompt can depend on the system prompt's words, as SmolLM3's does."""
+    return answer.turn > 0 and talk.render(answer.turn, True).text == text[: answer.start]
+
+
+def _shortened(shape: Shape) -> tuple[Shape, dict[int, int]]:
+    """With only the first and the last of equal steps, and for each answer the one that stands for it.
+
+    A step is an answer with the turns before it.
+    """
+    ends = [at + 1 for at, (role, *_) in enumerate(shape) if role == "assistant"]
+    steps = {end: shape[start:end] for start, end in zip([0, *ends], ends, strict=False)}
+    lasts = {step: end for end, step in steps.items()}
+    short: Shape = ()
+    firsts, stand_ins = dict[Shape, int](), dict[int, int]()
+    for end, step in steps.items():
+        if step not in firsts or lasts[step] == end:
+            short += step
+            firsts.setdefault(step, len(short) - 1)
+        stand_ins[end - 1] = len(short) - 1 if lasts[step] == end else firsts[step]
+    return short + shape[ends[-1] :], stand_ins
+
+
+def _probed(talk: Conversation, shape: Shape) -> Places | None:
+    turns = []
+    for at, (role, is_blank, calls, is_plain) in enumerate(shape):
+        parts, reasoning = () if is_blank else (f"P{at}-probe",), "" if is_plain else f"T{at}-probe"
+        tool = (RESULT.call_id, RESULT.name) if role == "tool" else ()
+        turns.append(Turn(role, parts, CALL.calls * calls, reasoning, *tool))
+    probe = dataclasses.replace(talk, turns=turns, tools=talk.tools and TOOLS)
+    findings: list[Finding] = []
+    try:
+        whole = probe.render(len(turns))
+        text, *more = probe.examples(
+            [at for at, turn in enumerate(turns) if turn.role == "assistant"], findings
+        )
+    except RecordError:
+        return None
+    written = text.rendered.text
+    appended = written[len(whole.text) :]
+    if more or text.turns < len(turns) or not written.startswith(whole.text):
+        return None
+    if any(finding.kind != Changed.STOP_APPENDED for finding in findings):
+        return None
+    answers = {}
+    for at, start, stop, ending in text.answers:
+        first, end = whole.spans.get(at, (len(written), 0))
+        token = next((token for token in talk.edges.special if written.endswith(token, 0, stop)), None)
+        if first > start or token is None:
+            return None
+        answers[at] = Place(written[first:start], token, stop - end, ending, closes_reasoning(ending))
+    return Places(answers, appended)

@@ -1,0 +1,29 @@
+"""`seq2seq`: an input for the encoder, and a target that is the decoder's labels."""
+
+import numpy as np
+
+from tokloom.chat.findings import SequenceIds
+from tokloom.objectives.objective import Columns, Limits, Objective, Tensors
+from tokloom.store.record import RecordSequence
+
+
+def _labels(sequences: list[RecordSequence], ids: list[SequenceIds], _: Limits) -> list[SequenceIds]:
+    given, target = ids
+    return [given._replace(mask=np.zeros_like(given.mask)), target]
+
+
+def _batch(roles: dict[str, Tensors], fields: Columns) -> Tensors:
+    """The model shifts the labels into its decoder's input."""
+    encoder = {name: roles["input"][name] for name in ("input_ids", "attention_mask")}
+    return encoder | {"labels": roles["target"]["labels"]}
+
+
+SEQ2SEQ = Objective(
+    roles=lambda kind, count: ["input", "target"],
+    labels=_labels,
+    batch=_batch,
+    prefixes=lambda settings, profile: (settings.prefix, ""),
+    fields=("input", "target", "text", "conversation", "prompt", "answer", "system"),
+    models=("encoder-decoder",),
+    is_causal=False,
+)
