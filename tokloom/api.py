@@ -75,6 +75,7 @@ class Dataset(Examples):
         backend.add_tokens([self.visual_name(token) or f"<unused:{token}>" for token in visual])
         return PreTrainedTokenizerFast(
             tokenizer_object=backend,
+            model_input_names=["input_ids", *["token_type_ids"] * used.gives_types, "attention_mask"],
             chat_template=used.templates if used.tool_template else used.chat_template or PLAIN_TEMPLATE,
             **{"pad_token": backend.id_to_token(vocabulary.pad_id), **used.special_tokens},
         )

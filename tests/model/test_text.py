@@ -1,7 +1,9 @@
 """Text models by name: ids against `apply_chat_template`, and labels against what the model must generate."""
 
 import copy
+import itertools
 import json
+import random
 import re
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ import pytest
 import transformers
 
 import tokloom
-from tests.runs import SMOLLM2, build, cli, read_jsonl, slow_unless, write_jsonl
+from tests.runs import SMOLLM2, build, cli, slow_unless, write_jsonl
 from tests.training.support import built, chat, supervised_texts
 from tests.training.test_conversations import template
 from tokloom.cli.main import main
@@ -22,7 +24,6 @@ class Family(NamedTuple):
 
     stops: str
     lacks: str = ""  # what it has no place for
-    drops: str = ""  # the kinds that it drops from CONVERSATIONS
     reasoning: str = "reasoning_content"
 
 
@@ -31,24 +32,24 @@ FAMILIES = {
     "smollm3": Family("<|im_end|>", "calls reasoning"),
     "olmo2": Family("<|endoftext|>", f"{NO_TOOLS} reasoning"),
     "granite3_3": Family("<|end_of_text|>", "calls reasoning"),
-    "llama3_1": Family("<|eot_id|>", "reasoning", "text_beside_call"),
-    "llama3_2": Family("<|eot_id|>", "reasoning", "text_beside_call"),
+    "llama3_1": Family("<|eot_id|>", "reasoning parallel beside"),
+    "llama3_2": Family("<|eot_id|>", "reasoning parallel beside"),
     "qwen2_5": Family("<|im_end|>", "reasoning"),
-    "qwen3": Family("<|im_end|>", "", "earlier_reasoning"),
+    "qwen3": Family("<|im_end|>"),
     "gemma2": Family("<end_of_turn>", f"{NO_TOOLS} reasoning system repeats"),
     "gemma3": Family("<end_of_turn>", f"{NO_TOOLS} reasoning repeats"),
     "mistral_v0_2": Family("</s>", f"{NO_TOOLS} reasoning system repeats"),
-    "mistral_nemo": Family("</s>", "reasoning", "system_prompt text_beside_call"),
-    "mistral_small3_2": Family("</s>", "reasoning", "text_beside_call"),
+    "mistral_nemo": Family("</s>", "reasoning beside"),
+    "mistral_small3_2": Family("</s>", "reasoning beside"),
     "phi3_5": Family("<|end|>", f"{NO_TOOLS} reasoning"),
     "phi4_reasoning": Family("<|im_end|>", f"{NO_TOOLS} reasoning"),
-    "deepseek_v3": Family("<｜end▁of▁sentence｜> <｜tool▁call▁end｜>", "definitions reasoning", "tool_call"),
-    "deepseek_r1": Family("<｜end▁of▁sentence｜>", "definitions", "earlier_reasoning last_reasoning"),
-    "gpt_oss": Family("<|return|> <|call|> <|end|>", "", "earlier_reasoning tool_call", "thinking"),
-    "glm4_5": Family("<|user|> <|observation|>", "", "earlier_reasoning"),
+    "deepseek_v3": Family("<｜end▁of▁sentence｜>", "definitions reasoning beside"),
+    "deepseek_r1": Family("<｜end▁of▁sentence｜>", "definitions"),
+    "gpt_oss": Family("<|return|> <|call|>", "parallel", "thinking"),
+    "glm4_5": Family("<|user|> <|observation|>"),
     # Vision models, on text alone.
     "qwen3_vl": Family("<|im_end|>", "reasoning"),
-    "qwen3_5": Family("<|im_end|>", "", "earlier_reasoning"),
+    "qwen3_5": Family("<|im_end|>"),
 }
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}}
 TOOLS = [
@@ -96,15 +97,59 @@ CONVERSATIONS = {
 }
 
 
-def as_documented(name, row):
-    """What a user who knows the model would pass; what its template lacks, as the docs write it."""
-    family, messages, tools = FAMILIES[name], copy.deepcopy(row["messages"]), row.get("tools")
-    if tools and "definitions" in family.lacks:
-        messages, tools = [said("system", f"<tools>\n{json.dumps(tools[0])}\n</tools>"), *messages], None
+def random_conversation(seed, takes_text_beside_calls):
+    """Each string is unique, so that a test can tell where it went."""
+    draw, numbers = random.Random(seed), itertools.count(1000)
+
+    def answer(content="", cities=()):
+        message = calling(content, *cities) if cities else said("assistant", content)
+        return message | ({"reasoning_content": f"Thought {next(numbers)}"} if draw.random() < thinks else {})
+
+    thinks, has_tools = draw.choice([0, 0.5, 1]), draw.random() < 0.6
+    messages = [said("system", f"System {next(numbers)}")] * draw.randint(0, 1)
+    for _ in range(draw.randint(1, 4)):
+        messages.append(said("user", f"Question {next(numbers)}"))
+        for _ in range(draw.randint(0, 2) * has_tools):
+            cities = [str(next(numbers)) for _ in range(draw.choice([1, 1, 2, 3]))]
+            call = answer(cities=cities)
+            if takes_text_beside_calls and "reasoning_content" not in call and draw.random() < 0.3:
+                call["content"] = f"Aside {next(numbers)}"
+            messages += [call, *map(result, cities)]
+        messages.append(answer(draw.choice(["Answer", "Answer", "(Answer", "$"]) + str(next(numbers))))
+    return {"messages": messages} | ({"tools": TOOLS} if has_tools else {})
+
+
+def one_call_each(messages):
     for message in messages:
-        if thought := message.pop("reasoning_content", None):
-            inline = {"content": f"<think>\n{thought}\n</think>\n\n{message['content']}"}
-            message |= inline if "reasoning" in family.lacks else {family.reasoning: thought}
+        for at, call in enumerate(message.get("tool_calls", ())):
+            yield (message if at == 0 else said("assistant", "")) | {"tool_calls": [call]}
+            yield from (one for one in messages if one.get("tool_call_id") == call["id"])
+        if "tool_calls" not in message and message["role"] != "tool":
+            yield message
+
+
+def as_documented(name, row):
+    """What a user who knows the model would pass; what its template lacks, as the docs write it.
+
+    Each answer's `wanted` are the strings that it must hold.
+    """
+    family, messages, tools = FAMILIES[name], copy.deepcopy(row["messages"]), row.get("tools")
+    if "parallel" in family.lacks:
+        messages = list(one_call_each(messages))
+    if tools and "definitions" in family.lacks:
+        system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+        text = "\n\n".join([*system, f"<tools>\n{json.dumps(tools[0])}\n</tools>"])
+        messages, tools = [said("system", text), *messages], None
+    for message in messages:
+        cities = [call["function"]["arguments"]["city"] for call in message.get("tool_calls", ())]
+        message["wanted"] = [message.get("reasoning_content", ""), message["content"].strip(), *cities]
+        thought = message.pop("reasoning_content", None)
+        if thought and "reasoning" not in family.lacks:
+            message[family.reasoning] = thought
+        elif thought and not (cities and "beside" in family.lacks):
+            message["content"] = "\n\n".join(
+                filter(None, [f"<think>\n{thought}\n</think>", message["content"]])
+            )
         if "tool_calls" in message and "calls" in family.lacks:
             calls = [
                 f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>"
@@ -134,21 +179,19 @@ each_family = pytest.mark.parametrize("name", slow_unless(FAMILIES, *QUICK), sco
 
 
 @each_family
-def test_ids_equal_the_templates_and_labels_are_what_the_model_generates(tmp_path, models, name):
+def test_each_answer_is_supervised_once_and_whole_after_its_official_prompt(tmp_path, models, name):
     words, family = transformers.AutoTokenizer.from_pretrained(models / name), FAMILIES[name]
     if (models / name / "chat_template.json").exists():
         words.chat_template = json.loads((models / name / "chat_template.json").read_text())["chat_template"]
-    stops = family.stops.split()
+    stops, takes_text = family.stops.split(), "beside" not in family.lacks
     typed = f"Type {stops[0]} or {words.eos_token} here."
-    rows = [*CONVERSATIONS.values(), chat(typed, typed)]
-    write_jsonl(tmp_path / "data/a.jsonl", rows)
-    keys = {"sample__unsupported": "drop", "tokenise__allow_dropped": True}
+    rows = [row for case, row in CONVERSATIONS.items() if takes_text or case != "a last call"]
+    rows += [random_conversation(seed, takes_text) for seed in range(30)]
+    write_jsonl(tmp_path / "data/a.jsonl", [*rows, chat(typed, typed)])
+    thinks = {"enable_thinking": True} if name == "qwen3_5" else {}
+    keys = {"tokenise__template_kwargs": [f"{key}=true" for key in thinks], "pack__max_len": 4096}
     build(out := tmp_path / "out", "chat", data=tmp_path / "data", model=models / name, **keys)
     *examples, spelt = tokloom.load(out)
-    refused = [row["reason"] for row in read_jsonl(out / "pack/dropped.jsonl")]
-    assert refused == [
-        "the chat template refused it: This model only supports single tool-calls at once!"
-    ] * ("llama" in name)
 
     def ids_of(messages, tools, **options):
         if any(message["content"] is None for message in messages):  # which apply_chat_template would remove
@@ -156,77 +199,61 @@ def test_ids_equal_the_templates_and_labels_are_what_the_model_generates(tmp_pat
                 messages=messages, **words.special_tokens_map, **options
             )
             return words.encode(text, add_special_tokens=False)
-        return words.apply_chat_template(messages, tools=tools, return_dict=False, **options)
+        return words.apply_chat_template(messages, tools=tools, return_dict=False, **options, **thinks)
 
-    for example in examples:
-        case, ids = list(CONVERSATIONS)[example.origin.index], example.input_ids.tolist()
-        messages, tools = as_documented(name, CONVERSATIONS[case])
-        appended = [stops["tool_calls" in messages[-1]]] if name == "glm4_5" else []
-        assert ids == ids_of(messages, tools) + words.convert_tokens_to_ids(appended), case
+    for index, row in enumerate(rows):
+        messages, tools = as_documented(name, row)
+        own = [example for example in examples if example.origin.index == index]
+        runs = [(one.input_ids.tolist(), *run) for one in own for run in runs_of(one.labels)]
+        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        assert len(runs) == len(answers), row
+        for at, (ids, start, stop) in zip(answers, runs, strict=True):
+            assert ids[:start] == ids_of(messages[:at], tools, add_generation_prompt=True), row
+            assert words.convert_ids_to_tokens(ids[stop - 1]) in stops, row
+            answer = words.decode(ids[start:stop])
+            assert [answer.count(text) > 0 for text in messages[at]["wanted"]] == [True] * len(
+                messages[at]["wanted"]
+            )
+            assert answer.count(words.convert_ids_to_tokens(ids[stop - 1])) == 1, row
+        # They are as few as can be: no example could have gone on as the next.
+        for earlier, later in itertools.pairwise(own):
+            stop = runs_of(earlier.labels)[-1][1]
+            assert earlier.input_ids[:stop].tolist() != later.input_ids[:stop].tolist(), row
+        # Where the official rendering has the last answer whole after its prompt, it is the last example.
+        whole, (ids, start, stop) = ids_of(messages, tools), runs[-1]
+        if whole[:stop] == ids[:stop]:
+            assert ids == whole, row
+        else:
+            assert (
+                name in ("deepseek_v3", "deepseek_r1", "glm4_5", "gpt_oss", "qwen3_5") or "mistral" in name
+            ), row
 
-        answers, runs = (
-            [at for at, one in enumerate(messages) if one["role"] == "assistant"],
-            runs_of(example.labels),
-        )
-        assert len(runs) == len(answers), case
-        for at, (start, stop) in zip(answers, runs, strict=True):
-            assert words.convert_ids_to_tokens(ids[stop - 1]) in stops, case
-            thinks = {"enable_thinking": True} if "reasoning_content" in messages[at] else {}
-            prompt = ids_of(messages[:at], tools, add_generation_prompt=True, **thinks)
-            if prompt[:-4] == ids[: len(prompt[:-4])]:
-                # Its last token may merge with the answer's first, and `<think>` may be missing.
-                shared = next((n for n, token in enumerate(prompt) if token != ids[n]), len(prompt))
-                assert start == shared, case
-            else:  # the template has since moved the system prompt or the tools
-                assert name.startswith("mistral") and ids[start - 1] == prompt[-1], case
-        assert words.decode(ids[runs[-1][1] :]).strip() in ("", words.eos_token), case
-
-    plain = ids_of(chat("Type or here.", "Type or here.")["messages"], None) + words.convert_tokens_to_ids(
-        stops[:1] * (name == "glm4_5")
-    )
+    plain = ids_of(chat("Type or here.")["messages"], None, add_generation_prompt=True)
     special = set(words.convert_tokens_to_ids([*stops, words.eos_token]))
-    assert [token for token in spelt.input_ids if token in special] == [
-        token for token in plain if token in special
-    ]
-    assert typed in supervised_texts(spelt, words)[0]
+    prompt = spelt.input_ids[: runs_of(spelt.labels)[0][0]]
+    assert [token for token in prompt if token in special] == [token for token in plain if token in special]
+    assert sum(token in special for token in spelt.labels) == 1 and typed in supervised_texts(spelt, words)[0]
 
     metrics = json.loads((out / "metrics.json").read_text())
-    assert set(metrics.get("dropped_strings", ())) == set(family.drops.split())
+    assert not any(kind["supervised"] for kind in metrics.get("dropped_strings", {}).values())
     said_so = {"definitions": "definitions_as_text", "calls": "call_as_text", "results": "result_as_text"}
-    said_so |= {"reasoning": "reasoning_as_text", "system": "system_as_user"}
-    assert {kind for kind in said_so if said_so[kind] in metrics["own_rendering"]} == set(
-        family.lacks.split()
-    ) - {"repeats"}
+    said_so |= {"reasoning": "reasoning_as_text", "system": "system_as_user", "parallel": "calls_apart"}
+    reported = {kind for kind in said_so if said_so[kind] in metrics["own_rendering"]}
+    assert reported == set(family.lacks.split()) - {"repeats", "beside"}
 
 
 @pytest.mark.slow
-def test_a_loss_in_a_supervised_answer_stops_and_both_fixes_work(tmp_path, models):
+def test_reasoning_that_the_prompt_leaves_no_place_for_stops_and_each_fix_works(tmp_path, models):
     write_jsonl(tmp_path / "data/a.jsonl", [CONVERSATIONS["one"], *[CONVERSATIONS["reasoning"]] * 2])
-    words = "--preset", "chat", "--model", models / "qwen3"
-    refusal = cli("run", *words, "--data", "data", "--out", "out", cwd=tmp_path, status=2).stderr
-    done = cli("run", *words, "--data", "data", "--out", "out", "-Stokenise.allow_dropped=true", cwd=tmp_path)
+    words = "run", "--model", models / "qwen3", "--data", "data", "--out", "out"
+    off = "-Stokenise.template_kwargs=[enable_thinking=false]"
+    refusal = cli(*words, off, cwd=tmp_path, status=2).stderr
     finding = "a.jsonl:2: the chat template dropped earlier reasoning"
     finding += ' (2 times, 2 in supervised answers, like "Early thought")'
-    assert f"error: {finding}; set tokenise.train_on to last" in refusal
-    assert f"warning: {finding}; set tokenise.train_on to last" in done.stderr
-    assert finding in cli("check", "data", *words, cwd=tmp_path).stdout
+    assert f"error: {finding}; set tokenise.template_kwargs to" in refusal
+    assert f"warning: {finding}" in cli(*words, off, "-Stokenise.allow_dropped=true", cwd=tmp_path).stderr
     assert "Early thought" in (tmp_path / "out/report.html").read_text()
-    figures = json.loads((tmp_path / "out/metrics.json").read_text())["dropped_strings"]["earlier_reasoning"]
-    assert (figures["count"], figures["supervised"], figures["example"]) == (2, 2, "Early thought")
-    done = cli("run", *words, "--data", "data", "--out", "out", "-Stokenise.train_on=last", cwd=tmp_path)
-    assert "warning" not in done.stderr and "dropped earlier reasoning (2 times, like" in done.stdout
-
-
-@pytest.mark.slow
-def test_reasoning_inside_the_content_is_missed_too(tmp_path, models):
-    examples = built(
-        tmp_path,
-        [chat("Q", "<think>\nA zyzzyva.\n</think>\n\nA")],
-        model=models / "deepseek_r1",
-        tokenise__allow_dropped=True,
-    )
-    (tally,) = examples.stores.tokens.meta.findings
-    assert (tally.kind, tally.supervised, tally.example) == ("last_reasoning", 1, "A zyzzyva.")
+    assert "warning" not in cli(*words, off, "-Ssource.ignore=[reasoning]", cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize("ids", [("", ""), ("call_0123456789_a", "call_0123456789_b")])
@@ -321,15 +348,13 @@ PROMPT = "{{ '<|im_start|>assistant:' if add_generation_prompt }}"
     [
         EACH + TURN + "{{ '<|im_end|>' if not loop.last or add_generation_prompt }}{% endfor %}" + PROMPT,
         EACH + "{{ '<|im_end|>' if not loop.first }}" + TURN + "{% endfor %}<|im_end|>" + PROMPT,
-        EACH + TURN + "<|im_end|>{% endfor %}",
-        EACH + TURN + "<|im_end|>{% endfor %}{{ '<|im_start|>other:' if add_generation_prompt }}",
         "{% macro all() %}" + EACH + TURN + "<|im_end|>{% endfor %}{% endmacro %}{{ all() | trim }}" + PROMPT,
         "{% for at in range(messages | length) %}{% set m = messages[at] %}"
         + TURN
         + "<|im_end|>{% endfor %}"
         + PROMPT,
     ],
-    ids=["left open", "closed by the next", "no prompt", "a wrong prompt", "in a macro", "by index"],
+    ids=["left open", "closed by the next", "in a macro", "by index"],
 )
 def test_the_rule_holds_for_templates_of_other_shapes(tmp_path, smollm2, source):
     (tmp_path / "own.jinja").write_text(source)
@@ -337,6 +362,22 @@ def test_the_rule_holds_for_templates_of_other_shapes(tmp_path, smollm2, source)
         tmp_path, [chat("One", "First", "Two", "Second")], tokenise__chat_template=tmp_path / "own.jinja"
     )
     assert supervised_texts(example, smollm2) == ["First<|im_end|>", "Second<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answers"),
+    [
+        ("", [["<|im_start|>assistant:First<|im_end|>", "<|im_start|>assistant:Second<|im_end|>"]]),
+        ("{{ '<|im_start|>other:' if add_generation_prompt }}", [["First<|im_end|>"], ["Second<|im_end|>"]]),
+    ],
+    ids=["none", "another header"],
+)
+def test_an_answer_follows_the_generation_prompt_whatever_that_is(tmp_path, smollm2, prompt, answers):
+    (tmp_path / "own.jinja").write_text(EACH + TURN + "<|im_end|>{% endfor %}" + prompt)
+    examples = built(
+        tmp_path, [chat("One", "First", "Two", "Second")], tokenise__chat_template=tmp_path / "own.jinja"
+    )
+    assert [supervised_texts(example, smollm2) for example in examples] == answers
 
 
 def test_results_that_a_template_writes_within_the_calls_turn_are_not_supervised(tmp_path, smollm2):

@@ -89,14 +89,16 @@ def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, mode
     assert ("through the model's own" in printed) == (name in GENERIC)
     assert "only the pixels" not in printed
     processor, examples = official_processor(models / name), tokloom.load(tmp_path / "out")
-    for example, talk in zip(examples, TALKS, strict=True):
-        answers = supervised_texts(example, processor.tokenizer)
-        assert len(answers) == len(talk) // 2
-        assert all(got.strip().startswith(answer) for got, answer in zip(answers, talk[1::2], strict=True))
+    # LLaVA-1.5's template gives an earlier answer no stop token, so that has an example of its own.
+    assert len(examples) == len(TALKS) + (name == "llava_1_5")
+    answers = [answer for example in examples for answer in supervised_texts(example, processor.tokenizer)]
+    wanted = [answer for talk in TALKS for answer in talk[1::2]]
+    assert all(got.strip().startswith(answer) for got, answer in zip(answers, wanted, strict=True))
+    last_rows = {example.origin.index: row for row, example in enumerate(examples)}
 
     for side, group in (("right", [2, 3, 0]), ("right", [3]), ("left", [0, 1])):
         loader = tokloom.loader(tmp_path / "out", batch_size=1, padding_side=side)
-        batch = loader.collate_fn([loader.dataset[row] for row in group])
+        batch = loader.collate_fn([loader.dataset[last_rows[talk]] for talk in group])
         official = official_batch(processor, tmp_path / "data", [TALKS[row] for row in group], side, name)
         assert batch.keys() - official.keys() <= {"labels", "use_cache", "position_ids"}
         torch.testing.assert_close({key: batch[key] for key in official}, official, rtol=0, atol=0)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 import tokloom
 from tests import tiny_models
 from tests.objectives.support import made, triplets
-from tests.runs import build, read_jsonl, write_photo
+from tests.runs import build, read_jsonl, write_jsonl, write_photo
 from tests.sources.saving import parquet, picture, save
 from tests.training.test_models import JINA_ROW, jina_forward
 from tokloom import UserError
+from tokloom.cli.main import main
 from tokloom.dataset.sampler import distinct_steps
 from tokloom.store.arrays import Ragged, offsets_of
 
@@ -81,7 +83,7 @@ def test_a_positive_among_the_negatives_is_rejected(tmp_path):
 
 def test_pairs_with_a_label_are_not_all_taken_as_positives(tmp_path):
     rows = [{"anchor": "a", "positive": "b", "label": label} for label in (1, 0)]
-    with pytest.raises(UserError, match="label seems to mark"):
+    with pytest.raises(UserError, match="label seems to say which texts are positives"):
         made(tmp_path, "contrastive", rows)
 
 
@@ -180,7 +182,7 @@ def test_no_batch_holds_a_photo_twice_and_every_caption_comes_once(tmp_path, eit
 def test_steps_hold_every_record_once_and_no_false_negative(records, size):
     described = np.array([(1, key % 2, key) for keys in records for key in keys])
     steps = distinct_steps(
-        Ragged(described, offsets_of(list(map(len, records)))), np.arange(len(records)), size
+        Ragged(described, offsets_of(list(map(len, records)))).entry, np.arange(len(records)), size
     )
     assert sorted(record for step in steps for record in step) == list(range(len(records)))
     for step in steps:
@@ -192,7 +194,7 @@ def test_steps_hold_every_record_once_and_no_false_negative(records, size):
 
 def test_records_that_never_clash_fill_their_steps():
     described = np.array([(1, 0, key) for key in range(200)])
-    steps = distinct_steps(Ragged(described, np.arange(0, 201, 2)), np.arange(100), 8)
+    steps = distinct_steps(Ragged(described, np.arange(0, 201, 2)).entry, np.arange(100), 8)
     assert list(map(len, steps)) == [8] * 12 + [4]
 
 
@@ -217,3 +219,108 @@ def test_ranks_share_no_positive_and_a_state_resumes_at_the_next_step(tmp_path):
     assert {len(step) for step in ids(loader(drop_last=True))} == {2}
     with pytest.raises(UserError, match="another step_rows"):
         loader(batch_size=3).load_state_dict(stopped.state_dict())
+
+
+def texts_of(examples):
+    return [[examples.decode(one.input_ids) for one in example.sequences.values()] for example in examples]
+
+
+def asked(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "messages": asked("q"),
+            "positive_messages": [asked("a"), asked("b")],
+            "negative_messages": [asked("n")],
+        },
+        {"query": "q", "response": ["a", "b"], "rejected_response": ["n"]},
+        {"query": "q", "passages": ["a", "n", "b"], "labels": [1, 0, True]},
+        {"query": "q", "passages": [{"text": text, "label": text != "n"} for text in "anb"]},
+        {"query": "q", "passages": {"passage_text": ["a", "n", "b"], "is_selected": [1, 0, 1]}},
+    ],
+)
+def test_each_layout_gives_an_example_for_each_positive(tmp_path, row):
+    examples = made(tmp_path, "auto", [row], export__formats=["parquet"])
+    assert texts_of(examples) == [["q", "a", "n"], ["q", "b", "n"]]
+    assert [list(row.values()) for row in examples.to_datasets()] == texts_of(examples)
+    exported = pq.read_table(tmp_path / "out/export/parquet/train-00000.parquet")["positive_input_ids"]
+    assert list(map(examples.decode, exported.to_pylist())) == ["a", "b"]
+    main(["verify", str(tmp_path / "out"), "--against-source"])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"sentence1": "q", "sentence2": "a", "score": 0.02},
+        {"query": "q", "passages": ["a", "b"], "scores": [0.9, 0.1]},
+        {"query": "q", "passages": [{"text": "a", "relevance": 3}, {"text": "b", "relevance": 0}]},
+    ],
+)
+def test_a_score_beside_positives_stops(tmp_path, row):
+    with pytest.raises(UserError, match="seems to say which texts are positives"):
+        made(tmp_path, "contrastive", [row])
+
+
+def test_a_condition_on_the_label_settles_it(tmp_path):
+    rows = [{"query": "q", "passage": text, "label": label} for text, label in (("a", 1), ("n", 0))]
+    assert texts_of(made(tmp_path, "contrastive", rows, filter__where=["label == 1"])) == [["q", "a"]]
+
+
+def test_beir_is_joined_and_split_by_its_qrels(tmp_path):
+    write_jsonl(tmp_path / "data/queries.jsonl", [{"_id": key, "text": f"query {key}"} for key in (1, 2, 3)])
+    corpus = [
+        {"_id": "a", "title": "Bees", "text": "dance"},
+        {"_id": "b", "text": "B"},
+        {"_id": "c", "text": "C"},
+    ]
+    write_jsonl(tmp_path / "data/corpus.jsonl", corpus)
+    (tmp_path / "data/qrels").mkdir()
+    (tmp_path / "data/qrels/train.tsv").write_bytes(
+        b"\xef\xbb\xbfquery-id\tcorpus-id\tscore\r\n1\ta\t2\r\n2\tb\t1\r\n1\tb\t0\r\n"
+    )
+    (tmp_path / "data/qrels/test.tsv").write_text("3\tc\t1")
+
+    def read():
+        build(tmp_path / "out", "chat", data=tmp_path / "data", objective="auto")
+        return [texts_of(tokloom.load(tmp_path / "out", split)) for split in ("train", "test")]
+
+    assert read() == [[["query 1", "Bees dance", "B"], ["query 2", "B"]], [["query 3", "C"]]]
+    write_jsonl(tmp_path / "data/corpus.jsonl", [*corpus[:2], {"_id": "c", "text": "changed"}])
+    assert read()[1] == [["query 3", "changed"]]
+
+
+def test_every_row_of_to_datasets_has_as_many_negatives_and_keeps_to_text_max_len(tmp_path):
+    rows = [{"query": f"q{at}", "pos": f"p{at} a b c", "neg": ["n", "m"][:at]} for at in range(3)]
+    made_rows = made(tmp_path, "contrastive", rows, text_max_len=3).to_datasets()
+    assert [list(row.values()) for row in made_rows] == [
+        ["q0", "p0 a", "p1 a", "p1 a"],
+        ["q1", "p1 a", "n", "n"],
+        ["q2", "p2 a", "n", "m"],
+    ]
+
+
+def test_a_loader_without_in_batch_negatives_says_so_at_once(tmp_path, caplog):
+    made(tmp_path, "contrastive", [{"query": f"q{at}", "positive": "same"} for at in range(4)])
+    with pytest.raises(UserError, match="no two examples can share one"):
+        tokloom.loader(tmp_path / "out", batch_size=4)
+    made(tmp_path, "contrastive", [{"query": f"q{at}", "positive": f"p{at}"} for at in range(4)])
+    with pytest.raises(UserError, match="batch_size is 1"):
+        tokloom.loader(tmp_path / "out", batch_size=1)
+    made(tmp_path, "contrastive", triplets(4))
+    tokloom.loader(tmp_path / "out", batch_size=1)
+    assert "only each example's own negatives" in caplog.text
+
+
+def test_a_row_of_many_positives_and_negatives_stores_each_once(tmp_path):
+    row = {"query": "q", "pos": [f"p{at}" for at in range(2500)], "neg": [f"n{at}" for at in range(2500)]}
+    examples = made(tmp_path, "contrastive", [row])
+    assert len(examples) == 2500 and examples.stores.size < 5_000_000
+    assert [examples.decode(one.input_ids) for one in examples[-1].sequences.values()] == [
+        "q",
+        "p2499",
+        *row["neg"],
+    ]

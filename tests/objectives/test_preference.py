@@ -166,7 +166,7 @@ BAD = {
         "chosen": [ASK, WHITE],
         "rejected": [said("user", "Coal?"), WHITE],
     },
-    "the prompt ends with an answer": {"prompt": [ASK, said("assistant", "It is")], **TEXTS},
+    "the prompt ends with an answer": {"messages": [ASK, said("assistant", "It is")], **TEXTS},
     "empty answer: rejected": {"prompt": "Snow?", "chosen": "A", "rejected": ""},
     "empty answer": {"chosen": f"{SPOKEN} A", "rejected": SPOKEN},
     "an image in an answer": {

@@ -14,10 +14,11 @@ from PIL import Image
 import tokloom
 from tests import tiny_models
 from tests.objectives.support import ASK, PINK, WHITE, labelled, made, official, pairs, questions, triplets
-from tests.runs import ROOT, SMOLLM2, build
+from tests.runs import ROOT, SMOLLM2, SMOLVLM, build
 from tests.sources.messages import said
 from tests.training.support import chat, pictured
 from tokloom import UserError
+from tokloom.cli.main import main
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -194,6 +195,7 @@ def test_tools_and_template_variables_reach_the_trainer_and_differences_are_name
     records = [{"prompt": [ASK], "chosen": [call], "rejected": [PINK], "tools": [tool]} for call in calls]
     records.append({"prompt": "<|im_end|>", "chosen": [WHITE], "rejected": [PINK]})
     keys = {"tokenise__chat_template": template, "tokenise__template_kwargs": ["mood=calm"]}
+    keys["source"] = {"path": "rows.jsonl", "formatted": False}
     examples = made(tmp_path, "preference", records, **keys)
     with pytest.raises(UserError, match=r"becomes that token.*exact=False"):
         examples.to_datasets()
@@ -203,9 +205,7 @@ def test_tools_and_template_variables_reach_the_trainer_and_differences_are_name
         official(examples.tokenizer(), row["prompt"] + row["chosen"], **options)
         == examples[0].input_ids.tolist()
     )
-    assert (
-        "tool call of rows.jsonl:2" in caplog.text and "as in rows.jsonl:3, becomes that token" in caplog.text
-    )
+    assert "tool call, as in rows.jsonl:2" in caplog.text and "that token, as in rows.jsonl:3" in caplog.text
 
 
 def test_only_the_asked_split_is_given_and_a_new_result_is_not_served_from_the_cache(tmp_path):
@@ -225,7 +225,7 @@ def test_plain_pairs_stay_plain_and_are_not_mixed_with_conversations(tmp_path):
     plain = {"chosen": "The sky is blue.", "rejected": "The sky is black."}
     (row,) = made(tmp_path, "preference", [plain]).to_datasets()
     assert row == {"prompt": "The sky is", "chosen": " blue.", "rejected": " black."}
-    with pytest.raises(UserError, match="mixes pairs of plain texts and of conversations"):
+    with pytest.raises(UserError, match="mixes plain texts and conversations"):
         made(tmp_path, "preference", [plain, *pairs(1)]).to_datasets()
 
 
@@ -262,3 +262,46 @@ def test_a_trl_that_ignores_seq_lengths_gets_only_unpacked_rows(tmp_path, monkey
     with pytest.raises(UserError, match=r"TRL 0\.24\.0 ignores seq_lengths"):
         made(tmp_path, "next_token", CHATS).to_datasets()
     assert len(made(tmp_path, "next_token", CHATS, pack__strategy="pad").to_datasets()) == len(CHATS)
+
+
+@pytest.mark.parametrize("max_len", [None, 30])
+def test_a_caption_is_the_same_answer_in_the_loader_and_in_to_datasets(tmp_path, max_len):
+    caption = "A picture of noise, in many colours, and with no shape that one could name, or care to."
+    keys = {
+        "model": SMOLVLM,
+        "pack__image_prompt": "Say it.",
+        "tokenise__prefix": "Here: ",
+        "image_max_len": 64,
+    }
+    examples = made(
+        tmp_path, "next_token", [{"images": ["1.png"], "text": caption}], text_max_len=max_len, **keys
+    )
+    (row,), processor = examples.to_datasets(), t.AutoProcessor.from_pretrained(SMOLVLM)
+    assert row["prompt"] == [said("user", [{"type": "image"}, {"type": "text", "text": "Say it."}])]
+    text = processor.apply_chat_template(row["prompt"] + row["completion"])
+    ids = processor(text=text, images=row["images"], size={"longest_edge": 512})["input_ids"][0]
+    assert examples[0].input_ids.tolist() == (ids[:-2] if max_len else ids)
+    supervised = examples.decode(examples[0].labels)
+    assert bool(examples[0].cut) == bool(max_len) and f" Here: {caption}<end_of_utterance>".startswith(
+        supervised
+    )
+    main(["verify", str(tmp_path / "out"), "--against-source"])
+
+
+def test_a_bare_caption_is_not_given_as_a_conversation(tmp_path):
+    keys = {"tokenise__tokenizer": SMOLVLM, "encode__encoder": "patches", "encode__model": None}
+    with pytest.raises(UserError, match="a bare caption becomes a conversation"):
+        made(tmp_path, "next_token", [{"images": ["1.png"], "text": "Noise."}], **keys).to_datasets()
+
+
+def test_pairs_keep_to_text_max_len(tmp_path):
+    words = t.AutoTokenizer.from_pretrained(SMOLLM2)
+    limit = len(official(words, [ASK], add_generation_prompt=True)) + 5
+    rows = [{"prompt": [ASK], "chosen": "a b c d e f g", "rejected": "No"}]
+    (row,) = made(tmp_path, "preference", rows, text_max_len=limit).to_datasets()
+    assert (row["chosen"][0]["content"], row["rejected"][0]["content"]) == ("a b c", "No")
+    assert len(official(words, row["prompt"] + row["chosen"])) == limit
+    (row,) = made(
+        tmp_path, "preference", [{"chosen": "a b c d e f", "rejected": "a b x"}], text_max_len=5
+    ).to_datasets()
+    assert row == {"prompt": "a b", "chosen": " c d", "rejected": " x"}

@@ -24,7 +24,10 @@ from tokloom.cli.main import main
 from tokloom.export.formats.table import DOCUMENT_FORMATS
 
 EOS = 50256
-TEXTS = [f"  Document {number} <|endoftext|> é\r\n" + "word " * (number % 50) for number in range(300)] + [""]
+TEXTS = [
+    f"  Document {at} {'<|endoftext|>' * (at % 5 == 0)} é\r\n" + "word " * (at % 50) for at in range(300)
+]
+TEXTS.append("")
 
 
 @pytest.fixture(scope="module")

@@ -108,8 +108,9 @@ def test_tokenise_keeps_to_the_context_of_a_model_but_not_of_a_tokenizer():
 @pytest.mark.parametrize(("model_type", "kind"), [("bert", "an encoder,"), ("t5", "an encoder-decoder")])
 @pytest.mark.parametrize("rows", [[chat("Q", "A")], [{"text": "A loom."}], pairs(2)])
 def test_a_job_that_the_model_cannot_train_on_stops(model_type, kind, rows):
+    keys = ["objective=next_token"] * ("messages" in rows[0] and model_type == "t5")  # else it is seq2seq
     write_jsonl(Path("data/a.jsonl"), rows)
-    said = job(model := byte_model("model", model_type), status=2).stderr
+    said = job(model := byte_model("model", model_type), *keys, status=2).stderr
     assert kind in said and "tokenise.tokenizer" in said
     job(None, f"tokenise.tokenizer={model}")
 

@@ -31,14 +31,19 @@ WARNINGS = {
         "has no column": AskedBy("filter.where"),
     },
     "curation/splits.py": {"replace moved": AskedBy("sample.own_splits")},
-    "dataset/trl.py": {
-        "{difference}": PASSED_ON,
+    "dataset/sampler.py": {
+        "own negatives count": "every example is trained on, against the negatives it has"
+    },
+    "dataset/message_columns.py": {
         "problem": PASSED_ON,
-        "text_max_len cut are whole": "the trainer gets more than was kept, and loses nothing",
-        "give chat_template_kwargs": "the rows hold them, and only the trainer's arguments can use them",
-        "give the tools": "the rows hold them, and only the trainer's arguments can use them",
+        "chat_template_kwargs to GRPOConfig": "the rows hold them, and only the trainer's arguments can "
+        "use them",
+        "the tools to GRPOTrainer": "the rows hold them, and only the trainer's arguments can use them",
         "becomes that token": "it raises, unless the call has exact=False",
         "gets no stop token": "it raises, unless the call has exact=False",
+        "as the model generates it": "it raises, unless the call has exact=False",
+        "a bare caption": "it raises, unless the call has exact=False",
+        "a prefill is supervised": "it raises, unless the call has exact=False",
         "alters the last digits": "it raises, unless the call has exact=False",
     },
     "inspection/diff/sides.py": {

@@ -1,6 +1,7 @@
 """What earlier releases stored still opens, whole."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from PIL import Image
 
 import tokloom
+from tests.runs import ROOT
 from tests.stored.make import EOS, RUNS, TEXTS, save_byte_tokenizer
 from tokloom.cli.main import main
 from tokloom.store.manifest import FORMAT_VERSION
@@ -117,6 +119,10 @@ def test_format_1_does_not_differ_from_the_same_run_in_todays_format(objectives,
     shutil.copytree("contrastive/tokenise/tokenizer", "jina", dirs_exist_ok=True)
     Path("jina/config.json").write_text('{"architectures": ["JinaEmbeddingsV4Model"]}')
     changes = ["-Ssample.allow_leaks=true"] if name == "splits" else []
+    if name in ("pairs", "labelled", "prompts"):  # the upgrade step for a model without a template
+        (template,) = re.findall(r"```jinja\n(.*?)```", (ROOT / "docs/conversations.md").read_text(), re.S)
+        Path("plain.jinja").write_text(template)
+        changes = ["-Stokenise.chat_template=plain.jinja"]
     main(["run", "--config", f"{name}/config.json", *changes, "--out", f"{name}-now"])
     capsys.readouterr()
     main(["diff", name, f"{name}-now", "--json"])

@@ -61,7 +61,7 @@ def test_an_answer_that_the_prompt_quotes_is_supervised_only_as_the_answer(tmp_p
         (
             "{% generation %}{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
             "{% endgeneration %}",
-            chat("A", "<think>x</think>B", "C", "<think>y</think>D")["messages"],
+            chat("A", "B", "C", "<think>y</think>D")["messages"],
             ["B", "<think>y</think>D"],
         ),
         (
@@ -78,7 +78,7 @@ def test_an_answer_that_the_prompt_quotes_is_supervised_only_as_the_answer(tmp_p
             [json.dumps(CALL), "Two."],
         ),
     ],
-    ids=["trims", "rewrites", "drops old reasoning", "reasons and calls", "names the call in its result"],
+    ids=["trims", "rewrites", "marks its answers", "reasons and calls", "names the call in its result"],
 )
 def test_answers_are_found_as_the_template_writes_them(tmp_path, smollm2_words, body, messages, answers):
     (example,) = under(tmp_path, template(body), [{"messages": messages}], tokenise__allow_dropped=True)
@@ -152,7 +152,9 @@ def test_a_special_tokens_string_stays_text(tmp_path, name):
     said, end = "a " + " b ".join(strings), words.eos_token or words.sep_token
     halves = [{"type": "text", "text": half} for half in (end[:2], end[2:])]
     rows = [chat("a", "b"), chat(said, said), chat(halves, "b")]
-    plain, whole, in_parts = built(tmp_path, rows, tokenise__tokenizer=name)
+    plain, whole, in_parts = built(
+        tmp_path, rows, tokenise__tokenizer=name, source={"path": "rows.jsonl", "formatted": False}
+    )
     special = set(words.added_tokens_decoder) - {words.unk_token_id}
 
     def markup(ids):

@@ -207,14 +207,13 @@ class ChatTokenizer:
             self._spans.encode([one.text for one in flat], [one.spans for one in flat], mode.fast, notes)
         )
         for at, listed in drafts.items():
-            takes_head = (
-                self.tokenizer.template_takes_head or talks[at].template.renderer.source == NO_TEMPLATE
-            )
+            is_bare = talks[at].template.renderer.source == NO_TEMPLATE
+            takes_head = self.tokenizer.template_takes_head or is_bare
             examples = []
             for draft in listed:
                 whole = next(encoded)
                 for text, masked in (
-                    self._at_token_starts(draft, whole) if mode.may_split else [(draft.text, whole)]
+                    self._at_token_starts(draft, whole, is_bare) if mode.may_split else [(draft.text, whole)]
                 ):
                     examples.append(self._sequence(text, masked, mode.train_on == "all", takes_head))
             if findings[at]:
@@ -257,15 +256,16 @@ class ChatTokenizer:
             done = count
         return drafts
 
-    def _at_token_starts(self, draft: _Draft, whole: Masked) -> list[tuple[str, Masked]]:
+    def _at_token_starts(self, draft: _Draft, whole: Masked, is_bare: bool) -> list[tuple[str, Masked]]:
         """An answer can merge with the end of its context, as a line break does with the header's.
 
         The model would never have those tokens before it. So that answer is tokenised apart, and since later
-        contexts do have them, it ends its example.
+        contexts do have them, it ends its example. But a space at the end of a template's header is the first
+        word's, in every answer that the model has learnt.
         """
         text, encoder, made, done = draft.text, self._spans, [], 0
         for answer, before in zip(draft.answers, whole.before, strict=False):
-            if before == encoder.last_token(answer.ending):
+            if before == encoder.last_token(answer.ending) or (answer.ending.endswith(" ") and not is_bare):
                 continue
             context = encoder.by_reference(text[: answer.start], []).ids
             if np.array_equal(context, whole.ids[: len(context)]):

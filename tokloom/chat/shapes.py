@@ -15,7 +15,7 @@ from tokloom.chat.findings import Changed, Finding, dropped, dropped_tools
 from tokloom.chat.rendering import Rendered, to_json
 from tokloom.chat.template import CALL, RESULT, TOOLS
 from tokloom.core.errors import RecordError
-from tokloom.store.record import Turn
+from tokloom.store.record import Turn, text_of
 
 REMEMBERED = 4096  # shapes
 
@@ -68,6 +68,8 @@ class Shapes:
                 return None
             start += len(header)
             if is_closed and "<think>" in text[start : start + ENDING]:
+                return None
+            if text[start] == "\n" and text_of(turns[at].parts).startswith("\n"):  # Qwen3 trims only the last
                 return None
             answers.append(Answer(at, start, end + shift, ending))
         if not talk.template.renderer.has_fixed_prompt and not _follows_prompt(talk, text, answers[0]):

@@ -29,6 +29,7 @@ PARAMETERS = (
     "filter.",
     "sample.",
     "sample_size",
+    "source.formatted",
     "text_max_len",
     "tokenise.prefix",
     "tokenise.special_tokens",

@@ -26,7 +26,6 @@ from tokloom.dataset.examples import Examples
 from tokloom.dataset.rows import records_with_rows
 from tokloom.store.arrays import Array
 from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, text_of
-from tokloom.tokenizer.tokenizer import Loadable
 
 # TRL gives each of these a meaning, so a `keep` column of that name becomes `kept_NAME`.
 RESERVED = {
@@ -53,8 +52,7 @@ class Messages:
 
     @cached_property
     def _chat(self) -> ChatTokenizer:
-        stores = self._dataset.stores
-        return ChatTokenizer(Loadable(stores.tokenizer, f"{stores.tokens.folder}/tokenizer"))
+        return ChatTokenizer(self._dataset.stores.loadable)
 
     def _prepared(self, record: int, sequence: RecordSequence) -> Conversation:
         return self._chat.prepare(sequence, self._dataset.stores.options(record).mode, [], escape=False)

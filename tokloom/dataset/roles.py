@@ -14,6 +14,7 @@ from tokloom.media.image.encoders import encoder_of
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.store.arrays import Array
 from tokloom.store.record import Kind
+from tokloom.tokenizer.engines import tokenise_texts
 
 
 class Filler(Example):
@@ -132,19 +133,31 @@ def prepare_decoder_inputs(
                 arrays["mm_token_type_ids"] = (ids == vocabulary.image_token).astype(np.int64)
         return Batch({name: torch.from_numpy(array) for name, array in arrays.items()})
 
-    if layout.stores.tokens.meta.image_prompt is not None:
-        raise UserError(
-            "prepare_decoder_inputs: for a chat model, captions are conversations; use tokloom.loader or, "
-            "for Jina's rows, name the model in tokenise.tokenizer instead"
-        )
     if not separate:
-        ends = (
-            len(one.input_ids) - layout.ends_with_eos(one.kind == Kind.CONVERSATION, one.cut)
-            for one in examples
-        )
-        return tensors([one.input_ids[:end] for one, end in zip(examples, ends, strict=True)], True)
+        return tensors([np.concatenate(_image_row_and_text(example)) for example in examples], True)
     for example in examples:
         if example.kind != Kind.CAPTION or not example.images:
             raise UserError(f"{example.origin}: not a caption pair, so it has no separate text and image")
-    rows = [example.input_ids[: example.images[-1].stop + len(layout.frame[1])] for example in examples]
-    return {"text": tensors([example.text_ids for example in examples], False), "image": tensors(rows, True)}
+    rows, texts = zip(*map(_image_row_and_text, examples), strict=True)
+    head = np.array(layout.stores.tokenizer.head, np.int64)
+    return {
+        "text": tensors([np.append(head, text) for text in texts], False),
+        "image": tensors(list(rows), True),
+    }
+
+
+def _image_row_and_text(example: Example) -> tuple[Array, Array]:
+    """Jina's row of a caption's images, and the caption's ids. Any other example is all text."""
+    layout, ids = example.layout, example.input_ids
+    stores, head = layout.stores, len(layout.stores.tokenizer.head)
+    if example.kind != Kind.CAPTION or not example.images:
+        return ids[:0], example.text_ids if not example.images else ids
+    blocks = [ids[image.start : image.stop] for image in example.images]
+    row = np.concatenate([ids[:head], layout.frame[0], *blocks, layout.frame[1]])
+    options = stores.options(example.record)
+    if options.image_prompt is None:
+        return row, example.text_ids[head:]
+    # For a chat model it was stored as a conversation.
+    caption = stores.content(example.record)[0].text
+    texts = [caption and options.prefixes[0] + caption]
+    return row, tokenise_texts(stores.loadable, texts, options.max_len).ids.values[head:].astype(np.int64)

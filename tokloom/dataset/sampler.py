@@ -134,7 +134,8 @@ class DistinctSchedule(Schedule):
             why = "no two examples can share one: they have the same anchor or positive, or other roles"
             fix = "add other examples"
         problem = f"no step would have in-batch negatives, since {why}"
-        if not len(self) or all(len(self._sizes(row)) == 2 for row in range(self.rows)):
+        lacks_own = all(len(self._sizes(row)) == 2 for row in range(self.rows))
+        if not len(self) or (lacks_own and self.rows > 1):  # one example can only be a trial
             raise UserError(f"{problem}, so nothing would be learnt; {fix}")
         log.warning(f"{problem}, so only each example's own negatives count; {fix}")
 

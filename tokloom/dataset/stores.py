@@ -26,7 +26,7 @@ from tokloom.store.record import Kind, Origin, RecordSequence, class_name, decod
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.tokenizer.profile import Profile
-from tokloom.tokenizer.tokenizer import DEFINITION, Tokenizer, from_definition
+from tokloom.tokenizer.tokenizer import DEFINITION, Loadable, Tokenizer, from_definition
 from tokloom.vbpe.shards import VbpeMeta
 
 SHARDS_IN_A_TASK = 16
@@ -93,6 +93,10 @@ class Stores:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.tokens.meta.tokenizer
+
+    @property
+    def loadable(self) -> Loadable:
+        return Loadable(self.tokenizer, f"{self.tokens.folder}/tokenizer")
 
     @property
     def profile(self) -> Profile:

@@ -79,7 +79,8 @@ class Options(NamedTuple):
         reading = Reading.of(shard)
         if reading.formatted:
             return self._replace(formatted=True, prefixes=("", ""), image_prompt=None)
-        prompt = self.image_prompt if kind_counts([shard])[Kind.CAPTION] else None
+        has_captions = self.image_prompt is not None and kind_counts([shard])[Kind.CAPTION]
+        prompt = self.image_prompt if has_captions else None
         return self._replace(plain_prompts=reading.plain_prompts, image_prompt=prompt)
 
     @property

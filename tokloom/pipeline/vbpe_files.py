@@ -175,7 +175,10 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, *keys: Mapping[s
         raise UserError(f"--json_path: there is no file {records}; give a JSON file of LLaVA records")
     if not images.is_dir():
         raise UserError(f"--image_path: {images} is not a folder; give the folder that holds the images")
-    source = {"source": {"path": records.name, "images": "image_path"}, "sample": {"val_share": 0}}
+    source = {
+        "source": {"path": records.name, "images": "image_path", "formatted": False},
+        "sample": {"val_share": 0},
+    }
     with _temporary_run(folder, None, source, *keys, WHOLE_EXAMPLES) as (run, built):
         _check_models(run.settings)
         # A source lies in one data folder with its images, and these two may lie anywhere.

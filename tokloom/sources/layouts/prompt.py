@@ -75,6 +75,12 @@ def _is_prompts(rows: list[dict[str, Any]], keys: tuple[str, ...], options: Read
     used = prompt_roles(keys, options.fields)
     if not (used.prompt or used.conversation) or roles(keys, options.fields).text:
         return False
+    prompts = [parsed(row.get(key), python=True) for row in rows for key in used.prompt]
+    if prompts and all(
+        isinstance(turns, list) and turns and speaker(turns[-1]) == "assistant" for turns in prompts
+    ):
+        answers = roles(keys, options.fields).answer
+        return not any(plain_name(key) in _COMPLETIONS or is_turns(rows[0].get(key)) for key in answers)
     read = {
         *used.context,
         *used.history,
