@@ -1,6 +1,7 @@
 """A conversation that becomes several examples, everywhere in a result, and agent traces in their layouts."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -64,9 +65,7 @@ def test_rows_exports_and_tools_hold_each_example_once(tmp_path, forgetful, word
         assert sorted(loaded[loaded != -100]) == sorted(wanted)
     assert np.load(out / "text_attention_mask.npy").sum(1).tolist() == [len(one.input_ids) for one in train]
 
-    added = sum(
-        len(one.input_ids) for one, later in zip(examples, examples[1:], strict=False) if later.number
-    )
+    added = sum(len(one.input_ids) for one, later in pairwise(examples) if later.number)
     figures = json.loads((out / "metrics.json").read_text())["split_conversations"]
     assert figures == {"records": 13, "examples": 32, "added_tokens": added}
     main(["verify", str(out), "--against-source"])

@@ -221,7 +221,7 @@ def test_ranks_share_no_positive_and_a_state_resumes_at_the_next_step(tmp_path):
         loader(batch_size=3).load_state_dict(stopped.state_dict())
 
 
-def texts_of(examples):
+def listed(examples):
     return [[examples.decode(one.input_ids) for one in example.sequences.values()] for example in examples]
 
 
@@ -245,8 +245,8 @@ def asked(text):
 )
 def test_each_layout_gives_an_example_for_each_positive(tmp_path, row):
     examples = made(tmp_path, "auto", [row], export__formats=["parquet"])
-    assert texts_of(examples) == [["q", "a", "n"], ["q", "b", "n"]]
-    assert [list(row.values()) for row in examples.to_datasets()] == texts_of(examples)
+    assert listed(examples) == [["q", "a", "n"], ["q", "b", "n"]]
+    assert [list(row.values()) for row in examples.to_datasets()] == listed(examples)
     exported = pq.read_table(tmp_path / "out/export/parquet/train-00000.parquet")["positive_input_ids"]
     assert list(map(examples.decode, exported.to_pylist())) == ["a", "b"]
     main(["verify", str(tmp_path / "out"), "--against-source"])
@@ -267,7 +267,7 @@ def test_a_score_beside_positives_stops(tmp_path, row):
 
 def test_a_condition_on_the_label_settles_it(tmp_path):
     rows = [{"query": "q", "passage": text, "label": label} for text, label in (("a", 1), ("n", 0))]
-    assert texts_of(made(tmp_path, "contrastive", rows, filter__where=["label == 1"])) == [["q", "a"]]
+    assert listed(made(tmp_path, "contrastive", rows, filter__where=["label == 1"])) == [["q", "a"]]
 
 
 def test_beir_is_joined_and_split_by_its_qrels(tmp_path):
@@ -286,7 +286,7 @@ def test_beir_is_joined_and_split_by_its_qrels(tmp_path):
 
     def read():
         build(tmp_path / "out", "chat", data=tmp_path / "data", objective="auto")
-        return [texts_of(tokloom.load(tmp_path / "out", split)) for split in ("train", "test")]
+        return [listed(tokloom.load(tmp_path / "out", split)) for split in ("train", "test")]
 
     assert read() == [[["query 1", "Bees dance", "B"], ["query 2", "B"]], [["query 3", "C"]]]
     write_jsonl(tmp_path / "data/corpus.jsonl", [*corpus[:2], {"_id": "c", "text": "changed"}])

@@ -119,7 +119,7 @@ def test_a_project_of_the_first_release_runs_after_an_upgrade(first_release):
     assert lines[lines.index("tokenise:") - 6].startswith("  own_splits: keep ")
     upgraded = (project / "dvc.yaml").read_text()
     added = re.compile(
-        r"    - (model|objective|filter|sample.unsupported|pack.image_prompt|intermediate/validate/\w+.json)\n"
+        r"    - (model|objective|filter|sample.unsupported|pack.image_\w+|intermediate/validate/\w+.json)\n"
     )
     assert added.sub("", upgraded) == added.sub("", pipeline)
     stages, wanted = (yaml.safe_load(text)["stages"] for text in (upgraded, (ROOT / "dvc.yaml").read_text()))

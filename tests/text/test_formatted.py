@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import transformers
+from tokenizers.processors import TemplateProcessing
 
 import tokloom
 from tests.objectives.support import made
@@ -52,8 +53,11 @@ def test_each_source_answers_for_itself(tmp_path):
 @pytest.mark.parametrize("append_eos", [True, False])
 def test_a_document_has_one_bos_and_one_eos(tmp_path, append_eos):
     folder = tmp_path / "bos_alone"
-    words = transformers.AutoTokenizer.from_pretrained(ROBERTA, add_bos_token=True, add_eos_token=False)
-    words.save_pretrained(folder)
+    words = transformers.AutoTokenizer.from_pretrained(ROBERTA).backend_tokenizer
+    words.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, bos_token="<s>", eos_token="</s>"
+    ).save_pretrained(folder)
     texts = ["<s>a<mask></s>", "a<mask></s>", "<s>a<mask></s>\n", "<s>a<mask>"]
     keys = {"pack__append_eos": append_eos, "export__formats": ["bin"], **source(True)}
     examples, _ = checked(tmp_path, "next_token", [{"text": text} for text in texts], str(folder), **keys)
@@ -94,7 +98,7 @@ def test_a_completion_is_supervised_after_its_prompt(tmp_path, objective, ending
         (
             "contrastive",
             BERT,
-            {"anchor": "[CLS] a [MASK]", "positive": "b [SEP]"},
+            {"anchor": "[CLS] a [MASK]", "positive": "b [SEP]\n"},
             ["[CLS] a [MASK] [SEP]", "[CLS] b [SEP]"],
         ),
         (

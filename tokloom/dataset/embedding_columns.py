@@ -1,7 +1,7 @@
 """`Dataset.to_datasets` for Sentence Transformers, which tokenises each column by itself."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain, cycle, islice
 from typing import Any
 
@@ -88,12 +88,17 @@ def labelled_texts(dataset: Examples, datasets: Any, label: Any) -> Generated:
         whole = [
             prefix + sequence.text for prefix, sequence in zip(options.prefixes, sequences, strict=False)
         ]
-        if not (cut := dataset.sequence(record, 0).cut):
+        if not dataset.sequence(record, 0).cut:
             return whole
-        ends = [token_ends(dataset, text) for text in whole]
-        for _ in range(cut):
-            max(reversed(ends), key=len).pop()
-        return [text[: kept[-1]] for text, kept in zip(whole, ends, strict=True)]
+        kept = cutting().encode(*whole)
+        ends = {number: stop for number, (_, stop) in zip(kept.sequence_ids, kept.offsets, strict=True)}
+        return [text[: ends[number]] for number, text in enumerate(whole)]
+
+    @cache
+    def cutting() -> Any:
+        reference = stores.new_reference()
+        reference.enable_truncation(stores.tokens.meta.text_max_len)
+        return reference
 
     roles = stores.objective.roles(Kind.CLASSIFIED, len(texts(int(examples.records[0]))))
 

@@ -55,6 +55,7 @@ class TableFormat:
                 if settings.part_tokens
                 else [0]
             )
+            tokens = int(lines.lengths().sum()) if lines.items else 0
             parts = map(range, starts, [*starts[1:], len(lines.items)])
             for number, entries in enumerate(
                 part[at : at + size] for part in parts for at in range(0, len(part), size)
@@ -62,7 +63,7 @@ class TableFormat:
                 tasks.append(
                     (f"{split}-{number:05d}.{self.name}", partial(_lines, job.shared, split, entries))
                 )
-                splits[split] = SplitCounts(rows=entries.stop, tokens=dataset.pack.meta.splits[split].tokens)
+                splits[split] = SplitCounts(rows=entries.stop, tokens=tokens)
         here = True if job.shared.size < SMALL_BYTES else None
         self._write_files(tasks, lines.schema, settings.compression, job.runner, writer, here)
         return FormatMeta(format=self.name, vocab_size=dataset.vocabulary.size, splits=splits)

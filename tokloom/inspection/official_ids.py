@@ -1,5 +1,6 @@
 """Whether a record's stored ids are those that transformers gives."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,12 @@ class Official:
             head, tail = (
                 "".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self.used.head, self.used.tail)
             )
-            texts = [text.removeprefix(head).removesuffix(tail) for text in texts]
+            texts = [
+                re.sub(rf"{re.escape(tail)}\s*\Z", "", text.removeprefix(head))
+                if tail
+                else text.removeprefix(head)
+                for text in texts
+            ]
         self.tokenizer.truncation_side = "right"
         options = {
             "add_special_tokens": self.used.backend != "tiktoken",

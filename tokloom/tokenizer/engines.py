@@ -274,6 +274,9 @@ def tokenise_texts(
 ) -> Tokenised:
     """Each text's start, between the BOS and EOS that the tokenizer itself adds, in at most `max_len` ids."""
     tokenizer = loadable.tokenizer
+    if formatted and tokenizer.adds_own_eos:  # after which no white space can stay
+        eos = tokenizer.special_tokens["eos_token"]
+        texts = [text.rstrip() if text.rstrip().endswith(eos) else text for text in texts]
     ids, notes = encode(loadable, texts, fast, batch_size, formatted)
     if formatted:
         ids = _without_ends(ids, tokenizer.head, tokenizer.tail)
