@@ -246,3 +246,12 @@ def test_each_row_is_rendered_with_its_own_template_kwargs(tmp_path, models, obj
     assert [(one.kind, one.example) for one in examples.stores.tokens.meta.findings] == [
         ("unread_kwarg", "mood")
     ]
+
+
+@pytest.mark.slow
+def test_r1_keeps_what_stands_before_a_closing_tag(tmp_path, models):
+    examples = built(
+        tmp_path, [chat("Q", "Hm.\n</think>\n\nA"), chat("Q", "A")], model=models / "deepseek_r1"
+    )
+    answers = [examples.decode(example.labels[:-1]) for example in examples]
+    assert answers == ["Hm.\n</think>\n\nA", "</think>\n\nA"]

@@ -229,7 +229,9 @@ class ChatTokenizer:
         text = self._shapes.example(talk, answers, findings)
         texts = [text] if text else talk.examples(answers, findings)
         later = talk.turns[texts[-1].turns :]
-        if any(turn.supervised or (train_on == "all" and turn.supervised is None) for turn in later):
+        if later and any(
+            turn.supervised or (train_on == "all" and turn.supervised is None) for turn in later
+        ):
             texts.append(talk.whole(False, findings))
         return texts
 
@@ -240,7 +242,11 @@ class ChatTokenizer:
                 "the chat template rewrites earlier answers: no one sequence holds a side's answers"
             )
         is_all = mode.train_on == "all"
-        flagged = [at for at in _exceptions(turns, mode.train_on) if is_all or turns[at].role != "assistant"]
+        flagged = [at for at, turn in enumerate(turns) if turn.supervised is not None]
+        if flagged:
+            flagged = [
+                at for at in _exceptions(turns, mode.train_on) if is_all or turns[at].role != "assistant"
+            ]
         drafts, done = [], 0
         for rendered, count, answers in texts:
             images = sum([turn.parts.count(IMAGE) for turn in turns[:count]])
@@ -301,7 +307,8 @@ def _finished(
 
     `findings` are from before it was rendered.
     """
-    findings, limit = [*findings, *kept[0].findings], mode.max_len
+    findings += kept[0].findings
+    limit = mode.max_len
     is_cut = limit is not None and _longest(whole) > limit
     if is_cut:
         kept = [SequenceIds(ids[:limit], mask[:limit], slots[slots < limit]) for ids, mask, slots, *_ in kept]
@@ -347,7 +354,10 @@ def supervised_answers(turns: list[Turn], train_on: str) -> list[int]:
     else:
         chosen = _exceptions(turns, train_on)
     answers = [at for at in chosen if turns[at].role == "assistant" and not turns[at].prefill]
-    return [] if all(_is_blank(turns[at]) for at in answers) else answers
+    for at in answers:
+        if not _is_blank(turns[at]):
+            return answers
+    return []
 
 
 def _exceptions(turns: list[Turn], train_on: str) -> list[int]:
@@ -356,8 +366,11 @@ def _exceptions(turns: list[Turn], train_on: str) -> list[int]:
         return []
     if train_on == "all":
         return [at for at, turn in enumerate(turns) if turn.supervised is False]
-    flags = (turn.role == "assistant" if turn.supervised is None else turn.supervised for turn in turns)
-    supervised = [at for at, flag in enumerate(flags) if flag]
+    supervised = [
+        at
+        for at, turn in enumerate(turns)
+        if turn.supervised or (turn.supervised is None and turn.role == "assistant")
+    ]
     return supervised[-1:] if train_on == "last" else supervised
 
 

@@ -25,7 +25,7 @@ MAX_CHARACTERS = 2**26  # in all the examples of one conversation
 ENDING = 24  # characters of a context that settle its last token
 _EMPTY_THOUGHT = re.compile(r"\A<think>\s*</think>\n*")
 _OPENING = re.compile(r"\A\s*<think>\s*")
-_PREFILL_END = "PREFILL_END "
+_PREFILL_END, _THINK_END = "PREFILL_END ", "\ufdd0think\ufdd1"
 
 
 class Answer(NamedTuple):
@@ -140,7 +140,13 @@ class Conversation:
             own = self._render([*self.turns[:at], turn]).text
         else:
             own = self.render(at + 1).text
-        if own.startswith(context):
+        if self.template.strips_reasoning and "</think>" in text_of(turn.parts) and not is_prefilled:
+            # The template would remove all that stands before the tag.
+            parts = [
+                part.replace("</think>", _THINK_END) if isinstance(part, str) else part for part in turn.parts
+            ]
+            text = self._alone(replace(turn, parts=tuple(parts))).replace(_THINK_END, "</think>")
+        elif own.startswith(context):
             text = own[len(context) :]
         else:
             text = text_of(turn.parts) if is_prefilled else self._alone(turn)

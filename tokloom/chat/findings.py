@@ -12,7 +12,7 @@ from msgspec import Struct
 from tokloom.chat.rendering import Rendered, Tools, to_json
 from tokloom.core.errors import RecordError, plural
 from tokloom.store.arrays import Array
-from tokloom.store.record import Media, Turn, text_of
+from tokloom.store.record import Media, Turn
 
 EXAMPLE = 60  # characters
 NO_ANSWER = "nothing to learn: no answer"  # the reason for a conversation that is only a prompt
@@ -150,10 +150,10 @@ def dropped(turns: list[Turn], wanted: range, rendered: Rendered) -> list[Findin
     findings = []
     for at in wanted:
         turn = turns[at]
-        text = whole[slice(*spans[at])] if at in spans else whole
-        is_plain = len(turn.parts) == 1 and not (turn.calls or turn.reasoning)
-        if not (is_plain and text_of(turn.parts).strip() in text):
-            findings += [Finding(*missing) for missing in _missing(turns, at, text)]
+        start, stop = spans.get(at) or (0, len(whole))
+        part = turn.parts[0] if len(turn.parts) == 1 and not (turn.calls or turn.reasoning) else None
+        if type(part) is not str or whole.find(part, start, stop) < 0:
+            findings += [Finding(*missing) for missing in _missing(turns, at, whole[start:stop])]
     return findings
 
 

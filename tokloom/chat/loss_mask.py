@@ -140,15 +140,18 @@ class SpanEncoder:
 
     def _covered(self, ids: Array, starts: Array, stops: Array, spans: Array) -> Masked:
         """A header that has swallowed the white space after it does not overlap the span there."""
-        mask, before = np.zeros(len(ids), bool), []
+        mask = np.zeros(len(ids), bool)
+        if not (len(ids) and len(spans)):
+            return Masked(ids, mask, [ACROSS] * len(spans))
         firsts, lasts = stops.searchsorted(spans[:, 0], "right"), starts.searchsorted(spans[:, 1])
-        for (start, stop), first, last in zip(spans.tolist(), firsts.tolist(), lasts.tolist(), strict=True):
-            is_across = first < last and starts[first] < start
-            if is_across and int(ids[first]) in self._headers:
-                first, is_across = first + 1, False
-            if start < stop:
-                mask[first:last] = True
-            before.append(ACROSS if is_across or not first else ids.item(first - 1))
+        is_across = (firsts < lasts) & (starts.take(firsts, mode="clip") < spans[:, 0])
+        for at in np.flatnonzero(is_across).tolist():
+            if int(ids[firsts[at]]) in self._headers:
+                firsts[at], is_across[at] = firsts[at] + 1, False
+        filled = spans[:, 0] < spans[:, 1]
+        for first, last in zip(firsts[filled].tolist(), lasts[filled].tolist(), strict=True):
+            mask[first:last] = True
+        before = np.where(is_across | (firsts == 0), ACROSS, ids[firsts - 1].astype(np.int64)).tolist()
         return Masked(ids, mask, before)
 
 

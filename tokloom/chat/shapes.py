@@ -53,7 +53,7 @@ class Shapes:
             return None
         rendered = talk.render(len(turns))
         text, spans = rendered
-        if dropped(turns, range(len(turns)), rendered) or dropped_tools(talk.tools, text):
+        if dropped(turns, range(len(turns)), rendered) or (talk.tools and dropped_tools(talk.tools, text)):
             return None
         appended = places.appended if supervised[-1] == len(turns) - 1 else ""
         if appended:

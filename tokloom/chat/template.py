@@ -71,7 +71,9 @@ class Template:
         return messages
 
     def _message(self, turn: Turn) -> dict[str, Any]:
-        message = {"role": turn.role, "content": self._content(turn)}
+        parts = turn.parts
+        is_string = len(parts) == 1 and type(parts[0]) is str and self.forms.get(turn.role) == "string"
+        message = {"role": turn.role, "content": parts[0] if is_string else self._content(turn)}
         if turn.calls:
             message["tool_calls"] = list(map(self._call, turn.calls))
         if not (turn.reasoning or turn.call_id or turn.name):

@@ -99,7 +99,7 @@ class Options(NamedTuple):
         if self.image_prompt is not None and first.text and first.images:
             asked = Turn("user", (*[IMAGE] * first.images, *filter(None, [self.image_prompt])))
             return [RecordSequence((asked, Turn("assistant", (self.prefixes[0] + first.text,))))]
-        is_pair = OBJECTIVES[self.objective].joins and self.plain_prompts and not tokenizer.chat_template
+        is_pair = self.plain_prompts and OBJECTIVES[self.objective].joins and not tokenizer.chat_template
         if is_pair and first.is_plain_prompt:
             return [RecordSequence.plain(text_of(turn.parts)) for turn in first.turns]
         return sequences
@@ -156,8 +156,8 @@ def _tokenise_records(listed: list[list[RecordSequence]], loadable: Loadable, op
             else [sequences[0].kind] * len(made)
         )
         # What two answers share is found in each of them.
-        findings = dict.fromkeys(finding for one in made for finding in one.findings)
-        tallies += [tally_of(finding, index) for finding in findings]
+        if findings := [finding for one in made for finding in one.findings]:
+            tallies += [tally_of(finding, index) for finding in dict.fromkeys(findings)]
 
     flat, firsts = list(chain.from_iterable(entries)), offsets_of(list(map(len, entries)))
     ids = Ragged.of([one.ids for one in flat], id_dtype(tokenizer.vocab_size))

@@ -109,7 +109,10 @@ def without_bytes(value: Any, depth: int = 0) -> Any:
         return [without_bytes(item, depth + 1) for item in value]
     if MEMBER in value or MEDIA in value:
         return value.get("path")
-    return {key: without_bytes(item, depth + 1) for key, item in value.items()}
+    for item in value.values():
+        if type(item) is not str or places.is_embedded(item):
+            return {key: without_bytes(item, depth + 1) for key, item in value.items()}
+    return value
 
 
 DEPTH = 3

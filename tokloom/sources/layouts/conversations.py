@@ -37,7 +37,8 @@ def conversation(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
     if "reasoning" in row.options.ignore:
         turns = [replace(with_reasoning_apart(turn), reasoning="") for turn in turns]
     kwargs = _template_kwargs(row.take("kwargs"))
-    tools = definitions(row.take("tools")) + definitions(kwargs.pop("tools", None))
+    given = row.take("tools") or kwargs.pop("tools", None)
+    tools = definitions(given) if given else []
     for tool in reader.tools:
         if tool not in tools:
             tools.append(tool)
