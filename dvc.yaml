@@ -5,6 +5,7 @@ stages:
     - stages/validate.py
     - tokloom
     - models
+    - steps
     params:
     - params.yaml: null
     outs:
@@ -22,6 +23,8 @@ stages:
     - stages/sample.py
     - intermediate/validate/sample.json
     - ${data}
+    - steps
+    - stages/used
     params:
     - source
     - sample_size
@@ -80,6 +83,7 @@ stages:
     - intermediate/encode
     - intermediate/vbpe
     params:
+    - source
     - seed
     - batch_size
     - sample.max_rejected

@@ -1,6 +1,7 @@
 model: null                  # a hub name or folder; wins over tokenise.tokenizer and encode.model
 data: data/demo              # the folder that DVC tracks; every input is in it
-source: captions.jsonl       # a file, folder or glob in it, or auto; or a list of them
+# a file, folder or glob in it, hf://datasets/OWNER/NAME, or auto; or a list
+source: captions.jsonl
 sample_size: 50              # records, or all
 seed: 42                     # for every random choice but the splits
 text_max_len: 128            # truncate each record's text to so many tokens; null keeps all
@@ -27,8 +28,10 @@ tokenise:
   chat_template: null        # a file in models/; null is the model's own
   train_on: assistant        # the loss mask: all | assistant | last
   trust_remote_code: false   # run a tokenizer's code, or your module:function
-  template_kwargs: []        # such as enable_thinking=false
-  special_tokens: []         # added if missing, and matched in your text
+  # such as enable_thinking=false
+  template_kwargs: []
+  # added if missing, and matched in your text
+  special_tokens: []
   passage_prefix: null       # before positives and negatives; null is the model's
   allow_dropped: false       # go on if the chat template drops some of the text
 
@@ -52,18 +55,21 @@ pack:
   max_images: null           # images in a row
   overflow: stop             # for an example longer than a row: drop | split | stop
   append_eos: true           # add EOS after each whole document or caption
-  mix: []                    # each source's share of the training tokens
+  # each source's share of the training tokens
+  mix: []
   image_start: null          # markers around codes; null finds or appends them
   image_end: null
   separator: null
   vocab_pad: null            # the first code's id; null follows the tokenizer
   vocab_end: null            # the first merge's id; null follows the codes
   image_prompt: "Describe the image." # the user's words after a caption's image
-  repeat: []                 # passes over each source, in place of mix
+  # passes over each source, in place of mix
+  repeat: []
   max_tokens: null           # a budget for the training split
 
 export:
-  formats: []                # parquet | arrow | bin | llmc | megatron | being_vl
+  # parquet | arrow | bin | llmc | megatron | being_vl | jsonl
+  formats: []
   compression: none          # for parquet (arrow has only zstd): gzip | none | snappy | zstd
   chunk_size: 10000          # rows in a parquet or arrow file
   mode: sft                  # being_vl: the first exchange, or all: pt | sft
@@ -84,7 +90,11 @@ filter:
   max_chars: null
   min_image_side: null       # pixels on an image's shorter side
   max_image_aspect: null     # its longer side over its shorter
-  languages: []              # ISO 639-1 codes, such as en
-  where: []                  # conditions on columns, such as "score >= 0.3"
-  steps: []                  # module:function, or datatrove:GopherQualityFilter
-  decontaminate: []          # benchmark files in the data folder
+  # ISO 639-1 codes, such as en
+  languages: []
+  # conditions on columns, such as "score >= 0.3"
+  where: []
+  # steps.NAME:function(a=1), or datatrove:GopherQualityFilter
+  steps: []
+  # benchmark files in the data folder
+  decontaminate: []

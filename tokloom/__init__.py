@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 # Imported on first use, so that `tokloom --help` and each stage load only what they need.
 _HOMES = {
     "api": ("Dataset", "load", "loader"),
+    "calls.running": ("preview", "run"),
+    "runner.user_code": ("batched",),
     "core.errors": ("UserError",),
     "dataset.batches": ("Batch", "embed"),
     "dataset.examples": ("Example", "Image"),
@@ -26,6 +28,7 @@ __all__ = [
     "PackingCheck",
     "UserError",
     "VisualBPE",
+    "batched",
     "check_packing",
     "embed",
     "load",
@@ -33,14 +36,17 @@ __all__ = [
     "pack",
     "pack_stream",
     "prepare_decoder_inputs",
+    "preview",
     "processor",
     "processor_gemma3_tokenizer",
     "processor_gpt2_tokenizer",
+    "run",
 ]
 
 
 if TYPE_CHECKING:
     from tokloom.api import Dataset, load, loader
+    from tokloom.calls.running import preview, run
     from tokloom.core.errors import UserError
     from tokloom.dataset.batches import Batch, embed
     from tokloom.dataset.examples import Example, Image
@@ -48,6 +54,7 @@ if TYPE_CHECKING:
     from tokloom.dataset.roles import prepare_decoder_inputs
     from tokloom.packing.rows import pack
     from tokloom.packing.stream import pack_stream
+    from tokloom.runner.user_code import batched
     from tokloom.tokenizer.processor import processor, processor_gemma3_tokenizer, processor_gpt2_tokenizer
     from tokloom.vbpe.model import VisualBPE
 else:

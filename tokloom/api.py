@@ -1,15 +1,18 @@
 """`tokloom.load` and `tokloom.loader`: any finished result, as examples or as batches."""
 
 from collections.abc import Sequence
+from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from msgspec.structs import asdict
 
-from tokloom.core.errors import A_RESULT, UserError
+from tokloom.core.errors import A_RESULT, UserError, printable
 from tokloom.dataset.batches import Isolation
-from tokloom.dataset.examples import IGNORE, Examples, checked_split
+from tokloom.dataset.display import table_html
+from tokloom.dataset.examples import IGNORE, ExampleList, Examples, checked_split
 from tokloom.export.corpus import open_corpus_result
 from tokloom.files import storage
 from tokloom.store.arrays import Array
@@ -44,9 +47,8 @@ class Dataset(Examples):
         """
         from tokloom.dataset.trl import to_datasets
 
-        return to_datasets(
-            Examples(self.stores, self.pack, checked_split(split or self.split or "train")), exact, texts
-        )
+        split = checked_split(split or self.split or "train")
+        return to_datasets(Examples(self.stores, self.pack, split, source=self.source), exact, texts)
 
     def decode(self, ids: Sequence[int] | Array) -> str:
         """The ids as text, with codes as `<code:N>` and merges as `<merge:N>`. Labels of -100 are skipped."""
@@ -81,17 +83,51 @@ class Dataset(Examples):
         )
 
     def __repr__(self) -> str:
-        return f"<tokloom.Dataset of {len(self):,} examples in {self.stores.folder}>"
+        lines = [
+            f"\n  {name}: " + ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+            for name, counts in self._accounts().items()
+        ]
+        return printable(
+            f"<tokloom.Dataset of {len(self):,} examples in {self.stores.folder}{''.join(lines)}>"
+        )
+
+    def _repr_html_(self) -> str:
+        accounts = self._accounts()
+        columns = list(
+            dict.fromkeys(key for counts in accounts.values() for key, count in counts.items() if count)
+        )
+        rows = [[name, *(f"{counts[key]:,}" for key in columns)] for name, counts in accounts.items()]
+        heading = (
+            f"{len(self):,} examples of {self.split or 'all splits'}, for {self.stores.tokens.meta.name}"
+        )
+        first = ExampleList(self[:2])._repr_html_()
+        return f"<p>{escape(heading)}</p>{table_html([['source', *columns], *rows]) if rows else ''}{first}"
+
+    def _accounts(self) -> dict[str, dict[str, int]]:
+        """What became of each source's records."""
+        sources = [] if self.is_one_pass else self.stores.sample.meta.sources
+        return {
+            one.name: {
+                key.replace("_", " "): count for key, count in asdict(one.records).items() if key != "kept"
+            }
+            | {f"in {split}": count for split, count in one.splits.items()}
+            for one in sources
+            if self.source in (None, one.name)
+        }
 
 
 def load(
-    folder: str | PathLike[str], split: str | None = "train", data: str | PathLike[str] | None = None
+    folder: str | PathLike[str],
+    split: str | None = "train",
+    data: str | PathLike[str] | None = None,
+    *,
+    source: str | None = None,
 ) -> Dataset:
     """The examples of a result, each with input_ids, labels, images and origin. Only manifests are read.
 
     `folder` is `intermediate/`, a run's folder or the OUT of `tokloom tokenise`. `split` is train, val, test
     or all. `data` is the data folder, needed only with `encode.lazy`, and only if it is no
-    longer where the settings say.
+    longer where the settings say. `source` names the only source to take.
     """
     path, split = storage.absolute(str(folder)), checked_split(split)
     if not storage.exists(path):
@@ -107,7 +143,7 @@ def load(
         dataset = Examples.open(Path(path), split, None if data is None else str(data))
     if split == "train" and not dataset.pack.meta.splits["train"].rows:
         raise UserError(f'{folder}: all of its examples are held out; give split="val", "test" or "all"')
-    return Dataset(dataset.stores, dataset.pack, split)
+    return Dataset(dataset.stores, dataset.pack, split, source=source)
 
 
 def loader(
@@ -126,6 +162,7 @@ def loader(
     world_size: int | None = None,
     drop_last: bool = False,
     data: str | PathLike[str] | None = None,
+    source: str | None = None,
     **options: Any,
 ) -> "Loader":
     """Batches of int64 (B, L) input_ids, labels and position_ids, with the model's image inputs.
@@ -135,6 +172,7 @@ def loader(
     FlashAttention's cumulative lengths. `trim` pads a batch only to its longest row. `mrope` gives
     Qwen-VL's positions (4, B, L), by default if the data was made for it. `rank` and `world_size` default to
     those of torch.distributed. Other options, such as num_workers and prefetch_factor, are the DataLoader's.
+    `source` gives the held-out rows of the one source of that name.
 
     Under `objective: prompt` a batch is what `generate` takes, padded on the left. Under `preference` and
     `contrastive` it holds such a batch for each role, and `batch_size` counts examples. Under `seq2seq` and
@@ -146,12 +184,13 @@ def loader(
     from tokloom.dataset.rows import Rows, WholeRecords
     from tokloom.dataset.sampler import DistinctSchedule, Schedule
 
-    dataset = load(folder, split, data)
+    dataset = load(folder, split, data, source=source)
     meta, objective = dataset.pack.meta, dataset.stores.objective
     rows = Rows(dataset) if objective.packs else WholeRecords(dataset)
     if not rows:
         filled = ", ".join(name for name, figures in meta.splits.items() if figures.rows)
-        raise UserError(f"{folder}: no rows in split {split!r}; there are some in {filled or 'none'}")
+        whose = "" if source is None else f" of {source}"
+        raise UserError(f"{folder}: no rows{whose} in split {split!r}; there are some in {filled or 'none'}")
     default_rank, default_size = distributed_rank()
     schedule = Schedule(
         rows=len(rows),

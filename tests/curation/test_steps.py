@@ -1,6 +1,8 @@
 """`filter.steps`: the user's functions, and datatrove's filters against datatrove's own pipeline."""
 
+import importlib
 import json
+import random
 import sys
 import textwrap
 
@@ -120,6 +122,107 @@ def test_a_change_to_the_code_its_imports_or_its_files_is_seen_and_nothing_else_
     assert (tmp_path / "calls").read_text() == "." * 9
 
 
+READER = """
+import functools, os
+from PIL import Image
+import elsewhere
+
+AT_IMPORT = open("data/import.txt").read()
+
+@functools.cache
+def remembered():
+    return open("data/once.txt").read()
+
+def step(record):
+    from steps import late
+    colour = Image.open("data/" + record["images"][0]).getpixel((0, 0))
+    extra = open("extra.txt").read() if os.path.exists("extra.txt") else ""
+    seen = [AT_IMPORT, remembered(), elsewhere.WORD, late.WORD, colour, sorted(os.listdir("lists")), extra]
+    return {"text": repr(seen)}
+
+def shape(row):
+    return row | {"caption": open("data/side/" + row["caption"]).read()}
+"""
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_any_change_to_what_it_read_a_rerun_equals_one_from_an_empty_cache(tmp_path, step, seed):
+    draw = random.Random(seed)
+    sys.path.append(str(tmp_path / "library"))
+
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    def change(name, number):
+        if name.endswith(".png"):
+            write_photo(tmp_path / name, number)
+        elif name == "extra.txt" and (tmp_path / name).exists():
+            (tmp_path / name).unlink()
+        else:
+            write(name.format(number), f"WORD = {number}")
+
+    names = ["data/import.txt", "data/once.txt", "library/elsewhere.py", "steps/late.py", "lists/{}"]
+    names += ["data/0.png", "data/1.png", "data/side/0", "data/side/1", "extra.txt"]
+    for name in names:
+        change(name, 10)
+    write("steps/own.py", READER.replace("repr(seen)", "repr(seen) + record['text']"))
+    sources = []
+    for number in range(2):  # a shard each, of which the second finds the files read already
+        write_jsonl(tmp_path / f"data/{number}.jsonl", [{"image": f"{number}.png", "caption": str(number)}])
+        sources.append({"path": f"{number}.jsonl", "map": "steps.own:shape"})
+    keys = TRUSTED | {"filter__steps": ["steps.own:step"], "source": sources}
+    before = Curated(tmp_path, **keys).texts
+    for number, name in enumerate(draw.sample(names, len(names)), 11):
+        change(name, number)
+        again = Curated(tmp_path, **keys).texts
+        assert (
+            before != again == Curated(tmp_path, runtime__work_dir=tmp_path / f"work{number}", **keys).texts
+        ), name
+        before = again
+
+
+def test_a_module_that_this_process_has_imported_is_read_afresh_and_left_alone(tmp_path, step):
+    step("import words\nreturn record['text'] == words.WORD")
+    (tmp_path / "words.py").write_text("WORD = 'a'")
+    sys.path.insert(0, str(tmp_path))
+    own = importlib.import_module("words")
+    (tmp_path / "words.py").write_text("WORD = 'bb'")
+    assert Curated(tmp_path, ["a", "bb"], **TRUSTED).texts == ["bb"] and sys.modules.pop("words") is own
+
+
+CLASSIFIER = """
+import numpy, tokloom
+
+@tokloom.batched
+class Long:
+    def __init__(self, least):
+        open("loads", "a").write(".")
+        self.least = least
+
+    def __call__(self, records):
+        open("sizes", "a").write(f"{len(records)} ")
+        return numpy.array([len(record["text"]) for record in records]) >= self.least
+
+@tokloom.batched
+def lazy(records):
+    return [True]
+"""
+
+
+def test_a_step_takes_arguments_and_whole_batches(tmp_path, step):
+    (tmp_path / "models/clean.py").write_text(CLASSIFIER)
+    rows = list(map(str, range(300)))
+    for least, kept in (3, rows[100:]), (2, rows[10:]):
+        assert (
+            Curated(tmp_path, rows, **TRUSTED | {"filter__steps": [f"models.clean:Long({least=})"]}).texts
+            == kept
+        )
+    assert (tmp_path / "loads").read_text() == ".." and (tmp_path / "sizes").read_text() == "256 44 " * 2
+    with pytest.raises(UserError, match="returned 1 verdict for 256 records"):
+        Curated(tmp_path, **TRUSTED | {"filter__steps": ["models.clean:lazy"]})
+
+
 @pytest.mark.slow
 def test_the_rewritten_text_is_what_is_tokenised_and_verified(tmp_path, step):
     step("return {'text': record['text'].lower()}")
@@ -158,8 +261,8 @@ def test_datatroves_filters_give_what_its_own_pipeline_does(tmp_path, either, na
         ("datatrove:LanguageFilter", "use filter.languages"),
         ("datatrove:RegexFilter(regex_exp=open('x'))", "cannot read"),
         ("datatrove:GopherQualityFilter(words=3)", "unexpected keyword argument 'words'"),
-        ("models/clean.py:step", "models.clean:keep for models/clean.py"),
-        ("absent:step", "save it as models/absent.py, and give models.absent:step"),
+        ("models/clean.py:step", "steps.clean:keep for steps/clean.py"),
+        ("absent:step", "save it as steps/absent.py, and give steps.absent:step"),
     ],
 )
 def test_a_wrong_name_is_explained(tmp_path, name, message):

@@ -189,7 +189,8 @@ def test_each_answer_is_supervised_once_and_whole_after_its_official_prompt(tmp_
     rows += [random_conversation(seed, takes_text) for seed in range(30)]
     write_jsonl(tmp_path / "data/a.jsonl", [*rows, chat(typed, typed)])
     thinks = {"enable_thinking": True} if name == "qwen3_5" else {}
-    keys = {"tokenise__template_kwargs": [f"{key}=true" for key in thinks], "pack__max_len": 4096}
+    keys = {"tokenise__template_kwargs": [f"{key}=true" for key in thinks]}
+    keys |= {"pack__max_len": 512, "pack__overflow": "split"}
     build(out := tmp_path / "out", "chat", data=tmp_path / "data", model=models / name, **keys)
     *examples, spelt = tokloom.load(out)
 

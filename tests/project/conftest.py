@@ -16,7 +16,7 @@ IDENTITY = {
 def repository(tmp_path_factory):
     """This checkout's pipeline, as it is now, committed in a repository of its own that has never run."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("tokloom", "stages", "models"):
+    for name in ("tokloom", "stages", "models", "steps"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     names = ("pyproject.toml", "README.md", "LICENSE", "params.yaml", "dvc.yaml", ".gitignore", ".dvcignore")
     names += "Makefile", "constraints.txt"

@@ -201,13 +201,9 @@ def test_sample_reruns_for_a_filter_and_for_a_steps_code(first_release):
         ]
 
     assert kept() == 40
-    (step := project / "clean.py").write_text("def keep(record):\n    return '1' in record['text']\n")
-    edit(params, "steps: []", "steps: ['clean:keep']")
+    (step := project / "steps/clean.py").write_text("def keep(record):\n    return '1' in record['text']\n")
+    edit(params, "steps: []", "steps: ['steps.clean:keep']")
     edit(params, "trust_remote_code: false", "trust_remote_code: true")
-    refused = command(sys.executable, "-m", "stages.validate", cwd=project, status=2)
-    assert "move it to models/clean.py, and name it models.clean" in the_error(refused)
-    step = step.rename(project / "models/clean.py")
-    edit(params, "clean:keep", "models.clean:keep")
     assert kept() == 13
     edit(step, "'1'", "'7'")
     assert kept() == 4

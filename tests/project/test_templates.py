@@ -85,7 +85,7 @@ def test_each_stage_lists_the_parameters_that_it_was_released_with_and_the_newer
         "tokenise": "text_max_len tokenise pack.image_prompt model",
         "encode": "image_max_len batch_size seed encode model",
         "vbpe": "seed vbpe",
-        "pack": "batch_size seed sample.max_rejected sample.unsupported pack",
+        "pack": "source batch_size seed sample.max_rejected sample.unsupported pack",
         "export": f"{shaping} save_tensors export",
         "report": f"source {shaping} save_tensors vbpe pack export",
     }

@@ -24,12 +24,14 @@ SAMPLE_FLAGS = (
     "allow_leaks",
     "max_leaked",
 )
+READING = ("source.config", "source.split", "source.sheet")  # what -S may set for `count`
 # What -S may set. The other parameters have a flag, or are about rows, images or conversations.
 PARAMETERS = (
     "filter.",
     "sample.",
     "sample_size",
     "source.formatted",
+    *READING,
     "text_max_len",
     "tokenise.prefix",
     "tokenise.special_tokens",
@@ -40,7 +42,7 @@ PARAMETERS = (
 
 def add_commands(commands: Commands) -> None:
     parser = commands.add_parser("tokenise", aliases=["tokenize"], help="tokenise a text corpus in one pass")
-    _add_input(parser)
+    _add_input(parser, "filter.min_chars=200 or sample.dedup=near")
     add = parser.add_argument
     add("out", metavar="OUT", help="a folder, or a URL such as s3://bucket/folder")
     add("--val-share", type=share, default=0.0, help="share of documents for val")
@@ -71,12 +73,10 @@ def add_commands(commands: Commands) -> None:
     add("--checkpoint-interval", type=positive, metavar="N", help="checkpoint at least every N files")
     add("--no-rich-ui", action="store_true", help="print plain progress lines instead of a bar")
     add("--report-interval", type=positive, default=1000, metavar="N", help="documents between those lines")
-    meaning = "set a parameter that has no flag, such as filter.min_chars=200 or sample.dedup=near"
-    add("-S", "--set-param", action="append", default=[], metavar="KEY=VALUE", help=meaning)
     parser.set_defaults(run=tokenise)
 
     parser = commands.add_parser("count", help="estimate or count a corpus's tokens")
-    _add_input(parser)
+    _add_input(parser, "source.config=en")
     parser.add_argument("--sample-size", type=positive, default=1000, help="documents to sample (1,000)")
     parser.add_argument("--exact", action="store_true", help="count them all")
     parser.set_defaults(run=count)
@@ -90,9 +90,9 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(run=monitor)
 
 
-def _add_input(parser: argparse.ArgumentParser) -> None:
+def _add_input(parser: argparse.ArgumentParser, examples: str) -> None:
     add = parser.add_argument
-    add("input", metavar="IN", help="a file, folder or glob of .json, .jsonl, .txt, Parquet or Arrow")
+    add("input", metavar="IN", help="a file, folder or glob, or OWNER/NAME on the hub")
     add("--tokenizer", default="openai-community/gpt2", help="a hub name, a folder or tiktoken:NAME")
     add("--model", help="the same, for the model that is trained: no row is longer than its context")
     add("--trust-remote-code", action="store_true", help="let a tokenizer run its own code")
@@ -108,9 +108,11 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=natural, default=42, help="random seed for splitting and sampling")
     add("--num-workers", type=positive, help="default: all cores")
     add("--max-memory-gb", type=amount, help="default: half of the machine's")
+    meaning = f"set a parameter that has no flag, such as {examples}"
+    add("-S", "--set-param", action="append", default=[], metavar="KEY=VALUE", help=meaning)
 
 
-def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
+def _open_corpus(arguments: argparse.Namespace, allowed: tuple[str, ...], **sections: Any) -> "Corpus":
     """The flags that `tokenise` and `count` share, as settings. `sections` are the other flags' settings."""
     import psutil
 
@@ -129,7 +131,7 @@ def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
     shared = {"data": data, "source": source, "seed": arguments.seed, "tokenise": tokenise}
     shared |= {"model": arguments.model}
     shared |= {"pack": {"append_eos": not arguments.no_append_eos}, "runtime": {"max_memory_gb": memory}}
-    changes = list(map(_parameter, getattr(arguments, "set_param", ())))
+    changes = [_parameter(change, allowed) for change in arguments.set_param]
     settings = build_settings("corpus", [shared, sections, *changes])
     if settings.export.part_tokens and settings.export.formats[0] in ("arrow", "parquet"):
         raise UserError(
@@ -142,12 +144,12 @@ def _open_corpus(arguments: argparse.Namespace, **sections: Any) -> "Corpus":
     return corpus
 
 
-def _parameter(change: str) -> dict[str, Any]:
+def _parameter(change: str, allowed: tuple[str, ...]) -> dict[str, Any]:
     from tokloom.core.config import parse_change
 
     keys = parse_change(change)
-    if not change.strip().startswith(PARAMETERS):
-        listed = ", ".join(name + "*" * name.endswith(".") for name in PARAMETERS)
+    if not change.strip().startswith(allowed):
+        listed = ", ".join(name + "*" * name.endswith(".") for name in allowed)
         raise UserError(f"-S {change}: this command takes only {listed}; use a flag, or `tokloom run`")
     return keys
 
@@ -203,7 +205,7 @@ def _tokenise(arguments: argparse.Namespace) -> None:
         export["chunk_size"] = arguments.chunk_size
     pack = {"max_len": arguments.max_seq_length} if arguments.max_seq_length else {}
     runtime = {"workers": workers or "auto", "scheduler": arguments.scheduler}
-    corpus = _open_corpus(arguments, sample=sample, pack=pack, export=export, runtime=runtime)
+    corpus = _open_corpus(arguments, PARAMETERS, sample=sample, pack=pack, export=export, runtime=runtime)
     batch_size = arguments.batch_size or batch_size
     corpus = corpus._replace(batch_size=batch_size, files_per_shard=arguments.checkpoint_interval)
     checkpoints = Checkpoints(arguments.checkpoint_dir, not arguments.no_checkpoint, arguments.resume)
@@ -239,7 +241,7 @@ def count(arguments: argparse.Namespace) -> None:
     from tokloom.inspection.count import count_all, estimate
     from tokloom.runner.runner import Runner
 
-    corpus = _open_corpus(arguments, runtime={"workers": arguments.num_workers or "auto"})
+    corpus = _open_corpus(arguments, READING, runtime={"workers": arguments.num_workers or "auto"})
     draws = arguments.sample_size
     with Runner.temporary(corpus.settings.runtime) as runner:
         counted = count_all(corpus, runner) if arguments.exact else estimate(corpus, runner, draws)

@@ -2,13 +2,11 @@
 
 import argparse
 import glob
-import itertools
 import shlex
 import shutil
 import sys
 import tempfile
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,11 +16,15 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import DEMO, Settings
 from tokloom.core.terminal import say
 from tokloom.files import storage
+from tokloom.files.hub_datasets import as_hub, is_hub
 from tokloom.files.storage import data_and_source
 
 # Each of these flags sets one parameter.
 FLAGS = {
-    "--data": ("data", "the data folder, one source file, or their URL (default: the demo)"),
+    "--data": (
+        "data",
+        "the data folder, one source file, their URL, or OWNER/NAME on the hub (default: the demo)",
+    ),
     "--source": ("source.path", "a file, folder or glob in it, or auto"),
     "--sample-size": ("sample_size", "records to keep, or all"),
     "--text-max-length": ("text_max_len", "truncate each record's text to this many tokens, or null"),
@@ -52,13 +54,14 @@ def _add_run(commands: Commands) -> None:
 
 
 def run_command(arguments: argparse.Namespace) -> None:
-    from tokloom.pipeline.all_stages import run_all
-    from tokloom.pipeline.job import NEEDS_MODEL, describe_job, lacks_model, with_job
+    from tokloom.pipeline.all_stages import new_folder, run_all
+    from tokloom.pipeline.job import start_job
     from tokloom.pipeline.run import Run
     from tokloom.pipeline.settings import build_settings
 
     given = {key: getattr(arguments, key) for key in (*(key for key, _ in FLAGS.values()), "save_tensors")}
-    if given["data"] and storage.size(given["data"]) is not None:
+    given["data"] = given["data"] and as_hub(given["data"])
+    if given["data"] and not is_hub(given["data"]) and storage.size(given["data"]) is not None:
         if given["source.path"]:
             raise UserError("--data names a file, which is then the source; give its folder, or no --source")
         given["data"], given["source.path"] = data_and_source(given["data"])
@@ -73,16 +76,12 @@ def run_command(arguments: argparse.Namespace) -> None:
             work = settings.runtime.work_dir or default_work
             settings = replace(settings, runtime=replace(settings.runtime, work_dir=work))
         else:
-            out = arguments.out or _new_folder()
+            out = arguments.out or new_folder()
         if not (arguments.out and arguments.out.exists()):
             stack.callback(storage.remove_if_empty, out)
-        job = with_job(
-            stack.enter_context(Run.open(settings, out, _demo(settings))), arguments.preset, layers
-        )
-        assert job.sources
-        if lacks_model(job.sources, arguments.preset, layers):
-            raise UserError(f"{job.sources[0].name}: {NEEDS_MODEL}")
-        say(describe_job(job.settings, job.sources, arguments.preset, layers))
+        opened = stack.enter_context(Run.open(settings, out, _demo(settings)))
+        job, described = start_job(opened, arguments.preset, layers)
+        say(described)
         for summary in run_all(job):
             say(summary)
     if not only_print:
@@ -99,22 +98,15 @@ def _demo(settings: Settings) -> Path | None:
     return folder
 
 
-def _new_folder() -> Path:
-    """Making the folder claims the name, so two runs in one second cannot share it."""
-    stem = time.strftime("intermediate/tokens_%Y%m%d-%H%M%S")
-    Path(stem).parent.mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        with suppress(FileExistsError):
-            (folder := Path(stem if number == 1 else f"{stem}-{number}")).mkdir()
-            break
-    return folder
-
-
 def _add_init(commands: Commands) -> None:
     parser = commands.add_parser("init", help="start a DVC project of your own")
     add = parser.add_argument
     add("folder", nargs="?", type=Path, default=Path(), metavar="DIR", help="default: the current folder")
-    add("--data", type=Path, metavar="PATH", help="your data's folder or file (default: the demo)")
+    add(
+        "--data",
+        metavar="PATH",
+        help="your data's folder or file, or OWNER/NAME on the hub (default: the demo)",
+    )
     add_settings(parser, config=False)
     add("--upgrade", action="store_true", help="update a project's files for the installed tokloom")
     parser.set_defaults(run=init_command)
@@ -151,7 +143,7 @@ SAMPLE_OF_A_PRESET = 10_000
 def _add_check(commands: Commands) -> None:
     parser = commands.add_parser("check", help="show a source's format, counts and problems, before a run")
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a file, folder or glob")
+    add("source", metavar="SOURCE", help="a file, folder or glob, or OWNER/NAME on the hub")
     add("--data", type=Path, metavar="DIR", help="the folder above SOURCE that also holds its images")
     add("--sample-size", help="records to open and tokenise (default: all, or 10,000 with --preset)")
     add_settings(parser, config=False)
@@ -167,7 +159,7 @@ def check_command(arguments: argparse.Namespace) -> None:
     from tokloom.sources.listing import split_location
 
     path = Path(arguments.source).absolute()
-    if path.exists():
+    if storage.exists(path):
         folder, source = data_and_source(path)
         data = Path(folder)
     elif glob.has_magic(arguments.source) or not arguments.data:

@@ -7,6 +7,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,7 @@ def read_config(path: Path) -> dict[str, Any]:
             values = _without_users_keys(values, path.with_name("dvc.yaml"))
         if not values:
             raise UserError("holds none of tokloom's parameters; write some, such as `data: FOLDER`")
-        values = dict(without_empty_sections(values))
+        values = dict(as_declared(values))
         convert_settings(values)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
@@ -110,7 +111,7 @@ def _resembles(name: object, value: Any) -> str | None:
     if not isinstance(value, dict):
         inner = [key for key in _TYPES if "." in key and (word == key or key.endswith(f".{word}"))]
         if inner and word not in Settings.__struct_fields__:
-            return inner[0]
+            return min(inner, key=lambda key: key.startswith("source."))
     for key in difflib.get_close_matches(word, Settings.__struct_fields__, cutoff=0.6):
         same_keys = isinstance(value, dict) and value and all(f"{key}.{inner}" in _TYPES for inner in value)
         if same_keys or difflib.SequenceMatcher(a=word, b=key).ratio() >= 0.75:
@@ -167,13 +168,32 @@ def convert_settings(values: dict[str, Any]) -> Settings:
         raise UserError(f"{error.object}: not valid UTF-8; type it again") from None
 
 
-def without_empty_sections(value: Any, key: str = "") -> Any:
-    """A section whose keys are all commented out reads as null, which is to mean no change."""
+def as_declared(value: Any, key: str = "") -> Any:
+    """The value in its key's type, where YAML has read another and only one thing can be meant.
+
+    A key with nothing after it reads as null, which is an empty text, list or section. A number may be
+    quoted.
+    """
     if isinstance(value, dict) and (not key or key in _TYPES):
-        return {name: without_empty_sections(value[name], f"{key}.{name}".lstrip(".")) for name in value}
+        return {name: as_declared(value[name], f"{key}.{name}".lstrip(".")) for name in value}
+    options = _options(_TYPES.get(key, types.AnyType()))
+    if value is None and len(options) == 1:
+        is_name = getattr(options[0], "min_length", None) or getattr(options[0], "pattern", None)
+        return None if is_name else _EMPTY.get(type(options[0]), lambda: None)()
     if isinstance(value, list):
-        return [without_empty_sections(item, key) if isinstance(item, dict) else item for item in value]
-    return {} if value is None and isinstance(_TYPES.get(key), types.StructType) else value
+        return [item if item is None else as_declared(item, key) for item in value]
+    kinds = {type(one.item_type if isinstance(one, types.VarTupleType) else one) for one in options}
+    if isinstance(value, str) and kinds & {types.IntType, types.FloatType}:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(re.sub(r"^\s*\.", "0.", value), type=int | float)
+    return value
+
+
+_EMPTY: dict[type, Any] = {types.StructType: dict, types.VarTupleType: list, types.StrType: str}
+
+
+def takes_list(key: str) -> bool:
+    return any(isinstance(option, types.VarTupleType) for option in _options(_TYPES[key]))
 
 
 def _explain(message: str, values: Any) -> str:
@@ -185,6 +205,7 @@ def _explain(message: str, values: Any) -> str:
         name = problem.partition("`")[2][:-1]
         siblings = [other.rpartition(".")[2] for other in _TYPES if other.rpartition(".")[0] == key]
         elsewhere = [other for other in _TYPES if f".{other}".endswith(f".{name}")]
+        elsewhere.sort(key=lambda other: other.startswith("source.") != key.startswith("source"))
         hint = f"did you mean {elsewhere[0]}?" if elsewhere else nearest(name, siblings)
         return f"{path}{'.' if path else ''}{name}: unknown key; {hint}"
     if location.startswith("`key`"):
@@ -199,7 +220,7 @@ def _explain(message: str, values: Any) -> str:
     if len(words) == 1 and not hint.endswith("?"):
         others = "true, false" if key == "sample.dedup" else "a whole number from 1 up"
         hint = f"; give {others}, or {words[0]}"
-    if values is False and key == "filter.languages":
+    if values is False and key.endswith("filter.languages"):
         hint = '; YAML reads no as false, so write "no" for Norwegian'
     return f"{path}: expected {expected}, not {shown}{hint}"
 

@@ -1,6 +1,7 @@
 """Text is UTF-8, or what its byte-order mark names, or what the user names. Nothing is guessed."""
 
 import codecs
+import unicodedata
 
 UTF8 = "utf-8"
 # UTF-32 comes first, since its little-endian mark starts like UTF-16's.
@@ -26,3 +27,10 @@ def codec_name(name: str) -> str:
 def lines_before(error: UnicodeDecodeError) -> int:
     """The line breaks before the byte that could not be decoded."""
     return error.object.count(b"\n", 0, error.start)
+
+
+def composed(name: str) -> str:
+    """A name in the one form that all its spellings share."""
+    if name.isascii():
+        return name
+    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())

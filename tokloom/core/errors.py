@@ -22,6 +22,10 @@ class UserError(TokloomError, ValueError):
     exit_status = 2
 
 
+class NothingLeft(UserError):
+    """The filters have dropped every record."""
+
+
 class DamagedError(TokloomError):
     """A stored file is missing, or is not what its manifest describes."""
 

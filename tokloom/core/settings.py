@@ -28,6 +28,7 @@ Documents = Literal["auto", "file", "line", "paragraph", "separator"]
 Strategy = Literal["pad", "fixed", "greedy", "binpack", "balanced", "best", "concat"]
 OwnSplits = Literal["replace", "keep"]
 Overflow = Literal["stop", "drop", "split"]
+TrainOn = Literal["assistant", "last", "all"]
 Unsupported = Literal["stop", "drop"]
 Compression = Literal["none", "gzip", "snappy", "zstd"]
 
@@ -73,6 +74,25 @@ class Fields(Section, frozen=True):
     text_pair: Names | None = None
 
 
+class FilterSettings(Section, frozen=True):
+    min_chars: Annotated[Natural | None, About("characters in a record's text")] = None
+    max_chars: Natural | None = None
+    min_image_side: Annotated[Positive | None, About("pixels on an image's shorter side")] = None
+    max_image_aspect: Annotated[Aspect | None, About("its longer side over its shorter")] = None
+    languages: Annotated[tuple[Name, ...], About("ISO 639-1 codes, such as en")] = ()
+    where: Annotated[tuple[Name, ...], About('conditions on columns, such as "score >= 0.3"')] = ()
+    steps: Annotated[
+        tuple[Name, ...], About("steps.NAME:function(a=1), or datatrove:GopherQualityFilter")
+    ] = ()
+    decontaminate: Annotated[tuple[Name, ...], About("benchmark files in the data folder")] = ()
+
+    def with_own(self, own: "FilterSettings") -> "FilterSettings":
+        """A source's own conditions, steps and benchmarks come after these. Its other keys replace these."""
+        given = {key: value for key, value in structs.asdict(own).items() if value not in (None, ())}
+        added = {key: getattr(self, key) + getattr(own, key) for key in ("where", "steps", "decontaminate")}
+        return structs.replace(self, **given | added)
+
+
 class SourceSettings(Section, frozen=True):
     path: Name = "auto"
     name: Name | None = None
@@ -84,6 +104,17 @@ class SourceSettings(Section, frozen=True):
     keep: tuple[Name, ...] = ()  # columns for `example.fields` and the table exports
     ignore: tuple[Name, ...] = ()  # columns and turn keys that are left out on purpose
     formatted: bool | None = None  # true: the text is in the model's format. false: special tokens are text
+    config: Name | None = None  # of a data set on the hub
+    split: Names | None = None  # its splits to read
+    sheet: Names | None = None  # of a workbook
+    map: Name | None = None  # module:function(key=VALUE), from a row to any number of rows
+    # Templates over a row's columns, such as "Summarise: {document}".
+    system: Name | None = None  # for records that have none
+    prompt: Name | None = None
+    answer: Name | None = None
+    weight: Weight | None = None  # its share of the training tokens
+    train_on: TrainOn | None = None
+    filter: FilterSettings = FilterSettings()
 
 
 class SampleSettings(Section, frozen=True):
@@ -98,23 +129,12 @@ class SampleSettings(Section, frozen=True):
     max_leaked: Annotated[Share, About("share of train that may be left out for that")] = 0.1
 
 
-class FilterSettings(Section, frozen=True):
-    min_chars: Annotated[Natural | None, About("characters in a record's text")] = None
-    max_chars: Natural | None = None
-    min_image_side: Annotated[Positive | None, About("pixels on an image's shorter side")] = None
-    max_image_aspect: Annotated[Aspect | None, About("its longer side over its shorter")] = None
-    languages: Annotated[tuple[Name, ...], About("ISO 639-1 codes, such as en")] = ()
-    where: Annotated[tuple[Name, ...], About('conditions on columns, such as "score >= 0.3"')] = ()
-    steps: Annotated[tuple[Name, ...], About("module:function, or datatrove:GopherQualityFilter")] = ()
-    decontaminate: Annotated[tuple[Name, ...], About("benchmark files in the data folder")] = ()
-
-
 class TokeniseSettings(Section, frozen=True):
     tokenizer: Annotated[Name, About("a hub name, NAME@REVISION, or a folder in models/")] = SMOLVLM
     prefix: Annotated[str, About("put before each caption or document; empty is the model's")] = ""
     eos_token: Annotated[Name | None, About("null is the tokenizer's own")] = None
     chat_template: Annotated[Name | None, About("a file in models/; null is the model's own")] = None
-    train_on: Annotated[Literal["assistant", "last", "all"], About("the loss mask")] = "assistant"
+    train_on: Annotated[TrainOn, About("the loss mask")] = "assistant"
     trust_remote_code: Annotated[bool, About("run a tokenizer's code, or your module:function")] = False
     template_kwargs: Annotated[tuple[Assignment, ...], About("such as enable_thinking=false")] = ()
     special_tokens: Annotated[tuple[Name, ...], About("added if missing, and matched in your text")] = ()
@@ -190,7 +210,7 @@ class Settings(Section, frozen=True):
     data: Annotated[Name, About("the folder that DVC tracks; every input is in it")] = DEMO
     source: Annotated[
         Name | SourceSettings | tuple[Name | SourceSettings, ...],
-        About("a file, folder or glob in it, or auto; or a list of them", "sample"),
+        About("a file, folder or glob in it, hf://datasets/OWNER/NAME, or auto; or a list", "sample pack"),
     ] = "auto"
     sample_size: Annotated[Positive | Literal["all"], About("records, or all", "sample")] = "all"
     seed: Annotated[Seed, About("for every random choice but the splits", "sample encode vbpe pack")] = 42
@@ -221,6 +241,19 @@ class Settings(Section, frozen=True):
     def sources(self) -> list[SourceSettings]:
         given = self.source if isinstance(self.source, tuple) else (self.source,)
         return [SourceSettings(path=item) if isinstance(item, str) else item for item in given]
+
+    @property
+    def filters(self) -> list[FilterSettings]:
+        """All that applies to each source."""
+        return [self.filter.with_own(source.filter) for source in self.sources]
+
+    @property
+    def has_filters(self) -> bool:
+        return any(one != FilterSettings() for one in self.filters)
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return tuple(source.weight for source in self.sources if source.weight is not None)
 
 
 def _declared(section: type[Section], prefix: str = "") -> Iterator[tuple[str, About]]:

@@ -32,17 +32,26 @@ class _Stderr(logging.Handler):
 
 
 @contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    handler = _Stderr()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
 def program() -> Iterator[None]:
     """The outermost frame of a command or a stage script."""
     # Without torch, transformers opens with advice that does not concern tokenising.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # or the exit would look through every object once more
-    handler = _Stderr()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
     try:
-        yield
+        with logging_to_stderr():
+            yield
     except TokloomError as error:
         _fail(str(error), error.exit_status)
     except KeyboardInterrupt:
@@ -60,8 +69,6 @@ def program() -> Iterator[None]:
             error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
         )
         _fail(f"{path}{error.strerror or error}{advice}", 2 if mistake else 1)
-    finally:
-        log.removeHandler(handler)
 
 
 def _fail(message: str, status: int) -> None:

@@ -14,7 +14,8 @@ import pyarrow as pa
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from tokloom.runner.cache import Cached, Result, Task
-from tokloom.sources.shards import Parsed, SourceShard, parse
+from tokloom.sources.fields.names import plain_name
+from tokloom.sources.shards import Parsed, SourceShard, mapped_shard, parse
 from tokloom.store.arrays import Array
 from tokloom.store.record import Kind, Turn, decode_sequences
 from tokloom.store.tables import numbers, utf8
@@ -39,13 +40,18 @@ class RecordBatch:
     """The records as `steps` has rewritten them. `only` limits all measures to some records."""
 
     def __init__(self, shard: SourceShard, steps: Measure | None, only: Array | None = None) -> None:
-        self.shard, self._steps, self._only = shard, steps, only
+        self.shard, self._only = shard, only
+        self.results: list[Result] = []
+        self._mapped = mapped_shard(shard)
+        # The user's code counts by what it gave, since a file that it reads may have changed.
         self._key = [
             shard.digest,
-            steps and steps.key,
+            self._mapped and self._mapped.digests,
             None if only is None else xxh3_128_hexdigest(only.tobytes()),
         ]
-        self.results: list[Result] = []
+        self.results += filter(None, [self._mapped])
+        self.stepped = steps and self.measured(steps)
+        self._key.append(self.stepped and self.stepped.digests)
 
     def measured(self, measure: Measure) -> Result:
         self.results.append(measure.call(Task([self._key, measure.key], (self, *measure.args))))
@@ -53,11 +59,7 @@ class RecordBatch:
 
     @cached_property
     def parsed(self) -> Parsed:
-        return parse(self.shard)
-
-    @cached_property
-    def stepped(self) -> Result | None:
-        return self._steps and self.measured(self._steps)
+        return parse(self.shard, self._mapped)
 
     @cached_property
     def table(self) -> pa.Table:
@@ -140,3 +142,15 @@ class Filter(NamedTuple):
     by_words: bool = False
     column: str | None = None  # a source in which no row has it is spared
     is_for_train: bool = False  # it spares held-out records
+
+
+class Plan(NamedTuple):
+    """How one source is filtered."""
+
+    steps: Measure | None = None
+    filters: tuple[Filter, ...] = ()
+
+    @property
+    def columns(self) -> set[str]:
+        """Those that `filter.where` reads, by their plain names."""
+        return {plain_name(one.column) for one in self.filters if one.column}

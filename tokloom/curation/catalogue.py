@@ -5,7 +5,7 @@ The main process keeps one byte for each record, its status. Records are numbere
 
 import bisect
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +16,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import UserError
-from tokloom.curation.batch import VALUES, Filter, Measure, RecordBatch, RowError
+from tokloom.curation.batch import VALUES, Filter, Measure, Plan, RecordBatch, RowError
 from tokloom.curation.meta import Status
 from tokloom.files.storage import revision
 from tokloom.runner.cache import Output, Result
@@ -24,7 +24,8 @@ from tokloom.runner.executors import text_memory
 from tokloom.runner.runner import Runner
 from tokloom.sources.fields.account import FieldAccount
 from tokloom.sources.fields.paths import has_field
-from tokloom.sources.shards import Numbering, SourceShard, ending_of
+from tokloom.sources.reshaping import DROPPED
+from tokloom.sources.shards import Numbering, SourceShard, ending_of, parse
 from tokloom.sources.source import Source, read_shards
 from tokloom.store.arrays import Array, is_in_sorted, repeated_keys
 from tokloom.store.ledger import origin_at
@@ -46,6 +47,7 @@ class Entry(NamedTuple):
     results: dict[str, Result]
     span: slice  # its records' numbers
     numbering: Numbering
+    steps: Measure | None
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -64,42 +66,47 @@ class Entry(NamedTuple):
         splits = np.zeros(len(rows), np.uint8) if splits is None else splits
         return self.numbering.origins(rows, self.shard.first_line, splits, chosen)
 
-    def content(self, steps: Measure | None) -> pa.Table:
+    def content(self) -> pa.Table:
         """With the columns of CONTENT. If it was not kept, as for a small sample, it is parsed again."""
         if RECORDS in self.results:
             return self.results[RECORDS].read(RECORDS)
-        return RecordBatch(self.shard, steps).table
+        return RecordBatch(self.shard, self.steps).table
 
 
 class Catalogue:
-    """`measures` are worked out while the records are read.
+    """`measures` are worked out while the records are read. `plans` has one for each source, by its name.
 
-    `filter.where` reads the columns `conditioned`.
+    Unless `filtered`, they are left to `refilter`.
     """
 
     def __init__(
         self,
         runner: Runner,
         sources: list[Source],
-        steps: Measure | None,
-        filters: list[Filter],
+        plans: dict[str, Plan],
         measures: dict[str, Measure],
         max_files: int | None = None,
-        conditioned: Collection[str] = (),
+        filtered: bool = True,
     ) -> None:
-        self.runner, self.steps = runner, steps
+        self.runner = runner
+        self._steps = [plan.steps for plan in plans.values() if plan.steps]
         self.entries: list[Entry] = []
-        self.fields = {source.name: FieldAccount(source.given, conditioned) for source in sources}
-        measures = measures | {ROWS: self.describing(filters)}
+        self.fields = {
+            source.name: FieldAccount(source.given, plans[source.name].columns) for source in sources
+        }
         self.reader_memory = max(source.reader_memory for source in sources)
-        read, count = partial(_read, steps, measures, None), 0
+        count = 0
         for source in sources:
             before, numbering = count, Numbering(source.name)
-            memory = partial(self.memory, measures)
+            steps, filters = plans[source.name] if filtered else Plan()
+            own = measures | {ROWS: self._describing(filters)}
+            read, memory = partial(_read, steps, own, None), partial(self.memory, own)
             for shard, outcome, used in read_shards(runner, source, read, memory, max_files):
                 results = self._results(shard, outcome, used, numbering)
                 described = results[ROWS].shard
-                self.entries.append(Entry(shard, results, slice(count, count + described.entries), numbering))
+                self.entries.append(
+                    Entry(shard, results, slice(count, count + described.entries), numbering, steps)
+                )
                 count += described.entries
                 numbering = numbering.after(described.summary["ending"])
                 self.fields[source.name].add(described.summary["fields"], shard.first_line)
@@ -109,7 +116,7 @@ class Catalogue:
                 raise UserError(f"source: {source.name} holds no records; name a file that has some")
         self.status = np.zeros(count, np.uint8)
 
-    def describing(self, filters: list[Filter]) -> Measure:
+    def _describing(self, filters: tuple[Filter, ...]) -> Measure:
         """The measure ROWS, under these filters."""
         calls = [
             (one, Measure(self.runner.cached(_values, "sample", one.libraries), (one,), one.key))
@@ -121,7 +128,7 @@ class Catalogue:
 
     def memory(self, measures: dict[str, Measure], size: int) -> int:
         """What a worker needs for a shard of so many bytes."""
-        used = [*measures.values(), *filter(None, [self.steps])]
+        used = [*measures.values(), *sorted(self._steps, key=lambda steps: steps.memory)[-1:]]
         factor = WORD_MEMORY if any(measure.by_words for measure in used) else 1
         return factor * text_memory(size) + sum(measure.memory for measure in used)
 
@@ -153,10 +160,25 @@ class Catalogue:
     ) -> None:
         """Read the sources again, for what was not known to be needed. `only` is a mask over all records."""
         entries = self.entries if entries is None else entries
-        tasks = [(None if only is None else only[entry.span], entry.shard) for entry in entries]
-        outcomes = self.map(partial(_read_again, self.steps, measures), tasks, measures)
+        tasks = [(entry.steps, None if only is None else only[entry.span], entry.shard) for entry in entries]
+        outcomes = self.map(partial(_read_again, measures), tasks, measures)
         for entry, outcome in zip(entries, outcomes, strict=True):
             entry.results.update(self._results(*outcome, entry.numbering))
+
+    def refilter(self, source: str, plan: Plan, measures: dict[str, Measure], only: Array | None) -> None:
+        """Read one source again, under another plan."""
+        self.entries = [
+            entry._replace(steps=plan.steps) if entry.numbering.source == source else entry
+            for entry in self.entries
+        ]
+        self.measure(measures | {ROWS: self._describing(plan.filters)}, only, self.entries_of(source))
+
+    def entries_of(self, source: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.numbering.source == source]
+
+    def span_of(self, source: str) -> slice:
+        entries = self.entries_of(source)
+        return slice(entries[0].span.start, entries[-1].span.stop)
 
     def map(
         self, function: Callable[[Any], T], tasks: list[Any], measures: dict[str, Measure] | None = None
@@ -206,19 +228,18 @@ Outcome = tuple[SourceShard, dict[str, Result] | RowError, list[Result]]
 def _read(
     steps: Measure | None, measures: dict[str, Measure], only: Array | None, shard: SourceShard
 ) -> Outcome:
-    batch = RecordBatch(shard, steps, only)
-    outcome: dict[str, Result] | RowError
     try:
-        outcome = {name: batch.measured(measure) for name, measure in measures.items()}
+        batch = RecordBatch(shard, steps, only)
+        results = {name: batch.measured(measure) for name, measure in measures.items()}
     except RowError as error:
-        outcome = RowError(*error.args, batch.parsed.table.select(["file", "line"]))
-    return shard.without_content(), outcome, batch.results
+        return shard.without_content(), RowError(*error.args, parse(shard).table.select(["file", "line"])), []
+    return shard.without_content(), results, batch.results
 
 
 def _read_again(
-    steps: Measure | None, measures: dict[str, Measure], task: tuple[Array | None, SourceShard]
+    measures: dict[str, Measure], task: tuple[Measure | None, Array | None, SourceShard]
 ) -> Outcome:
-    return _read(steps, measures, *task)
+    return _read(task[0], measures, *task[1:])
 
 
 def _values(batch: RecordBatch, one: Filter) -> Output:
@@ -234,6 +255,9 @@ def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) 
     errors = rows["error"].to_pylist()
     status = np.where([error is None for error in errors], Status.KEPT, Status.REJECTED).astype(np.uint8)
     dropped = list(batch.dropped_by_steps)
+    if row_map := batch.shard.chunks[0].entry.options.map:
+        reason = row_map.function.name, "it returned no row"
+        dropped = [reason if error == DROPPED else pair for pair, error in zip(dropped, errors, strict=True)]
     status[np.flatnonzero(list(map(bool, dropped)))] = Status.FILTERED
     overlaps, found = {}, []
     for one, measure in filters:

@@ -28,7 +28,8 @@ STAMPS_AT_ONCE = 2**15
 
 
 class Images:
-    def __init__(self, catalogue: Catalogue, data: str, limits: FilterSettings) -> None:
+    def __init__(self, catalogue: Catalogue, data: str, limits: dict[str, FilterSettings]) -> None:
+        """`limits` has each source's."""
         self._catalogue, self._runner, self._status, self._data = (
             catalogue,
             catalogue.runner,
@@ -102,9 +103,15 @@ class Images:
     def verdicts(self, records: Array) -> Array:
         """uint8 (N,): each record's status by its images, which must all decode and pass the filters."""
         rows, status = self.rows(records), np.full(len(records), Status.KEPT, np.uint8)
-        failing = [(fails, Status.FILTERED) for fails in failing_sizes(self.checks, self.limits).values()]
-        for fails, verdict in (*failing, (numbers(self.checks["width"]) < 0, Status.REJECTED)):
-            status[np.diff(offsets_of(fails[rows.values])[rows.offsets]) > 0] = verdict
+
+        def has_any(fails: Array) -> Array:
+            return np.diff(offsets_of(fails[rows.values])[rows.offsets]) > 0
+
+        for source, limits in self.limits.items():
+            for fails in failing_sizes(self.checks, limits).values():
+                span = self._catalogue.span_of(source)
+                status[has_any(fails) & (span.start <= records) & (records < span.stop)] = Status.FILTERED
+        status[has_any(numbers(self.checks["width"]) < 0)] = Status.REJECTED
         return status
 
     def content_keys(self, records: Array, *, by_look: bool = False) -> Array:

@@ -4,13 +4,12 @@ import io
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import NothingLeft, UserError
 from tokloom.core.settings import FilterSettings, Settings
 from tokloom.curation.batch import whole_text
 from tokloom.curation.catalogue import Catalogue, Entry
@@ -39,6 +38,7 @@ class _LeftOut(NamedTuple):
     checks: pa.Table | None  # of the images of its records that are _BY_IMAGES
     repeats: pa.Table | None  # for each duplicate, the origin of the record that stays
     reasons: Array  # and an index into REASONS
+    limits: FilterSettings
 
 
 class _Dropped(NamedTuple):
@@ -65,7 +65,7 @@ def write_lists(
     rejected, counts, firsts = Ledger(), Counter[str](), defaultdict[str, list[_Dropped]](list)
     with ExitStack() as stack:
         files = {name: stack.enter_context(writer.open(f"{name}.jsonl")) for name in LISTS}
-        for listed in catalogue.map(partial(_list, settings.filter), list(_left_out(selection))):
+        for listed in catalogue.map(_list, list(_left_out(selection))):
             for name, lines in listed.lines.items():
                 files[name].write(lines.getvalue())
             rejected.extend(listed.rejected)
@@ -79,7 +79,7 @@ def write_lists(
     check_reasons(rejected.reasons, len(catalogue.status), settings.sample)
     if not (catalogue.status == Status.KEPT).any():
         if filtered:
-            raise UserError(f"filter: no record is left; loosen it{filter_listing(filtered)}")
+            raise NothingLeft(f"filter: no record is left; loosen it{filter_listing(filtered)}")
         raise UserError(f"source: no record can be used; fix them{rejected.listing()}")
     return rejected.reasons, filtered, sum(map(len, skipped.values()))
 
@@ -94,11 +94,14 @@ def _left_out(selection: Selection) -> Iterator[_LeftOut]:
         if not np.isin(status, (Status.KEPT, Status.NOT_SAMPLED)).all():
             own = slice(*duplicates.records.searchsorted([entry.span.start, entry.span.stop]))
             repeats = origins and take(origins, which[own])
-            yield _LeftOut(entry, status, checks.get(entry.span.start), repeats, duplicates.reasons[own])
+            limits = selection.images.limits[entry.numbering.source]
+            yield _LeftOut(
+                entry, status, checks.get(entry.span.start), repeats, duplicates.reasons[own], limits
+            )
 
 
-def _list(limits: FilterSettings, left_out: _LeftOut) -> _Listed:
-    entry, status, checks, repeats, reasons = left_out
+def _list(left_out: _LeftOut) -> _Listed:
+    entry, status, checks, repeats, reasons, limits = left_out
     chosen = np.flatnonzero((status != Status.KEPT) & (status != Status.NOT_SAMPLED))
     rows = take(entry.rows().select(["status", "filter", "reason", "images"]), chosen).to_pylist()
     lines = {name: io.BytesIO() for name in LISTS}
@@ -134,6 +137,6 @@ def _image_faults(checks: pa.Table, limits: FilterSettings) -> Iterator[tuple[in
 
 def _excerpt(catalogue: Catalogue, dropped: _Dropped) -> Excerpt:
     entry = catalogue.entry_of(dropped.record)
-    (record,) = entry.content(catalogue.steps).slice(dropped.record - entry.span.start, 1).to_pylist()
+    (record,) = entry.content().slice(dropped.record - entry.span.start, 1).to_pylist()
     text = whole_text(record["kind"], record["text"])
     return Excerpt(str(dropped.origin), dropped.detail, text[:EXCERPT] + "…" * (len(text) > EXCERPT))

@@ -11,8 +11,8 @@ import numpy as np
 from tokloom.core.errors import UserError, nearest, plural
 from tokloom.core.settings import SampleSettings, Settings
 from tokloom.core.terminal import log
-from tokloom.curation.batch import Filter, Measure
-from tokloom.curation.catalogue import ROWS, Catalogue
+from tokloom.curation.batch import Measure, Plan
+from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.duplicates import Duplicates, drop_duplicates
 from tokloom.curation.filters.table import Filters
 from tokloom.curation.images import Images
@@ -21,7 +21,6 @@ from tokloom.curation.prompts import PROMPTS, hash_prompts
 from tokloom.curation.similar import SIGNATURES, minhash_signatures
 from tokloom.curation.splits import Splitter, has_shares
 from tokloom.runner.runner import Runner
-from tokloom.sources.fields.names import plain_name
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array, occurrences, scramble
 from tokloom.store.ledger import UnusedField, refuse_needed
@@ -42,6 +41,7 @@ def select_records(
     runner: Runner,
     sources: list[Source],
     settings: Settings,
+    data: str,
     measures: dict[str, Measure],
     *,
     hold_out: bool = True,
@@ -53,28 +53,32 @@ def select_records(
     A `preview` goes on past unused fields, and takes the sample first, so that slow filters see no more than
     that.
     """
-    filters, size = Filters(settings, sources[0].data), settings.sample_size
-    steps, opened = filters.steps_measure(runner), filters.open(runner)
+    limits, size = (
+        dict(zip((one.name for one in sources), settings.filters, strict=True)),
+        settings.sample_size,
+    )
+    distinct = {own: Filters(own, settings, data).plan(runner) for own in dict.fromkeys(limits.values())}
+    plans = {name: distinct[own] for name, own in limits.items()}
     measures = measures | _measures(runner, sources, settings.sample)
-    is_partial = preview and size != "all" and bool(steps or opened)
-    read = {plain_name(one.column) for one in opened if one.column}
+    is_partial = preview and size != "all" and any(plan != Plan() for plan in plans.values())
     if is_partial:
-        catalogue = Catalogue(runner, sources, None, [], {}, conditioned=read)
+        catalogue = Catalogue(runner, sources, plans, {}, filtered=False)
         catalogue.update_status()
         take_sample(catalogue, None, int(size), settings.seed)
-        catalogue.steps, only = steps, catalogue.status == Status.KEPT
-        catalogue.measure(measures | {ROWS: catalogue.describing(opened)}, only)
+        only = catalogue.status == Status.KEPT
+        for name, plan in plans.items():
+            catalogue.refilter(name, plan, measures, only)
     else:
-        catalogue, only = Catalogue(runner, sources, steps, opened, measures, max_files, read), None
+        catalogue, only = Catalogue(runner, sources, plans, measures, max_files), None
     unused = {name: account.unused(name) for name, account in catalogue.fields.items()}
     for fields in () if preview else unused.values():
         refuse_needed(fields)
-    _spare_sources(catalogue, opened, only)
+    _spare_sources(catalogue, plans, only)
     catalogue.update_status()
 
-    images = Images(catalogue, sources[0].data, settings.filter)
+    images = Images(catalogue, data, limits)
     splitter = Splitter(catalogue, images, settings.sample, hold_out)
-    contaminated = dict.fromkeys(filters.benchmarks, 0)
+    contaminated = {name: 0 for own in limits.values() for name in own.decontaminate}
     _decontaminate(catalogue, splitter.alone, contaminated)
     duplicates = Duplicates()
     if settings.sample.dedup:
@@ -115,24 +119,25 @@ def _measures(runner: Runner, sources: list[Source], settings: SampleSettings) -
     return measures
 
 
-def _spare_sources(catalogue: Catalogue, filters: list[Filter], only: Array | None) -> None:
+def _spare_sources(catalogue: Catalogue, plans: dict[str, Plan], only: Array | None) -> None:
     """Read a source again without a condition whose column it lacks. If all lack it, it is misspelt."""
     found = {(entry.numbering.source, name) for entry in catalogue.entries for name in entry.summary["found"]}
-    for one in filters:
-        if one.column and not any((source, one.name) in found for source in catalogue.fields):
-            names = dict.fromkeys(name for entry in catalogue.entries for name in entry.summary["columns"])
-            hint = nearest(one.column, names) if names else "the records are plain text"
-            raise UserError(f"filter.where: no record has the column {one.column}; {hint}")
-    for source in catalogue.fields:
-        lacking = [one for one in filters if one.column and (source, one.name) not in found]
+    for source, plan in plans.items():
+        lacking = [one for one in plan.filters if one.column and (source, one.name) not in found]
         for one in lacking:
+            if not any((other, one.name) in found for other in plans):
+                sharing = [
+                    other for other in plans if one.name in (each.name for each in plans[other].filters)
+                ]
+                entries = (entry for other in sharing for entry in catalogue.entries_of(other))
+                names = dict.fromkeys(name for entry in entries for name in entry.summary["columns"])
+                hint = nearest(one.column, names) if names else "the records are plain text"
+                raise UserError(f"filter.where: no record has the column {one.column}; {hint}")
             condition = one.name.removeprefix("where ")
             log.warning(f"filter.where: {source} has no column {one.column}, so `{condition}` spares it")
         if lacking:
-            rows = catalogue.describing([one for one in filters if one not in lacking])
-            catalogue.measure(
-                {ROWS: rows}, only, [one for one in catalogue.entries if one.numbering.source == source]
-            )
+            rest = tuple(one for one in plan.filters if one not in lacking)
+            catalogue.refilter(source, plan._replace(filters=rest), {}, only)
 
 
 def _decontaminate(catalogue: Catalogue, splits_of: Callable[[Array], Array], counts: dict[str, int]) -> None:
@@ -142,7 +147,7 @@ def _decontaminate(catalogue: Catalogue, splits_of: Callable[[Array], Array], co
     is_kept = catalogue.status == Status.KEPT
     for name in counts:
         rows = (
-            (entry.span.start, entry.summary["overlaps"][f"decontaminate {name}"])
+            (entry.span.start, entry.summary["overlaps"].get(f"decontaminate {name}", []))
             for entry in catalogue.entries
         )
         records = np.concatenate([start + np.array(overlapping, np.int64) for start, overlapping in rows])

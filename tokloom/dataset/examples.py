@@ -13,6 +13,7 @@ from typing import Any, overload
 import numpy as np
 
 from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.dataset.display import LISTED, Shown, as_html, as_text, stretches
 from tokloom.dataset.layout import ExampleLayout, PackMeta
 from tokloom.dataset.stores import Stores
 from tokloom.files.storage import Location
@@ -24,6 +25,7 @@ from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.store.store import Store
 
 IGNORE = -100
+Several = slice | Sequence[int] | Array
 
 
 def checked_split(split: str | None) -> str | None:
@@ -96,7 +98,7 @@ class Image:
         return encoder_of(self.encoding).picture(self.values, self.grid, blocks)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Example:
     input_ids: Array  # int64 (n,)
     labels: Array  # int64 (n,): the same ids, not shifted, and -100 where the token is not supervised
@@ -123,6 +125,26 @@ class Example:
     def __contains__(self, name: object) -> bool:
         return name == "fields" or name in self.__dataclass_fields__
 
+    def __repr__(self) -> str:
+        return as_text(self._shown())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._shown())
+
+    def _shown(self) -> Shown:
+        stores, is_labelled = self.layout.stores, self.kind in (Kind.CLASSIFIED, Kind.LABELLED)
+        heading = f"{self.origin}, {self.split}" + (f", label {self.fields['label']}" if is_labelled else "")
+        reference = None if stores.tokenizer.backend in ("python", "function") else self.layout.reference
+        return Shown(
+            heading,
+            {
+                role: stretches(
+                    reference, one.input_ids, one.labels != IGNORE, [(i.start, i.stop) for i in one.images]
+                )
+                for role, one in (self.sequences or {"": self}).items()
+            },
+        )
+
     @property
     def fields(self) -> dict[str, Any]:
         """The source's `keep` columns; None for one that this record lacks."""
@@ -140,6 +162,18 @@ class Example:
         return self.layout.stores.field(self.record, "original")  # type: ignore[no-any-return]
 
 
+class ExampleList(list[Example]):
+    """A list that a notebook shows example by example."""
+
+    def __repr__(self) -> str:
+        more = [f"and {len(self) - LISTED:,} more"] if self[LISTED:] else []
+        return "[" + ",\n".join([*map(repr, self[:LISTED]), *more]) + "]"
+
+    def _repr_html_(self) -> str:
+        more = f"<p>and {len(self) - LISTED:,} more</p>" if self[LISTED:] else ""
+        return "".join(example._repr_html_() for example in self[:LISTED]) + more or "<p>no example</p>"
+
+
 def sequences_of(example: Example) -> list[Example]:
     """Its roles' examples or, under the objective `next_token`, itself."""
     return list(example.sequences.values()) or [example]
@@ -148,16 +182,27 @@ def sequences_of(example: Example) -> list[Example]:
 class Examples(Sequence[Example]):
     """The examples in source order, without those that `pack` lists as dropped.
 
-    With `unpacked`, those that were dropped only for not fitting a row are there too.
+    With `unpacked`, those that were dropped only for not fitting a row are there too. With `source`, only
+    those of the source of that name are.
     """
 
     def __init__(
-        self, stores: Stores, pack: Store[PackMeta], split: str | None, unpacked: bool = False
+        self,
+        stores: Stores,
+        pack: Store[PackMeta],
+        split: str | None,
+        unpacked: bool = False,
+        source: str | None = None,
     ) -> None:
         self.stores, self.pack, self.split = stores, pack, split
         self.settings, self.vocabulary = pack.meta.settings, pack.meta.vocabulary
         self.layout = ExampleLayout(stores, self.vocabulary, self.settings)
         self._wanted = "usable" if unpacked else "fits"
+        self.source, self.span = source, range(len(stores.records))
+        if source is not None and self.is_one_pass:
+            raise UserError(f"{stores.folder}: `tokloom tokenise` reads one source; leave out source=")
+        if source is not None:
+            self.span = stores.records_of(source)
 
     @classmethod
     def open(
@@ -185,7 +230,7 @@ class Examples(Sequence[Example]):
     @cached_property
     def records(self) -> Array:
         """int64: the entries of its records in the record store."""
-        return self.records_in(range(len(self.stores.records)))
+        return self.records_in(self.span)
 
     def counts(self, records: Array) -> Array:
         """How many examples each of these records gives."""
@@ -235,14 +280,15 @@ class Examples(Sequence[Example]):
     @overload
     def __getitem__(self, index: int) -> Example: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Example]: ...
-    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+    def __getitem__(self, index: Several) -> list[Example]: ...
+    def __getitem__(self, index: int | Several) -> Example | list[Example]:
         return self.pick(*self._examples, index)
 
-    def pick(self, records: Array, numbers: Array, index: int | slice) -> Example | list[Example]:
+    def pick(self, records: Array, numbers: Array, index: Any) -> Example | list[Example]:
         """From the examples that `expanded` lists."""
-        if isinstance(index, slice):
-            return list(map(self.example, records[index].tolist(), numbers[index].tolist()))
+        if isinstance(index, slice) or np.ndim(index):
+            index = index if isinstance(index, slice) else np.asarray(index, None if len(index) else np.int64)
+            return ExampleList(map(self.example, records[index].tolist(), numbers[index].tolist()))
         return self.example(int(records[operator.index(index)]), int(numbers[index]))
 
     def stretch(self, record: int, start: int, stop: int) -> tuple[Array, Array]:
@@ -334,7 +380,7 @@ class Examples(Sequence[Example]):
             places = np.repeat([slot for slot, _, _ in inserts], [len(block) for _, block, _ in inserts])
             input_ids = np.insert(input_ids, places, np.concatenate([block for _, block, _ in inserts]))
             labels = np.insert(labels, places, IGNORE)
-            if self.vocabulary.codes and stores.tokens.meta.train_on == "all" and not number:
+            if self.vocabulary.codes and stores.train_on(shard) == "all" and not number:
                 labels = input_ids.copy()  # unlike placeholders, codes can be predicted
         if stores.objective.is_causal:
             labels[:1] = IGNORE

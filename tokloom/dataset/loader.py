@@ -64,6 +64,7 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
         self._identity = {
             "data": rows.dataset.pack.digest,
             "split": rows.dataset.split,
+            **({} if rows.dataset.source is None else {"source": rows.dataset.source}),
             "seed": schedule.seed,
             "shuffle": schedule.shuffle,
         }
@@ -114,7 +115,7 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume at the exact next row, with any batch size and any number of workers or ranks."""
-        for key, current in self._identity.items():
+        for key, current in ({"source": None} | self._identity).items():
             if state.get(key) != current:
                 raise UserError(
                     f"this state was saved with another {key} ({state.get(key)!r}, not {current!r}); "

@@ -26,7 +26,7 @@ from tokloom.packing.plan import (
     widths,
 )
 from tokloom.runner.runner import Runner, Shared
-from tokloom.store.arrays import Array, Ragged
+from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import Ledger, check_reasons
 from tokloom.store.record import SPLITS, TRAIN, Kind, kind_counts
 from tokloom.store.writer import StoreWriter
@@ -57,6 +57,8 @@ def write_plan(runner: Runner, layout: ExampleLayout, settings: Settings, writer
         if pack.has_recipe and number == TRAIN:
             members, shares = _mixed(stores, settings, sizes, np.setdiff1d(members, list(planned.dropped)))
             planned = _plan(pack, sizes, members, packs)
+        elif number != TRAIN and len(stores.sample.meta.sources) > 1:
+            planned = _by_source(pack, sizes, members, packs, stores.source_numbers(members))
         pieces = Ragged(planned.pieces.astype(np.int64, copy=False), planned.offsets)
         lengths = row_lengths(pieces)
         writer.write_shard(len(lengths), pieces.files("pieces"))
@@ -210,14 +212,25 @@ def _plan(settings: RowSettings, sizes: Sizes, members: Array, packs: bool) -> P
     return Plan(pieces, offsets, {int(members[at]): reason for at, reason in dropped.items()})
 
 
+def _by_source(settings: RowSettings, sizes: Sizes, members: Array, packs: bool, sources: Array) -> Plan:
+    """No held-out row holds two sources, so that each source's loss can be measured alone."""
+    plans = [
+        _plan(settings, sizes, members[sources == source], packs)
+        for source in np.unique(sources).tolist() or [0]
+    ]
+    counts = np.concatenate([np.diff(one.offsets) for one in plans])
+    return Plan(np.concatenate([one.pieces for one in plans]), offsets_of(counts), {})
+
+
 def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> tuple[Array, list[MixShare]]:
     """The training records by the recipe, and what that did to each source."""
     sources, lengths = stores.source_numbers(members), sizes.lengths[members]
     key, weights = ("mix", settings.pack.mix) if settings.pack.mix else ("repeat", settings.pack.repeat)
+    key = "source.weight" if settings.weights else f"pack.{key}"
     for number, (source, weight) in enumerate(zip(stores.sample.meta.sources, weights, strict=False)):
         if weight and not (sources == number).any():
             raise UserError(
-                f"pack.{key}: {source.name} has a share, but no training tokens; see what its records became "
+                f"{key}: {source.name} has a share, but no training tokens; see what its records became "
                 "with `tokloom check`, or set its share to 0"
             )
     picks = follow_recipe(lengths, sources, settings.pack, settings.seed)
@@ -226,7 +239,7 @@ def _mixed(stores: Stores, settings: Settings, sizes: Sizes, members: Array) -> 
             raise UserError(
                 f"pack.max_tokens: no example fits in {settings.pack.max_tokens:,} tokens; raise it"
             )
-        raise UserError(f"pack.{key}: it leaves no example to train on; raise it")
+        raise UserError(f"{key}: it leaves no example to train on; raise it")
     uses, total, shares = np.bincount(picks, minlength=len(members)), max(lengths[picks].sum(), 1), []
     for number, source in enumerate(stores.sample.meta.sources):
         used, source_lengths = uses[sources == number], lengths[sources == number]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from tokloom.core.errors import UserError
 from tokloom.core.settings import RowSettings
 from tokloom.dataset.examples import IGNORE, Example, Examples, Image
 from tokloom.dataset.stores import Stores
@@ -94,7 +95,16 @@ class Rows(Sequence[Row]):
         self.dataset, self._has_images = dataset, len(dataset.stores.images) > 0
         # The pack store has one shard for each split.
         self._shards = [at for at, split in enumerate(SPLITS) if dataset.split in (None, split)]
-        self._entries = range(dataset.pack.starts[self._shards[0]], dataset.pack.starts[self._shards[-1] + 1])
+        first, stop = dataset.pack.starts[self._shards[0]], dataset.pack.starts[self._shards[-1] + 1]
+        self._entries: Sequence[int] = range(first, stop)
+        if dataset.source is not None:
+            is_own = np.zeros(len(dataset.stores.records), bool)
+            is_own[dataset.span.start : dataset.span.stop] = True
+            own = self.of_records(is_own)
+            if not set(own).isdisjoint(self.of_records(~is_own)):
+                fix = "give a held-out split, or give the source a run of its own"
+                raise UserError(f"source: {dataset.source} shares its rows with other sources; {fix}")
+            self._entries = [first + row for row in own]
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -111,7 +121,9 @@ class Rows(Sequence[Row]):
 
     def lengths(self) -> Array:
         """int64: the tokens of each row."""
-        return np.concatenate([row_lengths(self.dataset.pack.ragged(at, "pieces")) for at in self._shards])
+        lengths = np.concatenate([row_lengths(self.dataset.pack.ragged(at, "pieces")) for at in self._shards])
+        first = self.dataset.pack.starts[self._shards[0]]
+        return lengths if self.dataset.source is None else lengths[np.array(self._entries, np.int64) - first]
 
     def longest(self) -> int:
         return int(self.lengths().max(initial=0))
@@ -181,7 +193,8 @@ def records_with_rows(dataset: Examples) -> Array:
     """int64: the records in the order of their first rows, with the repeats of a recipe."""
     shards = (at for at, split in enumerate(SPLITS) if dataset.split in (None, split))
     plans = (dataset.pack.ragged(shard, "pieces").values for shard in shards)
-    return np.concatenate([pieces[pieces[:, 1] == 0, 0] for pieces in plans])
+    records = np.concatenate([pieces[pieces[:, 1] == 0, 0] for pieces in plans])
+    return records[(dataset.span.start <= records) & (records < dataset.span.stop)]
 
 
 def row_lengths(pieces: Ragged) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tokloom.core.errors import UserError
+from tokloom.core.errors import UserError, nearest
 from tokloom.core.settings import DEMO
 from tokloom.curation.meta import SampleMeta
 from tokloom.files import storage
@@ -22,7 +22,7 @@ from tokloom.objectives.tokenising import Options, TokeniseMeta, options_of
 from tokloom.store import v1
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import origin_at
-from tokloom.store.record import Kind, Origin, RecordSequence, class_name, decode_sequences
+from tokloom.store.record import Kind, Origin, Reading, RecordSequence, class_name, decode_sequences
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.tokenizer.profile import Profile
@@ -167,6 +167,9 @@ class Stores:
         """Those that a record was tokenised with."""
         return options_of(self.tokens.meta, self.records.shards[self.records.locate(record)[0]])
 
+    def train_on(self, shard: int) -> str:
+        return Reading.of(self.records.shards[shard]).train_on or self.tokens.meta.train_on
+
     def content(self, record: int) -> list[RecordSequence]:
         kind, text, images = (self.field(record, name) for name in ("kind", "text", "images"))
         return decode_sequences(kind, text, len(images))
@@ -213,6 +216,14 @@ class Stores:
         """int64 (N,): the index of each record's source. The record store holds one source after another."""
         ends = np.cumsum([source.records.kept for source in self.sample.meta.sources])
         return np.searchsorted(ends, records, side="right")
+
+    def records_of(self, source: str) -> range:
+        """Those of the source of this name."""
+        counts = {one.name: one.records.kept for one in self.sample.meta.sources}
+        if source not in counts:
+            raise UserError(f"there is no source {source!r}; {nearest(source, counts)}")
+        start = sum(list(counts.values())[: list(counts).index(source)])
+        return range(start, start + counts[source])
 
     def image_entries(self, shard: int) -> Ragged:
         """For each record of a shard, its images' entries in the image store."""

@@ -47,7 +47,9 @@ def to_datasets(dataset: Examples, exact: bool, texts: bool | None) -> Any:
         features, rows = Messages(dataset, datasets, kind, exact).layout()
     else:
         features, rows = _packed(dataset, datasets)
-    identity = f"{dataset.pack.digest} {dataset.split} {exact} {texts} {stage_digest('pack')}"
+    identity = (
+        f"{dataset.pack.digest} {dataset.split} {dataset.source} {exact} {texts} {stage_digest('pack')}"
+    )
     fingerprint = f"tokloom-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     try:
         made = datasets.Dataset.from_generator(rows, datasets.Features(features), fingerprint=fingerprint)

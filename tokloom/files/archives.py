@@ -1,5 +1,6 @@
 """Reads an image by its path in the data folder, which is `FILE//MEMBER` for one inside another file.
 
+A path that starts with `hf:OWNER/NAME@COMMIT/` is in the hub's cache instead.
 A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for base64.
 """
 
@@ -11,7 +12,6 @@ import posixpath
 import re
 import stat
 import sys
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, cast
@@ -20,9 +20,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
-from tokloom.core.encodings import UTF8, encoding_of
+from tokloom.core.encodings import UTF8, composed, encoding_of
 from tokloom.core.errors import RecordError
 from tokloom.files import columnar, storage, streams
+from tokloom.files.hub_datasets import ROOT_PREFIX, on_this_machine
 from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
 
 # Base64 without a data: URI around it is known by the start of a JPEG, PNG, GIF or WebP file.
@@ -37,17 +38,10 @@ _PAYLOAD_START = 16  # bytes; enough to hold any of those starts
 Stamp = tuple[int, ...]
 
 
-def composed(name: str) -> str:
-    """A name in the one form that all its spellings share."""
-    if name.isascii():
-        return name
-    return unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
-
-
 def join(folder: str, name: str) -> str:
     """The path of `name`, as seen from a folder in the data folder."""
     path = posixpath.normpath(posixpath.join(folder, name.replace("\\", "/")))
-    if path.startswith(("/", "../")) or path == ".." or path[1:3] == ":/":
+    if path.startswith(("/", "../", ROOT_PREFIX)) or path == ".." or path[1:3] == ":/":
         raise RecordError(f"image outside the data folder: {posixpath.basename(path)}")
     return path
 
@@ -66,6 +60,8 @@ def locate(data: str, path: str) -> str | None:
     """The absolute path of what is there, with its accents composed or decomposed as they are on disk."""
     if os.path.exists(located := f"{data}/{path}"):
         return located
+    if storage.zipped(located):
+        return located if storage.exists(located) else None
     if path.isascii() and "\\" not in path:
         return None
     located = data
@@ -93,8 +89,7 @@ def read_place(data: str, image: str) -> bytes:
         if member:
             return streams.recent((path, identity), lambda: _container(path, identity))(member)
         _check_size(identity[0])
-        with open(path, "rb") as file:
-            return file.read()
+        return storage.read_bytes(path)
     except (Unreadable, binascii.Error) as error:
         raise RecordError(f"unreadable image: {image}: {error}") from None
     except (LookupError, ValueError, TypeError, FileNotFoundError):
@@ -103,16 +98,26 @@ def read_place(data: str, image: str) -> bytes:
         raise RecordError(f"unreadable image: {image}: {error.strerror}") from None
 
 
+def holder_of(data: str, image: str) -> str:
+    """The path of the file that holds an image, whether or not that is there."""
+    return "/".join(on_this_machine(data, image.partition("//")[0]))
+
+
 def _holder(data: str, image: str) -> tuple[str, Stamp]:
-    name = image.partition("//")[0]
+    data, name = on_this_machine(data, image.partition("//")[0])
     if name.startswith("/") or ".." in name.split("/"):
         raise RecordError(f"image outside the data folder: {posixpath.basename(name)}")
     if (path := locate(data, name)) is None:
         raise RecordError(f"missing image: {image}")
-    status = os.stat(path)
+    inner = storage.zipped(path)
+    status = os.stat(inner.path if inner else path)
     if not stat.S_ISREG(status.st_mode):
         raise RecordError(f"unreadable image: {image}: not a regular file")
-    return path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return path, (
+        storage.size(path) or 0 if inner else status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+    )
 
 
 @lru_cache(maxsize=16)
@@ -126,7 +131,7 @@ def _check_size(size: int) -> None:
 
 
 def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
-    with open(path, "rb") as file:
+    with storage.open_file(path) as file:
         compressed = streams.is_compressed(file)
         head = next(streams.blocks(file), b"")
     if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
@@ -139,7 +144,7 @@ def _container(path: str, identity: Stamp) -> Callable[[str], bytes]:
     def read(member: str) -> bytes:
         offset, size = _index(path, identity, is_tar, encoding)[member]
         _check_size(size)
-        with open(path, "rb") as file:
+        with storage.open_file(path) as file:
             stream = cursor if compressed or encoding != UTF8 else file
             stream.seek(offset)
             content = stream.read(size)
@@ -153,12 +158,12 @@ def _index(path: str, _identity: Stamp, is_tar: bool, encoding: str) -> dict[str
     """Each member's offset and size in the decompressed file."""
     if not is_tar:
         return dict(_uris(_blocks(path, encoding)))
-    with open(path, "rb") as file:
+    with storage.open_file(path) as file:
         return {composed(entry.name): (entry.offset_data, entry.size) for entry, _ in streams.members(file)}
 
 
 def _blocks(path: str, encoding: str) -> Iterator[bytes]:
-    with open(path, "rb") as file:
+    with storage.open_file(path) as file:
         yield from streams.text_blocks(file, encoding)
 
 
@@ -195,7 +200,7 @@ class _Cells:
     NEAR = 1024  # rows that are quicker read through than skipped by starting again
 
     def __init__(self, path: str) -> None:
-        self._path, self.is_large = path, os.path.getsize(path) > columnar.SMALL_FILE
+        self._path, self.is_large = path, (storage.size(path) or 0) > columnar.SMALL_FILE
         self._column, self._first, self._batch = "", 0, cast(Any, ())
         self._batches: Iterator[tuple[int, Any]] = iter(())
 

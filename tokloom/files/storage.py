@@ -1,4 +1,7 @@
-"""Reads, writes and locks files on this machine or, where a path is a URL, in storage that fsspec reaches."""
+"""Reads, writes and locks files on this machine or, where a path is a URL, in storage that fsspec reaches.
+
+A local path that leads through a zip archive can be read as if the archive were a folder.
+"""
 
 import errno
 import fcntl
@@ -12,9 +15,12 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from tokloom.core.errors import TokloomError, UserError, first_line, missing_extra
+
+if TYPE_CHECKING:
+    from tokloom.files.zips import Inside
 
 Location = str | Path
 
@@ -89,30 +95,52 @@ def _remote(url: Location, *, writing: bool = False) -> Iterator[tuple[Any, str]
         ) from error
 
 
+def zipped(path: Location) -> "Inside | None":
+    """Where it lies in a zip archive, if it is one or leads through one."""
+    if ".zip" not in str(path).lower() or is_url(path):
+        return None
+    from tokloom.files.zips import inside
+
+    return inside(str(path))
+
+
+def is_folder(path: str) -> bool:
+    """Of this machine. A zip archive is one."""
+    return inner.names is not None if (inner := zipped(path)) else os.path.isdir(path)
+
+
 def open_file(path: Location) -> BinaryIO:
     """A seekable reader of the file's own bytes."""
     if not is_url(path):
-        return open(path, "rb")
-    with _remote(path) as (system, inner):
-        return cast(BinaryIO, system.open(inner, "rb", block_size=READ_AHEAD))
+        return inner.open() if (inner := zipped(path)) and inner.name else open(path, "rb")
+    with _remote(path) as (system, name):
+        return cast(BinaryIO, system.open(name, "rb", block_size=READ_AHEAD))
 
 
 def read_bytes(path: Location) -> bytes:
     if not is_url(path):
-        return Path(path).read_bytes()
+        with open_file(path) as file:
+            return file.read()
     with _remote(path) as (system, inner):
         return cast(bytes, system.cat_file(inner))
 
 
 def exists(path: Location) -> bool:
     if not is_url(path):
-        return os.path.lexists(path)
+        member = zipped(path)
+        return (
+            bool(member.member or member.names is not None)
+            if member and member.name
+            else os.path.lexists(path)
+        )
     with _remote(path) as (system, inner):
         return bool(system.exists(inner))
 
 
 def size(path: Location) -> int | None:
     """A file's size; None if there is nothing, or a folder."""
+    if (zip_path := zipped(path)) and zip_path.name:
+        return member.file_size if (member := zip_path.member) else None
     if not is_url(path):
         return os.path.getsize(path) if os.path.isfile(path) else None
     with _remote(path) as (system, inner):
@@ -123,7 +151,7 @@ def revision(path: Location) -> object:
     """Something that changes whenever the file does; None if there is no such file."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if not is_url(path):
-            status = os.stat(path)
+            status = os.stat(member.path if (member := zipped(path)) else path)
             return status.st_ino, status.st_size, status.st_mtime_ns
         with _remote(path) as (system, inner):
             return system.ukey(inner)
@@ -252,7 +280,7 @@ def remove_scratch(folder: Location) -> None:
 def names_in(folder: Location) -> list[str]:
     """The names of the files and folders directly in it."""
     if not is_url(folder):
-        return os.listdir(folder)
+        return member.names or [] if (member := zipped(folder)) else os.listdir(folder)
     with _remote(folder) as (system, inner):
         return [path.rstrip("/").rpartition("/")[2] for path in system.ls(inner, detail=False)]
 

@@ -10,6 +10,8 @@ import os
 import re
 import tarfile
 import threading
+import zipfile
+import zlib
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -37,7 +39,10 @@ _CODECS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.BZ2File,
     rb"\xfd7zXZ\x00": lzma.LZMAFile,
 }
-_DAMAGE = (OSError, EOFError, isal_zlib.error, lzma.LZMAError, tarfile.TarError, pa.ArrowException)
+_DAMAGE = (
+    *(OSError, EOFError, isal_zlib.error, zlib.error, lzma.LZMAError),
+    *(tarfile.TarError, zipfile.BadZipFile, pa.ArrowException),
+)
 
 
 class Unreadable(UserError):

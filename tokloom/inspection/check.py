@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from tokloom.core.errors import plural
-from tokloom.core.settings import FilterSettings
 from tokloom.curation.meta import SampleMeta
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import TokeniseMeta
@@ -101,7 +100,7 @@ def _lengths(tokens: Store[TokeniseMeta]) -> list[str]:
 
 def _preview(run: Run, meta: SampleMeta) -> list[str]:
     """What the filters and de-duplication would leave out, with the text of some."""
-    counts, has_filters = meta.records, run.settings.filter != FilterSettings()
+    counts, has_filters = meta.records, run.settings.has_filters or bool(meta.filtered)
     if not (has_filters or run.settings.sample.dedup):
         return []
     is_sample = has_filters and counts.not_sampled > 0

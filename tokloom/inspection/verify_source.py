@@ -23,6 +23,7 @@ from tokloom.dataset.examples import Example, Examples, Image
 from tokloom.dataset.stores import Stores
 from tokloom.files import storage
 from tokloom.files.archives import read_place
+from tokloom.files.hub_datasets import is_hub
 from tokloom.files.images import open_image
 from tokloom.inspection.official_ids import TRUST, Official, is_official
 from tokloom.media.image.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ from tokloom.pipeline.corpus import open_corpus
 from tokloom.pipeline.job import open_sources
 from tokloom.pipeline.settings import build_settings
 from tokloom.runner.progress import read_status
+from tokloom.runner.runner import Runner
 from tokloom.sources.shards import Numbering, ending_of, parse
 from tokloom.sources.source import Source, source_shards
 from tokloom.store.arrays import Array, scramble
@@ -87,6 +89,11 @@ def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origi
 
 
 def against_source(folder: str, sampling: Sampling) -> Outcome:
+    with Runner.temporary() as runner:
+        return _against_source(folder, sampling, runner)
+
+
+def _against_source(folder: str, sampling: Sampling, runner: Runner) -> Outcome:
     dataset: Examples = load(folder, "all", sampling.data)
     outcome = Outcome()
     stores, is_corpus = dataset.stores, dataset.is_one_pass
@@ -94,7 +101,11 @@ def against_source(folder: str, sampling: Sampling) -> Outcome:
         settings, sources = Settings(), [_corpus_source(folder, sampling.data)]
     else:
         dataset, settings = Examples(stores, dataset.pack, None, unpacked=True), _settings(Path(folder))
-        sources = _pipeline_sources(stores, settings)
+        if not sampling.trust and any(source.map for source in settings.sources):
+            raise UserError(
+                f"{folder}: its source.map is code that would be run; allow it with --trust-remote-code"
+            )
+        sources = _pipeline_sources(stores, settings, runner)
     official = Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
     model = settings.model or settings.encode.model
     model = model and _in_project(Path(folder), model)
@@ -179,12 +190,12 @@ def _corpus_source(out: str, data: str | None) -> Source:
     if not (data or location):
         raise UserError(f"{out}: does not say where its text lies; give that IN as --data")
     try:
-        return open_corpus(data or location, reading)
+        return open_corpus(data or (reading.path if is_hub(reading.path) else location), reading)
     except UserError as error:
         raise UserError(f"{error}; give the IN of `tokloom tokenise` as --data") from error
 
 
-def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
+def _pipeline_sources(stores: Stores, settings: Settings, runner: Runner) -> list[Source]:
     folder, names = stores.folder, [source.name for source in stores.sample.meta.sources]
     try:
         data = stores.data
@@ -194,7 +205,9 @@ def _pipeline_sources(stores: Stores, settings: Settings) -> list[Source]:
         raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
     named = zip(names, settings.sources, strict=True)
     sources = tuple(replace(source, name=name) for name, source in named)
-    return open_sources(replace(settings, source=sources, objective=stores.tokens.meta.objective), data)
+    return open_sources(
+        replace(settings, source=sources, objective=stores.tokens.meta.objective), data, runner
+    )
 
 
 def _contents(data: str, places: list[str]) -> list[bytes] | None:

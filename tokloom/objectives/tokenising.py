@@ -77,11 +77,12 @@ class Options(NamedTuple):
     def for_shard(self, shard: Shard) -> "Options":
         """For a shard of the record store. Formatted text has its prefix and its template already."""
         reading = Reading.of(shard)
+        own = self._replace(train_on=reading.train_on or self.train_on)
         if reading.formatted:
-            return self._replace(formatted=True, prefixes=("", ""), image_prompt=None)
+            return own._replace(formatted=True, prefixes=("", ""), image_prompt=None)
         has_captions = self.image_prompt is not None and kind_counts([shard])[Kind.CAPTION]
         prompt = self.image_prompt if has_captions else None
-        return self._replace(plain_prompts=reading.plain_prompts, image_prompt=prompt)
+        return own._replace(plain_prompts=reading.plain_prompts, image_prompt=prompt)
 
     @property
     def mode(self) -> "Mode":

@@ -1,6 +1,9 @@
 """All stages in one process, without Git or DVC."""
 
+import itertools
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +38,17 @@ TOP_NAMES = (
     *(MANIFEST, "config.json", *INNER_STORES["run"], "metrics.json", "plots", "report.html"),
     *(f"{name}.npy" for name in ARRAYS),
 )
+
+
+def new_folder() -> Path:
+    """Making the folder claims the name, so two runs in one second cannot share it."""
+    stem = time.strftime("intermediate/tokens_%Y%m%d-%H%M%S")
+    Path(stem).parent.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := Path(stem if number == 1 else f"{stem}-{number}")).mkdir()
+            break
+    return folder
 
 
 def run_all(run: Run) -> Iterator[str]:

@@ -71,6 +71,8 @@ class Corpus(NamedTuple):
     def open(cls, settings: Settings) -> "Corpus":
         with Runner.temporary(settings.runtime) as runner:
             (source,) = open_sources(settings, settings.data, runner, text_only=True)
+        if source.pinned:
+            settings = replace(settings, source=replace(settings.sources[0], path=source.pinned))
         loadable = resolve(settings.tokenise, FLAGS)
         check_text_max_len(settings, loadable.tokenizer)
         context, max_len = loadable.profile.context, settings.pack.max_len
@@ -142,7 +144,7 @@ def _write(corpus: Corpus, runner: Runner, out: str, fast: bool) -> None:
         unchanged([source]),
     ):
         selection = select_records(
-            runner, [source], settings, ids if is_whole else {}, max_files=corpus.files_per_shard
+            runner, [source], settings, source.data, ids if is_whole else {}, max_files=corpus.files_per_shard
         )
         catalogue = selection.catalogue
         rejected, _, skipped = write_lists(selection, [source], settings, writer)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokloom.core.errors import UserError, plural
+from tokloom.files.archives import holder_of
 from tokloom.files.columnar import reader_memory
 from tokloom.files.streams import forget_cursors
 from tokloom.media.image import codebook
@@ -148,7 +149,7 @@ def _reader_memory(run: Run, images: Store[Any]) -> int:
     """For the largest Parquet or Arrow file that holds some of the images."""
     paths = (path for table in image_tables(images) for path in table["place"].to_pylist())
     containers = {path.partition("//")[0] for path in paths if "//" in path}
-    return max((reader_memory(f"{run.data}/{file}") for file in containers), default=0)
+    return max((reader_memory(holder_of(run.data, file)) for file in containers), default=0)
 
 
 def _tasks(data: str, images: pa.Table, encoder: Encoder) -> Iterator[Task]:

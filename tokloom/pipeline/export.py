@@ -55,7 +55,7 @@ def _refuse_lossy(dataset: Examples, streams: Sequence[str]) -> None:
             "for the text alone, set source.images: false"
         )
     if any(_has_masked_tokens(stores, shard) for shard in range(len(stores.tokens.shards))):
-        is_flagged = stores.tokens.meta.train_on == "all"
+        is_flagged = all(stores.train_on(shard) == "all" for shard in range(len(stores.tokens.shards)))
         other = "take the turns' loss flags out" if is_flagged else "set tokenise.train_on: all"
         if is_flagged and stores.has_several:
             other = "name a tokenise.chat_template that does not rewrite earlier turns"

@@ -47,11 +47,14 @@ def open_sources(
     opened = partial(
         open_source,
         objective=settings.objective,
-        benchmarks=benchmark_paths(str(data), settings.filter.decontaminate),
+        benchmarks=benchmark_paths(
+            str(data), [name for own in settings.filters for name in own.decontaminate]
+        ),
         max_memory_gb=settings.runtime.max_memory_gb,
         runner=runner,
         text_only=text_only,
         model=model,
+        trusted=settings.tokenise.trust_remote_code,
     )
     sources = [opened(source, str(data)) for source in settings.sources]
     name, count = Counter(source.name for source in sources).most_common(1)[0]
@@ -61,7 +64,11 @@ def open_sources(
 
 
 def with_objective(settings: Settings, sources: Sequence[Source]) -> Settings:
-    """With the objective that the sources were opened for, in place of `auto`."""
+    """With the objective that the sources were opened for in place of `auto`, and their commits."""
+    if any(source.pinned for source in sources):
+        pairs = zip(settings.sources, sources, strict=True)
+        pinned = tuple(replace(given, path=source.pinned or given.path) for given, source in pairs)
+        settings = replace(settings, source=pinned if isinstance(settings.source, tuple) else pinned[0])
     objective = only_objective({source.given.objective: source.name for source in sources})
     check_together(settings := replace(settings, objective=objective))
     return settings
@@ -71,6 +78,15 @@ def with_job(run: Run, preset: str | None, layers: Layers) -> Run:
     """The run with its job chosen, and its sources open."""
     settings, sources = choose_job(run.settings, run.data, preset, layers, run.runner)
     return replace_run(run, settings=settings, sources=sources)
+
+
+def start_job(run: Run, preset: str | None, layers: Layers) -> tuple[Run, str]:
+    """As `with_job`, for one that is to be run, with the job in words."""
+    job = with_job(run, preset, layers)
+    assert job.sources
+    if lacks_model(job.sources, preset, layers):
+        raise UserError(f"{job.sources[0].name}: {NEEDS_MODEL}")
+    return job, describe_job(job.settings, job.sources, preset, layers)
 
 
 def choose_job(

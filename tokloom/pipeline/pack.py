@@ -23,7 +23,7 @@ def pack(run: Run, *, rows: bool = True) -> str:
             f"model: {stores.tokens.meta.name} changed in the hub's cache between tokenise and encode; "
             "run it again, under DVC with `dvc repro -f`, or name one commit as NAME@COMMIT"
         )
-    given = run.settings.pack
+    given = replace(run.settings.pack, mix=run.settings.weights or run.settings.pack.mix)
     if not stores.objective.packs and given.strategy == "auto":
         given = replace(given, strategy="pad")
     if rows:

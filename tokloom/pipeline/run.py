@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from xxhash import xxh3_64_hexdigest
+
 from tokloom.core.config import read_config, read_mapping, read_text, stages_of
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings
 from tokloom.core.terminal import program
 from tokloom.files import storage
+from tokloom.files.hub_datasets import is_hub
 from tokloom.files.storage import Location
 from tokloom.pipeline.settings import build_settings
 from tokloom.runner.fingerprints import PIN, installed_pin
 from tokloom.runner.progress import STATUS, Progress
 from tokloom.runner.runner import Runner
+from tokloom.runner.user_code import STEPS
 from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
 
@@ -46,7 +50,12 @@ class Run:
         out = Path("intermediate")
         with program():
             _check_pin(Path(params).with_name(PIN))
-            settings = build_settings(layers=[read_config(Path(params))])
+            values = read_config(Path(params))
+            if is_hub(values.get("data")):
+                raise UserError(
+                    f"{params}: data is the folder that DVC tracks; give {values['data']} as the source"
+                )
+            settings = build_settings(layers=[values])
             with cls.open(settings, out) as run, run.writing():
                 yield run
 
@@ -120,3 +129,37 @@ def refuse_untracked_links(stage: str, folder: str) -> None:
                 f"{link} is a linked folder, and DVC would not see a change behind it; add it to the deps of "
                 f"the stage {stage} in {PIPELINE}, as `tokloom init --upgrade` does"
             )
+
+
+USED = "stages/used"
+_LINK = ".delete-if-broken"  # DVC stops at a broken link, and says no more than its name
+
+
+def link_used_files(run: Run) -> None:
+    """Under DVC, `sample` depends on a folder of links to the files that the user's code read elsewhere.
+
+    DVC hashes a stage's dependencies after it has run, and so sees the next change to any of them.
+    """
+    if "DVC_ROOT" not in os.environ or not (folder := Path(USED)).is_dir():
+        return
+    tracked = [Path(run.data), Path(STEPS).absolute(), Path(run.runner.cache.folder)]
+    files = [file for file in run.runner.users_files() if not any(map(file.is_relative_to, tracked))]
+    # A link inside the project is relative, so that it holds in a copy too.
+    targets = {
+        os.path.relpath(file, USED) if file.is_relative_to(Path.cwd()) else str(file) for file in files
+    }
+    links = {
+        f"{Path(target).name[:40]}.{xxh3_64_hexdigest(os.fsencode(target))}{_LINK}": target
+        for target in targets
+    }
+    for old in folder.glob(f"*{_LINK}"):
+        old.unlink()
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+
+
+def remove_broken_links() -> None:
+    """Those to the files that the user's code has read, and that are gone."""
+    for link in Path(USED).glob(f"*{_LINK}"):
+        if not link.exists():
+            link.unlink()

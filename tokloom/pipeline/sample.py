@@ -17,7 +17,7 @@ from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, Status
 from tokloom.curation.selection import Selection, select_records
 from tokloom.files.storage import sha256
 from tokloom.pipeline.job import open_sources, with_objective
-from tokloom.pipeline.run import Run, refuse_untracked_links
+from tokloom.pipeline.run import Run, link_used_files, refuse_untracked_links
 from tokloom.runner.cache import Cached, Output, Result, Task
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
@@ -43,7 +43,7 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
     measures = {RECORDS: Measure(run.runner.cached(keep_content, "sample"))} if is_whole else {}
     with run.writer("sample", sum(source.size for source in sources)) as writer, unchanged(sources):
         selection = select_records(
-            run.runner, sources, settings, measures, hold_out=hold_out, preview=preview
+            run.runner, sources, settings, run.data, measures, hold_out=hold_out, preview=preview
         )
         catalogue, images, duplicates, splits, contaminated, _ = selection
         rejected, filtered, skipped = write_lists(selection, sources, settings, writer)
@@ -68,6 +68,7 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
             copies=count_copies(catalogue, images, splits),
             skipped=skipped,
         )
+    link_used_files(run)
     return _summary(run, writer.meta)
 
 
@@ -78,7 +79,7 @@ def _write_records(selection: Selection, sources: list[Source], writer: StoreWri
         for entry in catalogue.entries
         if (catalogue.status[entry.span] == Status.KEPT).any()
     ]
-    make = partial(_kept_shard, catalogue.runner.cached(_select, "sample"), catalogue.steps)
+    make = partial(_kept_shard, catalogue.runner.cached(_select, "sample"))
     readings = {source.name: msgspec.to_builtins(source.reading) for source in sources}
     for (entry, *_), (result, origins) in zip(tasks, catalogue.map(make, tasks), strict=True):
         shard = result.shard
@@ -87,9 +88,7 @@ def _write_records(selection: Selection, sources: list[Source], writer: StoreWri
         writer.add_shard(shard, result.folder, {"origins.arrow": origins})
 
 
-def _kept_shard(
-    select: Cached, steps: Measure | None, task: tuple[Entry, Array, Array, pa.Table | None]
-) -> tuple[Result, bytes]:
+def _kept_shard(select: Cached, task: tuple[Entry, Array, Array, pa.Table | None]) -> tuple[Result, bytes]:
     """Origins shift with every insertion, so they are compressed, and not kept in the work cache."""
     entry, status, splits, checks = task
     chosen = np.flatnonzero(status == Status.KEPT)
@@ -98,12 +97,12 @@ def _kept_shard(
         return entry.results[RECORDS], origins
     hashes = checks["hash"].to_pylist() if checks else []
     key = [entry.results[ROWS].key, hashes, chosen.tobytes()]
-    return select(Task(key, (entry, steps, chosen, hashes))), origins
+    return select(Task(key, (entry, chosen, hashes))), origins
 
 
-def _select(entry: Entry, steps: Measure | None, chosen: Array, image_hashes: list[str]) -> Output:
+def _select(entry: Entry, chosen: Array, image_hashes: list[str]) -> Output:
     """With each image's hash in place of its path."""
-    records, hashes = take(entry.content(steps).select(CONTENT.names), chosen), iter(image_hashes)
+    records, hashes = take(entry.content().select(CONTENT.names), chosen), iter(image_hashes)
     columns = {name: records[name] for name in CONTENT.names}
     columns["images"] = [[next(hashes) for _ in paths] for paths in records["images"].to_pylist()]
     return records_shard(table(CONTENT, columns), text_hashes(records))
@@ -118,8 +117,7 @@ def _counts(status: Array, splits: Array) -> tuple[RecordCounts, dict[str, int]]
 
 
 def _account(source: Source, selection: Selection) -> SourceMeta:
-    spans = [entry.span for entry in selection.catalogue.entries if entry.numbering.source == source.name]
-    span = slice(spans[0].start, spans[-1].stop)
+    span = selection.catalogue.span_of(source.name)
     counts = _counts(selection.catalogue.status[span], selection.splits[span])
     return SourceMeta(source.name, source.found, *counts, selection.unused[source.name])
 

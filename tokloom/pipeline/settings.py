@@ -6,12 +6,14 @@ from itertools import product
 from operator import attrgetter
 from typing import Any
 
-from tokloom.core.config import convert_settings, without_empty_sections
+from tokloom.core.config import as_declared, convert_settings
 from tokloom.core.errors import UserError, nearest
 from tokloom.core.settings import DEMO, DEMO_PRESETS, PRESETS, Compression, Fields, Settings
 from tokloom.export.formats.table import EXPORTS, STREAM_FORMATS
+from tokloom.files.hub_datasets import Repository, is_hub
 from tokloom.media.image.encoders import ENCODERS
 from tokloom.objectives.table import OBJECTIVES
+from tokloom.sources.fields.templates import check_template
 
 COMPRESSIONS = {"parquet": ("none", "gzip", "snappy", "zstd"), "arrow": ("none", "zstd")}
 # The parameters whose choices follow from a table.
@@ -26,7 +28,7 @@ def build_settings(preset: str | None = None, layers: Sequence[Mapping[str, Any]
     """The defaults or a preset, with each layer of keys laid over them in turn."""
     if preset is not None and preset not in PRESETS:
         raise UserError(f"--preset: there is no {preset}; {nearest(preset, PRESETS)}")
-    given, preset = _merged(*layers), preset_for(preset, layers)
+    given, preset = _given(layers), preset_for(preset, layers)
     below = [PRESETS[preset]] if preset else []
     # A preset names a file of the demo, and rows that suit its own model.
     below.append(
@@ -34,19 +36,37 @@ def build_settings(preset: str | None = None, layers: Sequence[Mapping[str, Any]
     )
     if names_a_model(layers):
         below.append({"pack": {"max_len": "auto"}})
-    settings = convert_settings(_merged(*below, without_empty_sections(given)))
+    settings = convert_settings(merged(*below, as_declared(given)))
     check_together(settings)
     return settings
 
 
 def preset_for(preset: str | None, layers: Sequence[Mapping[str, Any]]) -> str | None:
     """The demo is a sample of captions, unless another preset is named."""
-    return preset or ("captions" if _merged(*layers).get("data", DEMO) == DEMO else None)
+    return preset or ("captions" if _given(layers).get("data", DEMO) == DEMO else None)
+
+
+def _given(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A data set of the hub is a source, also where it is given as `data`. It needs no folder."""
+    given = merged(*layers)
+    data, source = given.get("data"), given.get("source") or "auto"
+
+    def in_data(entry: Any) -> Any:
+        path = entry.get("path", "auto") if isinstance(entry, dict) else entry
+        if is_hub(data) and not is_hub(path):
+            path = data if path in ("auto", ".") else f"{str(data).rstrip('/')}/{path}"
+        return entry | {"path": path} if isinstance(entry, dict) else path
+
+    entries = list(map(in_data, source if isinstance(source, list) else [source]))
+    paths = [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
+    if is_hub(data) or (data is None and paths and all(map(is_hub, paths))):
+        return given | {"data": ".", "source": entries if isinstance(source, list) else entries[0]}
+    return given
 
 
 def is_given(layers: Sequence[Mapping[str, Any]], key: str) -> bool:
     """Whether the user gave a dotted key a value."""
-    value: Any = _merged(*layers)
+    value: Any = merged(*layers)
     for name in key.split("."):
         value = value.get(name) if isinstance(value, dict) else None
     return value is not None
@@ -56,14 +76,14 @@ def names_a_model(layers: Sequence[Mapping[str, Any]]) -> bool:
     return is_given(layers, "model") or is_given(layers, "tokenise.tokenizer")
 
 
-def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
             old = result.get(key)
             if key == "source" and isinstance(old, str) and isinstance(value, dict):
                 old = {"path": old}
-            result[key] = _merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+            result[key] = merged(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
     return result
 
 
@@ -74,6 +94,7 @@ def check_together(settings: Settings) -> None:
             if name not in table:
                 raise UserError(f'{key}: expected a valid choice, not "{name}"; {nearest(name, table)}')
     _check_conflicts(settings)
+    _check_sources(settings)
     for form in settings.export.formats:
         if form in COMPRESSIONS:
             check_compression("export.compression", settings.export.compression, form)
@@ -94,7 +115,11 @@ def _check_effects(settings: Settings) -> None:
     needs = [
         (tables, "parquet or arrow in export.formats", "export.compression export.chunk_size"),
         (formats & STREAM_FORMATS.keys(), "bin, llmc or megatron in export.formats", "export.shuffle"),
-        (formats - {"being_vl"}, "a format other than being_vl in export.formats", "export.part_tokens"),
+        (
+            formats - {"being_vl", "jsonl"},
+            "a format other than being_vl and jsonl in export.formats",
+            "export.part_tokens",
+        ),
         ("being_vl" in formats, "being_vl in export.formats", "export.mode export.name"),
         (ENCODERS[encode.encoder].is_neural or (codes and encode.model), "a neural encoder", "encode.dtype"),
         (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
@@ -123,6 +148,8 @@ def _check_objective(settings: Settings) -> None:
             raise UserError(f"source.fields.{role}: objective {name} does not read it; {fix}")
     if settings.tokenise.train_on not in objective.train_on:
         raise UserError(f"tokenise.train_on: objective {name} decides the loss mask; set it to assistant")
+    if any(source.train_on not in (None, *objective.train_on) for source in settings.sources):
+        raise UserError(f"source.train_on: objective {name} decides the loss mask; take it out")
     if objective.packs:
         return
     alone = f"objective {name} keeps each sequence whole, in a row of its own"
@@ -164,6 +191,39 @@ def _check_conflicts(settings: Settings) -> None:
     for key, noun, weights in (("mix", "share", pack.mix), ("repeat", "number of passes", pack.repeat)):
         if weights and (len(weights) != (sources := len(settings.sources)) or not sum(weights)):
             raise UserError(f"pack.{key}: give one {noun} for each entry of `source` ({sources}), not all 0")
-    least, most = settings.filter.min_chars, settings.filter.max_chars
-    if least is not None and most is not None and least > most:
-        raise UserError("filter.min_chars is above filter.max_chars, which leaves no record; lower it")
+    for own in settings.filters:
+        if own.min_chars is not None and own.max_chars is not None and own.min_chars > own.max_chars:
+            raise UserError("filter.min_chars is above filter.max_chars, which leaves no record; lower it")
+
+
+def _check_sources(settings: Settings) -> None:
+    weights = settings.weights
+    if weights and (len(weights) < len(settings.sources) or not sum(weights)):
+        raise UserError("source.weight: give one to every source, and not 0 to all")
+    if weights and (settings.pack.mix or settings.pack.repeat):
+        key = "pack.mix" if settings.pack.mix else "pack.repeat"
+        raise UserError(f"source.weight and {key} both say how much of each source to use; set {key} to []")
+    for source in settings.sources:
+        if is_hub(source.path):
+            Repository.of(source.path)
+        elif source.config or source.split:
+            key, fix = (
+                ("config", "take it out")
+                if source.config
+                else ("split", "a column's name goes in source.fields.split")
+            )
+            raise UserError(
+                f"source.{key}: it is for a data set of the hub, and {source.path} is none; {fix}"
+            )
+        for role in ("system", "prompt", "answer"):
+            check_template(f"source.{role}", getattr(source, role) or "")
+            if role != "system" and getattr(source, role) and getattr(source.fields, role):
+                raise UserError(f"source.{role} and source.fields.{role} both give the {role}; take one out")
+        if source.system and source.formatted:
+            raise UserError(
+                "source.system: formatted text has its system prompt already; take one of them out"
+            )
+        if source.train_on not in (None, "assistant") and "being_vl" in settings.export.formats:
+            raise UserError(
+                "export.formats: being_vl always supervises every answer; take source.train_on out"
+            )

@@ -8,12 +8,14 @@ reads, so that DVC reruns a stage when one changes.
 import os
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from tokloom.core.config import is_tokloom_stage, listed_keys, read_mapping, stages_of
 from tokloom.core.errors import TokloomError, UserError, require
-from tokloom.core.settings import FilterSettings, Settings
+from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
 from tokloom.files import storage
+from tokloom.files.hub_datasets import is_hub
 from tokloom.media.image.checkpoint import Checkpoint
 from tokloom.media.image.encoding import EncodeMeta, Encoding
 from tokloom.model.choice import (
@@ -25,10 +27,11 @@ from tokloom.model.choice import (
     shared_commit,
 )
 from tokloom.model.limits import check_max_len, check_objective, check_rows
-from tokloom.pipeline.run import Run, refuse_untracked_links
+from tokloom.pipeline.run import Run, refuse_untracked_links, remove_broken_links
 from tokloom.pipeline.tokenise import checked_tokenizer
 from tokloom.pipeline.vbpe import saved_merges
 from tokloom.runner.fingerprints import STAGE_PACKAGES, stage_digest
+from tokloom.runner.user_code import UserFunction
 from tokloom.store.manifest import to_json
 from tokloom.store.store import Store
 
@@ -54,7 +57,9 @@ def validate(run: Run) -> str:
     refuse_untracked_links("sample", run.settings.data)
     refuse_untracked_links("validate", str(MODELS))
     stamps = _stamps(run.settings)
-    stamps["sample"]["steps"] = _step_digests(run)
+    _check_curation(run)
+    remove_broken_links()
+    stamps["sample"]["commits"] = _commits(run.settings)
     _check_models(run)
     for stage, stamp in stamps.items():
         storage.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
@@ -81,30 +86,31 @@ def _stamps(settings: Settings) -> dict[str, dict[str, object]]:
     return stamps | {stage: stamps[stage] | shared for stage in ("tokenise", "encode")}
 
 
-def _step_digests(run: Run) -> list[str]:
-    """Checks all filters, and digests the code of `filter.steps`."""
-    if run.settings.sample.dedup == "near":
+def _check_curation(run: Run) -> None:
+    """Checks all filters, and loads the user's code."""
+    settings, trusted = run.settings, run.settings.tokenise.trust_remote_code
+    if settings.sample.dedup == "near":
         require("rensa", "curation")
-    if run.settings.filter == FilterSettings():
+    code: list[Any] = [
+        UserFunction.find("source.map", one.map, trusted=trusted) for one in settings.sources if one.map
+    ]
+    if settings.has_filters:
+        from tokloom.curation.filters.table import Filters
+
+        data = run.data if os.path.isdir(run.data) else None
+        code += [step for own in set(settings.filters) for step in Filters(own, settings, data).steps]
+    for function in code:
+        with function.running():
+            pass
+
+
+def _commits(settings: Settings) -> list[str]:
+    """Of the sources on the hub, whose configurations and splits are checked on the way."""
+    if not (sources := [source for source in settings.sources if is_hub(source.path)]):
         return []
-    from tokloom.curation.filters.table import Filters
-    from tokloom.curation.filters.user_code import UserFunction
+    from tokloom.sources.hub import hub_files
 
-    steps = Filters(run.settings, run.data if os.path.isdir(run.data) else None).steps
-    for step in steps:
-        if isinstance(step, UserFunction):
-            _check_tracked(step.name, step.files())
-        step.load()
-    return [step.digest for step in steps]
-
-
-def _check_tracked(name: str, files: list[Path]) -> None:
-    for path in (file.relative_to(Path.cwd()) for file in files if file.is_relative_to(Path.cwd())):
-        if path.parts[:1] != MODELS.parts:
-            raise UserError(
-                f"filter.steps: {name} needs {path}, and DVC would not see a change to that; move it to "
-                f"{MODELS / path}, and name it {'.'.join((MODELS / path).with_suffix('').parts)}"
-            )
+    return [hub_files(source).repository.revision for source in sources]
 
 
 def _check_listed_keys() -> None:

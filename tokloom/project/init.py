@@ -16,22 +16,30 @@ from msgspec.structs import replace
 
 from tokloom.core.config import read_config
 from tokloom.core.errors import TokloomError, UserError, missing_extra
-from tokloom.core.settings import DEMO, Settings
+from tokloom.core.settings import DEMO, Settings, SourceSettings
 from tokloom.core.terminal import log
+from tokloom.files.hub_datasets import as_hub, is_hub
 from tokloom.files.storage import data_and_source
 from tokloom.pipeline.job import NEEDS_MODEL, choose_job, describe_job, lacks_model
 from tokloom.pipeline.settings import build_settings
-from tokloom.project.templates import project_files
+from tokloom.project.templates import OWN_DATA, project_files
 from tokloom.runner.fingerprints import PIN, installed_pin
+from tokloom.runner.runner import Runner
 
 
 def init(
-    folder: Path, preset: str | None, layers: list[dict[str, Any]], data: Path | None
+    folder: Path, preset: str | None, layers: list[dict[str, Any]], data: str | None
 ) -> list[str] | None:
     """Returns lines for the user, or None if the folder was a project already."""
-    named = next((layer["data"] for layer in reversed(layers) if "data" in layer), DEMO)
-    if data or named != DEMO:
-        settings, job = _with_data(data or Path(str(named)), Path(os.path.abspath(folder)), preset, layers)
+    if data and is_hub(data := as_hub(data)):
+        layers = [*layers, {"data": data}]
+    named = data or next((str(layer["data"]) for layer in reversed(layers) if "data" in layer), DEMO)
+    whole = Path(os.path.abspath(folder))
+    if is_hub(named) or (named == DEMO and build_settings(preset, layers).data != DEMO):
+        settings, job = _job(build_settings(preset, layers), Path(), whole, preset, layers)
+        settings = replace(settings, data=OWN_DATA)
+    elif data or named != DEMO:
+        settings, job = _with_data(Path(named), whole, preset, layers)
     else:
         settings = build_settings(preset, layers)
         _refuse_models_elsewhere(settings, folder)
@@ -91,15 +99,23 @@ def _with_data(
     )
     layers = [*layers, {"data": name}]
     settings = build_settings(preset, layers)
-    _refuse_models_elsewhere(settings, folder)
     named = tuple(
         replace(source, path=path) if source.path == "auto" else source for source in settings.sources
     )
-    with chdir(folder if folder.is_dir() else "."):  # a model's path starts from the project
-        chosen, sources = choose_job(replace(settings, source=named), data, preset, layers)
+    source = named if isinstance(settings.source, tuple) else named[0]
+    return _job(replace(settings, source=source), data, folder, preset, layers)
+
+
+def _job(
+    settings: Settings, data: Path, folder: Path, preset: str | None, layers: list[dict[str, Any]]
+) -> tuple[Settings, str]:
+    _refuse_models_elsewhere(settings, folder)
+    # The paths of a model and of the user's code start from the project.
+    with chdir(folder if folder.is_dir() else "."), Runner.temporary(settings.runtime) as runner:
+        chosen, sources = choose_job(settings, data, preset, layers, runner)
     if lacks_model(sources, preset, layers):
         raise UserError(f"{sources[0].name}: {NEEDS_MODEL}")
-    if isinstance(settings.source, str):
+    if chosen.source == SourceSettings():
         chosen = replace(chosen, source=sources[0].name)
     return chosen, describe_job(chosen, sources, preset, layers)
 

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 import yaml
+from msgspec.structs import asdict
 
-from tokloom.core.config import choices
-from tokloom.core.settings import ABOUT, DEMO, SHAPING, Settings, read_by
+from tokloom.core.config import choices, takes_list
+from tokloom.core.settings import ABOUT, DEMO, SHAPING, Section, Settings, read_by
 from tokloom.core.terminal import GC_THRESHOLD
-from tokloom.pipeline.run import linked_folders
+from tokloom.files.hub_datasets import is_hub
+from tokloom.pipeline.run import USED, linked_folders
 from tokloom.pipeline.settings import TABLES, build_settings
 from tokloom.runner.fingerprints import PACKAGE, PIN
+from tokloom.runner.user_code import STEPS
 
 
 class Stage(NamedTuple):
@@ -53,6 +56,7 @@ PLOTS = {
     "merges": _plot("Visual BPE compression", "merges", "merges", "tokens_per_image", "tokens in an image"),
 }
 COMMENT_COLUMN = 29
+OWN_DATA = "data"  # the data folder of a project that starts from the hub
 STAGES_INIT = f'''"""One script for each stage of dvc.yaml."""
 
 import gc
@@ -75,18 +79,48 @@ def parameter_values(settings: Settings) -> dict[str, Any]:
 
 
 def params_yaml(settings: Settings) -> str:
-    """Every key, since `dvc exp run -S` can set only those that are there."""
+    """Every key, since `dvc exp run -S` can set only those that are there.
+
+    A list's comment stands above it: with one beside it, `dvc exp run -S KEY=[]` writes a broken file.
+    """
     values, lines = parameter_values(settings), []
     # The model first, and the other keys outside sections before those.
     for key in sorted(ABOUT, key=lambda key: (key != "model", "." in key or key not in values)):
         section, _, name = key.rpartition(".")
-        line = f"  {name}:" if section else f"{name}:"
-        if key in values:
-            line += f" {_scalar(values[key])}"
+        indent, remark = "  " * bool(section), comment(key)
+        if key not in values:
+            lines += ["", _remarked(f"{name}:", remark)]
+        elif takes_list(key):
+            lines += [f"{indent}# {remark}"] * bool(remark)
+            lines += _sources(settings) if key == "source" else [f"{indent}{name}: {_scalar(values[key])}"]
         else:
-            lines.append("")
-        lines.append(f"{line:<{COMMENT_COLUMN - 1}} # {comment(key)}" if comment(key) else line)
+            lines.append(_remarked(f"{indent}{name}: {_scalar(values[key])}", remark))
     return "\n".join(lines) + "\n"
+
+
+def _remarked(line: str, remark: str) -> str:
+    return f"{line:<{COMMENT_COLUMN - 1}} # {remark}" if remark else line
+
+
+def _sources(settings: Settings) -> list[str]:
+    """Only what differs from the defaults, and a bare path where that is all."""
+    entries = [{"path": source.path} | _changed(source) for source in settings.sources]
+    short = [entry if len(entry) > 1 else entry["path"] for entry in entries]
+    source = short if isinstance(settings.source, tuple) else short[0]
+    return yaml.safe_dump({"source": source}, sort_keys=False, allow_unicode=True, width=2**20).splitlines()
+
+
+def _changed(section: Section) -> dict[str, Any]:
+    defaults, values = asdict(type(section)()), asdict(section)
+    changed = {key: value for key, value in values.items() if value != defaults[key]}
+    return {
+        key: _changed(value)
+        if isinstance(value, Section)
+        else list(value)
+        if isinstance(value, tuple)
+        else value
+        for key, value in changed.items()
+    }
 
 
 def _scalar(value: Any) -> str:
@@ -133,9 +167,9 @@ def dvc_yaml(*, pinned: bool, demo: bool, links: Mapping[str, Sequence[str]]) ->
     stages["demo"]["outs"].append(DEMO)
     for entry in stages.values() if pinned else ():
         entry["deps"].append(PIN)
-    stages["validate"]["deps"] += ["models"] if pinned else ["tokloom", "models"]
+    stages["validate"]["deps"] += ["models", STEPS] if pinned else ["tokloom", "models", STEPS]
     stages["validate"]["params"].append({"params.yaml": None})
-    stages["sample"]["deps"].append("${data}")
+    stages["sample"]["deps"] += ["${data}", STEPS, USED]
     for name, folders in links.items():
         stages[name]["deps"] += folders
     stages["report"]["outs"] += [{f"intermediate/plots/{name}.csv": {"cache": False}} for name in PLOTS]
@@ -165,9 +199,18 @@ def project_files(settings: Settings, folder: Path, *, pinned: bool) -> dict[str
         "stages/__init__.py": STAGES_INIT,
         **scripts,
         "models/.gitkeep": "",
+        f"{STEPS}/.gitkeep": "",
+        f"{USED}/.gitignore": "# Links to the files that your code read, for DVC to watch.\n*\n!.gitignore\n",
+        # Git keeps no empty folder, and ignores any other file in this one.
+        **(
+            {f"{OWN_DATA}/.gitignore": ""}
+            if settings.data == OWN_DATA and is_hub(settings.sources[0].path)
+            else {}
+        ),
     }
 
 
 if __name__ == "__main__":
     for file, text in project_files(build_settings(), PACKAGE.parent, pinned=False).items():
+        (PACKAGE.parent / file).parent.mkdir(exist_ok=True)
         (PACKAGE.parent / file).write_text(text)

@@ -5,6 +5,7 @@ worked out before the first is written.
 """
 
 import io
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -16,9 +17,9 @@ from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.util import load_yaml_guess_indent
 
-from tokloom.core.config import is_tokloom_stage, read_config, read_text
+from tokloom.core.config import is_tokloom_stage, read_config, read_text, takes_list
 from tokloom.core.errors import UserError, first_line
-from tokloom.core.settings import Settings
+from tokloom.core.settings import ABOUT, Settings
 from tokloom.core.terminal import log
 from tokloom.files import storage
 from tokloom.pipeline.settings import build_settings
@@ -45,6 +46,8 @@ def upgrade(folder: Path) -> list[str]:
     for name, edit in edits.items():
         if name not in contents:
             text, added = _edited(folder / name, edit)
+            if name == "params.yaml" and (moved := _comments_above_lists(text)) != text:
+                text, added = moved, [*added, "each list's comment, which now stands above it"]
             if added:
                 contents[name] = text
                 lines.append(f"changed in {name}: {', '.join(added)}")
@@ -96,6 +99,12 @@ def _edited(path: Path, edit: Callable[[Any], Iterator[str]]) -> tuple[str, list
     return output.getvalue().replace("\n", "\r\n" if "\r\n" in text else "\n"), added
 
 
+def _comments_above_lists(text: str) -> str:
+    """See `params_yaml` for the reason."""
+    names = "|".join(key.rpartition(".")[2] for key in ABOUT if takes_list(key))
+    return re.sub(rf"(?m)^( *)((?:{names}):[^#'\"\r\n]*?) +(# [^\r\n]*)(\r?\n)", r"\1\3\4\1\2\4", text)
+
+
 def _is_block(value: Any) -> bool:
     return isinstance(value, CommentedMap) and not value.fa.flow_style()
 
@@ -108,7 +117,7 @@ def _add_parameters(document: CommentedMap, settings: Settings) -> Iterator[str]
             document[section] = CommentedMap()
         mapping = document[section] if section else document
         if name not in mapping:
-            _append(mapping, name, value, comment(key))
+            _append(mapping, name, value, "" if takes_list(key) else comment(key))
             yield key
 
 
@@ -120,7 +129,9 @@ def _append(section: CommentedMap, name: str, value: Any, remark: str) -> None:
         same_line, _, below = last.value.partition("\n")
         last.value = f"{same_line}\n"
     section[name] = value
-    if not section.fa.flow_style() and (remark or below):
+    if isinstance(value, list) and last is not None:
+        last.value += below
+    elif not section.fa.flow_style() and (remark or below):
         section.yaml_add_eol_comment(remark or "added by tokloom", name, COMMENT_COLUMN)
         section.ca.items[name][2].value += f"\n{below}"
 

@@ -146,7 +146,7 @@ def supervised_counts(dataset: Examples, shard: int) -> Array:
     counts: Array = np.maximum(lengths - np.maximum(head, ~has_images), 0)
     if (is_masked := np.maximum(kinds, dataset.stores.forms(shard)) >= Kind.CONVERSATION).any():
         counts = np.where(is_masked, _masked_counts(dataset, shard), counts)
-    if dataset.vocabulary.codes and tokens.meta.train_on == "all":
+    if dataset.vocabulary.codes and dataset.stores.train_on(shard) == "all":
         counts = np.where(has_images, dataset.pack_array("lengths")[first:stop] - 1, counts)
     return counts
 

@@ -20,6 +20,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tokloom.files import storage
+from tokloom.runner.reads import Reads, fingerprint
 from tokloom.store.manifest import File, Shard
 from tokloom.store.store import read_file
 from tokloom.store.writer import Content, array_form, file_blocks
@@ -45,6 +46,7 @@ class Output:
     files: Mapping[str, Content]
     summary: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    reads: Reads = field(default_factory=dict)  # of the user's code that it ran
 
 
 class Result(NamedTuple):
@@ -52,10 +54,16 @@ class Result(NamedTuple):
     folder: str
     reused: bool
     notes: tuple[str, ...] = ()
+    listing: str | None = None  # the key of the entry that lists the files which it depends on
 
     @property
     def key(self) -> str:
         return self.folder.rpartition("/")[2]
+
+    @property
+    def digests(self) -> list[str]:
+        """Of its files. Work that is keyed on these is spared when other code gives the same result."""
+        return [file.sha256 for file in self.shard.files.values()]
 
     def read(self, name: str) -> Any:
         return read_file(f"{self.folder}/{name}")
@@ -69,13 +77,35 @@ class Cached:
     versions: dict[str, str]  # of the code and the libraries
     cache: "Cache"
 
+    def key(self, task_key: Any) -> str:
+        named = msgspec.json.encode([self.function.__name__, self.versions, task_key], order="deterministic")
+        return hashlib.sha256(named).hexdigest()[:40]
+
     def __call__(self, task: Task) -> Result:
-        named = msgspec.json.encode([self.function.__name__, self.versions, task.key], order="deterministic")
-        key = hashlib.sha256(named).hexdigest()[:40]
-        if shard := self.cache.get(key):
+        if shard := self.cache.get(key := self.key(task.key)):
             return Result(shard, self.cache.path(key), True)
         output = self.function(*task.args)
         return Result(self.cache.put(key, output), self.cache.path(key), False, output.notes)
+
+
+@dataclass(frozen=True)
+class Tracked(Cached):
+    """One that runs the user's code, so that its key also holds the state of each file which that read.
+
+    Those are known only afterwards. So an entry under the task's own key lists the files of the last call.
+    """
+
+    root: str = field(default_factory=os.getcwd)
+
+    def __call__(self, task: Task) -> Result:
+        if last := self.cache.get(listing := self.key(task.key)):
+            key = self.key([task.key, {read: fingerprint(self.root, read) for read in last.summary["reads"]}])
+            if shard := self.cache.get(key):
+                return Result(shard, self.cache.path(key), True, (), listing)
+        output = self.function(*task.args)
+        shard = self.cache.put(key := self.key([task.key, output.reads]), output)
+        self.cache.put(listing, Output(0, {}, {"reads": sorted(output.reads)}))
+        return Result(shard, self.cache.path(key), False, output.notes, listing)
 
 
 class _Usage(NamedTuple):

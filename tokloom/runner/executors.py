@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from types import ModuleType
 from typing import Any, TypeVar
 
 from tokloom.core.errors import UserError, first_line, require
@@ -67,7 +68,8 @@ class ProcessPool(ProcessPoolExecutor):
         # A worker started here inherits the mask, so Ctrl-C is this process's alone even while that imports.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
-            return super().submit(function, *args, **keywords)
+            with _without_main():
+                return super().submit(function, *args, **keywords)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -82,6 +84,16 @@ class ProcessPool(ProcessPoolExecutor):
         # Without its last writer the pipe ends, which frees a thread that waits for the rest of a result.
         self._result_queue._writer.close()  # type: ignore[attr-defined]
         self.shutdown()
+
+
+@contextmanager
+def _without_main() -> Iterator[None]:
+    """A worker that is spawned would run the user's script again. It needs nothing from that."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _start_worker(parent: int) -> None:
@@ -114,17 +126,18 @@ def dask_client(scheduler: str, workers: int) -> Iterator[Any]:
         stack.enter_context(distributed.utils.silence_logging_cmgr(logging.CRITICAL))
         target = scheduler
         if scheduler == "local":
-            cluster = distributed.LocalCluster(
-                n_workers=workers,
-                threads_per_worker=1,
-                processes=True,
-                host="127.0.0.1",
-                protocol="tcp://",
-                dashboard_address="127.0.0.1:0",
-                worker_dashboard_address=None,
-                silence_logs=logging.CRITICAL,
-                env=_ONE_THREAD,
-            )
+            with _without_main():
+                cluster = distributed.LocalCluster(
+                    n_workers=workers,
+                    threads_per_worker=1,
+                    processes=True,
+                    host="127.0.0.1",
+                    protocol="tcp://",
+                    dashboard_address="127.0.0.1:0",
+                    worker_dashboard_address=None,
+                    silence_logs=logging.CRITICAL,
+                    env=_ONE_THREAD,
+                )
             target = stack.enter_context(cluster)
         # Dask's own default, half a minute, is a long wait to learn of a mistyped address.
         patience = os.environ.get("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "10s")

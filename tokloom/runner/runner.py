@@ -15,6 +15,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ from tokloom.core.settings import RuntimeSettings
 from tokloom.core.terminal import log
 from tokloom.files import storage
 from tokloom.files.streams import forget_cursors
-from tokloom.runner.cache import Cache, Cached, Output, Result, default_folder
+from tokloom.runner.cache import Cache, Cached, Output, Result, Tracked, default_folder
 from tokloom.runner.executors import (
     LEAST_SHARD_BYTES,
     PROCESS_BYTES,
@@ -35,6 +36,8 @@ from tokloom.runner.executors import (
 )
 from tokloom.runner.fingerprints import installed_pin, stage_digest, versions
 from tokloom.runner.progress import Progress
+from tokloom.runner.reads import files_of
+from tokloom.runner.user_code import forget_functions
 
 T = TypeVar("T")
 RESTARTS = 2  # of a pool whose worker died, without a call finishing in between
@@ -83,6 +86,7 @@ class Runner:
         self.remote = runtime.scheduler is not None
         self.folders = [self.cache.folder]  # that a cluster's workers must see
         self.used: set[str] = set()  # the keys of the results so far
+        self._listings: set[str] = set()
         self._wanted = cores() if runtime.workers == "auto" else runtime.workers
         self._elsewhere = runtime.scheduler not in (None, "local")  # the memory is then Dask's to manage
         self._libraries = dict[str, str]()  # the versions of those that cached functions use
@@ -112,6 +116,7 @@ class Runner:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._lock:
             self._stop_workers()
+        forget_functions()
         if kind is None:
             self.cache.trim(self.runtime.work_max_gb * 2**30)
 
@@ -130,6 +135,15 @@ class Runner:
         used = versions("numpy", "pyarrow", "msgspec", *libraries)
         self._libraries |= used
         return Cached(function, {"tokloom code": stage_digest(stage), **used}, self.cache)
+
+    def tracked(self, function: Callable[..., Output], stage: str, libraries: Sequence[str] = ()) -> Tracked:
+        """As `cached`, for a function that runs the user's code."""
+        return Tracked(function, self.cached(function, stage, libraries).versions, self.cache)
+
+    def users_files(self) -> set[Path]:
+        """Those that the user's code read for the results so far."""
+        listings = filter(None, map(Cache(os.path.dirname(self.cache.folder)).get, self._listings))
+        return set(files_of(os.getcwd(), {read for listing in listings for read in listing.summary["reads"]}))
 
     @contextmanager
     def scratch(self) -> Iterator[str]:
@@ -172,6 +186,9 @@ class Runner:
         self._tally.reused += all(result.reused for result in results)
         for result in results:
             self.used.add(result.key)
+            if result.listing:
+                self.used.add(result.listing)
+                self._listings.add(result.listing)
             for note in result.notes:
                 self._say(note)
 

@@ -71,7 +71,7 @@ def cut(
 
 def _cut(file: BinaryIO, entry: SourceFile, position: int, base: int, budget: float) -> Iterator[Chunk]:
     options = entry.options
-    line, told = options.first_line, 0
+    line, told = options.first_line + (entry.rows.start if options.numbered else 0), 0
     blocks = FORMATS[options.format].content(file, entry)
     try:
         for offset, content, last in _spans(blocks, options, position, base, budget):
@@ -188,6 +188,13 @@ def chunk_rows(chunk: Chunk) -> LineRows:
             yield from FORMATS[options.format].rows(chunk.content, options)
         except UnicodeDecodeError:
             raise _undecodable(chunk, chunk.content) from None
+
+
+def place_of(chunk: Chunk, line: int) -> str:
+    """For a message about one of `chunk_rows`."""
+    return (
+        f"{chunk.entry.file}:{chunk.first_line + line}" if chunk.entry.options.numbered else chunk.entry.file
+    )
 
 
 def _undecodable(chunk: Chunk, content: bytes) -> UserError:

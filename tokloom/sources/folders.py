@@ -16,7 +16,7 @@ from tokloom.core.encodings import encoding_of
 from tokloom.core.errors import UserError, plural, some
 from tokloom.files import storage
 from tokloom.files.streams import HEAD
-from tokloom.sources.detect import PROBE_ROWS, Unsupported, first_rows, probe_file, probe_rows
+from tokloom.sources.detect import Unsupported, probe_file
 from tokloom.sources.fields.names import roles
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.formats.json import as_row
@@ -34,6 +34,7 @@ from tokloom.sources.options import (
     is_readme,
     stem_and_suffix,
 )
+from tokloom.sources.probing import PROBE_ROWS, first_rows, probe_rows
 from tokloom.sources.splits import family, is_split_name, mentions_held_out
 from tokloom.store.record import Kind
 
@@ -291,10 +292,9 @@ def probe_pictures(
         raise UserError("source.images is false, but the source has only images")
     options = replace(options, format="images", expects="captions" if beside else "images", numbered=False)
     kind, notes = Kind.CAPTION, {"format": "images, each with a caption file" if beside else "images"}
-    if any(len(suffixes) > 1 or suffixes[0].endswith(".json") for suffixes in beside.values()):
-        first = [
-            SourceFile(file, 0, replace(options, sidecars=beside[file])) for file in list(beside)[:PROBE_ROWS]
-        ]
+    if options.reshapes or any(len(ends) > 1 or ends[0].endswith(".json") for ends in beside.values()):
+        files = list(beside or pictures)[:PROBE_ROWS]
+        first = [SourceFile(file, 0, replace(options, sidecars=beside.get(file, ()))) for file in files]
         probe = probe_rows(first[0], [row for entry in first for row in first_rows(data, entry)])
         options, kind = probe.entry.options, probe.kind
         notes = dict(probe.notes) | {"format": "images, each with a caption or JSON file"}

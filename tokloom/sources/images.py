@@ -10,11 +10,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tokloom.core.encodings import composed
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files import archives as places
+from tokloom.files import storage
 from tokloom.runner.cache import is_entry
 from tokloom.sources.fields.names import Roles, take
 from tokloom.sources.fields.unused import Leftover
+from tokloom.sources.listing import is_archive
 from tokloom.sources.options import (
     MAX_NESTING,
     MEDIA,
@@ -28,7 +31,7 @@ from tokloom.sources.options import (
 from tokloom.sources.splits import mentioned_split
 
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9]+://", re.IGNORECASE)
-_ADDRESSES = ("bytes", "path", "url", "file_name", "filename")  # of an image that is an object
+_ADDRESSES = ("bytes", "path", "url", "file_name", "filename", "image")  # of an image that is an object
 
 
 def take_images(row: dict[str, Any], used: Roles, options: ReadOptions) -> list[Any]:
@@ -50,6 +53,8 @@ def _address(image: Any) -> Any:
     if not isinstance(image, dict) or MEMBER in image:
         return image
     given = [image[key] for key in _ADDRESSES if image.get(key)]
+    if given and isinstance(given[0], dict):
+        return _address(given[0])
     # In JSON, `bytes` is usable only as base64.
     usable = (value for value in given if value != image.get("bytes") or places.is_embedded(str(value)))
     return next(usable, None)
@@ -71,16 +76,16 @@ def locate(image: Any, file: str, options: ReadOptions) -> tuple[str, str]:
     image = _address(image)
     if isinstance(image, dict) and MEMBER in image:
         inside = f"{file}//{image[MEMBER]}" if image[MEMBER] else file
-        return inside, _base_name(str(image.get("path") or file))
+        return options.root + inside, _base_name(str(image.get("path") or file))
     if (path := image_path(image)) is not None:
         path = path.removeprefix(options.prefix) + options.suffix
         if len(path) > 4096 or "\0" in path:
             raise RecordError("malformed image: not a path")
-        return _on_disk(options.folder, path) if options.images else ("", _base_name(path))
+        return _on_disk(options.root, options.folder, path) if options.images else ("", _base_name(path))
     address = str(image).strip()
     if places.is_embedded(address):
         member = places.uri_member(address)
-        return f"{file}//{member}", member
+        return f"{options.root}{file}//{member}", member
     if not options.images:
         return "", _base_name(address[:4096])
     if _URL.match(address):
@@ -89,12 +94,12 @@ def locate(image: Any, file: str, options: ReadOptions) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=16)  # an image's captions mostly follow each other
-def _on_disk(folder: str, path: str) -> tuple[str, str]:
-    return places.join(folder, path), _base_name(path)
+def _on_disk(root: str, folder: str, path: str) -> tuple[str, str]:
+    return root + places.join(folder, path), _base_name(path)
 
 
 def _base_name(path: str) -> str:
-    return places.composed(path.replace("\\", "/").rpartition("/")[2])
+    return composed(path.replace("\\", "/").rpartition("/")[2])
 
 
 def without_bytes(value: Any, depth: int = 0) -> Any:
@@ -118,7 +123,7 @@ def without_bytes(value: Any, depth: int = 0) -> Any:
 DEPTH = 3
 MAX_FOLDERS = 2000  # searched below each starting point
 _ROOTED = re.compile(r"/|\.\./|\w:/")
-_ARCHIVE = re.compile(r"(?i)\.(?:zip|7z|rar|tar|tgz|tar\.\w+)$")
+_ARCHIVE = re.compile(r"(?i)\.(?:7z|rar|tar|tgz|tar\.\w+)$")
 
 
 class ImageFolders:
@@ -155,7 +160,7 @@ class ImageFolders:
         where = f"in {self.given}" if self.given else "beside or below it"
         fix = "set source.images to their folder" + ("" if self.given else ", or to false for the text alone")
         if archives := self._archives(home):
-            fix = f"images are not read from archives, so unpack {' and '.join(archives[:3])} first, or {fix}"
+            fix = f"of archives only .zip is read, so unpack {' and '.join(archives[:3])} first, or {fix}"
         example = probe.paths[0][:200]
         raise UserError(f"{file}: its images, such as {example}, are not {where} in the data folder; {fix}")
 
@@ -163,7 +168,8 @@ class ImageFolders:
         """Whether a prefix can stand for this folder: it is another machine's, or the folder's own name."""
         if not prefix or _ROOTED.match(prefix):
             return True
-        return posixpath.normpath(f"{self.data}/{folder}").endswith(f"/{posixpath.normpath(prefix)}")
+        whole = posixpath.normpath(f"{self.data}/{folder}").removesuffix(".zip")
+        return whole.endswith(f"/{posixpath.normpath(prefix)}")
 
     def _archives(self, home: str) -> list[str]:
         names = []
@@ -181,7 +187,7 @@ class ImageFolders:
         for start in ("", home):
             with suppress(RecordError):
                 folder = places.join(start, name)
-                if os.path.isdir(places.locate(self.data, folder) or ""):
+                if storage.is_folder(places.locate(self.data, folder) or ""):
                     folders.append("" if folder == "." else folder)
         if not folders:
             raise UserError(f"source.images: {given} is not a folder in the data folder")
@@ -202,10 +208,12 @@ class ImageFolders:
 
     def _children(self, folder: str) -> list[str]:
         if folder not in self._below:
-            names = []
-            with suppress(OSError), os.scandir(f"{self.data}/{folder}") as entries:
-                names = [entry.name for entry in entries if entry.is_dir() and not is_hidden(entry.name)]
-            children = (posixpath.join(folder, name) for name in sorted(names))
+            names, path = [], f"{self.data}/{folder}"
+            if storage.zipped(path):
+                names = [name for name in storage.names_in(path) if storage.is_folder(f"{path}/{name}")]
+            with suppress(OSError), os.scandir(path) as entries:
+                names = [entry.name for entry in entries if entry.is_dir() or is_archive(entry.path)]
+            children = (posixpath.join(folder, name) for name in sorted(names) if not is_hidden(name))
             self._below[folder] = [child for child in children if not is_entry(f"{self.data}/{child}")]
         return self._below[folder]
 
@@ -216,7 +224,7 @@ class ImageFolders:
                 break
             with suppress(RecordError):
                 joined = places.join(options.folder, path.removeprefix(options.prefix) + options.suffix)
-                hits += os.path.isfile(places.locate(self.data, joined) or "")
+                hits += storage.size(places.locate(self.data, joined) or "") is not None
         return hits
 
     def _one_of(self, choices: list[ReadOptions], file: str) -> ReadOptions:

@@ -14,6 +14,8 @@ from typing import Literal
 from tokloom.core.errors import UserError, nearest
 from tokloom.files import archives as places
 from tokloom.files import storage
+from tokloom.files.hub_datasets import as_hub, is_hub
+from tokloom.files.zips import is_unpacked
 from tokloom.runner.cache import is_entry
 from tokloom.sources.options import is_hidden
 from tokloom.store.manifest import MANIFEST
@@ -21,6 +23,7 @@ from tokloom.store.publish import STATE, stored_kind, written_files
 
 Sizes = dict[str, int]  # by path in the data folder, sorted
 Given = Literal["file", "folder", "glob"]
+READ_BACK = "export/jsonl"  # the one kind of result that is data, where the user names it
 
 
 def listing(data: str, path: str) -> tuple[Given, Sizes]:
@@ -29,7 +32,9 @@ def listing(data: str, path: str) -> tuple[Given, Sizes]:
     given, sizes, everything = _remote(data, path) if storage.is_url(data) else (*_local(data, path), None)
     if not sizes:
         raise UserError(f"{shown}: {_absent(data, path) if given == 'glob' else 'the folder is empty'}")
-    written = set() if given == "file" else written_by_tokloom(data, sizes, everything)
+    if given == "file" or stored_kind(shown if given == "folder" else posixpath.dirname(shown)) == READ_BACK:
+        return given, {name: sizes[name] for name in sorted(sizes) if given == "file" or MANIFEST not in name}
+    written = written_by_tokloom(data, sizes, everything)
     if written.issuperset(sizes):
         raise UserError(f"{shown}: holds only what tokloom wrote; name your data instead")
     return given, {name: sizes[name] for name in sorted(sizes) if name not in written}
@@ -64,13 +69,16 @@ def _absent(data: str, path: str) -> str:
 def _local(data: str, path: str) -> tuple[Given, Sizes]:
     if located := places.locate(data, path):
         path = os.path.relpath(located, data)
-        if os.path.isdir(located):
-            return "folder", dict(_walk(data, path))
-        if not os.path.isfile(located):
+        if storage.is_folder(located):
+            return "folder", dict(_members(data, path) if storage.zipped(located) else _walk(data, path))
+        if (size := storage.size(located)) is None:
             raise UserError(f"{located}: not a regular file; save the data to a file first")
-        return "file", {path: os.path.getsize(located)}
-    matches = glob.glob(path, root_dir=data, recursive=True) if glob.has_magic(path) else []
-    visible = (name for name in matches if not _hidden_in(name, path))
+        return "file", {path: size}
+    if (inner := storage.zipped(f"{data}/{path}")) and glob.has_magic(inner.name):
+        members = _members(data, os.path.relpath(inner.path, data))
+        return "glob", {name: size for name, size in members if matches(name.split("/"), path.split("/"))}
+    found = glob.glob(path, root_dir=data, recursive=True) if glob.has_magic(path) else []
+    visible = (name for name in found if not _hidden_in(name, path))
     return "glob", dict(item for name in visible for item in _walk(data, name))
 
 
@@ -85,12 +93,30 @@ def _walk(data: str, path: str, above: tuple[tuple[int, int], ...] = ()) -> Iter
         status = os.stat(f"{data}/{path}")
     except OSError as error:
         raise UserError(f"{data}/{path}: a broken link ({error.strerror}); fix or remove it") from None
-    if stat.S_ISREG(status.st_mode):
+    if stat.S_ISREG(status.st_mode) and is_archive(f"{data}/{path}"):
+        yield from _members(data, posixpath.normpath(path))
+    elif stat.S_ISREG(status.st_mode):
         yield posixpath.normpath(path), status.st_size
     elif stat.S_ISDIR(status.st_mode) and (identity := (status.st_dev, status.st_ino)) not in above:
         for name in os.listdir(f"{data}/{path}"):
             if not is_hidden(name):
                 yield from _walk(data, f"{path}/{name}", (*above, identity))
+
+
+def is_archive(path: str) -> bool:
+    """Whether it is a zip archive that is read, because it has not been unpacked here."""
+    return path[-4:].lower() == ".zip" and os.path.isfile(path) and not is_unpacked(path)
+
+
+def _members(data: str, path: str) -> Iterator[tuple[str, int]]:
+    """The files at or below a path in a zip archive."""
+    inner = storage.zipped(f"{data}/{path}")
+    assert inner
+    if member := inner.member:
+        yield path, member.file_size
+    for name in inner.names or ():
+        if not is_hidden(name):
+            yield from _members(data, f"{path}/{name}")
 
 
 def _remote(data: str, path: str) -> tuple[Given, Sizes, Sizes]:
@@ -104,18 +130,18 @@ def _remote(data: str, path: str) -> tuple[Given, Sizes, Sizes]:
     sizes = {
         name: size
         for name, size in everything.items()
-        if _matches(name.split("/"), pattern) and not _hidden_in(name, path)
+        if matches(name.split("/"), pattern) and not _hidden_in(name, path)
     }
     return "folder" if sizes and fixed == pattern else "glob", sizes, everything
 
 
-def _matches(parts: list[str], pattern: list[str]) -> bool:
+def matches(parts: list[str], pattern: list[str]) -> bool:
     """As on a disk, where a glob that matches a folder takes all that is in it. fsspec's takes nothing."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
-        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts)))
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+        return any(matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
 
 
 # How the JSON files of `tokloom vbpe` start. Other tools space or order their keys differently.
@@ -137,6 +163,7 @@ def written_by_tokloom(
     that only the folders with a manifest or a journal are asked about.
     """
     parents = set(map(posixpath.dirname, names))
+    parents = {folder for folder in parents if not storage.zipped(f"{data}/{folder}")}
     entries = {folder for folder in parents if is_entry(f"{data}/{folder}")}
     folders = {above for folder in parents - entries for above in _with_parents(folder)}
     if everything is not None:
@@ -172,6 +199,8 @@ def _with_parents(folder: str) -> list[str]:
 
 def split_location(location: str) -> tuple[str, str]:
     """A file, folder or glob as a data folder and a path in it."""
+    if is_hub(location := as_hub(location)):
+        return os.getcwd(), location
     if storage.exists(location) or not glob.has_magic(location):
         if not storage.exists(location):
             raise UserError(f"{location}: no such file or folder")

@@ -1,10 +1,12 @@
 """What the readers share: a source's file, the options that say how to read it, and the limits."""
 
+import dataclasses
 import json
 import posixpath
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -12,6 +14,9 @@ from msgspec import Struct, field
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Documents, Fields
 from tokloom.files.columnar import ALL_ROWS
+from tokloom.runner.cache import Tracked
+from tokloom.runner.user_code import UserFunction
+from tokloom.sources.fields.templates import template_of
 from tokloom.store.record import Kind
 
 MAX_RECORD = 64 * 2**20
@@ -43,7 +48,15 @@ _TEXT_SUFFIXES = """
 """
 TEXT_SUFFIXES = frozenset(_TEXT_SUFFIXES.split())
 COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$", re.IGNORECASE)
-_FLAGS = {"fields.text": "--text-field", "format": "--input-format"}
+_FLAGS = {"fields.text": "--text-field", "format": "--input-format", "sheet": "-S source.sheet"}
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """`source.map`."""
+
+    function: UserFunction
+    call: Tracked = dataclasses.field(repr=False, compare=False)
 
 
 class ReadOptions(Struct, frozen=True, omit_defaults=True):
@@ -56,6 +69,10 @@ class ReadOptions(Struct, frozen=True, omit_defaults=True):
     objective: str = "next_token"  # `auto` only until the file's start has been read
     model: str = ""  # for `auto`: encoder, encoder-decoder or classifier, if the model is one of those
     formatted: bool = False
+    map: RowMap | None = None
+    templates: tuple[tuple[str, str], ...] = ()  # of the roles system, prompt and answer
+    sheets: tuple[str, ...] = ()
+    root: str = ""  # what stands before the path of each image, if the files are not in the data folder
     text_only: bool = False
     images: bool = True
     split: int = -1
@@ -79,6 +96,20 @@ class ReadOptions(Struct, frozen=True, omit_defaults=True):
     prefix: str = ""
     suffix: str = ""
     joined: tuple[str, ...] = ()  # where BEIR's queries and corpus are
+
+    @property
+    def reshapes(self) -> bool:
+        return bool(self.map or self.templates)
+
+    @property
+    def templated(self) -> tuple[str, ...]:
+        """The columns that the templates read."""
+        return tuple(column for _, text in self.templates for column in template_of(text).columns)
+
+    @property
+    def has_cells(self) -> bool:
+        """Whether it is a table whose cells may spell lists, and are empty where others have a null."""
+        return self.format in ("csv", "xlsx")
 
     def option(self, key: str) -> str:
         """A setting, as this user would give it."""
@@ -117,7 +148,8 @@ class SourceFile(NamedTuple):
     def is_sequential(self) -> bool:
         """Whether it takes a pass from the start to reach a row. Compression is judged by the name."""
         return (
-            self.options.format in ("object", "webdataset", "beir")
+            self.options.format in ("object", "webdataset", "beir", "xlsx")
+            or ".zip/" in self.file.lower()
             or COMPRESSED.search(self.file) is not None
         )
 

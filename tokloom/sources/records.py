@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 from tokloom.core.errors import RecordError, some
 from tokloom.sources.fields.names import EMPTY, Roles, given_names, take
 from tokloom.sources.fields.paths import is_among, select, split_off
+from tokloom.sources.fields.templates import template_key
 from tokloom.sources.fields.unused import Context, FieldLog, Leftover
 from tokloom.sources.images import image_leftovers, locate, take_images, without_bytes
 from tokloom.sources.layouts.documents import TABLES
@@ -49,7 +50,7 @@ def convert(raw: Any, file: str, options: ReadOptions, log: FieldLog) -> list[Re
     """As `records`, but it raises for a row that gives none."""
     raw = _as_columns(raw, options, log)
     selected = select(raw, options)
-    row, drafts, group = read_row(selected, options)
+    row, drafts, group = read_row(selected, options, raw.get(template_key("system"), ""))
     located = [[locate(image, file, options) for image in draft.images] for draft in drafts]
     fields = _kept(raw, options, log, drafts[0].fields if drafts else None)
     _log_unused(row, drafts, log)
@@ -90,7 +91,9 @@ def _as_columns(raw: Any, options: ReadOptions, log: FieldLog) -> dict[str, Any]
     return cast(dict[str, Any], raw)
 
 
-def read_row(selected: dict[str, Any], options: ReadOptions) -> tuple[SourceRow, list[Draft], int]:
+def read_row(
+    selected: dict[str, Any], options: ReadOptions, system: str = ""
+) -> tuple[SourceRow, list[Draft], int]:
     """What is left of a row, its records, and its group."""
     values, request = dict(selected), selected.get("input")
     if options.objective != "next_token" and isinstance(request, dict) and "messages" in request:
@@ -99,7 +102,7 @@ def read_row(selected: dict[str, Any], options: ReadOptions) -> tuple[SourceRow,
         used = layout.roles(tuple(values), options)
         if layout.matches(values, used):
             group, split = _group(values, used), _split(values, used, options)
-            row = SourceRow(values, used, options, take_images(values, used, options), [], split)
+            row = SourceRow(values, used, options, take_images(values, used, options), [], split, system)
             return row, layout.records(row), group
     problem, _, fix = layout.lacking.partition("; ")
     raise NoLayout(f"{problem}: the row has {_names(selected)}; {fix}")
@@ -137,7 +140,7 @@ def _names(row: dict[str, Any]) -> str:
 def _original(selected: dict[str, Any], row: SourceRow, talk: RecordSequence) -> Any:
     """The row's used and kept columns. Where one holds a key that is not used, the turns as read stand in."""
     unused, left = row.values, row.unused
-    if not (unused or left):
+    if not (unused or left or row.system):
         return without_bytes(selected)
     inner = {f"{field.name}." for field in left if field.value not in EMPTY}
     mixed = {key for key in selected if any(name.startswith(f"{key}.") for name in inner)}
@@ -145,7 +148,7 @@ def _original(selected: dict[str, Any], row: SourceRow, talk: RecordSequence) ->
         key for key in selected if key not in mixed and (key not in unused or is_among(key, row.options.keep))
     )
     columns = without_bytes({key: selected[key] for key in wanted})
-    return columns | ({"turns": talk.turns} if mixed else {})
+    return columns | ({"turns": talk.turns} if mixed or row.system else {})
 
 
 def _kept(

@@ -14,13 +14,14 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.files.streams import forget_cursors
-from tokloom.runner.cache import SHARD_BYTES, shard_weight
+from tokloom.runner.cache import SHARD_BYTES, Result, shard_weight
 from tokloom.runner.executors import LARGE_TEXT
-from tokloom.sources.chunks import Chunk, chunk_identity, chunk_rows, cut, loaded
+from tokloom.sources.chunks import Chunk, chunk_identity, chunk_rows, cut, loaded, place_of
 from tokloom.sources.fields.names import document_key
 from tokloom.sources.fields.unused import FieldLog
 from tokloom.sources.options import ReadOptions, SourceFile
 from tokloom.sources.records import Record, records
+from tokloom.sources.reshaping import after_map, mapped, mapped_rows, with_templates
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import EMPTY_ROW
 from tokloom.store.record import ORIGINS, Kind
@@ -115,17 +116,36 @@ class Parsed(NamedTuple):
     fields: Any  # the summary of its FieldLog
 
 
-def parse(shard: SourceShard) -> Parsed:
+def _raw_rows(shard: SourceShard) -> Iterator[tuple[Chunk, list[tuple[int, Any]]]]:
+    return ((chunk, list(chunk_rows(loaded(shard.data, chunk)))) for chunk in shard.chunks)
+
+
+def mapped_shard(shard: SourceShard) -> Result | None:
+    """What `source.map` makes of its rows."""
+    if not (options := shard.chunks[0].entry.options).map:
+        return None
+    placed = ((place_of(chunk, line), row) for chunk, rows in _raw_rows(shard) for line, row in rows)
+    return mapped(options, shard.digest, placed)
+
+
+def parse(shard: SourceShard, by_map: Result | None = None) -> Parsed:
+    """`by_map` is `mapped_shard(shard)`, if the caller has it already."""
     log, files, lines, made, sources = FieldLog(), list[str](), list[int | None](), list[Record](), []
-    for chunk in shard.chunks:
-        file, options = chunk.entry.file, chunk.entry.options
-        rows, first = list(chunk_rows(loaded(shard.data, chunk))), chunk.first_line - shard.first_line
+    replacements = mapped_rows(by_map) if (by_map := by_map or mapped_shard(shard)) else None
+    for chunk, rows in _raw_rows(shard):
+        file, options, first = chunk.entry.file, chunk.entry.options, chunk.first_line - shard.first_line
         log.file = file
-        if len(shard.chunks) == 1 and (documents := _plain_documents(rows, options, log)):
+        if replacements:
+            rows = [(line, one) for line, row in rows for one in after_map(row, next(replacements))]
+        if (
+            len(shard.chunks) == 1
+            and not options.reshapes
+            and (documents := _plain_documents(rows, options, log))
+        ):
             return documents
         for line, row in rows:
             log.line = first + line if options.numbered else None
-            some = records(row, file, options, log)
+            some = records(with_templates(row, options) if options.templates else row, file, options, log)
             made += some
             lines += [log.line] * len(some)
             sources += [row] * len(some)
@@ -151,7 +171,7 @@ def _plain_documents(numbered: list[tuple[int, Any]], options: ReadOptions, log:
         texts = [row[key] for row in rows]
     elif not document_key(("text",), options):
         return None
-    if set(map(type, texts)) != {str} or (options.format == "csv" and not all(map(str.strip, texts))):
+    if set(map(type, texts)) != {str} or (options.has_cells and not all(map(str.strip, texts))):
         return None
     try:
         encoded = list(map(str.encode, texts))

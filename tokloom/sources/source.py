@@ -23,17 +23,23 @@ from tokloom.core.settings import SourceSettings
 from tokloom.core.terminal import log
 from tokloom.files import storage
 from tokloom.files.columnar import SMALL_FILE, reader_memory
+from tokloom.files.hub_datasets import is_hub
 from tokloom.files.streams import forget_cursors
 from tokloom.runner.cache import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.runner.executors import check_fits, text_memory
 from tokloom.runner.runner import Runner
+from tokloom.runner.user_code import UserFunction
 from tokloom.sources.chunks import OverBudget
+from tokloom.sources.fields.templates import template_key
 from tokloom.sources.folders import Spread, choose, only_one
 from tokloom.sources.formats.beir import JUDGEMENT_MEMORY, probe_beir
 from tokloom.sources.formats.table import ALIASES, FORMATS
+from tokloom.sources.formats.xlsx import WORKBOOK_MEMORY
+from tokloom.sources.hub import hub_files, hub_name
 from tokloom.sources.images import ImageFolders
 from tokloom.sources.listing import listing
-from tokloom.sources.options import MAX_RECORD, Probe, ReadOptions, SourceFile
+from tokloom.sources.options import MAX_RECORD, Probe, ReadOptions, RowMap, SourceFile
+from tokloom.sources.reshaping import map_rows
 from tokloom.sources.shards import FileGroup, SourceShard, cut_group, scan
 from tokloom.sources.splits import SplitNames
 from tokloom.store.record import SPLITS, TRAIN, Kind, Reading
@@ -55,6 +61,7 @@ class Source:
     reader_memory: int = 0  # bytes that a process holds while it reads the most demanding file
     reading: Reading = Reading()  # noqa: RUF009
     classes: tuple[str, ...] = ()  # that its tables declare
+    pinned: str | None = None  # its path with the commit, if it is on the hub
 
     @property
     def files(self) -> list[str]:
@@ -82,16 +89,24 @@ def open_source(
     max_memory_gb: float = math.inf,
     runner: Runner | None = None,
     model: str = "",
+    trusted: bool = False,
 ) -> Source:
     """Find a source's files under `data`, an absolute folder or a URL, and how to read each.
 
     `benchmarks` has the real paths of files that are never read.
     With `text_only` every record is a document, and messages name flags instead of parameters.
     It reads the start of every file; with a `runner`, its workers do that if there are many.
+    A `map` needs a `runner`, and `trusted` unless it was passed as a function.
     """
     options = replace(_given_layout(settings, text_only), objective=objective, model=model)
-    auto = settings.path == "auto"
-    given, sizes = listing(data, "." if auto else settings.path)
+    if settings.map:
+        assert runner
+        function = UserFunction.find("source.map", settings.map, trusted=trusted)
+        options = replace(options, map=RowMap(function, runner.tracked(map_rows, "sample")))
+    auto, hub = settings.path == "auto", hub_files(settings) if is_hub(settings.path) else None
+    if hub:
+        data, options = hub.repository.snapshot, replace(options, root=hub.repository.root)
+    given, sizes = (hub.given, hub.sizes) if hub else listing(data, "." if auto else settings.path)
     barred = {file for file in sizes if benchmarks and os.path.realpath(f"{data}/{file}") in benchmarks}
     if barred == sizes.keys():
         raise UserError(f"source: {some(sizes)} is in filter.decontaminate too; take it out of one of them")
@@ -104,15 +119,22 @@ def open_source(
     spread: Spread = partial(runner.map, memory=reader) if runner else map
     probes, skipped = probe_beir(data, sizes, options) or choose(data, given, sizes, options, spread)
     skipped |= dict.fromkeys(sorted(barred), "it is a benchmark of filter.decontaminate")
-    name = only_one(probes) if auto else settings.path
+    name = hub_name(settings) if hub else only_one(probes) if auto else settings.path
     if objective == "auto":
         found = {probe.entry.options.objective: probe.entry.file for probe in probes}
         objective = only_objective({key: file for key, file in found.items() if key != "auto"})
         options = replace(options, objective=objective)
     if settings.documents != "auto" and all(probe.entry.options.format != "txt" for probe in probes):
         log.warning(f"{options.option('documents')} has no effect: {name} holds no plain text file")
+    if settings.sheet and all(probe.entry.options.format != "xlsx" for probe in probes):
+        raise UserError(f"{options.option('sheet')}: {name} holds no workbook; take it out")
+    if hub and options.images and any(probe.paths for probe in probes):
+        hub.repository.fetch(hub.media)
     names = SplitNames(data)
-    probes = [_settled(probe, objective, names.split_of(probe.entry.file)) for probe in probes]
+    probes = [_settled(probe, objective, (hub or names).split_of(probe.entry.file)) for probe in probes]
+    options = replace(
+        options, keep=tuple(dict.fromkeys(key for one in probes for key in one.entry.options.keep))
+    )
     folders = ImageFolders(data, settings.images if isinstance(settings.images, str) else None)
     entries: list[SourceFile] = []
     notes: dict[str, dict[str, None]] = defaultdict(dict)
@@ -134,7 +156,9 @@ def open_source(
             if probe.paths:
                 notes["image folder"][settled.folder or "."] = None
         entries += sections
-    detected = {key: "; ".join(itertools.islice(values, 5)) for key, values in notes.items()}
+    detected = (hub.notes if hub else {}) | {
+        key: "; ".join(itertools.islice(values, 5)) for key, values in notes.items()
+    }
     detected |= {"skipped": some(skipped)} if skipped else {}
     if held_out := [f"{name} ({SPLITS[split]})" for name, split in names.held_out.items()]:
         detected["held out"] = some(held_out, 20)
@@ -143,6 +167,7 @@ def open_source(
         2 * entry.size for entry in entries if entry.options.format == "object" and entry.size > SMALL_FILE
     ]
     whole += [JUDGEMENT_MEMORY * entry.size for entry in entries if entry.options.format == "beir"]
+    whole += [WORKBOOK_MEMORY * entry.size for entry in entries if entry.options.format == "xlsx"]
     plain_prompts = {probe.plain_prompts for probe in probes if probe.kind == Kind.CONVERSATION} == {True}
     return Source(
         name=settings.name or name,
@@ -155,8 +180,9 @@ def open_source(
         has_images=options.images
         and any(one.paths or one.pictured or one.kind == Kind.CAPTION for one in probes),
         reader_memory=max([reader, *whole]),
-        reading=Reading(settings.formatted, plain_prompts),
+        reading=Reading(settings.formatted, plain_prompts, settings.train_on),
         classes=next((probe.classes for probe in probes if probe.classes), ()),
+        pinned=hub.repository.url if hub else None,
     )
 
 
@@ -181,8 +207,16 @@ def _settled_layout(options: ReadOptions, objective: str, split: int) -> ReadOpt
 
 def _given_layout(settings: SourceSettings, text_only: bool) -> ReadOptions:
     """What the user's settings say about every file."""
+    templates = {role: text for role in ("system", "prompt", "answer") if (text := getattr(settings, role))}
     options = ReadOptions(
-        fields=settings.fields, keep=settings.keep, ignore=settings.ignore, formatted=bool(settings.formatted)
+        fields=replace(
+            settings.fields, **{role: template_key(role) for role in templates if role != "system"}
+        ),
+        keep=settings.keep,
+        ignore=settings.ignore,
+        formatted=bool(settings.formatted),
+        templates=tuple(templates.items()),
+        sheets=(settings.sheet,) if isinstance(settings.sheet, str) else settings.sheet or (),
     )
     options = replace(options, text_only=text_only, images=bool(settings.images) and not text_only)
     known = {**{name: name for name in FORMATS if name != "beir"}, **ALIASES, "auto": ""}

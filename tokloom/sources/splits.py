@@ -26,7 +26,7 @@ _WORDS = _USUAL | _OTHER
 # What a whole name may hold besides its split, as in test_set, val_images or LibriSpeech's dev-clean.
 _FILLERS = {
     *("split", "set", "data", "dataset", "files", "image", "images", "img", "imgs", "clean", "other"),
-    *("of", "shard", "part", "chunk"),
+    *("of", "shard", "part", "chunk", "zip"),
 }
 Context = tuple[tuple[str, ...], tuple[str, ...]]  # the words of a name before and after its split
 

@@ -169,6 +169,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
 
     formatted: bool | None = None  # as `source.formatted`
     plain_prompts: bool = False  # its prompts are strings, and not messages
+    train_on: str | None = None
 
     @classmethod
     def of(cls, shard: Shard) -> "Reading":

@@ -119,7 +119,7 @@ def _items(data: str, file: str, size: int) -> Iterator[list[str]]:
     """All the strings of each row, whatever their fields are called."""
     entry = probe_file(data, SourceFile(file, size, ReadOptions(text_only=True)), fields=False).entry
     # MMLU's files have no header, so what was taken for one may be a question.
-    if entry.options.format == "csv" and len((header := "\n".join(entry.options.columns)).split()) >= NGRAM:
+    if entry.options.has_cells and len((header := "\n".join(entry.options.columns)).split()) >= NGRAM:
         yield [header]
     for chunk in cut(data, entry):
         for line, row in chunk_rows(chunk):

@@ -1,10 +1,11 @@
 """`datatrove:NAME` in `filter.steps`: one of datatrove's own filters, as a function of a record."""
 
-import ast
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tokloom.core.errors import UserError, first_line, nearest, require
+from tokloom.runner.user_code import literal_arguments
 
 PREFIX = "datatrove:"
 LIBRARIES = ("datatrove", "spacy")  # spaCy splits its words
@@ -35,31 +36,32 @@ class DatatroveFilter(NamedTuple):
             raise UserError(f"filter.steps: {PREFIX}{kind} is not run, because {REFUSED[kind]}")
         if kind not in FILTERS:
             raise UserError(f"filter.steps: datatrove has no filter {kind}; {nearest(kind, FILTERS)}")
-        try:
-            call = ast.parse(name.removeprefix(PREFIX).strip() + "()" * ("(" not in name), mode="eval").body
-            if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
-                raise ValueError(name)
-            return cls(name, kind, {str(one.arg): ast.literal_eval(one.value) for one in call.keywords})
-        except (SyntaxError, ValueError, TypeError):
-            fix = f"write {PREFIX}{kind}(key=VALUE), with numbers, quoted text, True, False or None"
-            raise UserError(f"filter.steps: cannot read {name}; {fix}") from None
+        return cls(name, kind, literal_arguments("filter.steps", name))
 
-    @property
-    def digest(self) -> str:
-        return repr((self.kind, self.arguments))
+    @contextmanager
+    def running(self) -> Iterator["LoadedFilter"]:
+        yield LoadedFilter(self)
 
-    def load(self) -> Callable[[dict[str, Any]], Any]:
-        filters, data = (require(f"datatrove.{name}", "datatrove") for name in ("pipeline.filters", "data"))
+
+class LoadedFilter:
+    takes_batches = False
+
+    def __init__(self, of: DatatroveFilter) -> None:
+        filters, self._data = (
+            require(f"datatrove.{name}", "datatrove") for name in ("pipeline.filters", "data")
+        )
         try:
-            instance = getattr(filters, self.kind)(**self.arguments)
+            self._filter = getattr(filters, of.kind)(**of.arguments)
         except Exception as error:
-            raise UserError(f"filter.steps: {self.name}: {first_line(error)}; fix its arguments") from error
+            raise UserError(f"filter.steps: {of.name}: {first_line(error)}; fix its arguments") from error
 
-        def step(record: dict[str, Any]) -> Any:
-            verdict = instance.filter(document := data.Document(record["text"], ""))
-            is_kept = verdict[0] if isinstance(verdict, tuple) else verdict
-            if is_kept:
-                return {"text": document.text}  # C4's takes lines out
-            return False, verdict[1] if isinstance(verdict, tuple) else ""
-
-        return step
+    def __call__(self, record: Any, _content: bytes) -> Any:
+        try:
+            verdict = self._filter.filter(document := self._data.Document(record["text"], ""))
+        except Exception as error:
+            raise UserError(
+                f"raised {type(error).__name__} ({first_line(error)}); drop such a record first"
+            ) from error
+        if verdict[0] if isinstance(verdict, tuple) else verdict:
+            return {"text": document.text}  # C4's takes lines out
+        return False, verdict[1] if isinstance(verdict, tuple) else ""

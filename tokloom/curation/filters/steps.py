@@ -1,24 +1,22 @@
 """`filter.steps`: functions that keep, drop or rewrite each record in turn, before any other filter."""
 
 import copy
-import os
-import re
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokloom.core.errors import UserError, first_line, printable
-from tokloom.core.settings import Settings
+from tokloom.core.errors import UserError, first_line, plural, printable
 from tokloom.curation.batch import STEPPED, VALUES, Measure, RecordBatch, RowError, whole_text
-from tokloom.curation.filters.datatrove import LIBRARIES, PREFIX, DatatroveFilter
-from tokloom.curation.filters.user_code import UserFunction
+from tokloom.curation.filters.datatrove import LIBRARIES, PREFIX, DatatroveFilter, LoadedFilter
+from tokloom.files.archives import holder_of
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.runner.cache import Output
+from tokloom.runner.reads import Reads
 from tokloom.runner.runner import Runner
+from tokloom.runner.user_code import Loaded, UserFunction
 from tokloom.sources.shards import RAW
 from tokloom.store.record import (
     CONTENT,
@@ -34,32 +32,24 @@ from tokloom.store.tables import table
 
 Step = UserFunction | DatatroveFilter
 
+BATCH = 256  # records in a call of a step that takes batches
 DATATROVE_BYTES = 300 * 2**20
 RETURNS = 'return True to keep it, False or (False, "why") to drop it, or the changed record'
 
 
-def find_steps(settings: Settings) -> list[Step]:
-    steps: list[Step] = []
-    for name in settings.filter.steps:
-        if name.startswith(PREFIX):
-            steps.append(DatatroveFilter.find(name))
-        elif not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name) or name.partition(":")[0].endswith(".py"):
-            fix = "give module:function, such as models.clean:keep for models/clean.py, or datatrove:NAME"
-            raise UserError(f"filter.steps: cannot read {name}; {fix}")
-        elif not settings.tokenise.trust_remote_code:
-            fix = "allow it with tokenise.trust_remote_code: true"
-            raise UserError(f"filter.steps: {name} is code that would be run; {fix}")
-        else:
-            steps.append(UserFunction.find(name))
-    return steps
+def find_steps(names: Sequence[str], *, trusted: bool) -> list[Step]:
+    return [
+        DatatroveFilter.find(name)
+        if name.startswith(PREFIX)
+        else UserFunction.find("filter.steps", name, trusted=trusted)
+        for name in names
+    ]
 
 
-def steps_measure(runner: Runner, steps: Sequence[Step], objective: str) -> Measure:
+def steps_measure(runner: Runner, steps: Sequence[Step], objective: str, data: str) -> Measure:
     libraries = LIBRARIES if any(isinstance(step, DatatroveFilter) for step in steps) else ()
-    call, key = runner.cached(run_steps, "sample", libraries), [(step.name, step.digest) for step in steps]
-    return Measure(
-        call, (steps, objective), [key, objective, call.versions], DATATROVE_BYTES if libraries else 0
-    )
+    call, key = runner.tracked(run_steps, "sample", libraries), [*map(repr, steps), objective]
+    return Measure(call, (steps, objective, data), key, DATATROVE_BYTES if libraries else 0)
 
 
 class View(NamedTuple):
@@ -87,49 +77,68 @@ class View(NamedTuple):
         return encode_sequences(self.kind, [_sequence(view, *named) for named in self._named(text)])
 
 
-def run_steps(batch: RecordBatch, steps: Sequence[Step], objective: str) -> Output:
+def run_steps(batch: RecordBatch, steps: Sequence[Step], objective: str, data: str) -> Output:
     """VALUES holds the step and the reason for each record that was dropped."""
     rows, sources = batch.parsed.table, batch.parsed.rows
     columns = {name: rows[name] for name in RAW.names} | rows.select(CONTENT.names[:4]).to_pydict()
-    functions, rewritten = [(step.name, step.load()) for step in steps], 0
+    views, texts = [View(Kind(kind), objective) for kind in columns["kind"]], columns["text"].copy()
     dropped: list[tuple[str, str] | None] = [None] * len(rows)
-    for at in np.flatnonzero(batch.is_sound).tolist():
-        view, text = View(Kind(columns["kind"][at]), objective), columns["text"][at]
-        beside = {"images": columns["images"][at], "row": sources[at] if type(sources[at]) is dict else {}}
-        for name, function in functions:
-            try:
-                text, reason = _apply(function, view, text, beside)
-            except UserError as error:
-                raise RowError(at, f"the step {name} {error}") from error
-            if reason:
-                dropped[at] = name, reason
-                break
-        if not dropped[at] and text != columns["text"][at]:
-            rewritten += 1
-            columns["original"][at] = columns["original"][at] and msgspec.json.encode(view.of(text))
-            columns["text"][at] = text
-    return Output(
-        len(rows),
-        {STEPPED: table(RAW, columns), VALUES: msgspec.json.encode(dropped)},
-        {"rewritten": rewritten},
-    )
+    left, reads = np.flatnonzero(batch.is_sound).tolist(), Reads()
+    # A step may open its records' images in C, where that is not seen.
+    images = {holder_of(data, image) for at in left for image in columns["images"][at]}
+
+    def fixed(at: int) -> dict[str, Any]:
+        return {"images": columns["images"][at], "row": sources[at] if type(sources[at]) is dict else {}}
+
+    for step in steps:
+        with step.running() as call:
+            if isinstance(call, Loaded):
+                reads |= call.recorder.note_apart(images)
+            size = BATCH if call.takes_batches else 1
+            for some in (left[start : start + size] for start in range(0, len(left), size)):
+                given = [_Given(views[at], texts[at], fixed(at)) for at in some]
+                try:
+                    at = some[0]
+                    for at, one, verdict in zip(some, given, _verdicts(call, given), strict=True):
+                        texts[at], reason = _judged(one, verdict)
+                        dropped[at] = (step.name, reason) if reason else None
+                except UserError as error:
+                    raise RowError(at, f"the step {step.name} {error}") from error
+        reads |= call.recorder.reads if isinstance(call, Loaded) else {}
+        left = [at for at in left if not dropped[at]]
+    rewritten = [at for at in left if texts[at] != columns["text"][at]]
+    for at in rewritten:
+        columns["original"][at] = columns["original"][at] and msgspec.json.encode(views[at].of(texts[at]))
+        columns["text"][at] = texts[at]
+    files = {STEPPED: table(RAW, columns), VALUES: msgspec.json.encode(dropped)}
+    return Output(len(rows), files, {"rewritten": len(rewritten)}, reads=reads)
 
 
-def _apply(
-    function: Callable[[dict[str, Any]], Any], view: View, text: str, beside: dict[str, Any]
-) -> tuple[str, str | None]:
+class _Given:
+    """What a step gets of a record, which it may change in place, and the record as it was."""
+
+    def __init__(self, view: View, text: str, beside: dict[str, Any]) -> None:
+        self.view, self.text, self.before = view, text, view.of(text)
+        self.fixed = beside | ({} if "text" in self.before else {"text": whole_text(view.kind, text)})
+        self.record = {key: copy.copy(value) for key, value in self.fixed.items()} | view.of(text)
+
+
+def _verdicts(call: Loaded | LoadedFilter, given: list[_Given]) -> list[Any]:
+    if not call.takes_batches:
+        return [call(given[0].record, given[0].text.encode())]
+    verdicts = call([one.record for one in given], given[0].text.encode())
+    verdicts = verdicts.tolist() if hasattr(verdicts, "tolist") else verdicts
+    if not isinstance(verdicts, list | tuple) or len(verdicts) != len(given):
+        what = plural(len(verdicts), "verdict") if isinstance(verdicts, list) else type(verdicts).__name__
+        raise UserError(
+            f"returned {what} for {plural(len(given), 'record')}; return a list with one for each"
+        )
+    return list(verdicts)
+
+
+def _judged(given: _Given, verdict: Any) -> tuple[str, str | None]:
     """The record's text after one step, and the reason if the step drops it."""
-    before = view.of(text)
-    fixed = beside | ({} if "text" in before else {"text": whole_text(view.kind, text)})
-    record = {key: copy.copy(value) for key, value in fixed.items()}
-    record |= view.of(text)
-    try:
-        verdict = function(record)
-    except (Exception, SystemExit) as error:
-        last = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{os.path.basename(last.filename)}:{last.lineno}"
-        raise UserError(f"raised {type(error).__name__} at {place} ({first_line(error)}); fix it") from error
-
+    view, text, before, fixed, record = given.view, given.text, given.before, given.fixed, given.record
     verdict, reason = verdict if isinstance(verdict, tuple) and len(verdict) == 2 else (verdict, "")
     if not isinstance(verdict, bool | np.bool_ | dict | None):
         raise UserError(f"returned {type(verdict).__name__}; {RETURNS}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from tokloom.core.settings import FilterSettings, Settings
-from tokloom.curation.batch import Filter, Measure
+from tokloom.curation.batch import Filter, Plan
 from tokloom.curation.filters.conditions import condition_filters
 from tokloom.curation.filters.contamination import benchmark_files, contamination_filters
 from tokloom.curation.filters.languages import language_filters
@@ -21,18 +21,16 @@ FILTERS: list[Callable[[FilterSettings], Iterable[Filter]]] = [
 
 
 class Filters:
-    """Making it checks the settings, and reads no source."""
+    """One source's. Making it checks the settings, and reads no source."""
 
-    def __init__(self, settings: Settings, data: str | None) -> None:
+    def __init__(self, own: FilterSettings, settings: Settings, data: str | None) -> None:
         self._data, self._objective = data, settings.objective
-        self.steps = find_steps(settings)
-        self.listed = [one for make in FILTERS for one in make(settings.filter)]
-        self.benchmarks = list(dict.fromkeys(settings.filter.decontaminate))
+        self.steps = find_steps(own.steps, trusted=settings.tokenise.trust_remote_code)
+        self.listed = [one for make in FILTERS for one in make(own)]
+        self.benchmarks = list(dict.fromkeys(own.decontaminate))
         for name in self.benchmarks if data else ():
             benchmark_files(str(data), name)
 
-    def steps_measure(self, runner: Runner) -> Measure | None:
-        return steps_measure(runner, self.steps, self._objective) if self.steps else None
-
-    def open(self, runner: Runner) -> list[Filter]:
-        return [*self.listed, *contamination_filters(runner, str(self._data), self.benchmarks)]
+    def plan(self, runner: Runner) -> Plan:
+        steps = steps_measure(runner, self.steps, self._objective, str(self._data)) if self.steps else None
+        return Plan(steps, (*self.listed, *contamination_filters(runner, str(self._data), self.benchmarks)))

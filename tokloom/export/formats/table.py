@@ -2,6 +2,7 @@
 
 from tokloom.export.formats.arrow import ARROW_EXPORT
 from tokloom.export.formats.being_vl import BEING_VL
+from tokloom.export.formats.jsonl import JSONL_EXPORT
 from tokloom.export.formats.llmc import LLMC
 from tokloom.export.formats.megatron import MEGATRON
 from tokloom.export.formats.nanogpt import NANOGPT
@@ -17,6 +18,7 @@ EXPORTS: dict[str, Export] = {
     "llmc": LLMC,
     "megatron": MEGATRON,
     "being_vl": BEING_VL,
+    "jsonl": JSONL_EXPORT,
 }
 STREAM_FORMATS = {name: form for name, form in EXPORTS.items() if isinstance(form, StreamFormat)}
 # Those that `tokloom tokenise` can write.

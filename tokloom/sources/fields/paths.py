@@ -18,6 +18,7 @@ import msgspec
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import Fields
 from tokloom.sources.fields.names import EMPTY, given_names, is_turns, joined_key, plain_name
+from tokloom.sources.fields.templates import template_key
 from tokloom.sources.options import MAX_NESTING, MEDIA, MEMBER, TOO_DEEP, ReadOptions
 
 KeyPath = tuple[str | int, ...]
@@ -34,9 +35,16 @@ def select(row: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
         chosen[joined_key(names)] = _joined(values, role) if is_list else values[0]
         for name in names:
             rest = split_off(rest, name)[1]
-    for name in options.ignore:
+    for name in options.ignore + (_only_templated(options) if options.templates else ()):
         rest = split_off(rest, name)[1]
     return rest | chosen if chosen else rest
+
+
+@lru_cache(maxsize=64)
+def _only_templated(options: ReadOptions) -> tuple[str, ...]:
+    """The columns that a template has used up, and the system prompt, which is no column of any layout."""
+    named = {plain_name(name) for names in given_names(options.fields).values() for name in names}
+    return (*(name for name in options.templated if plain_name(name) not in named), template_key("system"))
 
 
 @lru_cache(maxsize=64)

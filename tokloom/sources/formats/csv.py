@@ -21,7 +21,7 @@ from tokloom.sources.formats.format import End, Format, Head, LineRows, line_end
 from tokloom.sources.options import IMAGE_SUFFIXES, MAX_RECORD, NotData, ReadOptions, is_image
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar", " ": "space"}
-_TITLE_ROWS = 20
+TITLE_ROWS = 20
 _NUMBERED = re.compile(rf"(\.(?:{IMAGE_SUFFIXES})(?:\.\d)?)#\d+\s*$", re.IGNORECASE)
 # A quote that opens no cell, or a row of Flickr's lists, which never quote.
 _NOT_QUOTED = re.compile(rf'"|\.(?i:{IMAGE_SUFFIXES})(?:\.\d)?#\d+\t'.encode())
@@ -148,18 +148,18 @@ def _guess(head: bytes, options: ReadOptions) -> Guess | None:
     table = [line.cells if isinstance(line.cells, list) else [] for line in lines]
     pictured = [index for index, cells in enumerate(table) if _names_an_image(cells, options)]
     has_images = (
-        bool(pictured) and pictured[0] <= _TITLE_ROWS and len(pictured) * 2 >= len(table) - pictured[0]
+        bool(pictured) and pictured[0] <= TITLE_ROWS and len(pictured) * 2 >= len(table) - pictured[0]
     )
     first = pictured[0] if has_images else 0
     widths = Counter(len(cells) for cells in table[first:] if cells)
     if not widths or (options.delimiter == " " and not has_images):
         return None
     width = widths.most_common(1)[0][0]
-    header, usual = _header(table[: first if has_images else _TITLE_ROWS], width, has_images, options)
+    header, usual = find_header(table[: first if has_images else TITLE_ROWS], width, has_images, options)
     if header is not None:
         names, body = table[header], table[header + 1 :]
         skip = _ends(options)(head, options.skip + lines[header].start, True)
-        has_images = has_images and _has_image_column(_distinct(names), body, options)
+        has_images = has_images and _has_image_column(distinct_names(names), body, options)
     elif has_images or width > 1 or options.delimiter == ",":
         # What cannot be parsed is no title, but a bad row to be counted. Nor is a row with a sentence.
         is_row = [
@@ -172,7 +172,7 @@ def _guess(head: bytes, options: ReadOptions) -> Guess | None:
         return None
     options = replace(
         options,
-        columns=_distinct(names),
+        columns=distinct_names(names),
         padded=has_images or (len(names) > 1 and all(name.startswith(" ") for name in names[1:])),
         expects="captions" if has_images else "",
         skip=skip,
@@ -182,11 +182,11 @@ def _guess(head: bytes, options: ReadOptions) -> Guess | None:
     return Guess(usual, has_images, regular - (len(names) < 2) / 2, options)
 
 
-def _header(
+def find_header(
     above: list[list[str]], width: int, has_images: bool, options: ReadOptions
 ) -> tuple[int | None, int]:
     """Which of the first rows is the header, the others being titles, and how many known names it has."""
-    given = [name for names in given_names(options.fields).values() for name in names]
+    given = [*(name for names in given_names(options.fields).values() for name in names), *options.templated]
     known = USUAL_IN_HEADERS | {
         plain_name(part) for name in given for part in (name, name.partition(".")[0]) if not part.isdigit()
     }
@@ -210,7 +210,7 @@ def _has_sentence(cells: list[str]) -> bool:
     return any(len(cell.split(maxsplit=4)) > 3 or _SENTENCE_END.search(cell) for cell in cells)
 
 
-def _distinct(names: list[str]) -> tuple[str, ...]:
+def distinct_names(names: list[str]) -> tuple[str, ...]:
     """A repeated name gets spaces, so that all its columns are seen and the user is asked to choose."""
     seen: Counter[str] = Counter()
     columns = []

@@ -27,6 +27,7 @@ from tokloom.sources.fields.names import (
 from tokloom.sources.fields.paths import parse_text, parsed
 from tokloom.sources.formats.format import Content, End, Format, Head, LineRows, text_content
 from tokloom.sources.options import MAX_NESTING, OUTSIDE, TOO_DEEP, ReadOptions, SourceFile, is_image
+from tokloom.sources.splits import split_of_value
 
 MAX_OBJECT = 2**30
 
@@ -180,6 +181,8 @@ def _object_rows(whole: bytearray, options: ReadOptions) -> Iterator[Any]:
     if "images" in lists and "annotations" in lists:
         rows = _coco(items(lists["images"]), items(lists["annotations"]))
         yield from with_others(rows, "images", "annotations")
+    elif options.map and len(lists) != 1 and not (lists and all(split_of_value(key) >= 0 for key in lists)):
+        yield {key: load(value) for key, value in top.items()}
     elif top and sum(map(is_image, top)) * 2 > len(top):
         for name, value in zip(top, map(load, top.values()), strict=True):
             yield {"image": name, **(value if isinstance(value, dict) else {"caption": value})}

@@ -6,12 +6,14 @@ from tokloom.sources.formats.json import JSON_LINES, JSON_OBJECT, JSON_VALUES
 from tokloom.sources.formats.parquet import ARROW, PARQUET
 from tokloom.sources.formats.text import TEXT
 from tokloom.sources.formats.webdataset import IMAGE_FILES, WEBDATASET
+from tokloom.sources.formats.xlsx import WORKBOOK
 
 FORMATS = {
     "jsonl": JSON_LINES,
     "json": JSON_VALUES,
     "object": JSON_OBJECT,
     "csv": CSV,
+    "xlsx": WORKBOOK,
     "txt": TEXT,
     "parquet": PARQUET,
     "arrow": ARROW,

@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from tokloom.core.encodings import encoding_of, lines_before
+from tokloom.core.encodings import composed, encoding_of, lines_before
 from tokloom.core.errors import RecordError
-from tokloom.files import archives as places
 from tokloom.files import streams
 from tokloom.files.streams import LFS_FIX, LFS_POINTER, Undecodable, Unreadable
 from tokloom.sources.fields.names import USUAL, given_names, plain_name, roles
@@ -188,10 +187,10 @@ def _members(file: BinaryIO) -> Iterator[tuple[str, Member]]:
         if suffix in _TABLES:
             raise Unreadable(f"holds {name}, so it is no WebDataset; unpack it first")
         if is_image(name):
-            yield name, dict.fromkeys((MEMBER, "path"), places.composed(name))
+            yield name, dict.fromkeys((MEMBER, "path"), composed(name))
         elif suffix not in (*SIDECARS, ".json"):
             is_text = (suffix in TEXT_SUFFIXES or is_about(name)) and member.size <= MAX_RECORD
-            yield name, _Other(places.composed(name), decompressed(read()) if is_text else None)
+            yield name, _Other(composed(name), decompressed(read()) if is_text else None)
         elif member.size > MAX_RECORD:
             raise Unreadable(f"{name} in it is a {TOO_LARGE}; unpack it first")
         else:

@@ -77,11 +77,7 @@ def _draft(items: list[_Item], positives: int) -> Draft:
 
 def _listed(value: Any, options: ReadOptions) -> list[Any]:
     """A table's cell may spell a list, and `datasets` stores a list of objects as an object of lists."""
-    if (
-        options.format == "csv"
-        and isinstance(value, str)
-        and value.startswith(('["', "['", "[]", "[{", "[["))
-    ):
+    if options.has_cells and isinstance(value, str) and value.startswith(('["', "['", "[]", "[{", "[[")):
         value = parsed(value, python=True)
     is_columns = isinstance(value, dict) and all(isinstance(column, list) for column in value.values())
     if is_columns and value.keys() & _TEXTS and len(set(map(len, value.values()))) == 1:

@@ -25,6 +25,8 @@ def conversation(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
         raise RecordError("empty conversation")
     count = len(turns)
     turns = _with_reasoning(_with_system(turns, row, reader), row)
+    if row.system and turns[0].role != "system":
+        turns = [Turn("system", (row.system,)), *turns]
     images = reader.slots.images
     if row.options.images:
         turns, images = reader.slots.fill(turns, listed)
@@ -89,7 +91,7 @@ def side_turns(row: SourceRow, role: str, reader: TurnReader) -> list[Turn]:
     """The turns of the prompt or of the answer, which is a text, a message or a list of messages."""
     keys: tuple[str, ...] = getattr(row.roles, role)
     value = row.take(role)
-    if row.options.format == "csv" and is_turns(listed := parsed(value, python=True)):
+    if row.options.has_cells and is_turns(listed := parsed(value, python=True)):
         value = listed
     if role == "answer" and row.roles.tools and not row.options.formatted and _are_calls(parsed(value)):
         value = {"role": "assistant", "tool_calls": value}

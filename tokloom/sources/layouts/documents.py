@@ -9,7 +9,7 @@ from tokloom.store.ledger import EMPTY_ROW
 from tokloom.store.record import Kind, RecordSequence
 
 MAX_TEXTS = 10_000  # in one row's list
-TABLES = ("csv", "parquet", "arrow")
+TABLES = ("csv", "xlsx", "parquet", "arrow")
 
 
 def _records(row: SourceRow) -> list[Draft]:
@@ -33,7 +33,7 @@ def _records(row: SourceRow) -> list[Draft]:
             texts = [item for item in texts if item is not None] or [None]
     if len(texts) > MAX_TEXTS:
         raise RecordError(f"record too large: over {MAX_TEXTS:,} texts")
-    is_null = texts == [None] or (options.format == "csv" and not str(texts[0]).strip())
+    is_null = texts == [None] or (options.has_cells and not str(texts[0]).strip())
     if is_null and options.format in TABLES and not row.images:
         return [Draft(Kind.DOCUMENT, [], [], error=EMPTY_ROW)]
     return [_draft(_unwrapped(text, used.text[0], row.unused), row) for text in texts]

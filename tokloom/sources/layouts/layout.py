@@ -22,6 +22,7 @@ class SourceRow(NamedTuple):
     images: list[Any]  # those of its image column
     unused: list[Leftover]  # keys inside the used values, such as a turn's
     split: int = -1
+    system: str = ""  # for a conversation that has no system prompt
 
     def take(self, role: str) -> Any:
         return take(self.values, getattr(self.roles, role), role, self.options)

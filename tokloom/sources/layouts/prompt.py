@@ -70,12 +70,27 @@ def _reference(answer: tuple[Turn, ...]) -> str:
     return "\n".join(text_of(turn.parts) for turn in answer)
 
 
+def with_rewards_kept(rows: list[dict[str, Any]], options: ReadOptions) -> ReadOptions:
+    """In verl's layout, all that stands beside the prompt is for the reward."""
+    keys = dict.fromkeys(key for row in rows for key in row if not key.startswith("tokloom:"))
+    if options.objective not in ("auto", "prompt") or "reward_model" not in keys or options.fields.answer:
+        return options
+    used = prompt_roles(tuple(keys), options.fields)
+    read = {*used.kwargs, *(key for names in used.played().values() for key in names)}
+    others = [key for key in keys if key not in read and not is_among(key, options.keep + options.ignore)]
+    others = [key for key in others if any(row.get(key) is not None for row in rows)]
+    return replace(options, keep=(*options.keep, *others)) if used.prompt else options
+
+
 def _is_prompts(rows: list[dict[str, Any]], keys: tuple[str, ...], options: ReadOptions) -> bool:
     """No row has an answer, or a column that could hold one. After a prefill, only a completion is one."""
     used = prompt_roles(keys, options.fields)
-    if not (used.prompt or used.conversation) or roles(keys, options.fields).text:
-        return False
     prompts = [parsed(row.get(key), python=True) for row in rows for key in used.prompt]
+    text = roles(keys, options.fields).text  # beside an image, a `prompt` that is a string is its caption
+    if not (used.prompt or used.conversation) or (
+        text and not (text == used.prompt and any(map(is_turns, prompts)))
+    ):
+        return False
     if prompts and all(
         isinstance(turns, list) and turns and speaker(turns[-1]) == "assistant" for turns in prompts
     ):

@@ -35,7 +35,7 @@ _PARTS = {
     name: kind
     for kind, names in {
         "text": "text inputtext outputtext",
-        "image": "image imageurl inputimage inlinedata filedata",
+        "image": "image imageurl imagepath inputimage inlinedata filedata",
         "reasoning": "reasoning thinking reasoningtext reasoningcontent",
         "call": "toolcall tooluse functioncall",
         "result": "toolresult functionresponse",
@@ -299,7 +299,7 @@ def _from_item(item: dict[str, Any]) -> dict[str, Any]:
     return {**rest, "role": "assistant", "reasoning": "\n\n".join(map(as_text, filter(None, texts)))}
 
 
-_IMAGE_KEYS = ("image", "imageurl", "url", "path", "value", "source", "base64")
+_IMAGE_KEYS = ("image", "imageurl", "url", "path", "value", "source", "base64", "content")
 
 
 def _is_part(value: Any) -> bool:
