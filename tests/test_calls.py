@@ -62,12 +62,7 @@ def test_a_path_gives_the_commands_bytes(tmp_path):
     write_jsonl(tmp_path / "data/a.jsonl", ROWS)
     made = tokloom.run(tmp_path / "data", "bytes", pack={"max_len": 256})
     cli("run", "--data", tmp_path / "data", "--model=bytes", "--out=theirs", "-Spack.max_len=256")
-    ours, theirs = tree(made.stores.folder), tree("theirs")
-    assert {name for name in ours if ours[name] != theirs[name]} <= {
-        "config.json",
-        "manifest.json",
-        "report.html",
-    }
+    assert tree(made.stores.folder) == tree("theirs")
 
 
 @pytest.mark.parametrize("kind", ["dict", "pillow", "paths"])

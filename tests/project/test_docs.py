@@ -40,7 +40,7 @@ def test_the_readmes_commands_run_in_their_order_in_a_fresh_clone(tmp_path, repo
     assert "[dev]" in command("make", "--dry-run", "test", cwd=clone).stdout
     assert len(list(clone.glob("intermediate/*/report.html"))) == 4
     assert (clone / "intermediate/corpus/export/bin/train.bin").stat().st_size
-    (loading,) = blocks("python")
+    _, loading = blocks("python")
     assert "torch.Size([1, 8192])" in command(sys.executable, "-c", loading, cwd=clone).stdout
     assert "up to date" in command(clone / ".venv/bin/dvc", "status", cwd=clone, env=env).stdout
 
@@ -57,6 +57,13 @@ def test_the_readmes_commands_for_your_own_data_run(tmp_path, data):
     said = command("bash", "-ec", "\n".join(lines), cwd=tmp_path, env=IDENTITY).stdout
     assert "1,615 records" in said
     assert "text.truncated" in said
+
+
+@pytest.mark.slow
+def test_the_readmes_call_runs(tmp_path):
+    assert (
+        "⟦Le bateau est en retard." in command(sys.executable, "-c", blocks("python")[0], cwd=tmp_path).stdout
+    )
 
 
 def test_every_parameter_is_documented():

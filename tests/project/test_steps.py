@@ -1,14 +1,16 @@
 """The user's code in a DVC project, and the settings that are pleasant to edit."""
 
 import json
+import re
 import shutil
 
 import pytest
 import yaml
 from dvc.utils.hydra import apply_overrides
 
+import tokloom
 from tests.project.conftest import IDENTITY, commit
-from tests.runs import cli, command, tree, write_jsonl
+from tests.runs import ROOT, SMOLLM2, cli, command, tree, write_jsonl
 from tests.stored.make import save_byte_tokenizer
 from tokloom.core.config import read_config, takes_list
 from tokloom.core.settings import ABOUT
@@ -102,3 +104,15 @@ def test_quoted_numbers_and_empty_keys_mean_what_they_say(tmp_path):
     assert build_settings(layers=[read_config(path)]) == build_settings(
         layers=[meant, {"tokenise": {"eos_token": "7"}, "export": {"formats": []}}]
     )
+
+
+@pytest.mark.slow
+def test_the_manuals_two_results_in_one_repository(tmp_path):
+    write_jsonl(tmp_path / "data/chats/a.jsonl", [{"prompt": "A?", "completion": "B."}])
+    write_jsonl(tmp_path / "data/pairs/a.jsonl", [{"prompt": "A?", "chosen": "B.", "rejected": "C."}])
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/dvc.md").read_text(), re.DOTALL)
+    (typed,) = (block for block in blocks if "tokloom init sft" in block)
+    command("bash", "-ec", typed.replace("Qwen/Qwen3-0.6B", SMOLLM2), cwd=tmp_path, env=IDENTITY)
+    assert [
+        list(tokloom.load(tmp_path / f"{name}/intermediate")[0].sequences) for name in ("sft", "dpo")
+    ] == [[], ["chosen", "rejected"]]

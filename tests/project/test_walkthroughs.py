@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 
 import pytest
 
@@ -32,3 +33,13 @@ def test_it_runs_and_prints_what_it_shows(tmp_path, install, name, origin):
             assert ("loss " in printed) >= (".backward()" in block)
         elif language == "text":
             assert [line for line in block.splitlines() if line not in printed] == [], printed
+
+
+@pytest.mark.slow
+def test_the_notebooks_cells_run_in_one_session(tmp_path):
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/notebook-recipe.md").read_text(), re.DOTALL)
+    cells = "\n".join(block for language, block in blocks if language == "python")
+    printed = command(sys.executable, "-c", cells, cwd=tmp_path).stdout
+    shown = [line for language, block in blocks if language == "text" for line in block.splitlines()]
+    assert [line for line in shown if line not in printed] == [], printed
+    assert [0 < float(loss) < 20 for loss in re.findall(r"^loss ([\w.]+)", printed, re.M)] == [True] * 3

@@ -23,6 +23,7 @@ PASSED_ON = "it prints those that are listed where they are made"
 
 # By module, and by a part of the message's source.
 WARNINGS = {
+    "calls/running.py": {"str(why)": AskedBy("filter.steps")},
     "cli/corpus.py": {"is for arrow and parquet": NO_EFFECT},
     "cli/vbpe.py": {"--torch_dtype is for a VQ-GAN": NO_EFFECT},
     "curation/filters/contamination.py": {"match nothing": "so few words are no evidence of a copy"},

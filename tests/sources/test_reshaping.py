@@ -55,6 +55,7 @@ def texts(tmp_path, rows, objective="auto", **source):
             {"prompt": "{instruction} {instances.0.input}", "answer": "{instances[0][output]}"},
             chat("Add. 1 + 1", "2"),
         ),
+        (PAIR | {"is_short": True}, {"prompt": "{en}", "answer": "{fr}"}, chat("It rains.", "Il pleut.")),
         ({"q": "Pick.", "of": ["a", "b"], "answer": "a"}, {"prompt": "{q}\n{of}"}, chat("Pick.\na\nb", "a")),
         (
             chat("A?", "B.") | {"mood": "kind"},
@@ -112,6 +113,11 @@ def test_a_row_without_a_value_is_rejected_and_conditions_see_the_columns(tmp_pa
 def test_a_mistake_is_explained(tmp_path, source, message):
     with pytest.raises(UserError, match=message):
         texts(tmp_path, [PAIR], **source)
+
+
+def test_an_unknown_layout_under_a_usual_name_gets_the_same_three_ways(tmp_path):
+    with pytest.raises(UserError, match=r"have system, chat\..*source\.fields.*source\.prompt.*source\.map"):
+        texts(tmp_path, [{"system": "SYSTEM: Hi.", "chat": "USER: Tide?"}])
 
 
 @pytest.mark.parametrize("path", ["rows.jsonl", "rows.parquet"])

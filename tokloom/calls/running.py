@@ -48,7 +48,7 @@ def run(data: Any, model: Location | None = None, out: Location | None = None, *
         log.info(described)
         for summary in run_all(job):
             log.info(summary)
-    return load(folder)
+    return load(folder, data=job.data)
 
 
 def preview(row: Any, model: Location | None = None, **parameters: Any) -> list[Example]:
@@ -91,7 +91,8 @@ def _job(
     inputs = Path(storage.absolute(default_folder() if storage.is_url(work) else work), "inputs")
     filters = (own for own in (given.get("filter"), *(entry.get("filter") for entry in entries)) if own)
     folder = gather(entries, [own["decontaminate"] for own in filters if own.get("decontaminate")], inputs)
-    layers = [given, {"data": folder, "source": entries if entries[1:] else entries[0]}]
+    source = entries if entries[1:] else "auto" if entries[0] == {"path": "auto"} else entries[0]
+    layers = [given, {"data": folder, "source": source}]
     layers += [{"model": os.fspath(model)}] if model else []
     with Run.open(build_settings(preset, layers), out) as opened:
         try:

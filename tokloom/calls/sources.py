@@ -82,7 +82,7 @@ def gather(entries: list[Entry], benchmarks: list[list[str]], inputs: Path) -> s
             homes[at], entry["path"] = str(folder), files[0] if len(files) == 1 else _covering(files)
             entry |= {"images": IMAGES} if images else {}
             entry.setdefault("name", ROWS if len(entries) == 1 else f"{ROWS}{at + 1}")
-    folders = list(dict.fromkeys(homes.values())) or [os.getcwd()]
+    folders = list(dict.fromkeys(homes.values())) or ["."]
     named = [(names, at) for names in benchmarks for at in range(len(names))]
     if len(folders) == 1 and all(
         _is_in(folders[0], names[at]) or not os.path.exists(names[at]) for names, at in named
@@ -92,10 +92,12 @@ def gather(entries: list[Entry], benchmarks: list[list[str]], inputs: Path) -> s
         raise UserError(f"{urls[0]}: sources in object storage must share a folder; copy them there, or here")
     with named_by_content(inputs) as linked:
         for number, home in enumerate(folders, 1):
-            (linked[0] / str(number)).symlink_to(home)
+            (linked[0] / str(number)).symlink_to(os.path.abspath(home))
         for at, home in homes.items():
             path, number = entries[at]["path"], folders.index(home) + 1
-            entries[at].setdefault("name", os.path.basename(home) if path == "auto" else path)
+            entries[at].setdefault(
+                "name", os.path.basename(os.path.abspath(home)) if path == "auto" else path
+            )
             entries[at]["path"] = f"{number}" if path == "auto" else f"{number}/{path}"
         for count, (names, at) in enumerate(named, len(folders) + 1):
             number = next((n for n, home in enumerate(folders, 1) if _is_in(home, names[at])), count)
@@ -111,7 +113,7 @@ def _is_in(folder: str, name: str) -> bool:
 
 
 def _located(name: str) -> tuple[str, str]:
-    if storage.exists(whole := storage.absolute(name)):
+    if storage.exists(whole := os.path.expanduser(name)):
         return storage.data_and_source(whole)
     if "*" not in name:
         raise UserError(f'{name[:200]}: no such file or folder; a text goes in a row, as {{"text": ...}}')

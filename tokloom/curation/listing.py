@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tokloom.core.errors import NothingLeft, UserError
+from tokloom.core.errors import NothingLeft, UserError, some
 from tokloom.core.settings import FilterSettings, Settings
 from tokloom.curation.batch import whole_text
 from tokloom.curation.catalogue import Catalogue, Entry
@@ -17,6 +17,7 @@ from tokloom.curation.duplicates import REASONS
 from tokloom.curation.images import failing_sizes
 from tokloom.curation.meta import Excerpt, FilterCount, Status, filter_listing
 from tokloom.curation.selection import Selection
+from tokloom.sources.probing import OTHER_WAYS
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import Ledger, Reason, check_reasons, listed_line, origins_in, skipped_lines
@@ -27,6 +28,7 @@ from tokloom.store.writer import StoreWriter
 EXAMPLES = 3  # of each filter
 EXCERPT = 240  # characters
 LISTS = ("rejected", "filtered", "duplicates")
+_MISREAD = ("malformed conversation", "malformed text", "unknown role")
 _BY_IMAGES = (Status.REJECTED, Status.FILTERED)  # where reading found no fault, an image has one
 
 
@@ -76,12 +78,27 @@ def write_lists(
         FilterCount(name, count, [_excerpt(catalogue, dropped) for dropped in firsts[name]])
         for name, count in counts.most_common()
     ]
-    check_reasons(rejected.reasons, len(catalogue.status), settings.sample)
+    try:
+        check_reasons(rejected.reasons, len(catalogue.status), settings.sample)
+    except UserError as error:
+        raise UserError("".join([str(error), *_unknown_layouts(catalogue, sources)])) from None
     if not (catalogue.status == Status.KEPT).any():
         if filtered:
             raise NothingLeft(f"filter: no record is left; loosen it{filter_listing(filtered)}")
         raise UserError(f"source: no record can be used; fix them{rejected.listing()}")
     return rejected.reasons, filtered, sum(map(len, skipped.values()))
+
+
+def _unknown_layouts(catalogue: Catalogue, sources: list[Source]) -> Iterator[str]:
+    """A source of which no record can be read has a layout of its own, under some usual names."""
+    for source in (one for one in sources if not one.given.text_only):
+        first = catalogue.entries_of(source.name)[0]
+        reasons = first.rows()["reason"].to_pylist()
+        if all(str(reason).startswith(_MISREAD) for reason in reasons) and (
+            columns := first.summary["columns"]
+        ):
+            yield f"\nThe rows of {source.name} have {some(columns, 30)}. "
+            yield f"Name the columns to use in source.fields. {OTHER_WAYS}"
 
 
 def _left_out(selection: Selection) -> Iterator[_LeftOut]:

@@ -138,7 +138,7 @@ class FieldAccount:
         not_kept = self._not_kept()
         problems = chain(
             self._other_objective() if self.options.objective == "next_token" else (),
-            *(self._supervision(name, name in not_kept) for name in self.seen),
+            *(self._supervision(name, name in not_kept and not self.options.reshapes) for name in self.seen),
             *map(self._lost_content, not_kept),
         )
         for name, problem in problems:
