@@ -119,6 +119,7 @@ def test_a_second_call_runs_no_function_and_reuses_every_shard(caplog):
     keys = {"map": loud, "filter": {"steps": [lambda record: len(record["text"]) > 3]}}
     assert words(run(TEXTS, **keys)) == ["BEECH", "CEDAR"]
     Path("calls").unlink()
+    caplog.clear()
     with caplog.at_level(logging.INFO, "tokloom"):
         assert words(run(TEXTS, "again", **keys)) == ["BEECH", "CEDAR"]
     counts = re.findall(r"reused (\d+) of (\d+)", caplog.text)

@@ -53,7 +53,7 @@ def test_a_source_is_parsed_once_whatever_looks_at_its_records(tmp_path, monkeyp
     write_jsonl(tmp_path / "data/captions.jsonl", [*rows, rows[9]])
     write_jsonl(tmp_path / "data/bench.jsonl", [{"question": "What else could it be, my friend?"}])
     parsed, parse = [], batch.parse
-    monkeypatch.setattr(batch, "parse", lambda shard: parsed.append(shard) or parse(shard))
+    monkeypatch.setattr(batch, "parse", lambda shard, *more: parsed.append(shard) or parse(shard, *more))
     steps = ['datatrove:RegexFilter(regex_exp="Why is 7 ")']
     filters = {"where": ["score > 2"], "max_chars": 250, "steps": steps, "decontaminate": ["bench.jsonl"]}
     sampled = Sampled(tmp_path, sample_size="all", filter=filters, sample={"dedup": "near", "val_share": 0.1})

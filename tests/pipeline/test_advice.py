@@ -196,12 +196,11 @@ def test_interleaved_documents_are_refused_but_give_their_text(tmp_path, tokloom
     assert labels("out") == [" b.\nC."]
 
 
-def test_zipped_images_are_named_and_found_once_unpacked(tmp_path, tokloom_):
+def test_zipped_images_are_found_before_and_after_unpacking(tmp_path, tokloom_):
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr("images/a.png", PNG["bytes"])
     save(tmp_path / "data", rows({"image": "a.png", "caption": "red"}) | {"images.zip": content.getvalue()})
-    status, message = tokloom_(*RUN)
-    assert status == 2 and "unpack images.zip" in message
+    assert tokloom_(*RUN)[0] == 0
     zipfile.ZipFile(content).extractall(tmp_path / "data")
     assert tokloom_(*RUN)[0] == 0
 

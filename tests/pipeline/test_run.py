@@ -64,11 +64,11 @@ def test_flags_beat_the_config_file_and_the_written_config_repeats_the_run(tmp_p
 
 
 def test_runs_that_start_together_get_a_folder_each(tmp_path, monkeypatch):
-    from tokloom.cli.run import _new_folder
+    from tokloom.pipeline.all_stages import new_folder
 
     monkeypatch.chdir(tmp_path)
     with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(lambda _: _new_folder(), range(8)))) == 8
+        assert len(set(pool.map(lambda _: new_folder(), range(8)))) == 8
 
 
 def test_without_tensors_and_without_a_folder_it_only_prints(tmp_path):

@@ -115,11 +115,14 @@ def test_a_project_of_the_first_release_runs_after_an_upgrade(first_release):
 
     assert "sample.own_splits" in cli("init", "--upgrade", cwd=project).stdout
     lines = (project / "params.yaml").read_text().splitlines()
-    assert [line for line in lines if line in params.splitlines()] == params.splitlines()
+    lists = r"(?m)^( *)((?:source|mix|formats): \S+) +(# .*)$"  # whose comments move above them
+    kept = re.sub(lists, r"\1\3\n\1\2", params).splitlines()
+    assert [line for line in lines if line in kept] == kept
     assert lines[lines.index("tokenise:") - 6].startswith("  own_splits: keep ")
     upgraded = (project / "dvc.yaml").read_text()
     added = re.compile(
-        r"    - (model|objective|filter|sample.unsupported|pack.image_\w+|intermediate/validate/\w+.json)\n"
+        r"    - (model|objective|filter|source|sample.unsupported|pack.image_\w+|steps|stages/used"
+        r"|intermediate/validate/\w+.json)\n"
     )
     assert added.sub("", upgraded) == added.sub("", pipeline)
     stages, wanted = (yaml.safe_load(text)["stages"] for text in (upgraded, (ROOT / "dvc.yaml").read_text()))

@@ -160,7 +160,7 @@ def test_a_folders_side_files_are_skipped_and_named(tmp_path, files, taken, skip
             r"b\.jsonl: no text field",
         ),
         ({"a.parquet": "version https://git-lfs.github.com/spec/v1\n"}, {}, "git lfs pull"),
-        ({"a.zip": b"PK\x03\x04"}, {}, "unpack it"),
+        ({"a.7z": b"7z\xbc\xaf"}, {}, "unpack it"),
         ({"a.json": "<html>\n<body>\n"}, {}, "not JSON"),
         ({"a.tar": tar({"Images/a.jpg": b"", "captions.txt": b"a.jpg,x"})}, {}, "unpack it"),
         ({"a.jpg": "", "b.jpg": "", "a.csv": "x,y\n1,2\n"}, {}, r"a\.csv.*source\.format to images"),

@@ -81,7 +81,7 @@ def _archive(path: str, _identity: tuple[int, ...]) -> Archive:
     except Unreadable as error:
         with open(path, "rb") as file:
             raise UserError(
-                f"{path}: {LFS_FIX if file.read(64).startswith(LFS_POINTER) else error}"
+                f"{os.path.normpath(path)}: {LFS_FIX if file.read(64).startswith(LFS_POINTER) else error}"
             ) from None
     for member in archive.file.infolist():
         name = member.filename

@@ -102,7 +102,8 @@ def _edited(path: Path, edit: Callable[[Any], Iterator[str]]) -> tuple[str, list
 def _comments_above_lists(text: str) -> str:
     """See `params_yaml` for the reason."""
     names = "|".join(key.rpartition(".")[2] for key in ABOUT if takes_list(key))
-    return re.sub(rf"(?m)^( *)((?:{names}):[^#'\"\r\n]*?) +(# [^\r\n]*)(\r?\n)", r"\1\3\4\1\2\4", text)
+    value = r"""(?:[^#'"\r\n]|"[^"\r\n]*"|'[^'\r\n]*')*?"""
+    return re.sub(rf"(?m)^( *)((?:{names}):{value}) +(# [^\r\n]*)(\r?\n)", r"\1\3\4\1\2\4", text)
 
 
 def _is_block(value: Any) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from PIL import Image as Pillow
 
 from tokloom.dataset.examples import Examples, Image
 from tokloom.export.job import Faults, FormatMeta, Job, check_lines, record_batches
@@ -27,6 +26,8 @@ class JsonLines:
     holds_roles = True
 
     def write(self, job: Job, writer: StoreWriter) -> FormatMeta:
+        from PIL import Image as Pillow
+
         dataset, records, lines = job.dataset, job.records(), dict[str, int]()
         paths = dict[int, str]()
         for entry in sorted(set(dataset.image_entries.take(records).values.tolist())):
