@@ -98,3 +98,6 @@ filter:
   steps: []
   # benchmark files in the data folder
   decontaminate: []
+  # earlier results, files of seen records, or lists of origins
+  exclude: []
+  repeated_lines: null       # remove a line that so many documents have

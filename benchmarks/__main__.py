@@ -12,6 +12,7 @@ NAMES = (
     "corpus",
     "workers",
     "curation",
+    "decontamination",
     "changes",
     "conversations",
     "images",

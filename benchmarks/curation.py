@@ -68,7 +68,7 @@ def main() -> None:
     ratio, header = theirs.seconds / ours.seconds, ["Seconds", "Peak MB", "Documents kept"]
     rows = [
         row("tokloom", ours, kept, "", ""),
-        row("datatrove's four stages", theirs, they_kept, f"{ratio:.0f}x", verdict("10x", ratio >= 10)),
+        row("datatrove's four stages", theirs, they_kept, f"{ratio:.0f}x", verdict("30x", ratio >= 30)),
     ]
     print_table("Near de-duplication", ["Tool", *header, "tokloom's speed", "Target"], rows)
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import re
 from collections import Counter
 
@@ -200,6 +201,78 @@ def test_a_short_item_is_matched_as_a_whole(tmp_path):
     assert Curated(tmp_path, rows, filter__decontaminate=["bench.jsonl"]).lines == [2, 3]
 
 
+@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda question: {"question": f"{prose(0, 20)}.\n{question}", "answer": "the first of the two"},
+        lambda question: {"instruction": prose(0, 20), "input": question, "output": "Paris"},
+        lambda question: {"question": f"Question: {question} Let's think step by step.", "answer": "Paris"},
+        lambda question: {"messages": chat(f"{question} {prose(0, 20)}", "Paris")["messages"]},
+    ],
+)
+def test_what_many_items_share_is_no_evidence(tmp_path, shape, count):
+    questions = [f"{prose(at, 6 + at % 2 * 20)}?" for at in range(1, 2 * count + 1)]
+    write_jsonl(tmp_path / "data/bench.jsonl", [shape(question) for question in questions[:count]])
+    rows = [
+        *map(shape, questions),
+        *(f"A page. {one.upper()} Its end." for one in questions[:count]),
+        "Paris",
+    ]
+    done = Curated(tmp_path, rows, filter__decontaminate=["bench.jsonl"])
+    assert done.lines == [*range(count + 1, 2 * count + 1), 3 * count + 1]
+    assert [row["item"].partition(": ")[0] for row in done.filtered] == [
+        f"bench.jsonl:{at + 1}" for at in range(count)
+    ] * 2
+
+
+def test_a_template_counts_only_with_all_that_fills_it(tmp_path):
+    def question(a, b):
+        return f"Given {a} {prose(0, 15)} and {b} {prose(1, 15)}?"
+
+    write_jsonl(tmp_path / "data/bench.jsonl", [{"question": question(at, at + 1)} for at in range(20)])
+    rows = [question(3, 4), question(3, 5), question(4, 4)]
+    assert Curated(tmp_path, rows, filter__decontaminate=["bench.jsonl"]).lines == [2, 3]
+
+
+def test_each_field_counts_by_itself_and_a_short_answer_or_choice_does_not(tmp_path):
+    item = {
+        "question": "What is left of 2024 by 7?",
+        "solution": prose(0, 20),
+        "subject": "high_school_world_history",
+    }
+    item |= {"choices": ["the United States of America"], "answer": "one is left over"}
+    write_jsonl(tmp_path / "data/bench.jsonl", [item])
+    rows = [
+        "So: what is left of 2024 by 7",
+        prose(0, 20),
+        "In the United States of America, one is left over.",
+    ]
+    rows += ["high school world history", "What is left of 2024 by 70?"]
+    assert Curated(tmp_path, rows, filter__decontaminate=["bench.jsonl"]).lines == [3, 4, 5]
+
+
+@pytest.mark.parametrize(
+    "letters", ["あいうえおかきくけこさしすせそ", "กขคงจฉชซญดตถทนบาเแ", "天地人山川日月水火木金土"]
+)
+def test_scripts_without_spaces_are_matched_by_characters(tmp_path, letters):
+    long, short, other = ("".join(random.Random(count).choices(letters, k=count)) for count in (90, 14, 200))
+    write_jsonl(tmp_path / "data/bench.jsonl", [{"q": long}, {"q": short}])
+    rows = [other + long[20:70] + other, other + short + other, other + long[:8] + other + short[:8]]
+    assert Curated(tmp_path, rows, filter__decontaminate=["bench.jsonl"]).lines == [3]
+
+
+def test_repeated_lines_leave_the_documents(tmp_path):
+    pages = [
+        f"Home | News\n{prose(at, 9)}\n---\n{'Shared.' * (at < 2)}\n  We use cookies.\r\n" for at in range(3)
+    ]
+    rows = [*pages, *["A copy.\nOf this."] * 3, "We use cookies.", chat("Home | News", "Yes.")]
+    done = Curated(tmp_path, rows, filter__repeated_lines=3)
+    wanted = [f"{prose(at, 9)}\n---" + "\nShared." * (at < 2) for at in range(3)]
+    assert done.texts[:6] == wanted + rows[3:6] and "Home | News" in done.texts[6]
+    assert done.reasons == {7: "repeated_lines: no text is left"}
+
+
 def test_no_overlap_is_left_in_train_when_groups_of_images_decide_the_split(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/bench.txt").write_text(QUESTION)
@@ -243,8 +316,17 @@ def test_a_duplicate_of_a_leak_names_the_held_out_record(tmp_path):
     dedup=st.sampled_from([False, True, "near"]),
     size=st.sampled_from(["all", 1, 5]),
     share=st.sampled_from([0, 0.4]),
+    copies=st.lists(st.integers(0, 2), min_size=4, max_size=4),
 )
-def test_every_record_has_exactly_one_fate(tmp_path, rows, least, dedup, size, share):
+def test_every_record_has_exactly_one_fate(tmp_path, monkeypatch, rows, least, dedup, size, share, copies):
+    """A map gives so many `copies` of a row, by its score."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "def repeat(row, copies):\n    return [row] * copies[row.get('score', 1)]"
+    )
+    write_jsonl(tmp_path / "data/seen.jsonl", [{"text": prose(1, 41)}])
+    copies[1] = 1
+    source = {"path": "rows.jsonl", "map": f"own:repeat({copies=})"}
     for name, side in {"0": 16, "1": 17, "small": 4}.items():
         write_photo(tmp_path / f"data/{name}.png", side, (side, side))
     (tmp_path / "data/bench.txt").write_text(prose(0, 12))
@@ -254,21 +336,32 @@ def test_every_record_has_exactly_one_fate(tmp_path, rows, least, dedup, size, s
         "min_image_side": 8,
         "where": ["score > 0"],
         "decontaminate": ["bench.txt"],
+        "exclude": ["seen.jsonl"],
     }
     sample = {"dedup": dedup, "val_share": share, "max_rejected": 1, "max_leaked": 1}
     try:
-        done = Curated(tmp_path, rows, filter=filters, sample=sample, sample_size=size)
+        done = Curated(
+            tmp_path,
+            rows,
+            filter=filters,
+            sample=sample,
+            sample_size=size,
+            source=source,
+            tokenise__trust_remote_code=True,
+        )
     except UserError as refusal:
         assert share and "no record is left in train" in str(refusal)
         reject()
     counts, listed = done.counts, [*done.records, *done.rejected, *done.filtered, *done.duplicates]
     fates = ("kept", "rejected", "filtered", "duplicates", "not_sampled")
-    assert len(rows) == counts["read"] == sum(counts[fate] for fate in fates)
-    assert len({row["index"] for row in listed}) == len(listed) == len(rows) - counts["not_sampled"]
+    read = sum(max(copies[row.get("score", 1)], 1) for row in rows)
+    assert read == counts["read"] == sum(counts[fate] for fate in fates)
+    assert len({row["index"] for row in listed}) == len(listed) == read - counts["not_sampled"]
     assert size != "all" or set(done.repeats.values()) <= set(done.lines)
     assert counts["kept"] == size or not counts["not_sampled"]
     for record in done.records:
-        row = rows[record["index"]]
+        row = rows[record["line"] - 1]
+        assert row["text"] != prose(1, 41) or row.get("image")
         assert row["score"] and len(row["text"]) >= (least or 0) and row.get("image") != "small.png"
         assert record["split"] or not row["text"].startswith(prose(0, 12))
 
@@ -286,6 +379,16 @@ def test_the_metrics_the_report_show_and_verify_know_of_the_filters(tmp_path):
     assert "&lt;b&gt;short&lt;/b&gt;" in (out / "report.html").read_text().partition('id="filtered"')[2]
     assert "filtered 1 by min_chars, like corpus.jsonl:1" in cli("show", out).stdout
     cli("verify", out, "--against-source")
+    write_jsonl(tmp_path / "data/bench.jsonl", [{"question": f"<i>{prose(1, 20)}"}])
+    build(
+        out,
+        "corpus",
+        filter__decontaminate=["bench.jsonl"],
+        source="corpus.jsonl",
+        sample__val_share=0,
+        **keys,
+    )
+    assert f"bench.jsonl:1: &lt;i&gt;{prose(1, 20)}" in (out / "report.html").read_text()
 
 
 @pytest.mark.parametrize("size", [100, 10])

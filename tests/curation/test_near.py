@@ -16,7 +16,7 @@ from tests.curation.support import Curated, jaccard, prose, shingles
 from tests.runs import tree, write_jsonl
 from tests.training.support import chat
 from tokloom import UserError
-from tokloom.curation import similar
+from tokloom.curation import common, minhash, similar
 from tokloom.curation.similar import Groups
 from tokloom.curation.words import words_of
 
@@ -62,7 +62,7 @@ def test_merges_follow_the_exact_jaccard_similarity_of_all_pairs(tmp_path):
     assert len(alike) > 80 and len(alike & merged) >= 0.97 * len(alike)
     assert sum(0.25 < similarity < 0.4 for similarity in exact.values()) > 30
     assert min(exact[pair] for pair in merged) > 0.55
-    signatures = similar.signatures_of(texts)
+    signatures = minhash.signatures_of(texts)[:, : minhash.HASHES]
     errors = (signatures[:300] == signatures[300:]).mean(axis=1) - [exact[at, at + 300] for at in range(300)]
     assert abs(errors.mean()) < 0.01 and errors.std() < 0.05
 
@@ -156,6 +156,51 @@ def test_a_shared_system_prompt_or_a_shared_prompt_makes_no_duplicates(tmp_path)
     assert Curated(tmp_path, rows, objective="preference", **NEAR).repeats == {4: 1}
     rows = [{"prompt": prose(0), "completion": prose(1), "label": label} for label in (True, False, True)]
     assert Curated(tmp_path, rows, objective="preference", **NEAR).repeats == {3: 1}
+
+
+def test_questions_are_judged_without_the_text_that_many_share(tmp_path, monkeypatch):
+    passage, ending = prose(0, 300), prose(1, 300)
+    rows = [chat(f"{passage}\n{prose(at, 6)}?", "Yes.") for at in range(2, 8)]
+    rows += [chat(f"{passage} Is {at} more than {20 - at} here?", "No.") for at in range(6)]
+    rows += [chat(prose(9, 40), f"{prose(at, 8)} {ending}") for at in range(10, 16)]
+    rows += [
+        chat(f"{passage} {prose(20, 60)}", prose(21, 60)),
+        chat(prose(22, 300), "A"),
+        chat(prose(22, 300), "B"),
+    ]
+    copies = [
+        chat(f"{passage.upper()}  {prose(2, 6)}", "yes"),
+        chat(f"{passage} {prose(20, 60)} too", prose(21, 60)),
+    ]
+    assert Curated(tmp_path, rows + copies, **NEAR).repeats == {22: 1, 23: 19}
+    monkeypatch.setattr(common, "BUCKET_SHARE", 2**-17)
+    assert Curated(tmp_path, runtime__work_dir=tmp_path / "other", **NEAR).repeats == {22: 1, 23: 19}
+    assert len(list((tmp_path / "other").glob("shards/*/common.npy"))) > 3
+
+
+@pytest.mark.parametrize(
+    "as_row", [lambda text: text, lambda text: chat("Write it.", text), lambda text: chat(text, "Yes.")]
+)
+@pytest.mark.parametrize(
+    "forms",
+    [
+        ["12 + 4", "12 - 4", "12 * 4", "12 / 4"],
+        ["a+b", "a-b", "a*b", "a/b"],
+        ["left < right", "left <= right", "left == right", "left != right"],
+        ["f(x)", "f(-x)", "f(!x)", "f(~x)"],
+        ["$5", "€5", "5%"],
+        ["def add(): total+part", "def times(): total*part"],
+    ],
+)
+def test_texts_that_differ_in_an_operator_stay_and_their_copies_go(tmp_path, as_row, forms):
+    rows = [as_row(f"{prose(0, 100)} {form} {prose(1, 100)}") for form in forms]
+    count = len(rows)
+    assert Curated(tmp_path, rows * 2, **NEAR).repeats == {count + at: at for at in range(1, count + 1)}
+
+
+def test_a_pages_hyphens_and_emphasis_are_no_operators(tmp_path):
+    pages = [f"{prose(0)} {end}" for end in ("well-known and/or new!", "**well known** and or new.")]
+    assert Curated(tmp_path, pages, **NEAR).repeats == {2: 1}
 
 
 @pytest.fixture(scope="module")

@@ -254,6 +254,22 @@ def test_datatroves_filters_give_what_its_own_pipeline_does(tmp_path, either, na
     assert done.texts == [row["text"] for row in theirs] and either.value(0, 100) < len(theirs) < len(rows)
 
 
+def test_datatroves_formatters_rewrite_every_text(tmp_path):
+    from datatrove.pipeline.formatters import PIIFormatter, SymbolLinesFormatter
+
+    def rows(write):
+        talk = chat(write(text), write("Noted."))
+        talk["messages"][1]["tool_calls"] = [{"name": "send", "arguments": {"name": write("8.8.8.8")}}]
+        return [write(text), write(text), talk]
+
+    text = "Write to ada@lovelace.net\n*** ***\nor to bo@peep.org."
+    done = Curated(
+        tmp_path, rows(str), filter__steps=["datatrove:PIIFormatter", "datatrove:SymbolLinesFormatter"]
+    )
+    wanted = rows(lambda text: SymbolLinesFormatter().format(PIIFormatter().format(text)))
+    assert done.texts == Curated(tmp_path, wanted).texts and not any("peep" in text for text in done.texts)
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [

@@ -6,7 +6,7 @@ to the output, where the template's own logic cannot see them, so one rendering 
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
 from types import BuiltinMethodType
@@ -19,6 +19,16 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from tokloom.chat.budget import (
+    CALL_STEPS,
+    Budget,
+    TemplateOverBudget,
+    bounded,
+    check_size,
+    count_steps,
+    power,
+    product,
+)
 from tokloom.core.errors import RecordError, UserError, first_line
 
 Span = tuple[int, int]
@@ -61,6 +71,7 @@ class Renderer:
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
         )
         environment.filters.update(tojson=to_json, message_mark=_mark)
+        self._budget = environment.budget
         environment.globals.update(raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
         helpers = set(environment.globals)
         environment.globals.update(variables, documents=variables.get("documents"))
@@ -72,6 +83,7 @@ class Renderer:
             self.variables = names - _GIVEN - helpers
             self.has_fixed_prompt = _has_fixed_prompt(tree)
             tree.body = list(_with_marks(tree.body))
+            count_steps(tree)
             tree.set_environment(environment).set_lineno(1)
             template = environment.from_string(tree)
             template.globals = dict(template.globals)  # each rendering copies them, slowly from a ChainMap
@@ -89,10 +101,13 @@ class Renderer:
         variables: Mapping[str, Any] | None = None,
     ) -> Rendered:
         """`prompt` adds the generation prompt. The `replacements` are made in the text, in their order."""
+        self._budget.start(len(messages) + len(tools or ()))
         try:
             marked = self._render(
                 variables or (), messages=messages, tools=tools, add_generation_prompt=prompt
             )
+        except TemplateOverBudget:
+            raise
         except Exception as error:  # a template can fail in any way that Python can
             raise RecordError(f"the chat template refused it: {first_line(error)}") from error
         for old, new in replacements.items():
@@ -188,6 +203,19 @@ _MISSING = object()
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.budget = Budget()
+        self.filters.update(budget_steps=self.budget.steps, budget_size=bounded)
+        self.binop_table |= {"*": product, "**": power}
+
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:
+        check_size(sum(map(len, listed := list(pieces))))
+        return "".join(listed)
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
         if kind in _MAPPINGS and attribute not in _MAPPING_ATTRIBUTES:
@@ -199,7 +227,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         if type(function) is not BuiltinMethodType or type(function.__self__) is not str:
-            return super().call(context, function, *args, **keywords)
+            self.budget.spend(CALL_STEPS)
+            return bounded(super().call(context, function, *map(bounded, args), **keywords))
         # Jinja passes these for functions that take its context.
         keywords.pop("_loop_vars", None)
         keywords.pop("_block_vars", None)

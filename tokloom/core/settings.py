@@ -85,11 +85,20 @@ class FilterSettings(Section, frozen=True):
         tuple[Name, ...], About("steps.NAME:function(a=1), or datatrove:GopherQualityFilter")
     ] = ()
     decontaminate: Annotated[tuple[Name, ...], About("benchmark files in the data folder")] = ()
+    exclude: Annotated[
+        tuple[Name, ...], About("earlier results, files of seen records, or lists of origins")
+    ] = ()
+    repeated_lines: Annotated[
+        Annotated[int, Meta(ge=2, le=2**31 - 1)] | None, About("remove a line that so many documents have")
+    ] = None
 
     def with_own(self, own: "FilterSettings") -> "FilterSettings":
-        """A source's own conditions, steps and benchmarks come after these. Its other keys replace these."""
+        """A source's own conditions, steps and files come after these. Its other keys replace these."""
         given = {key: value for key, value in structs.asdict(own).items() if value not in (None, ())}
-        added = {key: getattr(self, key) + getattr(own, key) for key in ("where", "steps", "decontaminate")}
+        added = {
+            key: getattr(self, key) + getattr(own, key)
+            for key in ("where", "steps", "decontaminate", "exclude")
+        }
         return structs.replace(self, **given | added)
 
 
@@ -195,7 +204,9 @@ class ExportSettings(Section, frozen=True):
     name: Annotated[FileName, About("being_vl: the NAME of NAME_base.jsonl")] = "dataset"
     max_dense_gb: Annotated[Gigabytes, About("save_tensors refuses larger arrays")] = 4.0
     shuffle: Annotated[bool, About("the documents of bin, llmc and megatron, by seed")] = False
-    part_tokens: Annotated[Tokens | None, About("start a new file after about this many tokens")] = None
+    part_tokens: Annotated[
+        Annotated[int, Meta(ge=100, le=2**62)] | None, About("start a new file after about this many tokens")
+    ] = None
 
 
 class RuntimeSettings(Section, frozen=True):

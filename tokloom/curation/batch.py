@@ -22,6 +22,7 @@ from tokloom.store.tables import numbers, utf8
 
 STEPPED = "stepped.arrow"  # the records after `filter.steps`
 VALUES = "values.json"  # a value for each record
+MATCH = "\x1f"  # in what a filter says of a record, it comes before the item that the record matched
 
 
 class Measure(NamedTuple):
@@ -114,11 +115,11 @@ def text_parts(kind: int, text: str, *, system: bool = True) -> list[str]:
         return [text]
     sequences = decode_sequences(kind, text)
     start = sequences[0].prompt if kind != Kind.CONVERSATION else 0
-    prompts = [_spoken(sequences[0].turns[:start], system)] if start else []
-    return prompts + [_spoken(one.turns[start and one.prompt :], system) or one.text for one in sequences]
+    prompts = [spoken(sequences[0].turns[:start], system)] if start else []
+    return prompts + [spoken(one.turns[start and one.prompt :], system) or one.text for one in sequences]
 
 
-def _spoken(turns: tuple[Turn, ...], system: bool) -> str:
+def spoken(turns: tuple[Turn, ...], system: bool) -> str:
     strings: list[str] = []
     for turn in turns:
         if system or turn.role != "system":

@@ -16,7 +16,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import UserError
-from tokloom.curation.batch import VALUES, Filter, Measure, Plan, RecordBatch, RowError
+from tokloom.curation.batch import VALUES, Filter, Measure, Plan, RecordBatch, RowError, text_hashes
 from tokloom.curation.meta import Status
 from tokloom.files.storage import revision
 from tokloom.runner.cache import Output, Result
@@ -290,6 +290,8 @@ def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) 
             [pair[1] if pair else error for pair, error in zip(dropped, errors, strict=True)], pa.string()
         ),
     }
+    if batch.stepped:
+        columns["given_hash"] = column(text_hashes(batch.parsed.table)[:, 0], pa.uint64())
     columns |= {name: rows[name] for name in ("file", "line", "split", "images", "group")}
     summary = {
         "left_out": bool(status.any()),

@@ -10,7 +10,6 @@ import numpy as np
 from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.images import Images
 from tokloom.curation.meta import CopyCounts, Status
-from tokloom.curation.similar import SIGNATURES, same_texts, similar_groups
 from tokloom.curation.splits import LEAK, Splitter
 from tokloom.store.arrays import Array, occurrences
 from tokloom.store.record import SPLITS, TRAIN
@@ -37,9 +36,12 @@ class Duplicates(NamedTuple):
         return Duplicates(*(values[order] for values in joined))
 
 
-def drop_duplicates(catalogue: Catalogue, images: Images, splitter: Splitter, near: bool) -> Duplicates:
-    """Only the images of records whose text repeats are opened."""
-    records, texts = _similar_texts(catalogue) if near else _equal_texts(catalogue)
+def drop_duplicates(
+    catalogue: Catalogue, images: Images, splitter: Splitter, groups: Array | None
+) -> Duplicates:
+    """`groups` are those of near-duplicates. Only the images of records whose text repeats are opened."""
+    near = groups is not None
+    records, texts = _equal_texts(catalogue) if groups is None else _similar_texts(catalogue, groups)
     keys = [texts]
     if images.entries:
         catalogue.status[records] = images.verdicts(records)
@@ -62,13 +64,11 @@ def drop_duplicates(catalogue: Catalogue, images: Images, splitter: Splitter, ne
     )
 
 
-def _similar_texts(catalogue: Catalogue) -> tuple[Array, Array]:
+def _similar_texts(catalogue: Catalogue, groups: Array) -> tuple[Array, Array]:
     """The kept records whose text is like another's, rising, and a number for each group of them."""
-    groups = similar_groups(
-        catalogue.runner, catalogue.results(SIGNATURES), catalogue.status == Status.KEPT, same_texts
-    )
     repeats = groups != np.arange(len(groups))
     repeats[groups[repeats]] = True
+    repeats &= catalogue.status == Status.KEPT
     return np.flatnonzero(repeats), groups[repeats]
 
 

@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from tokloom.core.errors import NothingLeft, UserError, some
 from tokloom.core.settings import FilterSettings, Settings
-from tokloom.curation.batch import whole_text
+from tokloom.curation.batch import MATCH, whole_text
 from tokloom.curation.catalogue import Catalogue, Entry
 from tokloom.curation.duplicates import REASONS
+from tokloom.curation.exclusion import Matches
 from tokloom.curation.images import failing_sizes
 from tokloom.curation.meta import Excerpt, FilterCount, Status, filter_listing
 from tokloom.curation.selection import Selection
@@ -26,6 +27,7 @@ from tokloom.store.tables import take
 from tokloom.store.writer import StoreWriter
 
 EXAMPLES = 3  # of each filter
+HITS = 200  # of each benchmark
 EXCERPT = 240  # characters
 LISTS = ("rejected", "filtered", "duplicates")
 _MISREAD = ("malformed conversation", "malformed text", "unknown role")
@@ -41,6 +43,7 @@ class _LeftOut(NamedTuple):
     repeats: pa.Table | None  # for each duplicate, the origin of the record that stays
     reasons: Array  # and an index into REASONS
     limits: FilterSettings
+    matches: list[Matches]  # with its own rows as the records
 
 
 class _Dropped(NamedTuple):
@@ -48,6 +51,7 @@ class _Dropped(NamedTuple):
     origin: Origin
     filter: str
     detail: str
+    match: str
 
 
 class _Listed(NamedTuple):
@@ -73,9 +77,15 @@ def write_lists(
             rejected.extend(listed.rejected)
             counts += listed.counts
             for dropped in listed.firsts:
-                firsts[dropped.filter] = [*firsts[dropped.filter], dropped][:EXAMPLES]
+                firsts[dropped.filter] = [*firsts[dropped.filter], dropped][
+                    : HITS if dropped.match else EXAMPLES
+                ]
     filtered = [
-        FilterCount(name, count, [_excerpt(catalogue, dropped) for dropped in firsts[name]])
+        FilterCount(
+            name,
+            count,
+            [_excerpt(catalogue, dropped, at < EXAMPLES) for at, dropped in enumerate(firsts[name])],
+        )
         for name, count in counts.most_common()
     ]
     try:
@@ -113,12 +123,28 @@ def _left_out(selection: Selection) -> Iterator[_LeftOut]:
             repeats = origins and take(origins, which[own])
             limits = selection.images.limits[entry.numbering.source]
             yield _LeftOut(
-                entry, status, checks.get(entry.span.start), repeats, duplicates.reasons[own], limits
+                entry,
+                status,
+                checks.get(entry.span.start),
+                repeats,
+                duplicates.reasons[own],
+                limits,
+                [_inside(entry, one) for one in selection.matches],
             )
 
 
+def _inside(entry: Entry, matches: Matches) -> Matches:
+    own = slice(*matches.records.searchsorted([entry.span.start, entry.span.stop]))
+    return Matches(matches.excluded._replace(places=set()), entry.inside(matches.records), matches.items[own])
+
+
 def _list(left_out: _LeftOut) -> _Listed:
-    entry, status, checks, repeats, reasons, limits = left_out
+    entry, status, checks, repeats, reasons, limits, matches = left_out
+    excluded = {
+        row: (f"exclude {one.name}", detail)
+        for one, own, items in matches
+        for row, detail in zip(own.tolist(), one.described(items), strict=True)
+    }
     chosen = np.flatnonzero((status != Status.KEPT) & (status != Status.NOT_SAMPLED))
     rows = take(entry.rows().select(["status", "filter", "reason", "images"]), chosen).to_pylist()
     lines = {name: io.BytesIO() for name in LISTS}
@@ -126,7 +152,7 @@ def _list(left_out: _LeftOut) -> _Listed:
     images = iter(_image_faults(checks, limits) if checks else ())
     stayed = zip(origins_in(repeats), reasons, strict=True) if repeats else iter(())
     for at, row, origin in zip(chosen.tolist(), rows, origins_in(entry.origins(chosen)), strict=True):
-        name, detail = row["filter"], row["reason"]
+        name, detail = excluded.get(at) or (row["filter"], row["reason"])
         if status[at] in _BY_IMAGES and row["status"] == Status.KEPT:
             faults = [next(images) for _ in row["images"]]
             _, name, detail = min(filter(None, faults), key=lambda fault: fault[0])
@@ -136,10 +162,14 @@ def _list(left_out: _LeftOut) -> _Listed:
             other, reason = next(stayed)
             lines["duplicates"].write(listed_line(origin, reason=REASONS[reason], repeats=other._asdict()))
         else:
-            lines["filtered"].write(listed_line(origin, reason=f"{name}: {detail}"))
+            detail, _, match = (
+                detail.partition(MATCH) if status[at] == Status.CONTAMINATED else (detail, "", "")
+            )
+            more = {"item": match} if match else {}
+            lines["filtered"].write(listed_line(origin, reason=f"{name}: {detail}", **more))
             listed.counts[name] += 1
-            if listed.counts[name] <= EXAMPLES:
-                listed.firsts.append(_Dropped(entry.span.start + at, origin, name, detail))
+            if listed.counts[name] <= (HITS if match else EXAMPLES):
+                listed.firsts.append(_Dropped(entry.span.start + at, origin, name, detail, match))
     return listed
 
 
@@ -152,8 +182,12 @@ def _image_faults(checks: pa.Table, limits: FilterSettings) -> Iterator[tuple[in
         yield (0, "", image["error"]) if image["error"] else next(faults, None)
 
 
-def _excerpt(catalogue: Catalogue, dropped: _Dropped) -> Excerpt:
+def _excerpt(catalogue: Catalogue, dropped: _Dropped, with_text: bool) -> Excerpt:
+    if not with_text:
+        return Excerpt(str(dropped.origin), dropped.detail, "", dropped.match)
     entry = catalogue.entry_of(dropped.record)
     (record,) = entry.content().slice(dropped.record - entry.span.start, 1).to_pylist()
     text = whole_text(record["kind"], record["text"])
-    return Excerpt(str(dropped.origin), dropped.detail, text[:EXCERPT] + "…" * (len(text) > EXCERPT))
+    return Excerpt(
+        str(dropped.origin), dropped.detail, text[:EXCERPT] + "…" * (len(text) > EXCERPT), dropped.match
+    )

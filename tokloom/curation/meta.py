@@ -23,16 +23,17 @@ class RecordCounts(Struct, frozen=True):
     @classmethod
     def of(cls, status: Array) -> "RecordCounts":
         count = {one.name.lower(): int(np.count_nonzero(status == one)) for one in Status}
-        filtered = count["filtered"] + count["contaminated"]
+        filtered = count["filtered"] + count["contaminated"] + count["excluded"]
         return cls(
             len(status), count["kept"], count["rejected"], count["duplicate"], count["not_sampled"], filtered
         )
 
 
-class Excerpt(Struct, frozen=True):
+class Excerpt(Struct, frozen=True, omit_defaults=True):
     origin: str
     detail: str  # what the filter found
     text: str
+    match: str = ""  # the benchmark's item, after its place
 
 
 class FilterCount(Struct, frozen=True):
@@ -130,4 +131,6 @@ class Status(IntEnum):
     DUPLICATE = 2
     NOT_SAMPLED = 3
     FILTERED = 4
-    CONTAMINATED = 5  # which counts as filtered
+    # These count as filtered.
+    CONTAMINATED = 5
+    EXCLUDED = 6

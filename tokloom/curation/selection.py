@@ -4,6 +4,7 @@ A sample is the first valid records of a seeded order, so that a larger one hold
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +15,18 @@ from tokloom.core.terminal import log
 from tokloom.curation.batch import Measure, Plan
 from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.duplicates import Duplicates, drop_duplicates
+from tokloom.curation.exclusion import Matches, find_excluded, open_excluded
+from tokloom.curation.filters.lines import line_removers
 from tokloom.curation.filters.table import Filters
 from tokloom.curation.images import Images
 from tokloom.curation.meta import Status
+from tokloom.curation.minhash import LIBRARIES, sketch_batch, text_groups
 from tokloom.curation.prompts import PROMPTS, hash_prompts
-from tokloom.curation.similar import SIGNATURES, minhash_signatures
+from tokloom.curation.similar import SIGNATURES
 from tokloom.curation.splits import Splitter, has_shares
 from tokloom.runner.runner import Runner
 from tokloom.sources.source import Source
-from tokloom.store.arrays import Array, occurrences, scramble
+from tokloom.store.arrays import Array, occurrences, offsets_of, scramble
 from tokloom.store.ledger import UnusedField, refuse_needed
 from tokloom.store.record import TRAIN, Kind
 from tokloom.store.tables import numbers
@@ -35,6 +39,7 @@ class Selection(NamedTuple):
     splits: Array  # uint8, for every record
     contaminated: dict[str, int]  # the training records that overlapped each benchmark
     unused: dict[str, list[UnusedField]]  # by source
+    matches: list[Matches]  # of `filter.exclude`
 
 
 def select_records(
@@ -57,7 +62,9 @@ def select_records(
         dict(zip((one.name for one in sources), settings.filters, strict=True)),
         settings.sample_size,
     )
-    distinct = {own: Filters(own, settings, data).plan(runner) for own in dict.fromkeys(limits.values())}
+    filters = {own: Filters(own, settings, data) for own in dict.fromkeys(limits.values())}
+    removers = line_removers(runner, sources, limits)
+    distinct = {own: filters[own].plan(runner, removers.get(own.repeated_lines)) for own in filters}
     plans = {name: distinct[own] for name, own in limits.items()}
     measures = measures | _measures(runner, sources, settings.sample)
     is_partial = preview and size != "all" and any(plan != Plan() for plan in plans.values())
@@ -80,9 +87,10 @@ def select_records(
     splitter = Splitter(catalogue, images, settings.sample, hold_out)
     contaminated = {name: 0 for own in limits.values() for name in own.decontaminate}
     _decontaminate(catalogue, splitter.alone, contaminated)
-    duplicates = Duplicates()
-    if settings.sample.dedup:
-        duplicates = drop_duplicates(catalogue, images, splitter, settings.sample.dedup == "near")
+    groups, matches = _exclude(catalogue, images, settings, data)
+    duplicates = (
+        drop_duplicates(catalogue, images, splitter, groups) if settings.sample.dedup else Duplicates()
+    )
     leaks = _Leaks(catalogue, splitter.given, settings.sample, duplicates)
     leaks.leave_out(*splitter.text_leaks())
     if size == "all" or is_partial:
@@ -105,18 +113,40 @@ def select_records(
         raise UserError(
             "no record is left in train; lower sample.val_share and sample.test_share, or keep more records"
         )
-    return Selection(catalogue, images, leaks.duplicates, splits, contaminated, unused)
+    return Selection(catalogue, images, leaks.duplicates, splits, contaminated, unused, matches)
 
 
 def _measures(runner: Runner, sources: list[Source], settings: SampleSettings) -> dict[str, Measure]:
     """Those that de-duplication and the splits are known to need."""
     measures = {}
     if settings.dedup == "near":
-        measures[SIGNATURES] = Measure(runner.cached(minhash_signatures, "sample", ("rensa",)), by_words=True)
+        measures[SIGNATURES] = Measure(runner.cached(sketch_batch, "sample", LIBRARIES), by_words=True)
     has_splits = has_shares(settings) or any(source.has_splits for source in sources)
     if has_splits and any(max(source.kinds) >= Kind.CONVERSATION for source in sources):
         measures[PROMPTS] = Measure(runner.cached(hash_prompts, "sample"))
     return measures
+
+
+def _exclude(
+    catalogue: Catalogue, images: Images, settings: Settings, data: str
+) -> tuple[Array | None, list[Matches]]:
+    """Also gives any groups of near-duplicates, since the excluded records take part in those."""
+    runner, count = catalogue.runner, len(catalogue.status)
+    names = dict.fromkeys(name for own in images.limits.values() for name in own.exclude)
+    listed = [open_excluded(runner, data, name, settings) for name in names]
+    edges = count + offsets_of([sum(shard.shard.entries for shard in one.shards) for one in listed])
+    groups = None
+    if settings.sample.dedup == "near":
+        sketches = catalogue.results(SIGNATURES) + [shard for one in listed for shard in one.shards]
+        groups = text_groups(
+            runner, sketches, np.append(catalogue.status == Status.KEPT, np.ones(edges[-1] - count, bool))
+        )
+    matches = []
+    for one, (start, stop) in zip(listed, pairwise(edges), strict=True):
+        sources = [source for source, own in images.limits.items() if one.name in own.exclude]
+        near = None if groups is None else (groups[:count], groups[start:stop])
+        matches.append(find_excluded(catalogue, images, one, sources, near))
+    return None if groups is None else groups[:count], matches
 
 
 def _spare_sources(catalogue: Catalogue, plans: dict[str, Plan], only: Array | None) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tokloom.core.errors import UserError
 from tokloom.dataset.examples import Examples
 from tokloom.export.job import Job, record_batches
 from tokloom.files import storage
@@ -142,6 +143,9 @@ def split_files(names: Iterable[str], split: str, suffix: str) -> list[str]:
     return [name for name in names if name.startswith(split) and name.endswith(f".{suffix}")]
 
 
+MOST_PARTS = 100_000
+
+
 def part_starts(lengths: Array, hashes: Array, part_tokens: int) -> list[int]:
     """The first entry of each file, for documents or rows with these lengths and content hashes, both (N,).
 
@@ -151,6 +155,9 @@ def part_starts(lengths: Array, hashes: Array, part_tokens: int) -> list[int]:
     were, and DVC stores them only once. It takes O(N log files).
     """
     edges, least = offsets_of(lengths), -(-2 * part_tokens // 3)
+    if min(len(lengths), edges[-1] // part_tokens) > MOST_PARTS:
+        fix = f"raise it to {int(edges[-1]) // MOST_PARTS + 1:,} or more"
+        raise UserError(f"export.part_tokens: {part_tokens:,} would give over {MOST_PARTS:,} files; {fix}")
     starts, uncut = [0], [(0, len(lengths))]
     while uncut:
         start, stop = uncut.pop()

@@ -108,7 +108,9 @@ def _preview(run: Run, meta: SampleMeta) -> list[str]:
     lines = ["", f"Filters and duplicates, in {'a sample of ' if is_sample else ''}{plural(seen, 'record')}"]
     for one in meta.filtered:
         lines.append(f"  {one.name} would drop {one.count:,} ({one.count / seen:.1%})")
-        lines += [f"    {shown.origin} ({shown.detail}): {_shortened(shown.text)}" for shown in one.examples]
+        lines += [
+            f"    {shown.origin} ({shown.detail}): {_shortened(shown.text)}" for shown in one.examples[:SHOWN]
+        ]
     if has_filters and not meta.filtered:
         lines.append("  the filters would drop none")
     if meta.rewritten:

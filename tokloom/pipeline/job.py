@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import Settings
-from tokloom.curation.filters.contamination import benchmark_paths
+from tokloom.curation.benchmarks import benchmark_paths
+from tokloom.curation.exclusion import watched_files
 from tokloom.files import storage
 from tokloom.files.storage import Location
 from tokloom.media.image.encoders import ENCODERS
@@ -47,9 +48,7 @@ def open_sources(
     opened = partial(
         open_source,
         objective=settings.objective,
-        benchmarks=benchmark_paths(
-            str(data), [name for own in settings.filters for name in own.decontaminate]
-        ),
+        barred=_barred(settings, str(data)),
         max_memory_gb=settings.runtime.max_memory_gb,
         runner=runner,
         text_only=text_only,
@@ -61,6 +60,17 @@ def open_sources(
     if count > 1:
         raise UserError(f"source: {count} entries are called {name}; give each a `name` of its own")
     return sources
+
+
+def _barred(settings: Settings, data: str) -> dict[str, str]:
+    """The files that a filter reads, which are no sources, each with its key."""
+    benchmarks = benchmark_paths(data, [name for own in settings.filters for name in own.decontaminate])
+    excluded = (
+        file for own in settings.filters for name in own.exclude for file in watched_files(data, name)
+    )
+    return {os.path.realpath(file): "filter.exclude" for file in excluded} | dict.fromkeys(
+        benchmarks, "filter.decontaminate"
+    )
 
 
 def with_objective(settings: Settings, sources: Sequence[Source]) -> Settings:

@@ -135,15 +135,17 @@ USED = "stages/used"
 _LINK = ".delete-if-broken"  # DVC stops at a broken link, and says no more than its name
 
 
-def link_used_files(run: Run) -> None:
-    """Under DVC, `sample` depends on a folder of links to the files that the user's code read elsewhere.
+def link_used_files(run: Run, others: list[Path]) -> None:
+    """Under DVC, `sample` depends on links to the files that the user's code read, and to `others`.
 
     DVC hashes a stage's dependencies after it has run, and so sees the next change to any of them.
     """
     if "DVC_ROOT" not in os.environ or not (folder := Path(USED)).is_dir():
         return
     tracked = [Path(run.data), Path(STEPS).absolute(), Path(run.runner.cache.folder)]
-    files = [file for file in run.runner.users_files() if not any(map(file.is_relative_to, tracked))]
+    files = [
+        file for file in (*run.runner.users_files(), *others) if not any(map(file.is_relative_to, tracked))
+    ]
     # A link inside the project is relative, so that it holds in a copy too.
     targets = {
         os.path.relpath(file, USED) if file.is_relative_to(Path.cwd()) else str(file) for file in files

@@ -12,6 +12,7 @@ from tokloom.curation.batch import Measure, text_hashes
 from tokloom.curation.catalogue import RECORDS, ROWS, Entry, keep_content, records_shard, unchanged
 from tokloom.curation.classes import classes_of
 from tokloom.curation.duplicates import LEAKED, NEAR, count_copies
+from tokloom.curation.exclusion import watched_files
 from tokloom.curation.listing import write_lists
 from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, Status
 from tokloom.curation.selection import Selection, select_records
@@ -45,7 +46,7 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
         selection = select_records(
             run.runner, sources, settings, run.data, measures, hold_out=hold_out, preview=preview
         )
-        catalogue, images, duplicates, splits, contaminated, _ = selection
+        catalogue, images, duplicates, splits, contaminated, *_ = selection
         rejected, filtered, skipped = write_lists(selection, sources, settings, writer)
         with writer.inner("records") as record_store:
             record_store.meta = RecordsMeta(settings.objective, classes_of(catalogue, sources))
@@ -68,7 +69,8 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
             copies=count_copies(catalogue, images, splits),
             skipped=skipped,
         )
-    link_used_files(run)
+    excluded = (name for own in settings.filters for name in own.exclude)
+    link_used_files(run, [file for name in excluded for file in watched_files(run.data, name)])
     return _summary(run, writer.meta)
 
 

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from tokloom.chat.budget import TemplateOverBudget
 from tokloom.chat.findings import NO_ANSWER, Changed, Finding, Tally, summed, tally_of
 from tokloom.core.errors import UserError, nearest, plural, some
 from tokloom.core.settings import Settings
@@ -51,6 +52,20 @@ CONVERSATION_MEMORY = 250  # and for each of one conversation, which the referen
 
 def tokenise(run: Run, *, preview: bool = False) -> str:
     """A `preview` goes on whatever the chat template dropped, which is in the manifest."""
+    try:
+        return _tokenise(run, preview)
+    except TemplateOverBudget as error:
+        given, model = (
+            run.settings.tokenise.chat_template,
+            run.settings.model or run.settings.tokenise.tokenizer,
+        )
+        template = f"the chat template {given or f'of {model}'}"
+        raise UserError(
+            f"{template} {error.problem}; fix its loop, or name another in tokenise.chat_template"
+        ) from None
+
+
+def _tokenise(run: Run, preview: bool) -> str:
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
     records = Store(run.out / "sample/records", RecordsMeta)
     kinds = kind_counts(records.shards)

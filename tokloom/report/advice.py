@@ -83,7 +83,7 @@ def _lost_records(dataset: Examples) -> Iterator[Advice]:
         )
     what, fix = "records were rejected", "check its format and fields against sample/rejected.jsonl"
     yield from _from_share(LOST, records.rejected, records.read, what, "source", fix)
-    for filtered in sampled.filtered:
+    for filtered in (one for one in sampled.filtered if not one.name.startswith("exclude ")):
         name = filtered.name.partition(" ")[0]
         key = f"filter.{name if name in FilterSettings.__struct_fields__ else 'steps'}"
         what, fix = f"records were filtered by {filtered.name}", "check its examples, and loosen it if needed"

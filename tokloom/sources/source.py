@@ -9,7 +9,7 @@ import itertools
 import math
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -84,7 +84,7 @@ def open_source(
     data: str,
     *,
     objective: str = "next_token",
-    benchmarks: Collection[str] = (),
+    barred: Mapping[str, str] | None = None,
     text_only: bool = False,
     max_memory_gb: float = math.inf,
     runner: Runner | None = None,
@@ -93,7 +93,7 @@ def open_source(
 ) -> Source:
     """Find a source's files under `data`, an absolute folder or a URL, and how to read each.
 
-    `benchmarks` has the real paths of files that are never read.
+    `barred` has the real paths of files that are never read, each with the setting that names it.
     With `text_only` every record is a document, and messages name flags instead of parameters.
     It reads the start of every file; with a `runner`, its workers do that if there are many.
     A `map` needs a `runner`, and `trusted` unless it was passed as a function.
@@ -107,10 +107,12 @@ def open_source(
     if hub:
         data, options = hub.repository.snapshot, replace(options, root=hub.repository.root)
     given, sizes = (hub.given, hub.sizes) if hub else listing(data, "." if auto else settings.path)
-    barred = {file for file in sizes if benchmarks and os.path.realpath(f"{data}/{file}") in benchmarks}
-    if barred == sizes.keys():
-        raise UserError(f"source: {some(sizes)} is in filter.decontaminate too; take it out of one of them")
-    sizes = {file: size for file, size in sizes.items() if file not in barred}
+    named = {
+        file: key for file in sizes if barred and (key := barred.get(os.path.realpath(f"{data}/{file}")))
+    }
+    if named.keys() == sizes.keys():
+        raise UserError(f"source: {some(sizes)} is in {min(named.values())} too; take it out of one of them")
+    sizes = {file: size for file, size in sizes.items() if file not in named}
     readers = {file: reader_memory(f"{data}/{file}") for file, size in sizes.items() if size > SMALL_FILE}
     for file in filter(readers.get, readers):
         fix = "write it again with smaller row groups or batches, such as row_group_size=100"
@@ -118,7 +120,10 @@ def open_source(
     reader = max(readers.values(), default=0)
     spread: Spread = partial(runner.map, memory=reader) if runner else map
     probes, skipped = probe_beir(data, sizes, options) or choose(data, given, sizes, options, spread)
-    skipped |= dict.fromkeys(sorted(barred), "it is a benchmark of filter.decontaminate")
+    skipped |= {
+        file: f"it is {'a benchmark' if 'decontaminate' in key else 'a list'} of {key}"
+        for file, key in named.items()
+    }
     name = hub_name(settings) if hub else only_one(probes) if auto else settings.path
     if objective == "auto":
         found = {probe.entry.options.objective: probe.entry.file for probe in probes}

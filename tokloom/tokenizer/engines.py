@@ -277,6 +277,11 @@ def tokenise_texts(
     if formatted and tokenizer.adds_own_eos:  # after which no white space can stay
         eos = tokenizer.special_tokens["eos_token"]
         texts = [text.rstrip() if text.rstrip().endswith(eos) else text for text in texts]
+    unread = {}  # the tokens of each very long text's rest
+    if max_len is not None and max(map(len, texts), default=0) > LONG:
+        texts = list(texts)
+        for at in (at for at, text in enumerate(texts) if _has_no_gaps(text)):
+            texts[at], unread[at] = _enough(loadable, texts[at], max_len, formatted)
     ids, notes = encode(loadable, texts, fast, batch_size, formatted)
     if formatted:
         ids = _without_ends(ids, tokenizer.head, tokenizer.tail)
@@ -285,12 +290,29 @@ def tokenise_texts(
     if max_len is not None:
         kept = np.minimum(ids.lengths, max_len - len(tokenizer.head) - len(tokenizer.tail))
         cut = ids.lengths - kept
+        cut[list(unread)] += np.array(list(unread.values()), np.int64)
         ids = Ragged(ids.values[ranges(ids.offsets[:-1], kept)], offsets_of(kept))
     for token in reversed(tokenizer.head):
         ids = Ragged(np.insert(ids.values, ids.offsets[:-1], token), offsets_of(ids.lengths + 1))
     for token in tokenizer.tail:
         ids = ids.append(token, np.ones(len(texts), bool))
     return Tokenised(ids, cut, notes)
+
+
+def _has_no_gaps(text: str) -> bool:
+    """Whether `encode_long` would have to take a very long stretch of it whole."""
+    return any(not _GAP.search(text, start, start + LONG) for start in range(0, len(text) - LONG, LONG))
+
+
+def _enough(loadable: Loadable, text: str, max_len: int, formatted: bool) -> tuple[str, int]:
+    """A start whose first `max_len` ids stay the same if it is doubled, and about how many follow it."""
+    size = max(STRETCH // 16, 8 * max_len)
+    while 2 * size < len(text):
+        ids, _ = encode(loadable, [text[:size], text[: 2 * size]], False, 1, formatted)
+        if ids.lengths[0] > 2 * max_len and np.array_equal(ids.entry(0)[:max_len], ids.entry(1)[:max_len]):
+            return text[: 2 * size], int(ids.lengths[1]) * (len(text) - 2 * size) // (2 * size)
+        size *= 4
+    return text, 0
 
 
 def _without_ends(ids: Ragged, head: tuple[int, ...], tail: tuple[int, ...]) -> Ragged:

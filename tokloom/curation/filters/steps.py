@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tokloom.core.errors import UserError, first_line, plural, printable
 from tokloom.curation.batch import STEPPED, VALUES, Measure, RecordBatch, RowError, whole_text
 from tokloom.curation.filters.datatrove import LIBRARIES, PREFIX, DatatroveFilter, LoadedFilter
+from tokloom.curation.filters.lines import LineRemover
 from tokloom.files.archives import holder_of
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.runner.cache import Output
@@ -30,7 +31,7 @@ from tokloom.store.record import (
 )
 from tokloom.store.tables import table
 
-Step = UserFunction | DatatroveFilter
+Step = UserFunction | DatatroveFilter | LineRemover
 
 BATCH = 256  # records in a call of a step that takes batches
 DATATROVE_BYTES = 300 * 2**20
@@ -95,7 +96,12 @@ def run_steps(batch: RecordBatch, steps: Sequence[Step], objective: str, data: s
             if isinstance(call, Loaded):
                 reads |= call.recorder.note_apart(images)
             size = BATCH if call.takes_batches else 1
-            for some in (left[start : start + size] for start in range(0, len(left), size)):
+            seen = (
+                [at for at in left if views[at].kind == Kind.DOCUMENT]
+                if isinstance(call, LineRemover)
+                else left
+            )
+            for some in (seen[start : start + size] for start in range(0, len(seen), size)):
                 given = [_Given(views[at], texts[at], fixed(at)) for at in some]
                 try:
                     at = some[0]
@@ -123,7 +129,7 @@ class _Given:
         self.record = {key: copy.copy(value) for key, value in self.fixed.items()} | view.of(text)
 
 
-def _verdicts(call: Loaded | LoadedFilter, given: list[_Given]) -> list[Any]:
+def _verdicts(call: Loaded | LoadedFilter | LineRemover, given: list[_Given]) -> list[Any]:
     if not call.takes_batches:
         return [call(given[0].record, given[0].text.encode())]
     verdicts = call([one.record for one in given], given[0].text.encode())
@@ -191,11 +197,8 @@ def _turns(view: dict[str, Any], key: str, before: tuple[Turn, ...]) -> tuple[Tu
     messages = view[key]
     if not (messages and isinstance(messages, list) and all(isinstance(one, dict) for one in messages)):
         raise ValueError(f"{key} without a list of messages")
-    unchanged, images = list(map(_message, before)), _images(before)
-    turns = tuple(
-        before[unchanged.index(message)] if message in unchanged else _turn(message, images > 0)
-        for message in messages
-    )
+    unchanged, images = {repr(_message(turn)): turn for turn in before}, _images(before)
+    turns = tuple(unchanged.get(repr(message)) or _turn(message, images > 0) for message in messages)
     if _images(turns) != images:
         raise ValueError(f"{key} with {_images(turns)} of <image> in place of {images}")
     return turns
