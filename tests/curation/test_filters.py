@@ -16,7 +16,7 @@ from tests.curation.support import Curated, prose
 from tests.runs import GPT2, build, cli, write_jsonl, write_photo
 from tests.training.support import chat
 from tokloom import UserError
-from tokloom.curation import similar
+from tokloom.curation import minhash
 from tokloom.curation.filters import languages
 from tokloom.curation.filters.conditions import parse_condition
 
@@ -81,7 +81,7 @@ def test_a_new_threshold_computes_no_language_or_signature(tmp_path, monkeypatch
     keys = {"sample__dedup": "near", "filter__languages": ["en"], "filter__min_chars": 1}
     assert 10 in Curated(tmp_path, rows, **keys).reasons
     monkeypatch.setattr(languages, "language_of", None)
-    monkeypatch.setattr(similar, "signatures_of", None)
+    monkeypatch.setattr(minhash, "signatures_of", None)
     keys |= {"filter__languages": ["en", "de"], "filter__max_chars": 40, "filter__where": ["text != x"]}
     assert Curated(tmp_path, **keys).lines == [1, 2, 10]
 
@@ -257,8 +257,8 @@ def test_each_field_counts_by_itself_and_a_short_answer_or_choice_does_not(tmp_p
 )
 def test_scripts_without_spaces_are_matched_by_characters(tmp_path, letters):
     long, short, other = ("".join(random.Random(count).choices(letters, k=count)) for count in (90, 14, 200))
-    write_jsonl(tmp_path / "data/bench.jsonl", [{"q": long}, {"q": short}])
-    rows = [other + long[20:70] + other, other + short + other, other + long[:8] + other + short[:8]]
+    write_jsonl(tmp_path / "data/bench.jsonl", [{"q": f"{prose(0, 30)}. {long}"}, {"q": short}])
+    rows = [other + long[20:70] + other, other + short + other, other + long[:14] + other + short[:8]]
     assert Curated(tmp_path, rows, filter__decontaminate=["bench.jsonl"]).lines == [3]
 
 

@@ -69,6 +69,7 @@ CHANGES = [
     *("filter.min_chars=9", "filter.max_chars=9", "filter.min_image_side=40"),
     *("filter.max_image_aspect=2", "filter.languages=[de]", 'filter.where=["split == train"]'),
     *("filter.steps=[\"datatrove:RegexFilter(regex_exp='photo')\"]", "filter.decontaminate=[bench.txt]"),
+    "filter.exclude=[origins.txt]",
     *("pack.repeat=[2, 1]", "pack.max_tokens=200", "export.shuffle=true", "export.part_tokens=100"),
 ]
 # These arrange rows or batches, which only arrow and parquet hold; choose the models; or are limits.
@@ -86,6 +87,7 @@ OTHERS = {
     *("tokenise.trust_remote_code", "encode.device", "model"),
     *("sample.unsupported", "sample.allow_leaks", "sample.max_leaked", "tokenise.allow_dropped"),
     *("objective", "tokenise.passage_prefix"),  # these need other data, which tests/objectives has
+    "filter.repeated_lines",  # which needs documents
 }
 
 
@@ -111,6 +113,7 @@ def test_a_change_reaches_the_export_or_is_named(byte_tokenizer, no_report, form
         write_jsonl(Path(f"data/{name}.jsonl"), [*rows, rows[0]])
     write_photo(Path("data/1.png"), 1, (90, 30))
     put("data/bench.txt", b"A photo. " * 6)
+    put("data/origins.txt", b"a.jsonl:2")
     put("other.jinja", b"{% for m in messages %}[{{ m.content }}]{{ eos_token }}{% endfor %}")
     base = "source=[a.jsonl, b.jsonl]", "image_max_len=16", "encode.codebook_size=4", "vbpe.num_merges=4"
     base += f"export.formats=[{', '.join(forms)}]", "pack.max_len=128", "pack.overflow=drop"

@@ -26,7 +26,7 @@ WARNINGS = {
     "calls/running.py": {"str(why)": AskedBy("filter.steps")},
     "cli/corpus.py": {"is for arrow and parquet": NO_EFFECT},
     "cli/vbpe.py": {"--torch_dtype is for a VQ-GAN": NO_EFFECT},
-    "curation/filters/contamination.py": {"match nothing": "so few words are no evidence of a copy"},
+    "curation/benchmarks.py": {"match nothing": "so few words are no evidence of a copy"},
     "curation/selection.py": {
         "sample.allow_leaks keeps": AskedBy("sample.allow_leaks"),
         "has no column": AskedBy("filter.where"),

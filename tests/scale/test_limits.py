@@ -60,6 +60,7 @@ def test_a_benchmark_of_114_mb_fits_into_1_gb_or_is_refused(tmp_path):
         "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
         "{% set n = namespace(s='ab') %}{% for a in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
         "{% set s = 'a' * 99999 %}{% for a in range(99999) %}{{ s }}{% endfor %}",
+        "{% for a in range(99999) %}{{ range(99999) | sum }}{% endfor %}",
         "{{ 'a' * 10 ** 11 }}",
         "{{ 9 ** (9 ** 9) }}",
     ],

@@ -228,7 +228,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         if type(function) is not BuiltinMethodType or type(function.__self__) is not str:
             self.budget.spend(CALL_STEPS)
-            return bounded(super().call(context, function, *map(bounded, args), **keywords))
+            result = super().call(context, function, *map(bounded, args), **keywords)
+            return self.budget.steps(result) if type(result) is range else bounded(result)
         # Jinja passes these for functions that take its context.
         keywords.pop("_loop_vars", None)
         keywords.pop("_block_vars", None)

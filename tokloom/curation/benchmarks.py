@@ -32,8 +32,9 @@ from tokloom.sources.options import ERROR, ReadOptions, SourceFile, is_about, is
 from tokloom.store.arrays import Array, is_in_sorted, offsets_of, ranges
 from tokloom.store.tables import column
 
-# For words, as in datatrove; for Chinese and Japanese characters; and for those of Thai and the like.
-NGRAMS, SHORTEST = np.array([12, 20, 40]), np.array([4, 6, 12])
+# A run is measured in tenths of a word. A character of a script without spaces counts for less than a word.
+WEIGHTS = {HAN: 6, KANA: 6, THAI: 3}
+NGRAM, SHORTEST = 120, 36  # 12 words, as in datatrove, and 4
 ANCHOR = 4  # the first words of a whole, by which the places to try it are found
 MANY = 5  # items; or more than half of fewer than ten
 BUCKETS = 16
@@ -77,15 +78,24 @@ def index_benchmarks(runner: Runner, data: str, names: Sequence[str]) -> list[Re
         items, short = results[-1].shard.entries, results[-1].shard.summary["short"]
         if short == items:
             raise UserError(
-                f"filter.decontaminate: no item of {name} has {SHORTEST[0]} words of its own, so it would "
+                f"filter.decontaminate: no item of {name} has 4 words of its own, so it would "
                 "match nothing; take it out, or match its items in a step of filter.steps"
             )
         if short:
             log.warning(
                 f"filter.decontaminate: {short:,} of {plural(items, 'item')} in {name} have fewer than "
-                f"{SHORTEST[0]} words of their own, and match nothing"
+                "4 words of their own, and match nothing"
             )
     return results
+
+
+def _ngrams(words: Words) -> tuple[Array, Array, Array]:
+    """The weight before each word, and where each n-gram starts and stops."""
+    by_class = np.array([WEIGHTS.get(kind, 10) for kind in range(THAI + 1)])
+    weights = offsets_of(by_class[words.classes[words.starts]])
+    stops = weights.searchsorted(weights[:-1] + NGRAM)
+    starts = np.flatnonzero(stops <= np.repeat(words.hashes.offsets[1:], words.hashes.lengths))
+    return weights, starts, stops[starts]
 
 
 class _Batch:
@@ -100,14 +110,7 @@ class _Batch:
         stops = np.flatnonzero(is_stop | np.isin(words.points, _ALWAYS_STOPS))
         self.edges = np.unique(np.append(0, words.starts.searchsorted(stops)))
         self.sentences = words.windows.of(self.edges[:-1], self.edges[1:])
-        # A field's script is the one that takes up the most of it.
-        classes = words.classes[words.starts]
-        scripts = np.select([np.isin(classes, (HAN, KANA)), classes == THAI], [1, 2], 0)
-        counts = np.bincount(self.field_of * 3 + scripts, minlength=3 * len(fields)).reshape(-1, 3)
-        self.scripts = (counts / NGRAMS).argmax(axis=1)
-        stops = np.arange(len(self.field_of)) + NGRAMS[self.scripts][self.field_of]
-        self.starts = np.flatnonzero(stops <= words.hashes.offsets[1:][self.field_of])  # of each n-gram
-        self.stops = stops[self.starts]
+        self.weights, self.starts, self.stops = _ngrams(words)
         self.ngrams = words.windows.of(self.starts, self.stops)
 
     def counted(self) -> Array:
@@ -131,14 +134,15 @@ class _Batch:
         cuts = np.union1d(self.words.hashes.offsets, np.flatnonzero(np.diff(is_own)) + 1)
         starts, stops = cuts[:-1][is_own[cuts[:-1]]], cuts[1:][is_own[cuts[:-1]]]
         fields, lengths = self.field_of[starts], stops - starts
-        is_long = lengths >= NGRAMS[self.scripts[fields]]
+        weights = self.weights[stops] - self.weights[starts]
+        is_long = weights >= NGRAM
         is_template = is_long & (before_free[stops] - before_free[starts] < lengths)
         longest = np.zeros(len(self.items), np.int64)
         np.maximum.at(longest, fields, lengths)
         asks = offsets_of(self.words.points == ord("?"))
         has_mark = asks[np.append(self.words.starts, len(asks) - 1)[stops]] > asks[self.words.starts[starts]]
         is_question = self.are_questions[fields] & (has_mark | (lengths == longest[fields]))
-        is_whole = is_template | (is_question & ~is_long & (lengths >= SHORTEST[self.scripts[fields]]))
+        is_whole = is_template | (is_question & ~is_long & (weights >= SHORTEST))
         starts, stops = starts[is_whole], stops[is_whole]
         keys = np.append(self.ngrams[is_valid], windows.of(starts, stops))
         items = self.items[self.field_of[np.append(self.starts[is_valid], starts)]]
@@ -190,24 +194,19 @@ def index_benchmark(data: str, name: str, sizes: Sizes, limit_gb: float) -> Outp
     has_evidence = np.zeros(len(shown), bool)
     del counted, shown
 
-    parts, anchors, sizes_used = list[tuple[Array, ...]](), [np.empty((2, 0), np.uint64)], set[int]()
+    parts, anchors = list[tuple[Array, ...]](), [np.empty((2, 0), np.uint64)]
     for batch in _batches(items()):
         keys, owners, wholes = batch.evidence(shared)
         parts.append((keys, owners))
         anchors.append(wholes)
         has_evidence[owners] = True
-        sizes_used.update(
-            (batch.stops - batch.starts)[
-                np.flatnonzero(np.diff(batch.field_of[batch.starts], prepend=-1))
-            ].tolist()
-        )
     for at, (keys, owners) in enumerate(
         _by_bucket(parts or [(np.empty(0, np.uint64), np.empty(0, np.uint32))])
     ):
         files[f"keys{at}.npy"], firsts = np.unique(keys, return_index=True)
         files[f"owners{at}.npy"] = owners[firsts]
     files[ANCHORS] = np.unique(np.hstack(anchors), axis=1)
-    summary = {"short": int(np.count_nonzero(~has_evidence)), "sizes": sorted(sizes_used)}
+    summary = {"short": int(np.count_nonzero(~has_evidence))}
     return Output(len(has_evidence), files, summary)
 
 
@@ -225,15 +224,12 @@ def _by_bucket(parts: list[tuple[Array, ...]]) -> Iterator[list[Array]]:
 def matches_in(index: Result, words: Words) -> Iterator[tuple[int, int, int, int]]:
     """For each of these texts that holds evidence: its number, the first word, how many, and the item."""
     ends = np.repeat(words.hashes.offsets[1:], words.hashes.lengths)  # of each word's text
-    tried = [
-        np.array([(starts := np.arange(len(ends))), starts + size]) for size in index.shard.summary["sizes"]
-    ]
     anchors, sizes = index.read(ANCHORS)
     starts = np.flatnonzero(is_in_sorted(opening := words.windows.all(ANCHOR), anchors))
     first, last = (anchors.searchsorted(opening[starts], side) for side in ("left", "right"))
     starts = np.repeat(starts, last - first)
     starts, stops = np.hstack(
-        [*tried, [starts, starts + sizes[ranges(first, last - first)].astype(np.int64)]]
+        [_ngrams(words)[1:], [starts, starts + sizes[ranges(first, last - first)].astype(np.int64)]]
     )
     starts, stops = starts[fits := stops <= ends[starts]], stops[fits]
     keys = words.windows.of(starts, stops)
@@ -257,7 +253,7 @@ def matches_in(index: Result, words: Words) -> Iterator[tuple[int, int, int, int
 def _items(data: str, file: str, size: int) -> Iterator[Item]:
     entry = probe_file(data, SourceFile(file, size, ReadOptions(text_only=True)), fields=False).entry
     # MMLU's files have no header, so what was taken for one may be a question.
-    if entry.options.has_cells and any(len(name.split()) >= SHORTEST[0] for name in entry.options.columns):
+    if entry.options.has_cells and any(len(name.split()) >= 4 for name in entry.options.columns):
         yield Item(f"{file}:1", _fields(dict(enumerate(entry.options.columns))))
     count = 0
     for chunk in cut(data, entry):

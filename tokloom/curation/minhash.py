@@ -118,7 +118,8 @@ def _signatures(words: Words, texts: Sequence[str]) -> Array:
 def _minhashes(ngrams: Ragged, wholes: Array) -> Array:
     """uint32 (N, HASHES). `wholes` stand for the texts without an n-gram."""
     is_short = ngrams.lengths == 0
-    values = scramble(np.insert(ngrams.values, ngrams.offsets[:-1][is_short], wholes), 0)
+    values = np.insert(ngrams.values, ngrams.offsets[:-1][is_short], wholes) if len(wholes) else ngrams.values
+    values = scramble(values, 0)
     offsets = offsets_of(ngrams.lengths + is_short).astype(np.uint64)
     digests = require("rensa", "curation").RMinHash.digest_matrix_from_flat_token_hashes(
         values, offsets, HASHES, 1

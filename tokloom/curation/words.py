@@ -102,9 +102,8 @@ class Words(NamedTuple):
         """Whether a digit, a bracket or a single letter stands there."""
         points, beyond = self.points[at], self.classes.take(at + step, mode="wrap")
         is_letter = (self.classes[at] == LETTER) & (beyond != LETTER)
-        is_operand: Array = (
-            is_letter | (points - np.uint32(ord("0")) < 10) | np.isin(points, list(map(ord, brackets)))
-        )
+        is_bracket = (points == ord(brackets[0])) | (points == ord(brackets[1]))
+        is_operand: Array = is_letter | is_bracket | (points - np.uint32(ord("0")) < 10)
         return is_operand
 
     def quote(self, text: int, first: int, count: int) -> str:
@@ -124,7 +123,7 @@ def in_batches(texts: Sequence[str], *, by_characters: bool = False) -> Iterator
 
 def words_of(texts: Sequence[str], *, by_characters: bool = False) -> Words:
     """With `by_characters`, each character of every script without spaces is a word."""
-    normalised = [unicodedata.normalize("NFKC", text).casefold() + "\n" for text in texts]
+    normalised = [_folded(text) + "\n" for text in texts]
     folded = "".join(normalised)
     points = np.frombuffer(folded.encode("utf-32-le", "surrogatepass"), "<u4")
     classes = _classify(points)
@@ -142,6 +141,16 @@ def words_of(texts: Sequence[str], *, by_characters: bool = False) -> Words:
         points,
         classes,
         edges,
+    )
+
+
+def _folded(text: str) -> str:
+    """Most lines of most texts are ASCII, for which this is several times as quick."""
+    if text.isascii():
+        return text.lower()
+    lines = text.split("\n")
+    return "\n".join(
+        [line.lower() if line.isascii() else unicodedata.normalize("NFKC", line).casefold() for line in lines]
     )
 
 
