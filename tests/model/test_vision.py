@@ -89,8 +89,8 @@ def test_batches_and_losses_equal_those_of_the_official_processor(tmp_path, mode
     assert ("through the model's own" in printed) == (name in GENERIC)
     assert "only the pixels" not in printed
     processor, examples = official_processor(models / name), tokloom.load(tmp_path / "out")
-    # LLaVA-1.5's template gives an earlier answer no stop token, so that has an example of its own.
-    assert len(examples) == len(TALKS) + (name == "llava_1_5")
+    # An earlier answer has an example of its own, if it gets no stop token or loses its prompt's <think>.
+    assert len(examples) == len(TALKS) + (name in ("llava_1_5", "qwen3_5"))
     answers = [answer for example in examples for answer in supervised_texts(example, processor.tokenizer)]
     wanted = [answer for talk in TALKS for answer in talk[1::2]]
     assert all(got.strip().startswith(answer) for got, answer in zip(answers, wanted, strict=True))

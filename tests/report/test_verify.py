@@ -158,7 +158,8 @@ def test_a_changed_or_moved_source_is_found(tmp_path, run_command):
     data, out = write_mixed(tmp_path / "data"), tmp_path / "out"
     spelt = [{"role": "user", "content": "Say <end_of_utterance>"}, {"role": "assistant", "content": "No."}]
     write_jsonl(data / "spelt.jsonl", [{"messages": spelt}])
-    build(out, data=data, source=["chats.jsonl", "spelt.jsonl"], text_max_len=28, encode__lazy=True)
+    sources = ["chats.jsonl", {"path": "spelt.jsonl", "formatted": False}]
+    build(out, data=data, source=sources, text_max_len=28, encode__lazy=True)
     assert "4 texts equal, 4 images equal, 1 texts skipped" in run_command("verify", out, "--against-source")
     moved = data.rename(tmp_path / "moved")
     assert "--data" in run_command("verify", out, "--against-source", status=2)

@@ -213,7 +213,9 @@ class ChatTokenizer:
             for draft in listed:
                 whole = next(encoded)
                 for text, masked in (
-                    self._at_token_starts(draft, whole, is_bare) if mode.may_split else [(draft.text, whole)]
+                    self._at_token_starts(draft, whole, talks[at], is_bare)
+                    if mode.may_split
+                    else [(draft.text, whole)]
                 ):
                     examples.append(self._sequence(text, masked, mode.train_on == "all", takes_head))
             if findings[at]:
@@ -262,16 +264,20 @@ class ChatTokenizer:
             done = count
         return drafts
 
-    def _at_token_starts(self, draft: _Draft, whole: Masked, is_bare: bool) -> list[tuple[str, Masked]]:
+    def _at_token_starts(
+        self, draft: _Draft, whole: Masked, talk: Conversation, is_bare: bool
+    ) -> list[tuple[str, Masked]]:
         """An answer can merge with the end of its context, as a line break does with the header's.
 
         The model would never have those tokens before it. So that answer is tokenised apart, and since later
-        contexts do have them, it ends its example. But a space at the end of a template's header is the first
-        word's, in every answer that the model has learnt.
+        contexts do have them, it ends its example. But the template's own white space has merged in every
+        answer that the model has learnt: a space that ends its header, or a line break that follows it.
         """
         text, encoder, made, done = draft.text, self._spans, [], 0
         for answer, before in zip(draft.answers, whole.before, strict=False):
             if before == encoder.last_token(answer.ending) or (answer.ending.endswith(" ") and not is_bare):
+                continue
+            if talk.edges.lead and text.startswith(talk.edges.lead, answer.start):
                 continue
             context = encoder.by_reference(text[: answer.start], []).ids
             if np.array_equal(context, whole.ids[: len(context)]):

@@ -17,6 +17,7 @@ _ATOM = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\w+|.", re.DOTALL)
 
 class Edges(NamedTuple):
     header: str  # the generation prompt, or what stands before an answer if that is not it
+    lead: str  # the white space that the template writes after its generation prompt, before any answer
     has_stop: bool  # an answer's own turn ends with a stop token
     stop: str  # that token, or else the next turn's header, or else EOS
     call_stop: str  # the same, after a tool call
@@ -62,6 +63,7 @@ def edges_of(template: Template, added: Collection[str], special: Collection[str
     is_header = bool(prompt.strip()) and (header.startswith(prompt.rstrip()) or prompt.startswith(header))
     return Edges(
         header=prompt if is_header else header.rstrip(" "),
+        lead=header[len(prompt) :] if is_header and header[len(prompt) :].isspace() else "",
         has_stop=bool(closers),
         stop=stop,
         call_stop=after_call[1] if after_call and not closers else stop,

@@ -30,8 +30,8 @@ from tokloom.sources.chunks import chunk_rows, cut
 from tokloom.sources.detect import probe_file
 from tokloom.sources.listing import split_location
 from tokloom.sources.options import ReadOptions, SourceFile
-from tokloom.sources.shards import Numbering, SourceShard, ending_of, parse
-from tokloom.sources.source import open_source, source_shards
+from tokloom.sources.shards import Ending, Numbering, SourceShard, ending_of, parse
+from tokloom.sources.source import open_source, read_shards
 from tokloom.store.arrays import Array, is_in_sorted, offsets_of
 from tokloom.store.ledger import origins_in
 from tokloom.store.manifest import MANIFEST
@@ -103,14 +103,21 @@ def open_excluded(runner: Runner, data: str, name: str, settings: Settings) -> E
         source = open_source(_reading(inner, settings), folder, objective=settings.objective, runner=runner)
     except UserError as error:
         raise UserError(f"filter.exclude: {error}") from None
-    shards, numbering = [], Numbering(source.name)
-    for shard in source_shards(source):
-        rows = parse(shard).table
-        stamps = [stamp(folder, image) for images in rows["images"].to_pylist() for image in images]
-        task = Task([shard.digest, shard.first_line, numbering, stamps, near], (shard, rows, numbering, near))
-        shards.append(runner.cached(describe_read, "sample", libraries)(task))
-        numbering = numbering.after(ending_of(rows))
-    return Excluded(name, shards, set())
+    tasks, numbering = [], Numbering(source.name)
+    for shard, ending, stamps in read_shards(runner, source, _scanned):
+        tasks.append(
+            Task([shard.digest, shard.first_line, numbering, stamps, near], (shard, numbering, near))
+        )
+        numbering = numbering.after(ending)
+    call = runner.cached(describe_read, "sample", libraries)
+    return Excluded(name, list(runner.map(call, tasks, memory=source.reader_memory)), set())
+
+
+def _scanned(shard: SourceShard) -> tuple[SourceShard, Ending, int]:
+    """With a hash of its images' stamps."""
+    rows = parse(shard).table
+    stamps = [stamp(shard.data, image) for images in rows["images"].to_pylist() for image in images]
+    return shard.without_content(), ending_of(rows), xxh3_64_intdigest(repr(stamps).encode())
 
 
 def _reading(path: str, settings: Settings) -> SourceSettings:
@@ -140,9 +147,9 @@ def describe_stored(records: Store[Any], shard: int, rows: Array, near: bool) ->
     return _described(content, content["images"].to_pylist(), origins, near)
 
 
-def describe_read(shard: SourceShard, rows: pa.Table, numbering: Numbering, near: bool) -> Output:
+def describe_read(shard: SourceShard, numbering: Numbering, near: bool) -> Output:
     """A record that cannot be read was never trained on."""
-    images = {}
+    rows, images = parse(shard).table, {}
     for at, row in enumerate(rows.select(["images", "error"]).to_pylist()):
         with suppress(RecordError):
             if row["error"] is None:

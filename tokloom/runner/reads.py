@@ -23,7 +23,7 @@ from tokloom.runner.fingerprints import PACKAGE
 # How a path was used: a file's bytes, a folder's names, or only by its size and times.
 CONTENT, NAMES, STAMP = "content", "names", "stamp"
 HASHED = 256 * 2**20  # bytes; a larger file is known by its size and times
-_OURS = (f"{PACKAGE}/", f"{sysconfig.get_path('stdlib')}/", "/proc/", "/sys/", "/dev/")
+_OURS = (f"{PACKAGE}/", f"{sysconfig.get_path('stdlib')}/", "/proc/", "/sys/")
 _EVENTS = {"open": CONTENT, "sqlite3.connect": CONTENT, "os.listdir": NAMES, "os.scandir": NAMES}
 
 Reads = dict[str, str]  # a fingerprint by HOW:PATH, where a path below the project's folder is relative
@@ -35,7 +35,8 @@ def is_library(path: str) -> bool:
 
 
 def is_users(path: str) -> bool:
-    return not (is_library(path) or path.startswith(_OURS))
+    is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
+    return not (is_library(path) or is_device or path.startswith(_OURS))
 
 
 def fingerprint(root: str, read: str) -> str:
