@@ -1,4 +1,4 @@
-"""Text, captioned images and conversations to training-ready tokens."""
+"""Text, images, video, audio and conversations to training-ready tokens."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -12,7 +12,8 @@ _HOMES = {
     "runner.user_code": ("batched",),
     "core.errors": ("UserError",),
     "dataset.batches": ("Batch", "embed"),
-    "dataset.examples": ("Example", "Image"),
+    "dataset.examples": ("Example",),
+    "dataset.media": ("Audio", "Image", "Video"),
     "dataset.roles": ("prepare_decoder_inputs",),
     "dataset.leaks": ("PackingCheck", "check_packing"),
     "packing.rows": ("pack",),
@@ -21,12 +22,14 @@ _HOMES = {
     "vbpe.model": ("VisualBPE",),
 }
 __all__ = [
+    "Audio",
     "Batch",
     "Dataset",
     "Example",
     "Image",
     "PackingCheck",
     "UserError",
+    "Video",
     "VisualBPE",
     "batched",
     "check_packing",
@@ -49,8 +52,9 @@ if TYPE_CHECKING:
     from tokloom.calls.running import preview, run
     from tokloom.core.errors import UserError
     from tokloom.dataset.batches import Batch, embed
-    from tokloom.dataset.examples import Example, Image
+    from tokloom.dataset.examples import Example
     from tokloom.dataset.leaks import PackingCheck, check_packing
+    from tokloom.dataset.media import Audio, Image, Video
     from tokloom.dataset.roles import prepare_decoder_inputs
     from tokloom.packing.rows import pack
     from tokloom.packing.stream import pack_stream

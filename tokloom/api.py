@@ -17,6 +17,7 @@ from tokloom.export.corpus import open_corpus_result
 from tokloom.files import storage
 from tokloom.store.arrays import Array
 from tokloom.store.publish import readable, stored_kind
+from tokloom.store.record import modality_of
 from tokloom.tokenizer.tokenizer import from_definition
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ def load(
     *,
     source: str | None = None,
 ) -> Dataset:
-    """The examples of a result, each with input_ids, labels, images and origin. Only manifests are read.
+    """The examples of a result, each with input_ids, labels, media and origin. Only manifests are read.
 
     `folder` is `intermediate/`, a run's folder or the OUT of `tokloom tokenise`. `split` is train, val, test
     or all. `data` is the data folder, needed only with `encode.lazy`, and only if it is no
@@ -146,6 +147,16 @@ def load(
     return Dataset(dataset.stores, dataset.pack, split, source=source)
 
 
+def _takes_one_video(dataset: Dataset) -> str | None:
+    """The processor's name, if the videos cannot share a batch."""
+    stores, model = dataset.stores, dataset.stores.clip_model
+    if not (model and model.video and model.video.equal_frames):
+        return None
+    shards = (at for at, shard in enumerate(stores.encoded.shards) if modality_of(shard) == "video")
+    counts = {int(count) for at in shards for count in stores.encoded.read(at, "grid.npy")[:, 0] if count}
+    return model.name if len(counts) > 1 else None
+
+
 def loader(
     folder: str | PathLike[str],
     split: str | None = "train",
@@ -165,7 +176,7 @@ def loader(
     source: str | None = None,
     **options: Any,
 ) -> "Loader":
-    """Batches of int64 (B, L) input_ids, labels and position_ids, with the model's image inputs.
+    """Batches of int64 (B, L) input_ids, labels and position_ids, with the model's inputs for media.
 
     `batch_size` and `seed` default to the pipeline's, and `shuffle` to true for the training split.
     `isolation` keeps a row's examples apart: by restarting positions, a 4D mask of `mask_dtype`, or
@@ -192,6 +203,13 @@ def loader(
         whose = "" if source is None else f" of {source}"
         raise UserError(f"{folder}: no rows{whose} in split {split!r}; there are some in {filled or 'none'}")
     default_rank, default_size = distributed_rank()
+    if model := _takes_one_video(dataset):
+        if (batch_size or 1) > 1:
+            raise UserError(
+                f"batch_size: {model} takes only videos of as many frames in a batch, and these differ; set "
+                "it to 1, or lower video.max_frames to that of the shortest"
+            )
+        batch_size = 1
     schedule = Schedule(
         rows=len(rows),
         batch_size=meta.batch_size if batch_size is None else batch_size,

@@ -44,12 +44,14 @@ def tiny_model(folder, processor):
     if config.model_type == "glm4v":  # whose file has this where transformers no longer looks for it
         config.text_config.rope_parameters |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     # Some of the folders are assembled from several models' files.
-    config.image_token_id = processor.tokenizer.convert_tokens_to_ids(
-        getattr(processor.tokenizer, "image_token", processor.image_token)
-    )
+    if hasattr(processor, "image_token"):
+        token = getattr(processor.tokenizer, "image_token", processor.image_token)
+        config.image_token_id = processor.tokenizer.convert_tokens_to_ids(token)
     torch.manual_seed(0)
     if "omni" in config.model_type:
         model = transformers.Qwen2_5OmniThinkerForConditionalGeneration(config)
+    elif config.model_type == "qwen2_audio":
+        model = transformers.Qwen2AudioForConditionalGeneration(config)
     else:
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     model.requires_grad_(False).eval()

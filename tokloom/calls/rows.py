@@ -18,8 +18,8 @@ from xxhash import xxh3_128_hexdigest
 
 from tokloom.core.errors import UserError
 from tokloom.files import storage
+from tokloom.media.modalities import CLIP_KINDS, kind_of_file
 from tokloom.sources.formats.json import as_line
-from tokloom.sources.options import is_image
 from tokloom.sources.splits import is_split_name, split_of_value
 from tokloom.store.record import SPLITS
 
@@ -143,6 +143,8 @@ def _plain(value: Any, folder: Path) -> Any:
     if value is None or type(value) in (int, float, bool):
         return value
     if isinstance(value, Mapping):
+        if isinstance(value.get("bytes"), bytes) and kind_of_file(value.get("path")) in CLIP_KINDS:
+            return _saved(value["bytes"], os.path.splitext(value["path"])[1][1:], folder)
         if isinstance(value.get("bytes"), bytes):
             return _plain(value["bytes"], folder)
         return {str(key): _plain(item, folder) for key, item in value.items()}
@@ -160,7 +162,7 @@ def _plain(value: Any, folder: Path) -> Any:
 
 
 def _names_a_file(text: str) -> bool:
-    return is_image(text) and len(text) < 4096 and os.path.isfile(text)
+    return bool(kind_of_file(text)) and len(text) < 4096 and os.path.isfile(text)
 
 
 def _link(path: str, folder: Path) -> str:
@@ -185,6 +187,10 @@ def _image_file(image: Image.Image | bytes, folder: Path) -> str:
         )
         lossless.save(written := io.BytesIO(), "PNG", exif=image.getexif(), compress_level=1)
         content, suffix = written.getvalue(), "png"
+    return _saved(content, suffix, folder)
+
+
+def _saved(content: bytes, suffix: str, folder: Path) -> str:
     name = f"images/{xxh3_128_hexdigest(content)}.{suffix}"
     storage.write_bytes(folder / name, content)
     return name

@@ -11,9 +11,9 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import Settings, SourceSettings
 from tokloom.files import storage
 from tokloom.files.hub_datasets import as_hub, is_hub
+from tokloom.media.modalities import kind_of_file
 from tokloom.pipeline.settings import merged
 from tokloom.sources.listing import split_location
-from tokloom.sources.options import is_image
 
 SOURCE_KEYS = frozenset(SourceSettings.__struct_fields__)
 _INNER = "path inside"
@@ -33,7 +33,9 @@ def _is_source(item: Any) -> bool:
     if "path" not in item:
         return type(item).__name__.endswith("DatasetDict")
     path = item["path"]
-    return not is_image(str(path)) and item.keys() <= SOURCE_KEYS if _is_location(path) else path is not None
+    return (
+        not kind_of_file(str(path)) and item.keys() <= SOURCE_KEYS if _is_location(path) else path is not None
+    )
 
 
 def _is_location(value: Any) -> bool:

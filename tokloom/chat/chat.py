@@ -1,10 +1,11 @@
-"""Tokenises conversations, with a loss mask and a slot where each image goes.
+"""Tokenises conversations, with a loss mask and a slot where each medium goes.
 
 `contexts.py` gives a conversation's examples as text. Each is tokenised at once, as the model's own code
 does, and its answers' spans reach the tokens through their offsets.
 """
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -21,9 +22,11 @@ from tokloom.chat.findings import NO_ANSWER, Changed, Finding, Outcome, Sequence
 from tokloom.chat.loss_mask import Masked, SpanEncoder
 from tokloom.chat.rendering import NO_TEMPLATE, Span
 from tokloom.chat.shapes import Shapes
-from tokloom.chat.template import OWN_IMAGE, Template, compile_template
+from tokloom.chat.template import OWN_IMAGE, SLOTS, Template, compile_template
 from tokloom.core.errors import RecordError, UserError
-from tokloom.store.record import IMAGE, RecordSequence, Turn, text_of, with_reasoning_apart
+from tokloom.media.modalities import MODALITIES
+from tokloom.store.arrays import Array
+from tokloom.store.record import RecordSequence, Turn, media_in, text_of, with_reasoning_apart
 from tokloom.tokenizer.tokenizer import Loadable, Tokenizer, read_definition
 
 # In place of a `train_on`: nothing is supervised. The first adds the generation prompt.
@@ -65,7 +68,11 @@ class ChatTokenizer:
             )
         definition = read_definition(loadable.place)
         reference = with_slot(definition)
-        self._slot, tokens = reference.token_to_id(OWN_IMAGE), reference.get_added_tokens_decoder().values()
+        self._around = {"image": tokenizer.around_image, **tokenizer.around_clips}
+        self._first_slot, tokens = (
+            reference.token_to_id(OWN_IMAGE),
+            reference.get_added_tokens_decoder().values(),
+        )
         self._special = {token.content for token in tokens if token.special}
         self._special |= {*tokenizer.special_tokens.values(), *tokenizer.matched_tokens}
         self._added = sorted(self._special | {token.content for token in tokens})
@@ -73,18 +80,20 @@ class ChatTokenizer:
         self._usual = self._compiled(tokenizer.chat_template)
         self._for_tools = self._compiled(tokenizer.tool_template) if tokenizer.tool_template else self._usual
         self.image_markup = self._usual.template.image
-        escaped = self._special - set(tokenizer.matched_tokens) | {self.image_markup}
+        escaped = self._special - set(tokenizer.matched_tokens) | {*self._usual.template.markups.values()}
         self._escaper = Escaper(definition, reference, escaped)
-        written = f"{tokenizer.templates} {tokenizer.template_variables} {tokenizer.around_image} {OWN_IMAGE}"
+        written = f"{tokenizer.templates} {tokenizer.template_variables} {self._around}"
+        written += "".join(SLOTS[kind] for kind in self._around)
         self._spans = SpanEncoder(reference, self._escaper, [one for one in self._added if one in written])
 
     def _compiled(self, source: str | None) -> _Format:
-        tokenizer, (before, after) = self.tokenizer, self.tokenizer.around_image
-        template = compile_template(source, tokenizer.template_variables, self._added)
+        tokenizer, replacements = self.tokenizer, dict[str, str]()
+        template = compile_template(source, tokenizer.template_variables, self._added, tokenizer.around_clips)
         edges = edges_of(template, self._added, self._special, tokenizer.special_tokens.get("eos_token", ""))
+        for kind, (before, after) in self._around.items():
+            replacements |= {template.markups[kind]: SLOTS[kind], SLOTS[kind]: before + SLOTS[kind] + after}
         # A template that prints a Python object spells a break out.
-        replacements = {template.image: OWN_IMAGE, OWN_IMAGE: before + OWN_IMAGE + after, r"\ufdee": BREAK}
-        return _Format(template, edges, replacements)
+        return _Format(template, edges, replacements | {r"\ufdee": BREAK})
 
     @cached_property
     def _bare(self) -> _Format:
@@ -218,13 +227,15 @@ class ChatTokenizer:
                     else [(draft.text, whole)]
                 ):
                     examples.append(self._sequence(text, masked, mode.train_on == "all", takes_head))
+                    if self.tokenizer.around_clips:
+                        examples[-1] = examples[-1]._replace(moves=_moves(text, talks[at].turns))
             if findings[at]:
                 examples[0] = examples[0]._replace(findings=tuple(findings[at]))
             results[at] = examples
         return results
 
     def _texts(self, talk: Conversation, train_on: str, findings: list[Finding]) -> list[Text]:
-        """A conversation's examples, with OWN_IMAGE for each image."""
+        """A conversation's examples, with a slot's character for each medium."""
         answers = supervised_answers(talk.turns, train_on)
         if not answers:
             return [talk.whole(train_on == PROMPT, findings)]
@@ -251,9 +262,11 @@ class ChatTokenizer:
             ]
         drafts, done = [], 0
         for rendered, count, answers in texts:
-            images = sum([turn.parts.count(IMAGE) for turn in turns[:count]])
-            if (placed := rendered.text.count(OWN_IMAGE)) != images:
-                raise RecordError(f"the chat template lost an image: it placed {placed} of {images}")
+            for kind in self._around:
+                part, what = MODALITIES[kind].part, "an image" if kind == "image" else "a clip"
+                media = sum([turn.parts.count(part) for turn in turns[:count]])
+                if (placed := rendered.text.count(SLOTS[kind])) != media:
+                    raise RecordError(f"the chat template lost {what}: it placed {placed} of {media}")
             spans = [talk.body(rendered, at) for at in flagged if done <= at < count]
             if is_all:
                 if done:  # an earlier example has supervised these turns
@@ -296,10 +309,19 @@ class ChatTokenizer:
         ids, mask, bos = masked.ids, ~masked.mask if is_inverted else masked.mask, self.tokenizer.head
         if bos and takes_head and tuple(ids[: len(bos)].tolist()) != bos:
             ids, mask = np.concatenate([bos, ids]), np.concatenate([[False] * len(bos), mask])
-        if OWN_IMAGE not in text:
+        if OWN_IMAGE not in text and not self.tokenizer.around_clips:
             return SequenceIds(ids, mask, _NO_SLOTS)
-        is_slot = ids == self._slot
+        is_slot = ids >= self._first_slot
         return SequenceIds(ids[~is_slot], mask[~is_slot], np.flatnonzero(is_slot) - np.arange(is_slot.sum()))
+
+
+def _moves(text: str, turns: list[Turn]) -> Array | None:
+    """LLaVA-OneVision's template writes a turn's images before its videos."""
+    kinds = [SLOTS[part.media] for turn in turns for part in media_in(turn.parts)]
+    waiting = {slot: iter([at for at, kind in enumerate(kinds) if kind == slot]) for slot in SLOTS.values()}
+    numbers = [next(waiting[slot]) for slot in re.findall(f"[{''.join(SLOTS.values())}]", text)]
+    moves = np.array(numbers, np.int64) - np.arange(len(numbers))
+    return moves if moves.any() else None
 
 
 def _longest(outcome: Outcome) -> int:
@@ -317,7 +339,10 @@ def _finished(
     limit = mode.max_len
     is_cut = limit is not None and _longest(whole) > limit
     if is_cut:
-        kept = [SequenceIds(ids[:limit], mask[:limit], slots[slots < limit]) for ids, mask, slots, *_ in kept]
+        kept = [
+            SequenceIds(one.ids[:limit], one.mask[:limit], one.slots[one.slots < limit], moves=one.moves)
+            for one in kept
+        ]
     if mode.train_on not in (PROMPT, WHOLE):
         kept = [example for example in kept if np.count_nonzero(example.mask[1:])]
     if kept and is_cut:
@@ -381,7 +406,7 @@ def _exceptions(turns: list[Turn], train_on: str) -> list[int]:
 
 
 def _is_blank(turn: Turn) -> bool:
-    return not (turn.calls or turn.reasoning or IMAGE in turn.parts or text_of(turn.parts).strip())
+    return not (turn.calls or turn.reasoning or media_in(turn.parts) or text_of(turn.parts).strip())
 
 
 def chat_tokenizer(loadable: Loadable) -> ChatTokenizer:

@@ -15,20 +15,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokloom.chat.rendering import CLOSE, OPEN
-from tokloom.chat.template import OWN_IMAGE
+from tokloom.chat.template import SLOTS
 from tokloom.core.errors import RecordError
 from tokloom.store.arrays import Array
 from tokloom.store.record import RecordSequence, Turn, text_of
 from tokloom.tokenizer.tokenizer import from_definition
 
 BREAK = "\ufdee"
-RESERVED = OPEN, CLOSE, BREAK, OWN_IMAGE
+RESERVED = OPEN, CLOSE, BREAK, *SLOTS.values()
 
 
 def with_slot(definition: str) -> Any:
-    """The reference, with one more token that stands for an image."""
+    """The reference, with one more token for each kind of medium."""
     reference = from_definition(definition)
-    reference.add_special_tokens([OWN_IMAGE])
+    reference.add_special_tokens(list(SLOTS.values()))
     reference.post_processor = None  # which adds no token here, and could only trim the offsets
     return reference
 
@@ -39,7 +39,7 @@ class Escaper:
         longest_first = sorted(special, key=lambda text: (-len(text), text))
         self._special = re.compile("|".join(map(re.escape, longest_first)))
         # A pattern with one first character is searched for many times as fast.
-        groups = groupby(sorted({*special} - {OWN_IMAGE}), lambda text: text[:1])
+        groups = groupby(sorted({*special} - {*RESERVED}), lambda text: text[:1])
         self._by_start = [re.compile("|".join(map(re.escape, texts))) for _, texts in groups]
 
     def escaped(self, conversation: RecordSequence, formatted: bool) -> RecordSequence:

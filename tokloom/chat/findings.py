@@ -127,13 +127,15 @@ def summed(tallies: Iterable[Tally]) -> list[Tally]:
 class SequenceIds(NamedTuple):
     """The tokens of one sequence."""
 
-    ids: Array  # (n,), without the images
+    ids: Array  # (n,), without the media
     mask: Array  # bool (n,): true for supervised tokens
-    slots: Array  # int64 (images,): the index in `ids` before which each image goes
+    slots: Array  # int64 (media,): the index in `ids` before which each medium goes
     cut: int = 0  # tokens lost to the length limit
     findings: tuple[Finding, ...] = ()
     types: Array | None = None  # uint8 (n,): `token_type_ids`, for a model that takes them
     is_closed: bool = False  # a formatted text that ends with its own EOS
+    # int64 (slots,): from each slot's number to its medium's, if the template has changed their order
+    moves: Array | None = None
 
 
 Outcome = list[SequenceIds] | RecordError  # a conversation's examples, or why it has none

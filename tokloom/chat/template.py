@@ -15,13 +15,15 @@ from msgspec.structs import replace
 
 from tokloom.chat.rendering import Message, Rendered, Renderer, Tools, to_json
 from tokloom.core.errors import RecordError
-from tokloom.store.record import IMAGE, Media, Parts, ToolCall, Turn, text_of
+from tokloom.media.modalities import MODALITIES
+from tokloom.store.record import Media, Parts, ToolCall, Turn, text_of
 
 # How a role's content is given. `part` is typed parts of which the template reads only one text.
 Form = Literal["string", "parts", "part"]
 
 # Stands in the text for an image, in place of the markup of a template that has its own.
 OWN_IMAGE = "\ufdef"
+SLOTS = {"image": OWN_IMAGE, "video": "\ufdea", "audio": "\ufdeb"}
 # Known also where the tokenizer lacks them as tokens.
 IMAGE_MARKUP = (
     "<|vision_start|><|image_pad|><|vision_end|>",
@@ -41,7 +43,7 @@ TOOLS = [{"type": "function", "function": _SCHEMA}]
 @dataclass(frozen=True)
 class Template:
     renderer: Renderer
-    image: str = OWN_IMAGE  # what it writes for an image
+    markups: Mapping[str, str] = field(default_factory=SLOTS.copy)  # what it writes for each kind of medium
     forms: Mapping[str, Form] = field(default_factory=dict)  # of the roles that it has a place for
     takes_strings: frozenset[str] = frozenset()  # the roles that do, whatever their form
     repeats: bool = True  # it takes two user turns in a row
@@ -57,6 +59,10 @@ class Template:
     needs_names: bool = False  # of the tool, in its result
     reasoning: str | None = None  # the key for an answer's reasoning; None if it has none
     strips_reasoning: bool = False  # from the content, even of the last answer
+
+    @property
+    def image(self) -> str:
+        return self.markups["image"]
 
     def messages(self, turns: Sequence[Turn]) -> list[Message]:
         """A prefill and the turn that goes on from it are one message, with the index of the latter."""
@@ -86,13 +92,16 @@ class Template:
         if not parts and turn.calls and self.null_content:
             return None
         if form == "string" or (not parts and turn.role in self.takes_strings):
-            return "".join([OWN_IMAGE if isinstance(part, Media) else part for part in parts])
+            return "".join([SLOTS[part.media] if isinstance(part, Media) else part for part in parts])
         if form == "part":
             parts = tuple(_with_one_text(parts))
-        image = {"type": "text", "text": OWN_IMAGE} if self.image == OWN_IMAGE else {"type": "image"}
-        return [
-            image if isinstance(part, Media) else {"type": "text", "text": part} for part in parts or ("",)
-        ]
+        return [self._typed(part) for part in parts or ("",)]
+
+    def _typed(self, part: str | Media) -> dict[str, str]:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        slot = SLOTS[part.media]
+        return {"type": "text", "text": slot} if self.markups[part.media] == slot else {"type": part.media}
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         is_text = self.string_arguments and not isinstance(call.arguments, str)
@@ -114,11 +123,15 @@ def _with_one_text(parts: Parts) -> Iterator[str | Media]:
 
 
 def compile_template(
-    source: str | None, variables: Mapping[str, Any], tokens: Collection[str] = ()
+    source: str | None,
+    variables: Mapping[str, Any],
+    tokens: Collection[str] = (),
+    clips: Collection[str] = (),
 ) -> Template:
-    """`tokens` are the tokenizer's added ones."""
+    """`tokens` are the tokenizer's added ones, and `clips` the kinds of media that occur besides images."""
     renderer = Renderer(source, variables)
-    template = _with_role(Template(renderer, _image_markup(renderer, tokens)), "user")
+    markups = SLOTS | {kind: _markup(renderer, tokens, kind) for kind in ("image", *clips)}
+    template = _with_role(Template(renderer, markups), "user")
     template = _with_role(template, "assistant", before=[ASK])
     template = _with_role(template, "system", after=[ASK])
     template = _with_calls(template)
@@ -131,14 +144,14 @@ def compile_template(
     return _with_call_limits(template) if template.calls else template
 
 
-def _image_markup(renderer: Renderer, tokens: Collection[str]) -> str:
-    """The run of tokens that each further image adds."""
-    typed = Template(renderer, "typed", {"user": "parts"})
-    one, two = (typed.tried(Turn("user", (*[IMAGE] * count, "Q-probe"))).text for count in (1, 2))
+def _markup(renderer: Renderer, tokens: Collection[str], kind: str) -> str:
+    """The run of tokens that each further medium of a kind adds."""
+    typed, part = Template(renderer, {kind: "typed"}, {"user": "parts"}), MODALITIES[kind].part
+    one, two = (typed.tried(Turn("user", (*[part] * count, "Q-probe"))).text for count in (1, 2))
     added = [token for token in tokens if token.strip() and two.count(token) > one.count(token)]
     runs = re.findall(f"(?:{'|'.join(map(re.escape, added))})+", one) if added else []
-    usual = [markup for markup in IMAGE_MARKUP if two.count(markup) > one.count(markup)]
-    return max([*usual, *runs], key=len, default=OWN_IMAGE)
+    usual = [markup for markup in (*IMAGE_MARKUP, f"<{kind}>") if two.count(markup) > one.count(markup)]
+    return max([*usual, *runs], key=len, default=SLOTS[kind])
 
 
 def _with_role(
@@ -157,7 +170,7 @@ def _with_role(
         # Given a list, a template for strings raises or prints the list.
         return "x-probe" in text.lower() and "y-probe" in text.lower() and not re.search("text['\"]: ", text)
 
-    order: list[Form] = ["string", "parts"] if template.image == OWN_IMAGE else ["parts", "string"]
+    order: list[Form] = ["string", "parts"] if template.markups == SLOTS else ["parts", "string"]
     order.append("part")
     if not (forms := list(filter(takes, order))):
         return template

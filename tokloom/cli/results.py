@@ -173,7 +173,7 @@ def clean_command(arguments: argparse.Namespace) -> None:
     if freed is None:
         raise UserError(f"{folder}: a run is using it; wait until that has ended")
     if arguments.tokenizers:
-        from tokloom.model.parity import forget_verdicts
+        from tokloom.model.verdicts import forget_verdicts
         from tokloom.tokenizer.resolve import forget_tokenizers
 
         forget_tokenizers()

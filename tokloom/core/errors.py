@@ -79,6 +79,15 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def duration(seconds: float) -> str:
+    unit, size = ("h", 3600) if seconds >= 3600 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return f"{seconds / size:,.1f} {unit}"
+
+
+def with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"
+
+
 def nearest(word: object, choices: Iterable[str]) -> str:
     """The end of a message about a wrong name: the closest valid one, else all of them."""
     names = list(choices)

@@ -16,6 +16,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Gigabytes = Annotated[float, Meta(gt=0, le=1e9)]
 Weight = Annotated[float, Meta(ge=0, le=1e9)]
 Aspect = Annotated[float, Meta(ge=1, le=1e9)]
+Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 Passes = Annotated[float, Meta(ge=0, le=1000)]
 Tokens = Annotated[int, Meta(ge=1, le=2**62)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -33,6 +34,7 @@ Unsupported = Literal["stop", "drop"]
 Compression = Literal["none", "gzip", "snappy", "zstd"]
 
 IMAGE_PROMPT = "Describe the image."  # Jina Embeddings v4's
+VIDEO_PROMPT = "Describe the video."
 SHORT_ROW, LONG_ROW = 2048, 8192  # the range of `pack.max_len: auto`
 DEMO = "data/demo"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -72,6 +74,8 @@ class Fields(Section, frozen=True):
     input: Names | None = None
     target: Names | None = None
     text_pair: Names | None = None
+    video: Names | None = None
+    audio: Names | None = None
 
 
 class FilterSettings(Section, frozen=True):
@@ -91,6 +95,8 @@ class FilterSettings(Section, frozen=True):
     repeated_lines: Annotated[
         Annotated[int, Meta(ge=2, le=2**31 - 1)] | None, About("remove a line that so many documents have")
     ] = None
+    min_seconds: Annotated[Seconds | None, About("of each video and each audio clip")] = None
+    max_seconds: Seconds | None = None
 
     def with_own(self, own: "FilterSettings") -> "FilterSettings":
         """A source's own conditions, steps and files come after these. Its other keys replace these."""
@@ -106,7 +112,7 @@ class SourceSettings(Section, frozen=True):
     path: Name = "auto"
     name: Name | None = None
     format: Name | None = None
-    images: bool | Name = True  # true finds their folder, a string names it, false takes the text alone
+    images: bool | Name = True  # and clips: true finds their folder, a string names it, false drops them
     fields: Fields = Fields()
     documents: Documents = "auto"
     encoding: Name | None = None
@@ -161,6 +167,30 @@ class EncodeSettings(Section, frozen=True):
     codebook_size: Annotated[int, Meta(ge=2, le=65536)] = 8192
 
 
+class VideoSettings(Section, frozen=True):
+    fps: Annotated[
+        Annotated[float, Meta(ge=1e-4, le=1000)] | None, About("null is the model's own, or else 2", "encode")
+    ] = None
+    max_frames: Annotated[
+        Positive | None, About("spread over a longer video; null is the model's own", "encode")
+    ] = None
+    max_pixels: Annotated[
+        Positive | None, About("shrink larger frames, if the model's size can vary", "encode")
+    ] = None
+    sound: Annotated[bool, About("give the model each video's sound too", "sample")] = False
+    prompt: Annotated[str, About("the user's words after a caption's video", "tokenise")] = VIDEO_PROMPT
+
+
+class AudioSettings(Section, frozen=True):
+    max_seconds: Annotated[
+        Seconds | None, About("cut longer clips; null stops at one above the model's limit", "encode")
+    ] = None
+    language: Annotated[Name | None, About("for Whisper; null is each record's own", "tokenise")] = None
+    task: Annotated[Literal["transcribe", "translate"], About("for Whisper", "tokenise")] = "transcribe"
+    prompt: Annotated[str | None, About("the user's words after a transcript's audio", "tokenise")] = None
+    codebooks: Annotated[Positive | None, About("of a codec; null is all", "encode")] = None
+
+
 class VbpeSettings(Section, frozen=True):
     num_merges: Natural = 0
     method: Literal["spatial", "being"] = "spatial"
@@ -170,7 +200,7 @@ class VbpeSettings(Section, frozen=True):
 class PackSettings(Section, frozen=True):
     strategy: Annotated[Literal["auto"] | Strategy, About("auto avoids leaks")] = "auto"
     max_len: Annotated[Positive | Literal["auto"], About("tokens in a row, or auto")] = "auto"
-    max_images: Annotated[Positive | None, About("images in a row")] = None
+    max_images: Annotated[Positive | None, About("images and clips in a row")] = None
     overflow: Annotated[Overflow, About("for an example longer than a row")] = "stop"
     append_eos: Annotated[bool, About("add EOS after each whole document or caption")] = True
     mix: Annotated[tuple[Weight, ...], About("each source's share of the training tokens")] = ()
@@ -247,6 +277,8 @@ class Settings(Section, frozen=True):
     ] = None
     objective: Annotated[Name, About("what the data trains", "sample")] = "auto"
     filter: Annotated[FilterSettings, About(stages="sample")] = FilterSettings()
+    video: VideoSettings = VideoSettings()
+    audio: AudioSettings = AudioSettings()
 
     @property
     def sources(self) -> list[SourceSettings]:

@@ -29,7 +29,7 @@ from tokloom.sources.shards import Numbering, SourceShard, ending_of, parse
 from tokloom.sources.source import Source, read_shards
 from tokloom.store.arrays import Array, is_in_sorted, repeated_keys
 from tokloom.store.ledger import origin_at
-from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Label, Origin, decode_sequences
+from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Label, Origin, decode_sequences, medium_of
 from tokloom.store.tables import column, numbers, utf8
 from tokloom.store.writer import arrow_stream
 
@@ -324,14 +324,25 @@ def keep_content(batch: RecordBatch) -> Output:
     return records_shard(batch.table.select(CONTENT.names), batch.hashes)
 
 
-def records_shard(records: pa.Table, hashes: Array) -> Output:
+def records_shard(records: pa.Table, hashes: Array, is_checked: bool = False) -> Output:
+    """Its media have their hashes if it `is_checked`. Otherwise it is used only if it has none."""
     kinds, images = numbers(records["kind"]), np.diff(numbers(records["images"].combine_chunks().offsets))
-    summary = {
+    media = (
+        [medium_of(digest).media for digest in records["images"].combine_chunks().flatten().to_pylist()]
+        if is_checked
+        else []
+    )
+    owners = np.repeat(kinds, images)[: len(media)]
+    summary: dict[str, Any] = {
         # `tokenise` keys its work on this, so that a changed image tokenises nothing.
-        "text": hashlib.sha256(hashes.tobytes() + images.tobytes()).hexdigest(),
+        "text": hashlib.sha256(hashes.tobytes() + images.tobytes() + "".join(media).encode()).hexdigest(),
         "kinds": np.bincount(kinds, minlength=Kind.CONVERSATION + 1).tolist(),
-        "pictured": bool(images[np.isin(kinds, CHATS)].any()),
+        "pictured": bool(np.any(np.isin(owners, CHATS) & (np.array(media, str) == "image"))),
     }
+    if set(media) - {"image"}:
+        summary["clips"] = sorted(set(media) - {"image"})
+    if captioned := {kind for kind, owner in zip(media, owners, strict=True) if owner == Kind.CAPTION}:
+        summary["captioned"] = sorted(captioned)
     return Output(len(records), {RECORDS: records}, summary)
 
 

@@ -23,7 +23,7 @@ from tokloom.curation.images import Images
 from tokloom.curation.meta import Status
 from tokloom.curation.minhash import LIBRARIES, sketch
 from tokloom.files import storage
-from tokloom.files.archives import read_place, stamp
+from tokloom.media.clips import hash_of, stamps
 from tokloom.runner.cache import Output, Result, Task
 from tokloom.runner.runner import Runner
 from tokloom.sources.chunks import chunk_rows, cut
@@ -100,13 +100,19 @@ def open_excluded(runner: Runner, data: str, name: str, settings: Settings) -> E
     try:
         if inner != "." and (places := _listed_origins(folder, inner)) is not None:
             return Excluded(name, [], places)
-        source = open_source(_reading(inner, settings), folder, objective=settings.objective, runner=runner)
+        source = open_source(
+            _reading(inner, settings),
+            folder,
+            objective=settings.objective,
+            runner=runner,
+            sound=settings.video.sound,
+        )
     except UserError as error:
         raise UserError(f"filter.exclude: {error}") from None
     tasks, numbering = [], Numbering(source.name)
-    for shard, ending, stamps in read_shards(runner, source, _scanned):
+    for shard, ending, stamped in read_shards(runner, source, _scanned):
         tasks.append(
-            Task([shard.digest, shard.first_line, numbering, stamps, near], (shard, numbering, near))
+            Task([shard.digest, shard.first_line, numbering, stamped, near], (shard, numbering, near))
         )
         numbering = numbering.after(ending)
     call = runner.cached(describe_read, "sample", libraries)
@@ -116,8 +122,8 @@ def open_excluded(runner: Runner, data: str, name: str, settings: Settings) -> E
 def _scanned(shard: SourceShard) -> tuple[SourceShard, Ending, int]:
     """With a hash of its images' stamps."""
     rows = parse(shard).table
-    stamps = [stamp(shard.data, image) for images in rows["images"].to_pylist() for image in images]
-    return shard.without_content(), ending_of(rows), xxh3_64_intdigest(repr(stamps).encode())
+    stamped = [stamps(shard.data, image) for images in rows["images"].to_pylist() for image in images]
+    return shard.without_content(), ending_of(rows), xxh3_64_intdigest(repr(stamped).encode())
 
 
 def _reading(path: str, settings: Settings) -> SourceSettings:
@@ -153,9 +159,7 @@ def describe_read(shard: SourceShard, numbering: Numbering, near: bool) -> Outpu
     for at, row in enumerate(rows.select(["images", "error"]).to_pylist()):
         with suppress(RecordError):
             if row["error"] is None:
-                images[at] = [
-                    hashlib.sha256(read_place(shard.data, one)).hexdigest() for one in row["images"]
-                ]
+                images[at] = [hash_of(shard.data, name) for name in row["images"]]
     chosen = np.array(list(images), np.int64)
     origins = numbering.origins(rows, shard.first_line, np.zeros(len(rows), np.uint8), chosen)
     return _described(take(rows, chosen), list(images.values()), origins, near)

@@ -1,4 +1,4 @@
-"""The records' images: which are valid, which are the same, and the store `sample/images`.
+"""The records' images and clips: which are valid, which are the same, and the store `sample/images`.
 
 The main process holds one Arrow row for each checked path. Only images that are asked for are opened.
 """
@@ -6,7 +6,9 @@ The main process holds one Arrow row for each checked path. Only images that are
 import hashlib
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -16,15 +18,28 @@ from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.meta import ImageCounts, Status
 from tokloom.curation.perceptual_hash import perceptual_hashes, same_photos
 from tokloom.curation.similar import similar_groups
-from tokloom.files.archives import read_place, stamp
+from tokloom.files.archives import read_place
 from tokloom.files.images import check_image
+from tokloom.media.clips import (
+    Clip,
+    clip_hash,
+    clip_of,
+    files_hash,
+    places_of,
+    shown_name,
+    stamps,
+    with_frames,
+)
+from tokloom.media.modalities import MODALITIES, probe_clip
 from tokloom.runner.cache import SHARD_IMAGES, Output, Result, Task, shard_weight, spans
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
-from tokloom.store.record import IMAGES
+from tokloom.store.manifest import Shard
+from tokloom.store.record import CLIPS, IMAGES, medium_of
 from tokloom.store.tables import column, numbers, table, take
 from tokloom.store.writer import StoreWriter
 
 STAMPS_AT_ONCE = 2**15
+SHARD_CLIPS = 32  # that are checked together
 
 
 class Images:
@@ -83,6 +98,7 @@ class Images:
     def _check(self, paths: pa.Array) -> None:
         starts = range(0, len(paths), STAMPS_AT_ONCE)
         chunks = ((start, paths.slice(start, STAMPS_AT_ONCE).to_pylist()) for start in starts)
+        has_clips = any(map(clip_of, paths.to_pylist()))
         stamped = list(self._runner.map(partial(stamp_batches, self._data), chunks, here=False))
         tasks = (
             Task([self._data, key], (self._data, paths.slice(start, length).to_pylist()))
@@ -91,7 +107,7 @@ class Images:
         )
         results = list(
             self._runner.map(
-                self._runner.cached(check_images, "sample", ("pillow", "simplejpeg")),
+                self._runner.cached(check_images, "sample", ("pillow", "simplejpeg", *["av"] * has_clips)),
                 tasks,
                 memory=self._catalogue.reader_memory,
             )
@@ -135,14 +151,21 @@ class Images:
             tasks,
             memory=self._catalogue.reader_memory,
         )
-        return similar_groups(self._runner, self._hashed, numbers(self.checks["width"]) > 0, same_photos)
+        is_photo = (numbers(self.checks["width"]) > 0) & ~_are_clips(self.checks)
+        photos = similar_groups(self._runner, self._hashed, is_photo, same_photos)
+        return np.where(is_photo, photos, len(photos) + self._contents())
 
     def identities(self, *, by_look: bool) -> Array:
         """For each row of `checks`, a number that only the same image, or with `by_look` photo, shares."""
         return self._photos() if by_look else self._contents()
 
+    def relations(self, *, by_look: bool) -> Array:
+        """As `identities`, but the clips of one file share a number too."""
+        _, files = np.unique(numbers(self.checks["key"]), return_inverse=True)
+        return np.where(_are_clips(self.checks), 2 * len(files) + files, self.identities(by_look=by_look))
+
     def write_images(self, splits: Array, writer: StoreWriter) -> ImageCounts:
-        """Each distinct image of the kept records once, where it first appears, given all records' splits."""
+        """Each distinct medium of the kept records once, kind by kind, given all records' splits."""
         records = self.records(Status.KEPT)
         if not len((rows := self.rows(records)).values):
             return ImageCounts(0, 0, [])
@@ -156,29 +179,56 @@ class Images:
         firsts.sort()
         distinct = self.checks.take(column(rows.values[firsts]))
         distinct = distinct.append_column("split", column(used_in[firsts]))
-        for span in spans(distinct["hash"].to_pylist(), SHARD_IMAGES):
-            writer.write_shard(
-                span.stop - span.start, {"images.arrow": table(IMAGES, distinct[span].to_pydict())}
-            )
-        paths = [self.checks["place"][row].as_py()[:200] for row in shown]
-        return ImageCounts(len(distinct), len(first_clashes), paths)
+        kinds = np.array([medium_of(digest).media for digest in distinct["hash"].to_pylist()])
+        clips, seconds = {}, {}
+        for kind in (kind for kind in MODALITIES if kind in kinds):
+            own = take(distinct, np.flatnonzero(kinds == kind))
+            if kind != "image":
+                clips[kind], seconds[kind] = len(own), round(float(numbers(own["seconds"]).sum()), 3)
+            for span in spans(own["hash"].to_pylist(), SHARD_IMAGES):
+                _write_shard(writer, kind, own[span].to_pydict())
+        paths = [shown_name(self.checks["place"][row].as_py()) for row in shown]
+        return ImageCounts(len(distinct), len(first_clashes), paths, clips, seconds)
+
+
+def _write_shard(writer: StoreWriter, kind: str, columns: dict[str, list[Any]]) -> None:
+    if kind == "image":
+        writer.write_shard(len(columns["hash"]), {"images.arrow": table(IMAGES, columns)})
+    else:
+        rows = table(CLIPS, columns | {"place": [places_of(name)[0] for name in columns["place"]]})
+        writer.add_shard(Shard(len(rows), {}, {"modality": kind}), "", {"images.arrow": rows})
 
 
 def failing_sizes(checks: pa.Table, settings: FilterSettings) -> dict[str, Array]:
-    """For each key that is set, bool: the checked images that it drops."""
+    """For each key that is set, bool: the checked media that it drops."""
     short, long = np.sort([numbers(checks["width"]), numbers(checks["height"])], axis=0)
+    is_image, seconds = ~_are_clips(checks), numbers(checks["seconds"], 0)
     failing = {}
     if settings.min_image_side:
-        failing["min_image_side"] = short < settings.min_image_side
+        failing["min_image_side"] = is_image & (short < settings.min_image_side)
     if settings.max_image_aspect:
-        failing["max_image_aspect"] = long / short > settings.max_image_aspect
+        failing["max_image_aspect"] = is_image & (long > settings.max_image_aspect * short)
+    if settings.min_seconds:  # a list of frames has no duration
+        failing["min_seconds"] = (seconds > 0) & (seconds < settings.min_seconds)
+    if settings.max_seconds:
+        failing["max_seconds"] = seconds > settings.max_seconds
     return failing
 
 
-# A bad image has only its path and an error. `key` draws the split, and is the hash's first 64 bits.
+def _are_clips(checks: pa.Table) -> Array:
+    return numbers(checks["seconds"]) >= 0
+
+
+# A bad medium has only its name and an error. `key` draws the split, and is 64 bits of its file's hash.
 CHECKS = pa.schema(
     dict.fromkeys(["place", "error", "hash"], pa.large_string())
-    | {"width": pa.int32(), "height": pa.int32(), "key": pa.uint64()}
+    | {
+        "width": pa.int32(),
+        "height": pa.int32(),
+        "key": pa.uint64(),
+        "seconds": pa.float64(),
+        "clip": pa.string(),
+    }
 )
 
 
@@ -186,10 +236,11 @@ def stamp_batches(data: str, chunk: tuple[int, list[str]]) -> list[tuple[int, in
     """Cut the paths from some position on into batches: each one's position, length and cache key."""
     start, paths = chunk
     batches = []
-    for span in spans(paths, shard_weight(SHARD_IMAGES, start)):
+    mean = SHARD_CLIPS if any(map(clip_of, paths)) else shard_weight(SHARD_IMAGES, start)
+    for span in spans(paths, mean):
         # Like DVC, this trusts a file whose size and times are unchanged; `encode` checks the bytes again.
-        stamps = [(path, stamp(data, path)) for path in paths[span]]
-        batches.append((start + span.start, len(stamps), hashlib.sha256(repr(stamps).encode()).hexdigest()))
+        stamped = [(name, stamps(data, name)) for name in paths[span]]
+        batches.append((start + span.start, len(stamped), hashlib.sha256(repr(stamped).encode()).hexdigest()))
     return batches
 
 
@@ -198,12 +249,29 @@ def check_images(data: str, paths: list[str]) -> Output:
     for path in paths:
         content = None
         try:
+            if clip := clip_of(path):
+                rows.append((path, None, *_checked_clip(data, clip)))
+                continue
             content = read_place(data, path)
             digest = hashlib.sha256(content).hexdigest()
-            rows.append((path, None, digest, *check_image(content), int(digest[:16], 16)))
+            rows.append((path, None, digest, *check_image(content), int(digest[:16], 16), None, None))
         except RecordError as error:
             # An error from reading names the path already.
             where = "" if content is None else f"{', in' if ': ' in str(error) else ':'} {path[:200]}"
-            rows.append((path, f"{error}{where}", "", None, None, 0))
+            rows.append((path, f"{error}{where}", "", None, None, 0, None, None))
     columns = dict(zip(CHECKS.names, zip(*rows, strict=True), strict=True))
     return Output(len(rows), {"checks.arrow": table(CHECKS, columns)})
+
+
+def _checked_clip(data: str, clip: Clip) -> tuple[object, ...]:
+    """Its columns from `hash` on."""
+    clip = with_frames(data, clip)
+    probed, key = probe_clip(data, clip), int(files_hash(data, clip)[:16], 16)
+    return (
+        clip_hash(data, clip),
+        probed.width,
+        probed.height,
+        key,
+        probed.seconds,
+        msgspec.json.encode(probed),
+    )

@@ -18,6 +18,7 @@ from tokloom.curation.exclusion import Matches
 from tokloom.curation.images import failing_sizes
 from tokloom.curation.meta import Excerpt, FilterCount, Status, filter_listing
 from tokloom.curation.selection import Selection
+from tokloom.media.clips import shown_name
 from tokloom.sources.probing import OTHER_WAYS
 from tokloom.sources.source import Source
 from tokloom.store.arrays import Array
@@ -177,7 +178,8 @@ def _image_faults(checks: pa.Table, limits: FilterSettings) -> Iterator[tuple[in
     """For each image that has one: its fault's rank, the key that drops it, and the detail."""
     failing = failing_sizes(checks, limits)
     for at, image in enumerate(checks.to_pylist()):
-        size = f"{image['width']}x{image['height']}, {image['place'][:200]}"
+        measure = f"{image['seconds']:.2f} s" if image["clip"] else f"{image['width']}x{image['height']}"
+        size = f"{measure}, {shown_name(image['place'])}"
         faults = ((rank, key, size) for rank, key in enumerate(failing, 1) if failing[key][at])
         yield (0, "", image["error"]) if image["error"] else next(faults, None)
 

@@ -1,11 +1,13 @@
 """What the manifest of `sample/` says: how many records each source had, and what became of them."""
 
+from collections import Counter
 from enum import IntEnum
 
 import numpy as np
 from msgspec import Struct
 
-from tokloom.core.errors import plural
+from tokloom.core.errors import duration, plural
+from tokloom.media.modalities import MODALITIES
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import Reason, UnusedField
 
@@ -56,10 +58,24 @@ class SourceMeta(Struct, frozen=True):
     unused: list[UnusedField] = []
 
 
-class ImageCounts(Struct, frozen=True):
+class ImageCounts(Struct, frozen=True, omit_defaults=True):
     distinct: int
     in_two_splits: int
     in_two_splits_first: list[str]
+    clips: dict[str, int] = {}  # among the distinct ones, by kind
+    seconds: dict[str, float] = {}
+
+    @property
+    def by_kind(self) -> dict[str, int]:
+        return dict(Counter({"image": self.distinct - sum(self.clips.values())}) + Counter(self.clips))
+
+    def __str__(self) -> str:
+        counts = [
+            plural(count, f"distinct {MODALITIES[kind].noun}")
+            + (f" ({duration(self.seconds[kind])})" if self.seconds.get(kind) else "")
+            for kind, count in (self.by_kind or {"image": 0}).items()
+        ]
+        return " and ".join(counts)
 
 
 class CopyCounts(Struct, frozen=True):

@@ -28,12 +28,14 @@ _CHOICES = np.arange(2**UNSURE_BITS)[:, None] >> np.arange(UNSURE_BITS) & 1
 
 
 def perceptual_hashes(data: str, checked: Result) -> Output:
-    """For each image of a result of `check_images`. A bad one is black."""
+    """For each image of a result of `check_images`. A bad one is black, and so is a clip."""
     checks = checked.read("checks.arrow")
     signatures = np.zeros((len(checks), SIGNATURE_VALUES), np.uint8)
-    for at, row in enumerate(checks.select(["place", "error"]).to_pylist()):
+    for at, row in enumerate(checks.select(["place", "error", "clip"]).to_pylist()):
         try:
-            signatures[at] = 0 if row["error"] else signature_of(read_place(data, row["place"]))
+            signatures[at] = (
+                0 if row["error"] or row["clip"] else signature_of(read_place(data, row["place"]))
+            )
         except RecordError:
             raise UserError(f"{row['place'][:200]}: changed during the run; run it again") from None
     return Output(len(checks), {SIGNATURES: signatures, KEYS: np.array(list(map(keys_of, signatures)))})

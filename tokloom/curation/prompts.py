@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tokloom.curation.batch import RecordBatch
 from tokloom.runner.cache import Output
-from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, decode_sequences, text_of
+from tokloom.store.record import Kind, RecordSequence, Turn, decode_sequences, media_in, text_of
 
 PROMPTS, LINKED_IMAGES = "prompts.npy", "linked_images.npy"
 GREETING_BYTES = 16
@@ -44,7 +44,7 @@ def hash_prompts(batch: RecordBatch) -> Output:
         sequences = decode_sequences(kind, text)
         keyed = _of_sequences(kind, sequences)
         if kind == Kind.CONTRASTIVE:
-            linked[row] = sum(sequence.images for sequence in _anchored(sequences))
+            linked[row] = sum(len(sequence.media) for sequence in _anchored(sequences))
         own = next((key for key, role in keyed if role == PromptRole.OWN), None) or _hash(text)
         rows += [(row, key, role, own) for key, role in keyed]
     return Output(count, {PROMPTS: np.array(rows, np.uint64).reshape(-1, 4), LINKED_IMAGES: linked})
@@ -57,9 +57,11 @@ def _anchored(sequences: list[RecordSequence]) -> list[RecordSequence]:
 
 def _of_sequences(kind: int, sequences: list[RecordSequence]) -> Keyed:
     if kind == Kind.CONTRASTIVE:
-        return [(_hash(one.text), PromptRole.OWN) for one in _anchored(sequences) if not one.images]
+        return [(_hash(one.text), PromptRole.OWN) for one in _anchored(sequences) if not one.media]
     if turns := sequences[0].turns:
         return _of_turns(turns if kind == Kind.CONVERSATION else turns[: sequences[0].prompt or None])
+    if sequences[0].media:  # which relate it to others
+        return []
     if kind == Kind.SEQ2SEQ or len(sequences) == 1:
         return [(_hash(sequences[0].text), PromptRole.OWN)]
     if (
@@ -84,7 +86,7 @@ def _of_turns(turns: tuple[Turn, ...]) -> Keyed:
 
 
 def _prompts(turns: tuple[Turn, ...], own: bool = True) -> Iterator[tuple[int, PromptRole]]:
-    """Those before the first image. From there on, the image relates the records.
+    """Those before the first medium. From there on, that relates the records.
 
     Reasoning does not count, since a later beginning of the same conversation often lacks it.
     """
@@ -96,7 +98,7 @@ def _prompts(turns: tuple[Turn, ...], own: bool = True) -> Iterator[tuple[int, P
     }
     last = max(ends, default=len(turns) - 1)
     for at, turn in enumerate(turns[: last + 1]):
-        if IMAGE in turn.parts:
+        if media_in(turn.parts):
             return
         text = text_of(turn.parts).strip()
         digest.update(

@@ -190,7 +190,7 @@ class Splitter:
     def _image_links(self) -> Links:
         records = self._images.records(Status.KEPT)
         rows = self._linked_images(records)
-        same = self._images.identities(by_look=self._settings.dedup == "near")
+        same = self._images.relations(by_look=self._settings.dedup == "near")
         return Links(np.repeat(records, rows.lengths), same[rows.values].astype(np.uint64))
 
     def alone(self, records: Array) -> Array:

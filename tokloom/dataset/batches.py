@@ -1,7 +1,8 @@
 """Rows to the keyword arguments of a transformers model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, pairwise
 from types import MappingProxyType
 from typing import Any, Literal, get_args
@@ -9,13 +10,19 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from tokloom.core.errors import RecordError, UserError, nearest, plural, require
-from tokloom.dataset.examples import IGNORE, Examples, Image
+from tokloom.dataset.examples import IGNORE, Examples
+from tokloom.dataset.media import Image, Medium, TimedMedium, Video
 from tokloom.dataset.rows import FillerRow, Row
+from tokloom.media.clip_encoding import FOLDER as CLIP_FOLDER
+from tokloom.media.clip_encoding import ClipModel
+from tokloom.media.clip_processor import Tensors, open_clip_processor
+from tokloom.media.clip_tensors import StoredClip, clip_tensors
 from tokloom.media.image.encoders import StoredImage, encoder_of, for_processor
-from tokloom.media.image.encoding import FOLDER, Encoding
+from tokloom.media.image.encoding import FOLDER, EncodeMeta, Encoding
 from tokloom.media.image.families.qwen import Patches
 from tokloom.media.image.families.table import FAMILIES
 from tokloom.media.image.processor import Sample, open_processor
+from tokloom.media.video import qwen
 from tokloom.store.arrays import Array, offsets_of
 from tokloom.store.store import Store
 
@@ -63,6 +70,7 @@ class Collator:
     mrope: bool
     mask_dtype: Any
     encoded: Store[Any] | None = None  # the image store, if it holds a model's own processor
+    clips: Store[EncodeMeta] | None = None  # the same, if it holds clips for one
 
     @classmethod
     def of(
@@ -72,18 +80,35 @@ class Collator:
             if given not in get_args(kind):
                 raise UserError(f"{name}: there is no {given!r}; {nearest(given, get_args(kind))}")
         strategy, encoding = dataset.settings.strategy, dataset.stores.encoding
-        if mrope is None:
+        model = dataset.stores.clip_model
+        if mrope is None and model:
+            mrope = bool(model.video and model.video.rope)
+        elif mrope is None:
             mrope = encoding.layout == "qwen" if encoding else _is_qwen_vl(dataset)
         width = None if trim or strategy == "pad" else dataset.settings.max_len
         packed = strategy not in ("pad", "fixed")
         pad_id, image_token = dataset.vocabulary.pad_id, dataset.vocabulary.image_token
-        if (processed := dataset.layout.processed) and (mrope or isolation in ("mask", "flash")):
+        processed = dataset.layout.processed
+        unknown = processed or (model if model and model.packing != "known" else None)
+        if unknown and (mrope or isolation in ("mask", "flash")):
             raise UserError(
-                f"{processed.name}'s model makes its own masks and positions for images; "
+                f"{unknown.name}'s model makes its own masks and positions for media; "
                 'leave out mrope, and use isolation="positions"'
             )
         encoded = dataset.stores.encoded if processed else None
-        return cls(pad_id, image_token, encoding, width, packed, side, isolation, mrope, dtype, encoded)
+        clips = dataset.stores.encoded if model else None
+        return cls(
+            pad_id, image_token, encoding, width, packed, side, isolation, mrope, dtype, encoded, clips
+        )
+
+    @property
+    def clip_model(self) -> ClipModel | None:
+        return self.clips.meta.clips.model if self.clips and self.clips.meta.clips else None
+
+    def _images_join_clips(self, rows: Sequence[Row]) -> bool:
+        """Whether the images go into the videos' tensors, and so are converted with those."""
+        video = self.clip_model and self.clip_model.video
+        return bool(video and video.shares_tensors) and any(row.videos for row in rows)
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
         images: list[list[StoredImage]] = [
@@ -95,7 +120,7 @@ class Collator:
         """Empty if they are codes, which are among the ids, or go through the model's own processor."""
         if self.encoded is not None or self.encoding is None or encoder_of(self.encoding).in_vocabulary:
             return []
-        return [row.images for row in rows]
+        return [] if self._images_join_clips(rows) else [row.images for row in rows]
 
     def without_images(self, rows: Sequence[Row]) -> Batch:
         torch = require("torch", "torch")
@@ -115,22 +140,21 @@ class Collator:
             ids[at, span], labels[at, span], real[at, span] = row.input_ids, row.labels, True
             # Padding is one more stretch with positions of its own, so nothing attends to it or from it.
             stretches.append([shift, *lengths[at], padding - shift])
-            images.append([image.moved(shift) for image in row.images])
+            images.append([image.moved(shift) for image in row.media])
         counting = np.arange(shape[1])
         positions = np.concatenate([counting[:length] for row in stretches for length in row]).reshape(shape)
 
         arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
-        if self.encoded is not None and not self.packed:
-            del arrays["position_ids"]  # which would replace the model's own, for images too
+        if (self.encoded is not None or self.clips is not None) and not self.packed:
+            del arrays["position_ids"]  # which would replace the model's own, for media too
         if self.mrope:
             arrays["position_ids"] = self._rope_positions(positions, stretches, images)
-            arrays["mm_token_type_ids"] = ((ids == self.image_token) & real).astype(np.int64)
         if self.isolation == "none" or (self.isolation == "positions" and not self.packed):
             arrays["attention_mask"] = real.astype(np.int64)
         # With a cache, transformers does not look for restarting positions.
         batch = Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, use_cache=False)
-        if self.encoded is not None:
-            batch.update(processor_inputs(self.encoded, rows, shape[1], self.padding_side == "left"))
+        for name, value in self._by_processor(rows, images, (ids == self.image_token) & real).items():
+            batch[name] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
         if self.isolation == "mask":
             batch["attention_mask"] = self._mask(stretches)
         if self._needs_boundaries(rows):
@@ -151,7 +175,8 @@ class Collator:
             return self.isolation == "flash"
         encoding = self.encoding
         is_llava = encoding is not None and encoding.layout == "llava" and self._has_pixels
-        return (is_llava or self.encoded is not None) and any(row.images for row in rows)
+        is_unknown = self.encoded is not None or (self.clip_model and self.clip_model.packing != "known")
+        return bool(is_llava or is_unknown) and any(row.media for row in rows)
 
     def _needs_boundaries(self, rows: Sequence[Row]) -> bool:
         """FlashAttention finds the examples by their positions only in a batch of one row.
@@ -160,24 +185,65 @@ class Collator:
         """
         if self.isolation != "flash" and not (self.isolation == "positions" and self.packed):
             return False
-        return len(rows) > 1 or not ((self._has_pixels or self.encoded is not None) and rows[0].images)
+        has_tower = self._has_pixels or self.encoded is not None or self.clips is not None
+        return len(rows) > 1 or not (has_tower and rows[0].media)
 
     @property
     def _has_pixels(self) -> bool:
         return self.encoding is not None and encoder_of(self.encoding).gives_pixels
 
-    def image_arrays(self, row: Row) -> dict[str, Array]:
-        """What a batch of this row alone holds because of its images. Only a processor needs torch."""
-        if self.encoded is not None:
-            tensors = processor_inputs(self.encoded, [row], len(row.input_ids), False)
-            return {name: np.asarray(tensor) for name, tensor in tensors.items()}
-        assert self.encoding
-        arrays = encoder_of(self.encoding).collate([[(image.values, image.grid) for image in row.images]])
-        if self.mrope and arrays:
+    def _by_processor(self, rows: Sequence[Row], placed: list[list[Medium]], is_image: Array) -> Tensors:
+        """The tokens' types, and all that a model's own processor makes of the media.
+
+        `placed` are the media where they lie in the batch, and `is_image` (B, L) marks the images' positions.
+        """
+        tensors, model, is_joint = Tensors(), self.clip_model, self._images_join_clips(rows)
+        name = "mm_token_type_ids" if self.mrope else model and model.token_types
+        types = is_image.astype(np.int64)
+        if self.encoded is not None and not is_joint:
+            tensors = processor_inputs(self.encoded, rows, is_image.shape[1], self.padding_side == "left")
+        if self.clips and model:
+            media = [
+                self._stored(medium, row)
+                for row in rows
+                for medium in row.media
+                if is_joint or medium.kind != "image"
+            ]
+            store = self.clips
+            opened = partial(open_clip_processor, model, lambda file: store.open(f"{CLIP_FOLDER}/{file}"))
+            tensors |= clip_tensors(model, opened, media)
+            for at, clip in (
+                (at, one) for at, row in enumerate(placed) for one in row if isinstance(one, TimedMedium)
+            ):
+                types[at, clip.start : clip.stop] = np.repeat(clip.runs[:, 2], clip.runs[:, 1])
+        return tensors | ({name: types} if name else {})
+
+    def _stored(self, medium: Medium, row: Row) -> StoredClip | Tensors:
+        """A clip, or the tensors of one image."""
+        if isinstance(medium, TimedMedium):
+            return medium.stored
+        assert isinstance(medium, Image)
+        if self.encoded is None:
+            return with_images(Batch(), self.encoding, [[(medium.values, medium.grid)]])
+        ids = row.input_ids[medium.start : medium.stop]
+        piece = row.pieces[0]._replace(start=0, stop=len(ids))
+        return processor_inputs(
+            self.encoded, [Row(ids, ids, [medium.moved(-medium.start)], [piece], row.split)], len(ids), False
+        )
+
+    def media_arrays(self, row: Row) -> dict[str, Array]:
+        """What a batch of this row alone holds because of its media. Only a processor needs torch."""
+        tensors = self._by_processor([row], [row.media], row.input_ids[None] == self.image_token)
+        arrays = {name: np.atleast_1d(tensor) for name, tensor in tensors.items()}
+        for images in filter(None, self.images_to_add([row])):
+            arrays = (
+                encoder_of(images[0].encoding).collate([[(one.values, one.grid) for one in images]]) | arrays
+            )
+        if self.mrope and arrays.keys() - {"mm_token_type_ids"}:
             positions = np.concatenate(list(map(np.arange, row.lengths)))[None]
-            arrays["mrope_position_ids"] = self._rope_positions(positions, [row.lengths], [row.images])
-            arrays["mm_token_type_ids"] = (row.input_ids == self.image_token).astype(np.int64)[None]
-        return arrays
+            arrays["mrope_position_ids"] = self._rope_positions(positions, [row.lengths], [row.media])
+            arrays["mm_token_type_ids"] = arrays.pop("mm_token_type_ids")
+        return arrays if arrays.keys() - {"mm_token_type_ids"} else {}
 
     def check_mask(self, rows: int, width: int) -> None:
         """Refuse a 4D mask that could not be held: it grows with the square of the row."""
@@ -203,22 +269,31 @@ class Collator:
         return mask
 
     def _rope_positions(
-        self, positions: Array, stretches: list[list[int]], images: list[list[Image]]
+        self, positions: Array, stretches: list[list[int]], media: list[list[Medium]]
     ) -> Array:
         """(4, B, L) for Qwen-VL: the text positions, then time, height and width."""
         rope = np.stack([positions] * 4)
-        if not (self.encoding and isinstance(self.encoding.geometry, Patches)):
-            return rope
-        for at, row in enumerate(images):
+        for at, row in enumerate(media):
             edges = offsets_of(stretches[at])
-            for image in row:
-                height, width = image.grid[1:] // self.encoding.geometry.merge
-                first, after = image.start + 1, image.start + 1 + height * width
-                rope[1:, at, first:after] = rope[1, at, first] + np.indices((1, height, width)).reshape(3, -1)
-                # The text goes on from the image's longer side, not from its area.
-                rest = slice(after, edges[edges.searchsorted(image.start, "right")])
-                rope[1:, at, rest] -= height * width - max(height, width)
+            for first, own in (run for medium in row for run in self._rope_runs(medium)):
+                after = first + own.shape[1]
+                rope[1:, at, first:after] = rope[1, at, first] + own
+                # The text goes on from the longest of the three axes, not from the number of tokens.
+                rest = slice(after, edges[edges.searchsorted(first, "right")])
+                rope[1:, at, rest] -= own.shape[1] - own.max() - 1
         return rope
+
+    def _rope_runs(self, medium: Medium) -> Iterator[tuple[int, Array]]:
+        """Where each run of its visual tokens starts, and int64 (3, n), their positions from there."""
+        video = self.clip_model and self.clip_model.video
+        if isinstance(medium, Video) and video and video.rope:
+            for start, (_, count, kind) in zip(
+                offsets_of(medium.runs[:, 1]).tolist(), medium.runs.tolist(), strict=False
+            ):
+                if kind == qwen.VIDEO_TYPE:
+                    yield medium.start + start, qwen.token_positions(video.rope, medium.plan, count)
+        elif isinstance(medium, Image) and isinstance(geometry := medium.encoding.geometry, Patches):
+            yield medium.start + 1, np.indices((1, *medium.grid[1:] // geometry.merge)).reshape(3, -1)
 
 
 def _is_qwen_vl(dataset: Examples) -> bool:
@@ -230,7 +305,7 @@ def _is_qwen_vl(dataset: Examples) -> bool:
 
 def _joined(rows: Sequence[Row]) -> Row:
     starts = offsets_of([len(row.input_ids) for row in rows]).tolist()
-    images = [image.moved(start) for row, start in zip(rows, starts, strict=False) for image in row.images]
+    images = [image.moved(start) for row, start in zip(rows, starts, strict=False) for image in row.media]
     ids = np.concatenate([row.input_ids for row in rows])
     labels = np.concatenate([row.labels for row in rows])
     pieces = tuple(piece for row in rows for piece in row.pieces)

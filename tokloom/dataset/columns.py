@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tokloom.dataset.examples import Examples, Image
+from tokloom.dataset.examples import Examples
+from tokloom.dataset.media import Image
 from tokloom.files.images import as_plain_rgb
 
 Columns = dict[str, Any]  # a row's values, or each column's feature

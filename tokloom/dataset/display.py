@@ -1,6 +1,6 @@
 """An example as a person reads it, in a terminal or a notebook. The user's text stays text in both."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -34,9 +34,9 @@ class Shown(NamedTuple):
 
 
 def stretches(
-    reference: Any, ids: Array, supervised: Array, images: Sequence[tuple[int, int]]
+    reference: Any, ids: Array, supervised: Array, images: Mapping[tuple[int, int], str]
 ) -> list[Stretch]:
-    """`reference` is a `tokenizers.Tokenizer`, or None to show the ids."""
+    """`reference` is a `tokenizers.Tokenizer`, or None to show the ids. `images` has each medium's kind."""
 
     def text(start: int, stop: int) -> str:
         if stop - start > TOKENS:
@@ -55,7 +55,7 @@ def stretches(
         opens[start : stop + 1] = False
     opens[[edge for image in images for edge in image]] = True
     return [
-        Stretch("image", stop - start, f"[image, {plural(stop - start, 'token')}]")
+        Stretch("image", stop - start, f"[{images[start, stop]}, {plural(stop - start, 'token')}]")
         if (start, stop) in images
         else Stretch("supervised" if supervised[start] else "context", stop - start, text(start, stop))
         for start, stop in pairwise(np.flatnonzero(opens).tolist())

@@ -61,18 +61,18 @@ def _values(dataset: Examples, record: int) -> list[Any]:
     """Each of a record's sequences as a text or an image."""
     stores, (shard, at) = dataset.stores, dataset.stores.tokens.locate(record)
     images, prefixes = (
-        iter(image_files(dataset, dataset.image_entries.entry(record).tolist())),
+        iter(image_files(dataset, dataset.media_entries.entry(record).tolist())),
         stores.options(record).prefixes,
     )
     cuts, values = stores.sequences(shard)[0].entry(at)[:, 3].tolist(), list[Any]()
     for number, (sequence, cut) in enumerate(zip(stores.content(record), cuts, strict=True)):
-        if sequence.images and sequence.text:
+        if sequence.media and sequence.text:
             role, origin = dataset.roles(record)[number], stores.origin(record)
             raise UserError(f"to_datasets: the {role} of {origin} is an image and a text; {USE_LOADER}")
         text = prefixes[number > 0] + sequence.text
         if cut:
             text = text[: token_ends(dataset, text)[-1 - cut]]
-        values.append(next(images) if sequence.images else text)
+        values.append(next(images) if sequence.media else text)
     return values
 
 

@@ -3,7 +3,6 @@
 An example is built when it is asked for, from slices of memory-mapped arrays.
 """
 
-import hashlib
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,13 +11,12 @@ from typing import Any, overload
 
 import numpy as np
 
-from tokloom.core.errors import RecordError, UserError, nearest
+from tokloom.core.errors import UserError, nearest
 from tokloom.dataset.display import LISTED, Shown, as_html, as_text, stretches
 from tokloom.dataset.layout import ExampleLayout, PackMeta
+from tokloom.dataset.media import HasMedia, Medium
 from tokloom.dataset.stores import Stores
 from tokloom.files.storage import Location
-from tokloom.media.image.encoders import encoder_of
-from tokloom.media.image.encoding import CODEBOOK, Encoding
 from tokloom.runner.runner import Shared
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.record import SPLITS, Kind, Origin
@@ -35,74 +33,11 @@ def checked_split(split: str | None) -> str | None:
     return None if split == "all" else split
 
 
-@dataclass(frozen=True)
-class Image:
-    """One image of an example. Nothing is read until it is asked for."""
-
-    entry: int  # in the image store
-    start: int  # its tokens, markers included, are `input_ids[start:stop]`
-    stop: int
-    stores: Stores = field(repr=False, compare=False)
-
-    @property
-    def encoding(self) -> Encoding:
-        assert self.stores.encoding
-        return self.stores.encoding
-
-    def moved(self, shift: int) -> "Image":
-        return replace(self, start=self.start + shift, stop=self.stop + shift)
-
-    @property
-    def hash(self) -> str:
-        """The SHA-256 of its file."""
-        return str(self.stores.image_field(self.entry, "hash"))
-
-    @property
-    def place(self) -> str:
-        """Where it lies in the data folder."""
-        return str(self.stores.image_field(self.entry, "place"))
-
-    @property
-    def grid(self) -> Array:
-        """int64 (3,); for patches, Qwen's `image_grid_thw`."""
-        shard, at = self.stores.encoded.locate(self.entry)
-        return np.array(self.stores.encoded.read(shard, "grid.npy")[at], np.int64)
-
-    @property
-    def values(self) -> Array:
-        """Flat, as stored: uint8 pixels, float features, uint16 codes, or its file for a processor."""
-        if not self.encoding.lazy:
-            return self.stores.encoded.entry(self.entry, "values")
-        return encoder_of(self.encoding).encode(self.source_bytes()).reshape(-1)
-
-    def source_bytes(self) -> bytes:
-        """Its file, from the data folder."""
-        from tokloom.files.archives import read_place
-
-        fix = "give the folder that it was made from as data=, or run the pipeline again"
-        try:
-            content = read_place(self.stores.data, self.place)
-        except RecordError as error:
-            raise UserError(f"{self.stores.data}: {error}; {fix}") from error
-        if hashlib.sha256(content).hexdigest() != self.hash:
-            raise UserError(f"{self.stores.data}/{self.place}: not the image that was sampled; {fix}")
-        return content
-
-    def array(self) -> Array:
-        """(positions, D): float32 patches, pixels or features, or uint16 codes with D = 1."""
-        return encoder_of(self.encoding).positions(self.values, self.grid)
-
-    def picture(self) -> Array | None:
-        """uint8 (H, W, 3): the image as the model gets it; None for a network's features or codes."""
-        blocks = self.stores.encoded.array(CODEBOOK) if self.encoding.codebook else None
-        return encoder_of(self.encoding).picture(self.values, self.grid, blocks)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Example:
+class Example(HasMedia):
     input_ids: Array  # int64 (n,)
     labels: Array  # int64 (n,): the same ids, not shifted, and -100 where the token is not supervised
-    images: list[Image]
+    media: list[Medium]  # in their order; `images`, `videos` and `audios` have those of one kind
     origin: Origin
     split: str
     kind: Kind
@@ -123,7 +58,7 @@ class Example:
         return getattr(self, name)
 
     def __contains__(self, name: object) -> bool:
-        return name == "fields" or name in self.__dataclass_fields__
+        return name in ("fields", "images", "videos", "audios") or name in self.__dataclass_fields__
 
     def __repr__(self) -> str:
         return as_text(self._shown())
@@ -139,7 +74,10 @@ class Example:
             heading,
             {
                 role: stretches(
-                    reference, one.input_ids, one.labels != IGNORE, [(i.start, i.stop) for i in one.images]
+                    reference,
+                    one.input_ids,
+                    one.labels != IGNORE,
+                    {(medium.start, medium.stop): medium.kind for medium in one.media},
                 )
                 for role, one in (self.sequences or {"": self}).items()
             },
@@ -265,7 +203,7 @@ class Examples(Sequence[Example]):
         return self.pack.array(f"{name}.npy")
 
     @cached_property
-    def image_entries(self) -> Ragged:
+    def media_entries(self) -> Ragged:
         """For each record, its images' entries in the image store."""
         return Ragged(self.pack_array("images"), self.pack_array("images_offsets"))
 
@@ -358,7 +296,7 @@ class Examples(Sequence[Example]):
         start, first = described[:number, :2].sum(axis=0).tolist()
         length, count, form, cut = described[number].tolist()
         kind, slots = Kind(form), all_slots[first : first + count].tolist()
-        entries = self.image_entries.entry(record)[first : first + count].tolist()
+        entries = self.media_entries.entry(record)[first : first + count].tolist()
         files = stores.tokens.shards[shard].files
         is_closed = kind == Kind.CONVERSATION or (
             "closed.npy" in files and stores.tokens.read(shard, "closed.npy")[at]
@@ -367,14 +305,16 @@ class Examples(Sequence[Example]):
             record, start, start + length + int(layout.ends_with_eos(is_closed, cut))
         )
         text = input_ids[: length - stores.holds_eos]
-        blocks = [layout.block(entry, len(entries) > 1) for entry in entries]
+        blocks = [
+            layout.block(entry, sum(other < stores.image_count for other in entries) > 1) for entry in entries
+        ]
         inserts: list[tuple[int, Array, int | None]] = list(zip(slots, blocks, entries, strict=True))
-        if kind == Kind.CAPTION and entries:
+        if kind == Kind.CAPTION and entries and entries[0] < stores.image_count:
             inserts = [(head, layout.frame[0], None), *inserts, (head, layout.frame[1], None)]
         images, shift = [], 0
         for slot, block, entry in inserts:
             if entry is not None:
-                images.append(Image(entry, slot + shift, slot + shift + len(block), stores))
+                images.append(Medium.of(entry, slot + shift, slot + shift + len(block), stores))
             shift += len(block)
         if inserts:
             places = np.repeat([slot for slot, _, _ in inserts], [len(block) for _, block, _ in inserts])

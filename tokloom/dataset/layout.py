@@ -16,12 +16,13 @@ from tokloom.core.errors import UserError
 from tokloom.core.settings import PackSettings, RowSettings
 from tokloom.dataset.stores import Stores
 from tokloom.files.storage import Location
+from tokloom.media.clip_encoding import BLOCK, Codec
 from tokloom.media.image.encoders import encoder_of
 from tokloom.media.image.encoding import BLOCKS, Encoding, block_lengths, from_runs
 from tokloom.media.image.families.table import FAMILIES
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.ledger import Reason
-from tokloom.store.record import Kind
+from tokloom.store.record import Kind, modality_of
 from tokloom.store.tables import numbers
 from tokloom.tokenizer.tokenizer import Tokenizer
 
@@ -138,6 +139,8 @@ class ExampleLayout:
     def block(self, entry: int, among_others: bool = False) -> Array:
         """int64: the ids that take the place of an image's slot, markers included."""
         stores, vocabulary = self.stores, self.vocabulary
+        if entry >= stores.image_count and not vocabulary.codes:
+            return from_runs(stores.encoded.entry(entry, BLOCK))
         if self.processed:
             return from_runs(stores.encoded.entry(entry, BLOCKS[among_others]))
         if vocabulary.codes:
@@ -157,23 +160,25 @@ class ExampleLayout:
 
     @cached_property
     def _block_lengths(self) -> Array:
-        """int64 (distinct images,)."""
+        """int64 (distinct media,). Those of the images that a processor writes are `_processed_lengths`."""
         encoded, merged = self.stores.encoded, self.stores.merged
         counts: Array = encoded.column("tokens").astype(np.int64)
         if self.stores.merges:
             counts = np.concatenate([merged.ragged(at, "tokens").lengths for at in range(len(merged.shards))])
         if self.vocabulary.codes or not len(counts):
             return counts + 2  # the start and end markers
-        all_shapes = np.column_stack([encoded.column("grid"), counts])
+        if not (images := 0 if self.processed else self.stores.image_count):
+            return counts
+        all_shapes = np.column_stack([encoded.column("grid"), counts])[:images]
         shapes, which = np.unique(all_shapes, axis=0, return_inverse=True)
         lengths = [len(self._placeholder(tuple(shape))) if shape[3] else 0 for shape in shapes.tolist()]
-        blocks: Array = np.array(lengths, np.int64)[which.reshape(-1)]
-        return blocks
+        return np.append(np.array(lengths, np.int64)[which.reshape(-1)], counts[images:])
 
     @cached_property
     def _processed_lengths(self) -> Array:
         """int64 (2, distinct images): alone, and among others."""
-        encoded, shards = self.stores.encoded, range(len(self.stores.encoded.shards))
+        encoded = self.stores.encoded
+        shards = [at for at, shard in enumerate(encoded.shards) if modality_of(shard) == "image"]
         return np.stack(
             [np.concatenate([block_lengths(encoded.ragged(at, name)) for at in shards]) for name in BLOCKS]
         )
@@ -189,17 +194,19 @@ class ExampleLayout:
             Ragged.join(parts, np.int64) for parts in zip(*map(stores.sequences, shards), strict=True)
         )
         texts, counts, kinds, cuts = described.values.T
-        listed = Ragged.join(list(map(stores.image_entries, shards)), np.int64)
+        listed = Ragged.join(list(map(stores.media_entries, shards)), np.int64)
         if stores.objective.packs:  # each example of a conversation has its images from the first on
-            entries = listed.values[ranges(np.repeat(listed.offsets[:-1], described.lengths), counts)]
+            places = ranges(np.repeat(listed.offsets[:-1], described.lengths), counts)
         else:
-            entries = listed.values[ranges(listed.offsets[:-1], slots.lengths)]
-        images = Ragged(entries, slots.offsets)
+            places = ranges(listed.offsets[:-1], slots.lengths)
+        if stores.clips:
+            places += np.concatenate(list(map(stores.moves, shards)))
+        images = Ragged(listed.values[places], slots.offsets)
 
         records = np.repeat(tokens.starts[shards.start] + np.arange(len(slots.lengths)), slots.lengths)
         bad = np.flatnonzero(np.isin(images.values, list(self._failed_images)))
         failures = {int(records[at]): self._failed_images[int(images.values[at])] for at in bad}
-        failures |= tokens.failures(shards)
+        failures |= self._uneven_videos(images.values, records) | tokens.failures(shards)
 
         by_sequence = Ragged(slots.values, offsets_of(counts))
         closed = np.repeat(np.concatenate(list(map(stores.closed, shards))), described.lengths)
@@ -222,15 +229,30 @@ class ExampleLayout:
             np.diff(edges[firsts]), splits, Ragged(spans, slots.offsets), images, failures, sequences
         )
 
+    def _uneven_videos(self, entries: Array, records: Array) -> dict[int, str]:
+        """For a model whose videos are one tensor, with no padding."""
+        model, frames, uneven = self.stores.clip_model, dict[int, int](), {}
+        if not (model and model.video and model.video.equal_frames):
+            return {}
+        counts = self.stores.encoded.column("grid")[:, 0]
+        for entry, record in zip(entries.tolist(), records.tolist(), strict=True):
+            count = int(counts[entry]) if self.stores.modality(entry) == "video" else 0
+            if count and frames.setdefault(record, count) != count:
+                uneven[record] = (
+                    f"videos of different lengths: {frames[record]} and {count} frames, which {model.name} "
+                    "cannot take together"
+                )
+        return uneven
+
     def _with_images(self, kind: Array, length: Array, slot: Ragged, images: Array) -> tuple[Array, Array]:
         """The lengths of some texts once their images are in them, and int64 (images, 2), where those are."""
         counts = slot.lengths
+        blocks, is_image = self._block_lengths[images], images < self.stores.image_count
         if self.processed:
-            blocks = self._processed_lengths[np.repeat(counts > 1, counts).astype(int), images]
-        else:
-            blocks = self._block_lengths[images]
+            among = np.repeat(np.diff(offsets_of(is_image)[slot.offsets]) > 1, counts)
+            blocks[is_image] = self._processed_lengths[among[is_image].astype(int), images[is_image]]
         before = offsets_of(blocks)
-        framed = (kind == Kind.CAPTION) & (counts > 0)
+        framed = (kind == Kind.CAPTION) & (counts > 0) & np.append(is_image, False)[slot.offsets[:-1]]
         lead, trail = map(len, self.frame)
         starts = slot.values + before[:-1] + np.repeat(lead * framed - before[slot.offsets[:-1]], counts)
         added = np.diff(before[slot.offsets]) + (lead + trail) * framed
@@ -246,19 +268,25 @@ CODE_MARKERS = {
     "image_end": ("<eoss>", "<|image_end|>", "<end_of_image>", VISION[1]),
     "separator": ("<reserved08706>", "<|separator|>"),
 }
+AUDIO_MARKERS = {"image_start": ("<|audio_bos|>",), "image_end": ("<|audio_eos|>",)}
 # Being-VL's tokenizer ends with placeholders for its codes and merges, of which this is the first.
 FIRST_PLACEHOLDER = "IMGIMGAAAAAAZ"
 
 
 def build_vocabulary(
-    tokenizer: Tokenizer, reference: Any, encoding: Encoding | None, merges: int, settings: PackSettings
+    tokenizer: Tokenizer,
+    reference: Any,
+    encoding: Encoding | None,
+    merges: int,
+    settings: PackSettings,
+    codec: Codec | None = None,
 ) -> Vocabulary:
-    """`reference` is the tokenizer's `tokenizers.Tokenizer`, needed only with images."""
+    """`reference` is the tokenizer's `tokenizers.Tokenizer`, needed only with images or codes."""
     text = (tokenizer.vocab_size, tokenizer.pad_id, tokenizer.eos_id)
-    if encoding is None:
+    if not (encoding or codec):
         return Vocabulary(tokenizer.vocab_size, *text)
 
-    if encoding.processed:
+    if encoding and encoding.processed:
         return Vocabulary(tokenizer.vocab_size, *text, image_token=encoding.processed.image_token)
 
     appended: dict[str, int] = {}
@@ -268,15 +296,16 @@ def build_vocabulary(
             return int(known)
         return appended.setdefault(token, tokenizer.vocab_size + len(appended))
 
-    if not encoder_of(encoding).in_vocabulary:
+    if encoding and not encoder_of(encoding).in_vocabulary:
         ids = [id_of(token) for token in MARKERS[encoding.layout]]
         return Vocabulary(tokenizer.vocab_size + len(appended), *text, appended, image_token=ids[0])
 
     markers = {}
-    for role, usual in CODE_MARKERS.items():
+    for role, usual in (AUDIO_MARKERS if codec else CODE_MARKERS).items():
         known = (token for token in usual if reference.token_to_id(token) is not None)
         markers[role] = id_of(getattr(settings, role) or next(known, usual[-1]))
-    codes, free = encoding.codebook_size, tokenizer.vocab_size + len(appended)
+    codes = codec.codebooks * codec.codebook_size if codec else encoding.codebook_size if encoding else 0
+    free = tokenizer.vocab_size + len(appended)
     if not appended:
         free = reference.token_to_id(FIRST_PLACEHOLDER) or free
     first_code = free if settings.vocab_pad is None else settings.vocab_pad

@@ -47,6 +47,8 @@ class Messages:
                 f"to_datasets: TRL tokenises this objective by itself, and knows no codes; {USE_LOADER}"
             )
         self._is_plain = not stores.objective.packs and self._lacks_template(self._records[0])
+        if stores.clips:
+            raise UserError(f"to_datasets: TRL takes no audio; {USE_LOADER}")
         if self._has_images and (self._is_plain or self._chat.image_markup == OWN_IMAGE):
             raise UserError(f"to_datasets: TRL needs a chat template with a place for images; {USE_LOADER}")
 
@@ -161,7 +163,7 @@ class Messages:
                     talk, start, options.mode, lambda ids, mask: len(ids) <= (options.max_len or 0)
                 )
             prompt, answer = self._sides(record, talk, start, len(talk.turns))
-            row |= {role: answer, "prompt": prompt, "tools": _tools(talk), "images": sequence.images}
+            row |= {role: answer, "prompt": prompt, "tools": _tools(talk), "images": len(sequence.media)}
         return row
 
     def _answer_rows(self, record: int, sequences: list[RecordSequence], is_cut: bool) -> Iterator[Columns]:
@@ -169,7 +171,7 @@ class Messages:
         stores, origin = self._dataset.stores, self._dataset.stores.origin(record)
         options = stores.options(record)
         (said,) = options.as_trained(sequences, stores.tokenizer)
-        if not said.turns and said.images and said.text:
+        if not said.turns and said.media and said.text:
             fix = f"name the chat model in `model`, which makes captions conversations; or {USE_LOADER}"
             self._inexact("a bare caption becomes a conversation", origin, fix)
             options = options._replace(image_prompt=self._dataset.settings.image_prompt)

@@ -28,7 +28,7 @@ from tokloom.packing.plan import (
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import Ledger, check_reasons
-from tokloom.store.record import SPLITS, TRAIN, Kind, kind_counts
+from tokloom.store.record import SPLITS, TRAIN, Kind, kind_counts, modality_counts
 from tokloom.store.writer import StoreWriter
 
 
@@ -144,7 +144,13 @@ def _refuse_overflow(
     else:
         fixes.append(f"to fit all, set pack.max_len: {longest}")
     if "pack.max_len" in unfit[first] and has_images:
-        fixes.append("to shorten them, lower image_max_len or text_max_len")
+        keys = {
+            "image": "image_max_len",
+            "video": "video.max_frames, video.fps, video.max_pixels",
+            "audio": "audio.max_seconds",
+        }
+        kinds = modality_counts(stores.images.shards)
+        fixes.append(f"to shorten them, lower {', '.join(keys[kind] for kind in kinds)} or text_max_len")
     elif "pack.max_len" in unfit[first] and all(
         _may_truncate(stores, one, settings.max_len) for one in unfit
     ):

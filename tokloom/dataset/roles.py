@@ -69,7 +69,7 @@ class RoleCollator:
         batch = self.rows.without_images(rows) if self.is_jina else self.rows(rows)
         # The model makes its own positions from the mask, and `generate` needs its cache.
         unwanted = {"labels", "position_ids", "use_cache"}
-        if self.is_jina or not images:
+        if self.is_jina or not any(row.media for row in rows):
             unwanted |= {"mm_token_type_ids"}
         if self.has_towers and images and not any(len(one.text_ids) > self._added(one) for one in sequences):
             unwanted |= {"input_ids", "attention_mask"}
@@ -113,6 +113,8 @@ def prepare_decoder_inputs(
         raise UserError("prepare_decoder_inputs: give a list of examples, such as tokloom.load(DIR)[:2]")
     layout = examples[0].layout
     vocabulary, encoding = layout.vocabulary, layout.stores.encoding
+    if layout.stores.clips:
+        raise UserError("prepare_decoder_inputs: Jina takes no video or audio; use tokloom.loader")
     if encoding and (encoding.layout != "qwen" or not encoder_of(encoding).gives_pixels):
         raise UserError(
             f"prepare_decoder_inputs: Jina takes patches, not {encoding.encoder}; "

@@ -11,7 +11,8 @@ import numpy as np
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import RowSettings
-from tokloom.dataset.examples import IGNORE, Example, Examples, Image
+from tokloom.dataset.examples import IGNORE, Example, Examples
+from tokloom.dataset.media import HasMedia, Medium
 from tokloom.dataset.stores import Stores
 from tokloom.packing.plan import Plan, plan
 from tokloom.store.arrays import Array, Ragged, offsets_of
@@ -58,10 +59,10 @@ class Pieces(Sequence[Piece]):
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class Row(HasMedia):
     input_ids: Array  # int64 (n,), without padding
     labels: Array  # int64 (n,); -100 at the start of each piece, which nothing before it may predict
-    images: list[Image]  # with `start` and `stop` in the row
+    media: list[Medium]  # with `start` and `stop` in the row
     pieces: Sequence[Piece]
     split: str
 
@@ -69,7 +70,7 @@ class Row:
     def of(cls, example: Example, start: int = 0) -> "Row":
         """A row of one sequence, which has `start` tokens of its record before it."""
         piece = Piece(example.record, start, start + len(example.input_ids), example.origin)
-        return cls(example.input_ids, example.labels, example.images, [piece], example.split)
+        return cls(example.input_ids, example.labels, example.media, [piece], example.split)
 
     @property
     def lengths(self) -> list[int]:
@@ -80,7 +81,7 @@ class Row:
         """Each piece as a row of its own."""
         spans = pairwise(offsets_of(self.lengths).tolist())
         for piece, (start, stop) in zip(self.pieces, spans, strict=True):
-            images = [image.moved(-start) for image in self.images if start <= image.start < stop]
+            images = [image.moved(-start) for image in self.media if start <= image.start < stop]
             yield Row(self.input_ids[start:stop], self.labels[start:stop], images, [piece], self.split)
 
 
@@ -147,11 +148,11 @@ class Rows(Sequence[Row]):
         ids, labels = np.empty(size, np.int64), np.empty(size, np.int64)
         for record, start, stop in plan:
             span = slice(filled, filled + stop - start)
-            if self._has_images and len(dataset.image_entries.entry(record)):
+            if self._has_images and len(dataset.media_entries.entry(record)):
                 number, first = dataset.sequence_at(record, start)
                 example, start, stop = dataset.sequence(record, number), start - first, stop - first
                 ids[span], labels[span] = example.input_ids[start:stop], example.labels[start:stop]
-                images += [one.moved(filled - start) for one in example.images if start <= one.start < stop]
+                images += [one.moved(filled - start) for one in example.media if start <= one.start < stop]
             else:
                 dataset.fill(record, start, ids[span], labels[span])
             labels[filled : filled + 1], filled = IGNORE, span.stop

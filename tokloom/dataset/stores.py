@@ -14,6 +14,7 @@ from tokloom.core.settings import DEMO
 from tokloom.curation.meta import SampleMeta
 from tokloom.files import storage
 from tokloom.files.storage import Location, user_cache
+from tokloom.media.clip_encoding import ClipEncoding, ClipModel, Codec
 from tokloom.media.image.encoders import Pixels, encoder_of
 from tokloom.media.image.encoding import EncodeMeta, Encoding
 from tokloom.objectives.objective import Objective
@@ -22,7 +23,16 @@ from tokloom.objectives.tokenising import Options, TokeniseMeta, options_of
 from tokloom.store import v1
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.ledger import origin_at
-from tokloom.store.record import Kind, Origin, Reading, RecordSequence, class_name, decode_sequences
+from tokloom.store.record import (
+    Kind,
+    Origin,
+    Reading,
+    RecordSequence,
+    class_name,
+    decode_sequences,
+    modality_counts,
+    modality_of,
+)
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.tokenizer.profile import Profile
@@ -128,6 +138,30 @@ class Stores:
         return self.encoded.meta.encoding
 
     @property
+    def clips(self) -> ClipEncoding | None:
+        return self.encoded.meta.clips
+
+    @property
+    def clip_model(self) -> ClipModel | None:
+        return self.clips.model if self.clips else None
+
+    @property
+    def codec(self) -> Codec | None:
+        return self.clips.codec if self.clips else None
+
+    @cached_property
+    def image_count(self) -> int:
+        """The images are the first entries of the media store."""
+        return modality_counts(self.images.shards)["image"]
+
+    def modality(self, entry: int) -> str:
+        return (
+            "image"
+            if entry < self.image_count
+            else modality_of(self.images.shards[self.images.locate(entry)[0]])
+        )
+
+    @property
     def merges(self) -> int:
         return self.merged.meta.merges
 
@@ -172,10 +206,10 @@ class Stores:
 
     def content(self, record: int) -> list[RecordSequence]:
         kind, text, images = (self.field(record, name) for name in ("kind", "text", "images"))
-        return decode_sequences(kind, text, len(images))
+        return decode_sequences(kind, text, images)
 
-    def image_field(self, entry: int, name: str) -> Any:
-        """A distinct image's `hash`, `place`, `width` or `height`."""
+    def media_field(self, entry: int, name: str) -> Any:
+        """A distinct medium's `hash`, `place`, `width` or `height`."""
         shard, at = self.images.locate(entry)
         return self.images.read(shard, "images.arrow")[name][at].as_py()
 
@@ -201,6 +235,12 @@ class Stores:
             closed |= self.tokens.read(shard, "closed.npy")
         return closed
 
+    def moves(self, shard: int) -> Array:
+        """For each slot of a shard: how far its medium lies from the slot's own number, in its record."""
+        if "moves.npy" in self.tokens.shards[shard].files:
+            return np.asarray(self.tokens.read(shard, "moves.npy"))
+        return np.zeros(len(self.sequences(shard)[1].values), np.int32)
+
     def example_counts(self, shard: int) -> Array:
         """int32: how many examples each record of a shard gives."""
         if "examples.npy" in self.tokens.shards[shard].files:
@@ -225,7 +265,7 @@ class Stores:
         start = sum(list(counts.values())[: list(counts).index(source)])
         return range(start, start + counts[source])
 
-    def image_entries(self, shard: int) -> Ragged:
+    def media_entries(self, shard: int) -> Ragged:
         """For each record of a shard, its images' entries in the image store."""
         if not len(self.images):
             return Ragged(np.empty(0, np.int64), np.zeros(self.records.shards[shard].entries + 1, np.int64))
@@ -239,7 +279,7 @@ class Stores:
     def _image_hashes(self) -> tuple[Array, Array]:
         """Each distinct image's, and the order that sorts them."""
         tables = (self.images.read(shard, "images.arrow") for shard in range(len(self.images.shards)))
-        hashes = np.concatenate([np.array(table["hash"].to_pylist(), "S64") for table in tables])
+        hashes = np.concatenate([np.array(table["hash"].to_pylist(), "S") for table in tables])
         return hashes, np.argsort(hashes)
 
     @cached_property
@@ -259,5 +299,11 @@ class Stores:
                 for base in (*folder.parents, Path.cwd(), *demo):
                     if (path := base / Path(name).expanduser()).is_dir():
                         return storage.absolute(path)
-        why = "made with encode.lazy, so it needs" if self.encoding and self.encoding.lazy else "this needs"
-        raise UserError(f"{folder}: {why} its images; give their folder as data=")
+        why = (
+            "made with encode.lazy, so it needs"
+            if any(one and one.lazy for one in (self.encoding, self.clips))
+            else "this needs"
+        )
+        raise UserError(
+            f"{folder}: {why} its {'clips' if self.clips else 'images'}; give their folder as data="
+        )

@@ -30,6 +30,8 @@ def to_datasets(dataset: Examples, exact: bool, texts: bool | None) -> Any:
     kind = max(*kind_counts(stores.records.shards), Kind.CONVERSATION)
     if kind == Kind.OTHER:
         raise UserError(f"to_datasets: TRL has no trainer for this objective; {USE_LOADER}")
+    if stores.clip_model:
+        raise UserError(f"to_datasets: its trainers take no video or audio; {USE_LOADER}")
     has_ids = stores.objective.packs and (stores.encoding is None or dataset.vocabulary.codes > 0)
     from tokloom.dataset.trl_rows import FinishedRows, check_trl  # which imports `datasets`
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tokloom.dataset.batches import Batch, Collator, with_images
-from tokloom.dataset.examples import Image
+from tokloom.dataset.media import Image
 from tokloom.dataset.rows import Row
 from tokloom.dataset.unsupervised import with_finite_loss
 from tokloom.files import storage

@@ -84,7 +84,7 @@ def _of_shard(dataset: Examples, shard: int, rows: Array) -> Ragged:
     """With `pack.append_eos` even a text that was cut gets an EOS, since only that separates documents."""
     stores, layout = dataset.stores, dataset.layout
     records, closed = rows + stores.records.starts[shard], stores.closed(shard)[rows]
-    lacking, image_offsets = ~closed & layout.append_eos, dataset.image_entries.offsets
+    lacking, image_offsets = ~closed & layout.append_eos, dataset.media_entries.offsets
     if (image_offsets[records + 1] > image_offsets[records]).any():
         examples = [dataset.example(record).input_ids for record in records.tolist()]
         ids = Ragged.of(examples, id_dtype(dataset.vocabulary.size))

@@ -1,6 +1,6 @@
 """A pipeline's result as the lines of a table: packed rows, or for the other objectives whole records.
 
-A line with images also holds the tensors that the loader would give for a batch of that line alone.
+A line with media also holds the tensors that the loader would give for a batch of that line alone.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from tokloom.dataset.batches import Collator
 from tokloom.dataset.examples import Example, Examples
 from tokloom.dataset.rows import Row, Rows, WholeRecords
 from tokloom.store.arrays import Array, offsets_of, ranges, scramble
-from tokloom.store.record import ORIGINS, SPLITS, Origin, kind_counts
+from tokloom.store.record import ORIGINS, SPLITS, Origin, kind_counts, modality_counts
 from tokloom.store.tables import TYPES, as_type, column, table
 
 IDS = pa.list_(pa.int32())
@@ -31,7 +31,7 @@ class Lines:
         self._all = Examples(dataset.stores, dataset.pack, None)
         self._own = Examples(dataset.stores, dataset.pack, split)
         self._kept, self._objective = dataset.stores.kept_types, dataset.stores.objective
-        self._has_images = len(dataset.stores.images) > 0
+        self._media = modality_counts(dataset.stores.images.shards)
         self.items: Rows | WholeRecords = (
             Rows(self._own) if self._objective.packs else WholeRecords(self._own)
         )
@@ -60,15 +60,19 @@ class Lines:
 
     @cached_property
     def _tensor_types(self) -> dict[str, pa.DataType]:
-        """From the first row with an image."""
-        dataset, rows = self._all, Rows(self._all)
-        pictured = (rows[at] for at in rows.of_records(dataset.image_entries.lengths > 0))
-        row = next((row for row in pictured if row.images), None)
-        arrays = self._tensors(row) if row else {}
+        """From the first row with each kind of medium."""
+        dataset, rows, arrays, first = self._all, Rows(self._all), dict[str, Array](), 0
+        entries = dataset.media_entries
+        for kind, count in self._media.items():
+            is_own = (first <= entries.values) & (entries.values < first + count)
+            having = (rows[at] for at in rows.of_records(np.diff(offsets_of(is_own)[entries.offsets]) > 0))
+            if row := next((row for row in having if getattr(row, f"{kind}s")), None):
+                arrays |= self._tensors(row)
+            first += count
         return {name: _type_of(array) for name, array in arrays.items()}
 
     def _tensors(self, row: Row) -> dict[str, Array]:
-        return self._collator.image_arrays(row) if row.images else {}
+        return self._collator.media_arrays(row) if row.media else {}
 
     @cached_property
     def _roles(self) -> list[str]:
@@ -82,12 +86,12 @@ class Lines:
             names = names[: 2 if self._objective.is_supervised else 1]
         if self._objective.joins and self._all.stores.tokenizer.gives_types:
             names.append("token_type_ids")
-        return dict.fromkeys(names, IDS) | ({"images": pa.list_(pa.string())} if self._has_images else {})
+        return dict.fromkeys(names, IDS) | {f"{kind}s": pa.list_(pa.string()) for kind in self._media}
 
     @cached_property
     def schema(self) -> pa.Schema:
         """The tokens, the origins, the `keep` columns, and last the tensors. A taken name gets `kept_`."""
-        tensors = self._tensor_types if self._has_images else {}
+        tensors = self._tensor_types if self._media else {}
         types, origins = self._row_types(), {name: ORIGINS.field(name).type for name in Origin._fields}
         if not self._objective.packs:
             types = {f"{role}_{name}": kind for role in self._roles for name, kind in types.items()}
@@ -106,7 +110,7 @@ class Lines:
 
     def tables(self, entries: range) -> Iterator[pa.Table]:
         """These lines, some at a time. Tensors are so large that a line with them comes alone."""
-        schema, has_tensors = self.schema, self._has_images and self._tensor_types
+        schema, has_tensors = self.schema, self._media and self._tensor_types
         step = 1 if has_tensors else max(1, BATCH_TOKENS // self._all.settings.max_len)
         for start in entries[::step]:
             lines = [self._line(item) for item in self.items[start : min(start + step, entries.stop)]]
@@ -130,7 +134,8 @@ class Lines:
         lengths = np.array(row.lengths)
         values = {"input_ids": row.input_ids, "labels": row.labels, "seq_lengths": lengths}
         values["position_ids"] = ranges(np.zeros_like(lengths), lengths)
-        return values | {"images": [image.hash for image in row.images]} | self._tensors(row)
+        hashes = {f"{kind}s": [one.hash for one in row.media if one.kind == kind] for kind in self._media}
+        return values | hashes | self._tensors(row)
 
     def _describe(self, record: int, origin: Origin) -> list[Any]:
         fields = self._all.stores.kept(record) if self._kept else {}

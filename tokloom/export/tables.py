@@ -113,7 +113,9 @@ class TableFormat:
             batcher = Batcher(stream.write_table, BATCH_TOKENS)
             for rows in tables():
                 lengths = np.sum([ids.lengths for ids in _id_columns(rows)], axis=0)
-                has_tensors = len(rows) == 1 and any(name.endswith("images") for name in schema.names)
+                has_tensors = len(rows) == 1 and any(
+                    name.endswith(("images", "videos", "audios")) for name in schema.names
+                )
                 batcher.add(rows, lengths + ROW_TOKENS + has_tensors * rows.nbytes // TOKEN_BYTES)
                 tokens += int(lengths.sum())
             batcher.flush()

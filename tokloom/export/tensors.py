@@ -15,8 +15,9 @@ from msgspec import Struct
 
 from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import SHAPING, Settings
-from tokloom.dataset.examples import Example, Examples, Image
+from tokloom.dataset.examples import Example, Examples
 from tokloom.dataset.layout import Vocabulary
+from tokloom.dataset.media import Image
 from tokloom.dataset.stores import Stores
 from tokloom.export.job import Job, record_batches
 from tokloom.media.image.encoders import encoder_of
@@ -61,7 +62,7 @@ def describe_tensors(job: Job) -> tuple[Shapes, list[str]]:
     lines = [f"{name} {shapes[name][0]} {shapes[name][1]}" for name in shown]
     lengths = f"text {[len(dataset.example(record).text_ids) for record in first]}"
     if has_arrays:
-        entries = (dataset.image_entries.entry(record).tolist() for record in first)
+        entries = (dataset.media_entries.entry(record).tolist() for record in first)
         positions = [_image_shape(stores, images[0])[0] if images else 0 for images in entries]
         lengths += f", image {positions}"
     lines.append(f"real lengths of the first {plural(len(first), 'sample')}, without padding: {lengths}")
@@ -130,7 +131,7 @@ def write_tensors(job: Job, shapes: Shapes, writer: StoreWriter) -> TensorsMeta:
 
 
 def _with_more_images(dataset: Examples, records: Array) -> int:
-    return int(np.count_nonzero(dataset.image_entries.lengths[records] > 1)) if dataset.stores.encoding else 0
+    return int(np.count_nonzero(dataset.media_entries.lengths[records] > 1)) if dataset.stores.encoding else 0
 
 
 def _row_shapes(dataset: Examples, records: Array, settings: Settings) -> Shapes:
@@ -140,9 +141,9 @@ def _row_shapes(dataset: Examples, records: Array, settings: Settings) -> Shapes
     text = settings.text_max_len or max(int(stores.sequences(at)[0].values[:, 0].max()) for at in shards)
     positions, width = 0, 0
     is_dense = stores.encoding and encoder_of(stores.encoding).is_dense
-    pictured = records[dataset.image_entries.lengths[records] > 0] if is_dense else records[:0]
+    pictured = records[dataset.media_entries.lengths[records] > 0] if is_dense else records[:0]
     if len(pictured):
-        entries = dataset.image_entries.values[dataset.image_entries.offsets[pictured]]
+        entries = dataset.media_entries.values[dataset.media_entries.offsets[pictured]]
         longest, width = _image_shape(stores, int(entries[stores.encoded.column("tokens")[entries].argmax()]))
         positions = max(settings.image_max_len or 0, longest)
     codes = len(pictured) and dataset.vocabulary.codes

@@ -1,4 +1,4 @@
-"""Reads an image by its path in the data folder, which is `FILE//MEMBER` for one inside another file.
+"""Reads a medium by its path in the data folder, which is `FILE//MEMBER` for one inside another file.
 
 A path that starts with `hf:OWNER/NAME@COMMIT/` is in the hub's cache instead.
 A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `data:HASH` for base64.
@@ -6,6 +6,7 @@ A member is a name in a tar, `ROW/COLUMN/...` in a Parquet or Arrow file, or `da
 
 import base64
 import binascii
+import io
 import json
 import os
 import posixpath
@@ -13,8 +14,9 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -26,11 +28,13 @@ from tokloom.files import columnar, storage, streams
 from tokloom.files.hub_datasets import ROOT_PREFIX, on_this_machine
 from tokloom.files.streams import MAX_MEMBER, Cursor, Unreadable
 
-# Base64 without a data: URI around it is known by the start of a JPEG, PNG, GIF or WebP file.
-_BARE = r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR.{6}XRUJQ)"
+# Base64 without a data: URI around it is known by how a JPEG, PNG, GIF or WebP file starts, or else a WAV,
+# MP3, FLAC or Ogg file.
+_BARE_AUDIO = r"UklGR.{6}XQVZF|SUQz[AB]|ZkxhQ|T2dnUw"
+_BARE = rf"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR.{{6}}XRUJQ|{_BARE_AUDIO})"
 _EMBEDDED = re.compile(rf"data:[\w/+.-]*(?:;[\w=.-]+)*;base64,|{_BARE}[A-Za-z0-9+/_-]{{32}}")
 _PAYLOAD = re.compile(
-    rb"(?:;base64,|(?=\\?/9j\\?/|iVBORw0KGg|R0lGOD|UklGR))"
+    rb"(?:;base64,|(?=\\?/9j\\?/|iVBORw0KGg|R0lGOD|UklGR|SUQz[AB]|ZkxhQ|T2dnUw))"
     rb"((?:\\[/nr]|\\u00[23][bBdDfF]|\\\Z|\\u\w{0,3}\Z|[\w+/=-]++)*+)"
 )
 _PAYLOAD_START = 16  # bytes; enough to hold any of those starts
@@ -38,17 +42,24 @@ _PAYLOAD_START = 16  # bytes; enough to hold any of those starts
 Stamp = tuple[int, ...]
 
 
-def join(folder: str, name: str) -> str:
+def join(folder: str, name: str, noun: str = "image") -> str:
     """The path of `name`, as seen from a folder in the data folder."""
     path = posixpath.normpath(posixpath.join(folder, name.replace("\\", "/")))
     if path.startswith(("/", "../", ROOT_PREFIX)) or path == ".." or path[1:3] == ":/":
-        raise RecordError(f"image outside the data folder: {posixpath.basename(path)}")
+        raise RecordError(f"{noun} outside the data folder: {posixpath.basename(path)}")
     return path
 
 
 def is_embedded(text: str) -> bool:
-    """Whether a string is a data: URI, or an image in bare base64."""
+    """Whether a string is a data: URI, or a medium in bare base64."""
     return _EMBEDDED.match(text) is not None
+
+
+def embedded_type(text: str) -> str:
+    """The first half of an embedded file's media type, such as image."""
+    if text.startswith("data:"):
+        return text[5:64].partition("/")[0]
+    return "audio" if re.match(_BARE_AUDIO, text) else "image"
 
 
 def uri_member(uri: str) -> str:
@@ -81,43 +92,100 @@ def stamp(data: str, image: str) -> Stamp:
         return ()
 
 
-def read_place(data: str, image: str) -> bytes:
-    """An image's bytes. Images in one container are read fastest in their order."""
-    member = image.partition("//")[2]
-    try:
-        path, identity = _holder(data, image)
+def read_place(data: str, place: str, noun: str = "image") -> bytes:
+    """A medium's bytes. Those in one container are read fastest in their order."""
+    member = place.partition("//")[2]
+    with _reading(place, noun):
+        path, identity = _holder(data, place, noun)
         if member:
             return streams.recent((path, identity), lambda: _container(path, identity))(member)
         _check_size(identity[0])
         return storage.read_bytes(path)
+
+
+def open_place(data: str, place: str, noun: str) -> BinaryIO:
+    """A seekable reader. Only a table's cell, base64 and a member of a compressed tar are read at once."""
+    member = place.partition("//")[2]
+    with _reading(place, noun):
+        path, identity = _holder(data, place, noun)
+        if not member:
+            return storage.open_file(path)
+        with storage.open_file(path) as file:
+            is_plain_tar = file.read(262)[257:] == b"ustar"
+        if is_plain_tar:
+            offset, size = _index(path, identity, True, UTF8)[member]
+            return io.BufferedReader(_Window(storage.open_file(path), offset, size))
+    return io.BytesIO(read_place(data, place, noun))
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file."""
+
+    def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
+        self._file, self._offset, self._size = file, offset, size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._offset + self._position)
+        content = self._file.read(max(min(len(buffer), self._size - self._position), 0))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+    def close(self) -> None:
+        super().close()
+        self._file.close()
+
+
+@contextmanager
+def _reading(place: str, noun: str) -> Iterator[None]:
+    try:
+        yield
     except (Unreadable, binascii.Error) as error:
-        raise RecordError(f"unreadable image: {image}: {error}") from None
+        raise RecordError(f"unreadable {noun}: {place}: {error}") from None
     except (LookupError, ValueError, TypeError, FileNotFoundError):
-        raise RecordError(f"missing image: {image}") from None
+        raise RecordError(f"missing {noun}: {place}") from None
     except OSError as error:
-        raise RecordError(f"unreadable image: {image}: {error.strerror}") from None
+        raise RecordError(f"unreadable {noun}: {place}: {error.strerror}") from None
 
 
-def holder_of(data: str, image: str) -> str:
-    """The path of the file that holds an image, whether or not that is there."""
-    return "/".join(on_this_machine(data, image.partition("//")[0]))
+def files_in(data: str, place: str) -> list[str] | None:
+    """The places in a folder, with frame_2 before frame_10; None if it is no folder."""
+    path = None if "//" in place else locate(*on_this_machine(data, place))
+    if path is None or not storage.is_folder(path):
+        return None
+    names = storage.names_in(path) if storage.zipped(path) else os.listdir(path)
+    ordered = sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
+    return [f"{place}/{name}" for name in ordered if not name.startswith(".")]
 
 
-def _holder(data: str, image: str) -> tuple[str, Stamp]:
-    data, name = on_this_machine(data, image.partition("//")[0])
+def holder_of(data: str, place: str) -> str:
+    """The path of the file that holds a medium, whether or not that is there."""
+    return "/".join(on_this_machine(data, place.partition("//")[0]))
+
+
+def _holder(data: str, place: str, noun: str = "image") -> tuple[str, Stamp]:
+    data, name = on_this_machine(data, place.partition("//")[0])
     if name.startswith("/") or ".." in name.split("/"):
-        raise RecordError(f"image outside the data folder: {posixpath.basename(name)}")
+        raise RecordError(f"{noun} outside the data folder: {posixpath.basename(name)}")
     if (path := locate(data, name)) is None:
-        raise RecordError(f"missing image: {image}")
+        raise RecordError(f"missing {noun}: {place}")
     inner = storage.zipped(path)
     status = os.stat(inner.path if inner else path)
     if not stat.S_ISREG(status.st_mode):
-        raise RecordError(f"unreadable image: {image}: not a regular file")
-    return path, (
-        storage.size(path) or 0 if inner else status.st_size,
-        status.st_mtime_ns,
-        status.st_ctime_ns,
-    )
+        raise RecordError(f"unreadable {noun}: {place}: not a regular file")
+    size = (storage.size(path) or 0) if inner else status.st_size
+    return path, (size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=16)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_PIXELS = 2**27  # above a 108-megapixel photo; 512 MiB once decoded
 MAX_SIDE = 2**17
 
+SUFFIXES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|mpo|p[bgpn]m|jp2|heic"  # a pattern
 # EPS is left out because Pillow hands it to Ghostscript. The first five need no other plug-in loaded.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO", "QOI")
 

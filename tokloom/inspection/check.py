@@ -1,20 +1,23 @@
 """A look at a source before any run, through the pipeline's own first two stages."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
-from tokloom.core.errors import plural
+from tokloom.core.errors import UserError, plural
 from tokloom.curation.meta import SampleMeta
+from tokloom.media.modalities import MODALITIES
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import TokeniseMeta
+from tokloom.pipeline.encode_clips import checked_clips
 from tokloom.pipeline.job import NEEDS_MODEL
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
 from tokloom.pipeline.tokenise import objective_hints, tokenise
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import SHOWN_FIELDS, UNSUPPORTED, origin_at, unused_lines
-from tokloom.store.record import Kind, RecordsMeta, Turn, decode_sequences, marked_text
+from tokloom.store.record import Kind, RecordsMeta, Turn, decode_sequences, marked_text, medium_of
 from tokloom.store.store import Store
 
 SHOWN, TURNS = 3, 4
@@ -35,7 +38,7 @@ def check(run: Run, *, has_model: bool) -> str:
     if counts.not_sampled:
         lines.append(f"  images, splits and lengths are those of a sample of {counts.kept:,} (--sample-size)")
     lines.append("  " + ", ".join(f"{count:,} {split}" for split, count in meta.splits.items() if count))
-    lines += [f"  {plural(images.distinct, 'distinct image')}", *_preview(run, meta), "", "First records"]
+    lines += [f"  {images}", *_preview(run, meta), "", "First records"]
     lines += [line for entry in range(min(SHOWN, len(records))) for line in _shown(records, entry)]
 
     problems, lengths = _problems(meta), []
@@ -43,6 +46,7 @@ def check(run: Run, *, has_model: bool) -> str:
         tokenise(run, preview=True)
         tokens = Store(run.out / "tokenise", TokeniseMeta)
         problems += _token_problems(tokens, records)
+        problems += _clip_problems(run) if images.clips else []
         lengths = _lengths(tokens)
     else:
         problems.append(f"{STOPS}{NEEDS_MODEL}")
@@ -69,6 +73,14 @@ def _problems(meta: SampleMeta) -> list[str]:
         first = meta.images.in_two_splits_first[0]
         problems.append(f"{plural(meta.images.in_two_splits, 'image')} in two splits, like {first}")
     return problems
+
+
+def _clip_problems(run: Run) -> list[str]:
+    try:
+        checked_clips(run.settings, run.store("sample/images"))
+    except UserError as error:
+        return [f"{STOPS}{error}"]
+    return []
 
 
 def _token_problems(tokens: Store[TokeniseMeta], records: Store[Any]) -> list[str]:
@@ -137,7 +149,7 @@ def _shown(records: Store[RecordsMeta], entry: int) -> list[str]:
     """The end of a prompt, and then the start of each sequence."""
     shard, at = records.locate(entry)
     (record,) = records.read(shard, "records.arrow").slice(at, 1).to_pylist()
-    kind, sequences = Kind(record["kind"]), decode_sequences(record["kind"], record["text"])
+    kind, sequences = Kind(record["kind"]), decode_sequences(record["kind"], record["text"], record["images"])
     roles, first = OBJECTIVES[records.meta.objective].named(kind, sequences), sequences[0]
     if first.prompt and roles and kind != Kind.CLASSIFIED:
         texts = list(map(_turn_line, first.turns[: first.prompt][-2:]))
@@ -151,7 +163,10 @@ def _shown(records: Store[RecordsMeta], entry: int) -> list[str]:
     else:
         texts = [f"{role}: {marked_text(one.parts)}" for role, one in zip(roles, sequences, strict=False)]
     origin = origin_at(records.read(shard, "origins.arrow"), at)
-    heading = f"  {origin}: {kind.name.lower()}, {plural(len(set(record['images'])), 'image')}"
+    media = Counter(medium_of(digest).media for digest in dict.fromkeys(record["images"])) or {"image": 0}
+    heading = f"  {origin}: {kind.name.lower()}, " + ", ".join(
+        plural(count, MODALITIES[one].noun) for one, count in media.items()
+    )
     heading += f", label {_shortened(str(first.label))}" if kind == Kind.CLASSIFIED else ""
     return [heading, *(f"    {_shortened(text)}" for text in texts[:TURNS] or [first.text] if text)]
 

@@ -8,12 +8,13 @@ import numpy as np
 from tokloom.chat.chat import PROMPT, ChatTokenizer, supervised_answers
 from tokloom.chat.contexts import Conversation
 from tokloom.chat.rendering import NO_TEMPLATE, official_date
-from tokloom.chat.template import OWN_IMAGE
+from tokloom.chat.template import OWN_IMAGE, SLOTS
 from tokloom.core.errors import UserError, first_line
 from tokloom.core.settings import TokeniseSettings
 from tokloom.dataset.examples import Example
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import Options
+from tokloom.objectives.transcripts import PREFIX, spoken_in
 from tokloom.store.record import RecordSequence
 from tokloom.tokenizer.official import add_tokens
 from tokloom.tokenizer.resolve import resolve
@@ -74,8 +75,8 @@ class Official:
         return list(self.tokenizer.encode(*texts, **options, **cut, verbose=False))
 
     def rendered(self, talk: Conversation, count: int, prompt: bool) -> str:
-        """The first so many turns, with OWN_IMAGE for each image."""
-        template, (before, after) = talk.template, self.used.around_image
+        """The first so many turns, with OWN_IMAGE for each medium."""
+        template = talk.template
         is_prefilled = talk.turns[count - 1].prefill
         with official_date():
             text: str = self.tokenizer.apply_chat_template(
@@ -87,7 +88,22 @@ class Official:
                 tokenize=False,
                 **{**self.used.template_variables, **(talk.variables or {})},
             )
-        return text.replace(template.image, OWN_IMAGE).replace(OWN_IMAGE, before + OWN_IMAGE + after)
+        for kind, (before, after) in {"image": self.used.around_image, **self.used.around_clips}.items():
+            text = text.replace(template.markups[kind], SLOTS[kind]).replace(
+                SLOTS[kind], before + OWN_IMAGE + after
+            )
+        return text
+
+    def transcript(self, target: RecordSequence, max_len: int | None) -> list[int]:
+        """Whisper's labels, before which the model puts its first token."""
+        speech = self.used.speech
+        assert speech
+        if language := spoken_in(speech, target):
+            self.tokenizer.set_prefix_tokens(language, speech.task)
+        ids = self.text([target.text], None, False)[1:]
+        start = len(self.tokenizer.prefix_tokens) - 1
+        kept = max_len and start + max(max_len - PREFIX, 2) - 1
+        return [*ids[:-1][:kept], ids[-1]]
 
     def ids(self, talk: Conversation, text: str) -> list[int]:
         """Of a rendered conversation, without its images."""
@@ -114,6 +130,8 @@ def is_official(
     if said[0].turns and chat:
         sides = [stored] if objective.packs else [[one] for one in stored]
         return all(_is_conversation(*side, options, official, chat) for side in zip(sides, said, strict=True))
+    if official.used.speech and said[0].media:
+        return np.array_equal(official.transcript(said[1], options.max_len), stored[1].text_ids)
     texts = [one.text and options.prefixes[at > 0] + one.text for at, one in enumerate(said)]
     tokenizer, limit = official.used, options.max_len
     for sequence, given in zip(

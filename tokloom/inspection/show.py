@@ -3,6 +3,7 @@
 import os
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -12,15 +13,18 @@ import numpy as np
 from rich.text import Text
 
 from tokloom.api import load
-from tokloom.core.errors import UserError, plural
-from tokloom.dataset.examples import IGNORE, Example, Examples, Image
+from tokloom.core.errors import UserError, duration, plural
+from tokloom.dataset.examples import IGNORE, Example, Examples
+from tokloom.dataset.media import Audio, Medium, Video
 from tokloom.dataset.rows import Piece, Row, Rows
 from tokloom.export.formats.table import STREAM_FORMATS
 from tokloom.export.job import CorpusMeta, FormatMeta
+from tokloom.media.modalities import MODALITIES
+from tokloom.media.previews import wave_line
 from tokloom.report.advice import warnings
 from tokloom.report.metrics import fates, metrics
 from tokloom.report.statistics import statistics
-from tokloom.report.tokens import image_tokens, token_name, visible, words
+from tokloom.report.tokens import medium_tokens, token_name, visible, words
 from tokloom.runner.runner import Runner
 from tokloom.store.arrays import offsets_of
 from tokloom.store.ledger import Reason, origin_at
@@ -70,7 +74,12 @@ def summary(folder: str) -> View:
             f"objective: {stores.tokens.meta.objective}; {stores.objective.describe(totals.figures)}"
         )
     if stores.encoding:
-        lines.append(f"images: {len(stores.images):,} distinct, as {stores.encoding.encoder}")
+        lines.append(f"images: {stores.image_count:,} distinct, as {stores.encoding.encoder}")
+    counts = stores.sample.meta.images
+    lines += [
+        f"{kind}: {count:,} distinct, {duration(counts.seconds[kind])}"
+        for kind, count in counts.clips.items()
+    ]
     lines.append(f"vocabulary: {plural(dataset.vocabulary.size, 'id')}")
     lines.append(
         f"rows: {packed.rows:,} of up to {plural(dataset.settings.max_len, 'token')} by "
@@ -221,7 +230,7 @@ def _traced(
     dataset: Examples, item: Example | Row, where: dict[str, int], position: int, piece: Piece, offset: int
 ) -> View:
     token, label = int(item.input_ids[position]), int(item.labels[position])
-    image = next((image for image in item.images if image.start <= position < image.stop), None)
+    image = next((image for image in item.media if image.start <= position < image.stop), None)
     place, number = (
         ", ".join(f"{name} {at}" for name, at in where.items()),
         dataset.index_of(piece.record, piece.start),
@@ -230,7 +239,9 @@ def _traced(
     facts, lines = traced(place, position, token, token_name(dataset, token), piece.origin, offset)
     said = f"example {number}; " + ("not supervised" if label == IGNORE else "supervised")
     facts |= {"example": number, "label": label, "padding": False, "image": image and _image(image)}
-    return View(where | facts, [*lines, said + (f"; part of the image {image.place}" if image else "")])
+    return View(
+        where | facts, [*lines, said + (f"; part of the {image.kind} {image.place}" if image else "")]
+    )
 
 
 def traced(place: str, position: int, token: int, name: str, origin: Origin, offset: int) -> View:
@@ -242,27 +253,45 @@ def traced(place: str, position: int, token: int, name: str, origin: Origin, off
 
 def _heading(item: Example | Row) -> str:
     supervised = int(np.count_nonzero(item.labels != IGNORE))
-    images = f", {plural(len(item.images), 'image')}" if item.images else ""
+    counts = Counter(medium.kind for medium in item.media)
+    images = "".join(f", {plural(count, MODALITIES[kind].noun)}" for kind, count in counts.items())
     return f"{item.split}, {plural(len(item.input_ids), 'token')}, {supervised:,} supervised{images}"
 
 
-def _image(image: Image) -> dict[str, Any]:
+def _image(image: Medium) -> dict[str, Any]:
     span = {"start": image.start, "stop": image.stop}
-    return span | {"place": image.place, "sha256": image.hash, "grid": image.grid.tolist()}
+    facts = span | {"place": image.place, "sha256": image.hash, "grid": image.grid.tolist()}
+    facts |= {"times": image.times.tolist()} if isinstance(image, Video) else {}
+    return facts | ({"seconds": image.seconds} if isinstance(image, Video | Audio) else {})
+
+
+def _described(medium: Medium) -> str:
+    wave = (
+        f" {wave_line(medium.stored.waveform)}"
+        if isinstance(medium, Audio) and not medium.encoding.codec and not medium.encoding.lazy
+        else ""
+    )
+    return visible(medium.place[:200]) + (f" ({medium.note}){wave}" if medium.note else "")
 
 
 def _contents(item: Example | Row) -> dict[str, Any]:
     arrays = {"input_ids": item.input_ids.tolist(), "labels": item.labels.tolist()}
-    return {"split": item.split, "images": list(map(_image, item.images)), **arrays}
+    media = {f"{kind}s": [_image(one) for one in item.media if one.kind == kind] for kind in MODALITIES}
+    return {"split": item.split, **media, **arrays}
 
 
 def _table(dataset: Examples, item: Example | Row, start: int, stop: int, limit: int) -> list[Text]:
     """A line for each image and each run of tokens in one role, so that it reads without colour too."""
-    ids, images = item.input_ids, [image for image in item.images if start <= image.start < stop]
-    notes = {one.start: f"{visible(one.place[:200])}: {image_tokens(dataset, ids, one)}" for one in images}
+    ids, images = item.input_ids, [image for image in item.media if start <= image.start < stop]
+    notes = {one.start: f"{_described(one)}: {medium_tokens(dataset, ids, one)}" for one in images}
     shown, lines = words(dataset, ids[:stop], item.labels, images, limit, start), []
     for (role, _), group in groupby(shown, lambda word: (word.role, word.role == "image" and word.start)):
         run, label = list(group), "…" if role == "gap" else role
+        label = (
+            next((one.kind for one in images if one.start == run[0].start), label)
+            if role == "image"
+            else label
+        )
         line = Text.assemble((f"{run[0].start:>7}:{run[-1].stop:<7}", "dim"), (f"{label:<11}", STYLES[role]))
         parts = (Text(notes.get(word.start, word.text), STYLES[role]) for word in run)
         lines.append(line + Text("│", "dim").join(parts))

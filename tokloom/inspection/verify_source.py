@@ -1,7 +1,6 @@
 """`verify --against-source`: a seeded sample, read from the source again and redone by transformers."""
 
 import glob
-import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -19,17 +18,20 @@ from tokloom.core.config import read_config
 from tokloom.core.errors import RecordError, UserError, first_line
 from tokloom.core.settings import Settings, SourceSettings
 from tokloom.dataset.batches import sample_of
-from tokloom.dataset.examples import Example, Examples, Image
+from tokloom.dataset.examples import Example, Examples
+from tokloom.dataset.media import Image, TimedMedium
 from tokloom.dataset.stores import Stores
 from tokloom.files import storage
-from tokloom.files.archives import read_place
 from tokloom.files.hub_datasets import is_hub
 from tokloom.files.images import open_image
+from tokloom.inspection.official_clips import is_official_clip
 from tokloom.inspection.official_ids import TRUST, Official, is_official
+from tokloom.media.clips import hash_of
 from tokloom.media.image.checkpoint import Checkpoint
 from tokloom.media.image.encoders import encoder_of, official_inputs
 from tokloom.media.image.encoding import Processed
 from tokloom.media.image.processor import OwnProcessor
+from tokloom.media.modalities import MODALITIES
 from tokloom.objectives.tokenising import Options
 from tokloom.pipeline.corpus import open_corpus
 from tokloom.pipeline.job import open_sources
@@ -107,7 +109,7 @@ def _against_source(folder: str, sampling: Sampling, runner: Runner) -> Outcome:
             )
         sources = _pipeline_sources(stores, settings, runner)
     official = Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
-    model = settings.model or settings.encode.model
+    model = settings.encode.model if stores.codec else settings.model or settings.encode.model
     model = model and _in_project(Path(folder), model)
     examples = [dataset[number] for number in sampling.draw(len(dataset))]
     sequences = (dataset.sequence(example.record, 0) for example in examples)
@@ -119,12 +121,12 @@ def _against_source(folder: str, sampling: Sampling, runner: Runner) -> Outcome:
         wanted = {one.origin: one for one in examples if is_corpus or one.origin.source == source.name}
         for origin, row in _reread(source, wanted):
             example = wanted[origin]
-            contents = _contents(source.data, row["images"]) if row and not row["error"] else None
-            if row is None or contents is None:
+            hashes = _hashes(source.data, row["images"]) if row and not row["error"] else None
+            if row is None or hashes is None:
                 outcome.faults.append(f"{origin}: no longer in the source")
                 continue
             # A corpus keeps no text to compare with.
-            now = [row["text"], [hashlib.sha256(content).hexdigest() for content in contents]]
+            now = [row["text"], hashes]
             stored = now if is_corpus else [stores.field(example.record, name) for name in ("text", "images")]
             if is_corpus and dataset.pack.manifest.meta.get("rewritten"):
                 raise UserError(
@@ -139,20 +141,19 @@ def _against_source(folder: str, sampling: Sampling, runner: Runner) -> Outcome:
             options, made = stores.options(example.record), dataset.sequences(example.record)
             if is_corpus and source.reading.formatted:
                 options = options._replace(formatted=True, prefixes=("", ""))
-            said = options.as_trained(
-                decode_sequences(example.kind, str(now[0]), len(contents)), stores.tokenizer
-            )
+            said = options.as_trained(decode_sequences(example.kind, str(now[0]), hashes), stores.tokenizer)
             _compare_text(made, said, options, official, chat, outcome)
             if processor:
                 for sequence in made:
                     _compare_processed(sequence, processor, outcome)
-                continue
-            pictured = made[-1:] if stores.objective.packs else made
-            images = (image for sequence in pictured for image in sequence.images)
-            for image, content in zip(images, contents, strict=False):
-                if image.entry not in seen:
-                    seen.add(image.entry)
-                    _compare_image(image, content, model, outcome)
+            for medium in (medium for sequence in made for medium in sequence.media):
+                if medium.entry in seen:
+                    continue
+                seen.add(medium.entry)
+                if isinstance(medium, TimedMedium):
+                    _compare_clip(medium, str(model), outcome)
+                elif isinstance(medium, Image) and not processor:
+                    _compare_image(medium, medium.source_bytes(), model, outcome)
     return outcome
 
 
@@ -210,9 +211,9 @@ def _pipeline_sources(stores: Stores, settings: Settings, runner: Runner) -> lis
     )
 
 
-def _contents(data: str, places: list[str]) -> list[bytes] | None:
+def _hashes(data: str, names: list[str]) -> list[str] | None:
     try:
-        return [read_place(data, place) for place in places]
+        return [hash_of(data, name) for name in names]
     except RecordError:
         return None
 
@@ -260,6 +261,12 @@ def _compare_image(image: Image, content: bytes, model: str | None, outcome: Out
     path = encoded.path(encoded.locate(image.entry)[0], "grid.npy" if image.encoding.lazy else "values.npy")
     equal = all(np.array_equal(array, wanted[name]) for name, array in made.items())
     outcome.note(equal, "images", f"{path}: not the official pixels of {image.place[:200]}")
+
+
+def _compare_clip(clip: TimedMedium, model: str, outcome: Outcome) -> None:
+    path = clip.stores.encoded.path(clip.stores.encoded.locate(clip.entry)[0], "values.npy")
+    fault = f"{path}: not the official input for {clip.probed.clip}"
+    outcome.note(is_official_clip(clip, model), f"{MODALITIES[clip.kind].noun}s", fault)
 
 
 def _compare_processed(example: Example, processor: OwnProcessor, outcome: Outcome) -> None:

@@ -20,7 +20,7 @@ from tokloom.media.image.families.table import FAMILIES
 from tokloom.media.image.pixels import BICUBIC, Colours
 from tokloom.model.parity import Verdict, verdict_on
 from tokloom.objectives.table import OBJECTIVES
-from tokloom.store.record import Kind, RecordsMeta, kind_counts
+from tokloom.store.record import RecordsMeta
 from tokloom.store.store import Store
 from tokloom.tokenizer.official import Keys
 from tokloom.tokenizer.resolve import resolve
@@ -43,11 +43,23 @@ def has_pictured_conversations(records: Store[Any]) -> bool:
     return any(shard.summary.get("pictured") for shard in records.shards)
 
 
-def caption_prompt(settings: Settings, loadable: Loadable, records: Store[RecordsMeta]) -> str | None:
-    """What the user says before each caption, if those are answers: for a chat model with its own images."""
-    has_captions = OBJECTIVES[records.meta.objective].packs and kind_counts(records.shards)[Kind.CAPTION]
+def caption_prompts(settings: Settings, loadable: Loadable, records: Store[RecordsMeta]) -> dict[str, str]:
+    """What the user says after each kind of medium, if captions are answers, as for a chat model."""
     is_chat = loadable.tokenizer.chat_template and not loadable.profile.is_jina
-    return settings.pack.image_prompt if has_captions and is_chat and has_own_images(settings) else None
+    if not (OBJECTIVES[records.meta.objective].packs and is_chat and has_own_images(settings)):
+        return {}
+    kinds = {kind for shard in records.shards for kind in shard.summary.get("captioned", ())}
+    if "audio" in kinds and settings.audio.prompt is None:
+        raise UserError(
+            "audio.prompt: the text beside each clip becomes an answer, and may be a transcript or a "
+            'description; give its question, such as "Transcribe the audio."'
+        )
+    prompts = {
+        "image": settings.pack.image_prompt,
+        "video": settings.video.prompt,
+        "audio": settings.audio.prompt,
+    }
+    return {kind: str(prompt) for kind, prompt in prompts.items() if kind in kinds}
 
 
 def shared_commit(settings: Settings) -> str | None:

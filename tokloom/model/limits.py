@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from tokloom.core.errors import UserError
 from tokloom.core.settings import LONG_ROW, SHORT_ROW, PackSettings
 from tokloom.core.terminal import log
+from tokloom.media.clip_encoding import ClipModel
 from tokloom.media.image.encoding import Encoding, Processed
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.tokenizer.model_types import LEAKING
@@ -29,7 +30,7 @@ def check_objective(name: str, loadable: Loadable, objective: str) -> None:
             f"{_A_MODEL[kinds[0]]}, such as {_SUCH_AS[kinds[0]]}. Name one; or set `objective` to "
             f"{' or '.join(others)}; or, {OWN_MODEL}"
         )
-    if "encoder-decoder" in kinds and profile.modalities != ("text",):
+    if "encoder-decoder" in kinds and profile.modalities != ("text",) and not loadable.tokenizer.speech:
         raise UserError(
             f"model: {name} takes {profile.modalities[1]}, and objective {objective} gives it text"
         )
@@ -62,6 +63,7 @@ def auto_max_len(profile: Profile, longest: int) -> int:
 
 CHECK = "tokloom.check_packing(model, loader)"
 UNPACKED = ("auto", "pad", "fixed")
+_UNTESTED = f"is not known to keep packed examples apart; use pack.strategy: best if {CHECK} then passes"
 _WHOLE_ROW = "ties images to a whole row, by its positions or its attention mask"
 
 
@@ -75,16 +77,21 @@ def check_rows(settings: PackSettings, processed: Processed) -> None:
         raise UserError(f"pack.overflow: {processed.name} takes only whole examples; set it to stop or drop")
 
 
-def settled(settings: PackSettings, profile: Profile, encoding: Encoding | None) -> tuple[PackSettings, str]:
+def settled(
+    settings: PackSettings, profile: Profile, encoding: Encoding | None, clips: ClipModel | None = None
+) -> tuple[PackSettings, str]:
     """The settings without `auto` and, if that means no packing, the reason."""
     why = ""
+    if clips and clips.packing == "never":
+        why = f"{clips.name} {_WHOLE_ROW.replace('images', 'clips')}"
+        if settings.strategy not in UNPACKED or settings.overflow == "split":
+            key, fix = ("overflow", "stop or drop") if settings.overflow == "split" else ("strategy", "auto")
+            raise UserError(f"pack.{key}: {why}, so each row is one whole example; set it to {fix}")
+    elif clips and clips.packing == "untested":
+        why = f"this model {_UNTESTED}"
     if encoding and (processed := encoding.processed):
         check_rows(settings, processed)
-        if processed.packable:
-            fix = f"use pack.strategy: best if {CHECK} then passes"
-            why = f"this model is not known to keep packed examples apart; {fix}"
-        else:
-            why = f"{processed.name} {_WHOLE_ROW}"
+        why = (why or f"this model {_UNTESTED}") if processed.packable else f"{processed.name} {_WHOLE_ROW}"
     if not profile.is_packable and (profile.leaks_through or not why):
         why = _why_unpackable(profile)
         # Documents that `concat` joins usually see each other, and an unknown type may well be safe.
@@ -102,6 +109,4 @@ def _why_unpackable(profile: Profile) -> str:
     if leaking := [name for name in profile.model_types if name in LEAKING]:
         return f"packed examples leak into each other in a model of type {leaking[0]}"
     model = f"a model of type {profile.model_types[0]}" if profile.model_types else "a model without a type"
-    return (
-        f"{model} is not known to keep packed examples apart; use pack.strategy: best if {CHECK} then passes"
-    )
+    return f"{model} {_UNTESTED}"

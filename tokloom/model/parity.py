@@ -1,20 +1,11 @@
-"""What comparing with a model's official processor showed.
+"""Compares tokloom's ids and tensors for images with those of a model's official processor."""
 
-The comparison takes seconds, so it is kept in the user's cache. The key covers the model's files, the
-versions of the libraries, and the code that is compared.
-"""
-
-import hashlib
 import importlib
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,26 +13,22 @@ from msgspec.structs import replace
 from tokloom.chat.chat import WHOLE, ChatTokenizer, Mode
 from tokloom.chat.rendering import official_date
 from tokloom.chat.template import OWN_IMAGE
-from tokloom.core.child import answer_parent, ask_child
+from tokloom.core.child import answer_parent
 from tokloom.core.errors import RecordError, first_line
 from tokloom.core.settings import TokeniseSettings
-from tokloom.core.terminal import log
 from tokloom.files import storage
 from tokloom.media.image.checkpoint import Checkpoint
 from tokloom.media.image.encoders import encoder_of, official_inputs
-from tokloom.media.image.encoding import FOLDER, Encoding, Processed
+from tokloom.media.image.encoding import Encoding, Processed
 from tokloom.media.image.families.table import FAMILIES
 from tokloom.media.image.pixels import PillowImage
 from tokloom.media.image.processor import OwnProcessor, Sample, load_processor
 from tokloom.media.image.towers import quiet
-from tokloom.runner.fingerprints import stage_digest, version
+from tokloom.model.verdicts import in_child, remembered
 from tokloom.store.arrays import Array
 from tokloom.store.record import IMAGE, RecordSequence, Turn
-from tokloom.tokenizer.resolve import local_identity, resolve
+from tokloom.tokenizer.resolve import resolve
 from tokloom.tokenizer.tokenizer import Loadable, from_definition, read_definition
-
-CACHE, VERDICT = "verdicts", "verdict.json"  # in the user's cache, and in each folder there
-LIBRARIES = ("transformers", "tokenizers", "pillow", "torch", "torchvision", "num2words")
 
 
 class Request(Struct, frozen=True):
@@ -59,45 +46,25 @@ class Verdict(Struct, frozen=True):
     unchecked: str | None = None  # why the processor was of no use, as a reference or by itself
     lacks_package: bool = False
 
+    @property
+    def digest(self) -> str | None:
+        return self.processed.digest if self.processed else None
+
 
 def verdict_on(checkpoint: Checkpoint, fast: Encoding | None, trust: bool) -> tuple[Verdict, Path]:
     """The verdict, and the folder of the processor's files if it has `processed`."""
-    model = "@".join(filter(None, [checkpoint.source, checkpoint.revision]))
-    identity = local_identity(Path(model)) if checkpoint.local else [checkpoint.source, checkpoint.revision]
-    code = stage_digest("tokenise")
-    key = msgspec.json.encode([identity, fast, trust, list(map(version, LIBRARIES)), code])
-    folder = storage.user_cache() / CACHE / hashlib.sha256(key).hexdigest()[:32]
-    with suppress(OSError, ValueError):
-        verdict = msgspec.json.decode((folder / VERDICT).read_bytes(), type=Verdict)
-        if not verdict.processed or storage.tree_digest(folder / FOLDER) == verdict.processed.digest:
-            return verdict, folder / FOLDER
-
-    log.info(f"comparing with the official processor of {checkpoint.given}, which is done once")
     needed = FAMILIES[fast.layout].processor_files if fast else ("tokenizer_config.json",)
-    has_processor = bool(needed) and all(map(checkpoint.read, needed))
-    with tempfile.TemporaryDirectory() as scratch:
-        verdict = _ask(Request(model, fast, has_processor, trust, scratch))
-        for file in Path(scratch).iterdir() if verdict.processed else ():
-            storage.write_bytes(folder / FOLDER / file.name, file.read_bytes())
-    # What failed may work after an install, or once the hub answers.
-    is_usable = verdict.processed or (verdict.pixels_equal and not verdict.difference)
-    hub_may_have_failed = has_processor and not (checkpoint.local or verdict.lacks_package)
-    if is_usable and not (verdict.unchecked and hub_may_have_failed):
-        storage.write_bytes(folder / VERDICT, msgspec.json.encode(verdict))
-    return verdict, folder / FOLDER
 
+    def ask(folder: str) -> tuple[Verdict, bool]:
+        has_processor = bool(needed) and all(map(checkpoint.read, needed))
+        request = Request(checkpoint.pinned, fast, has_processor, trust, folder)
+        verdict = in_child(__name__, prove, request, Verdict)
+        # What failed may work after an install, or once the hub answers.
+        is_usable = verdict.processed or (verdict.pixels_equal and not verdict.difference)
+        hub_may_have_failed = has_processor and not (checkpoint.local or verdict.lacks_package)
+        return verdict, bool(is_usable) and not (verdict.unchecked and hub_may_have_failed)
 
-def _ask(request: Request) -> Verdict:
-    if "transformers" in sys.modules:
-        return prove(request)
-    return ask_child(__name__, request, Verdict, f"checking {request.model}")
-
-
-def forget_verdicts() -> None:
-    """TOKLOOM_CACHE may name a folder that holds other things too."""
-    for folder in (storage.user_cache() / CACHE).glob("[0-9a-f]" * 32):
-        if (folder / VERDICT).is_file():
-            storage.remove(folder)
+    return remembered(checkpoint, [fast, trust], Verdict, ask)
 
 
 WIDE, TALL, THIN, SMALL = (421, 290), (333, 517), (640, 30), (32, 32)
@@ -217,20 +184,23 @@ def _first_difference(wanted: list[tuple[Probe, Tensors]], make: Callable[[Probe
     return None
 
 
-def _spliced(chat: ChatTokenizer, probe: Probe, blocks: list[Array]) -> Sample:
-    ((ids, _, slots, *_),) = chat.encode(RecordSequence((probe.turn,)), Mode(WHOLE))
+def spliced(chat: ChatTokenizer, turn: Turn, blocks: list[Array]) -> tuple[Array, list[tuple[int, int]]]:
+    """The ids of one turn with its media's in their slots, and where those are."""
+    ((ids, _, slots, *_),) = chat.encode(RecordSequence((turn,)), Mode(WHOLE))
     spans, shift = [], 0
     for slot, block in zip(slots.tolist(), blocks, strict=True):
         ids = np.insert(ids, slot + shift, block)
         spans.append((slot + shift, slot + shift + len(block)))
         shift += len(block)
-    return Sample(ids, spans, probe.images)
+    return ids, spans
 
 
 def _by_family(fast: Encoding, chat: ChatTokenizer, reference: Any, probe: Probe) -> Tensors:
     grids = [fast.family.grid_of(*image.size) for image in probe.images]
     texts = [encoder_of(fast).placeholder(grid, fast.family.tokens_of(grid)) for grid in grids]
-    ids = _spliced(chat, probe, [reference.encode(text, add_special_tokens=False).ids for text in texts]).ids
+    ids, _ = spliced(
+        chat, probe.turn, [reference.encode(text, add_special_tokens=False).ids for text in texts]
+    )
     made = {"input_ids": ids[None]}
     if fast.layout == "qwen":
         made["mm_token_type_ids"] = ids[None] == reference.token_to_id(FAMILIES[fast.layout].markers[0])
@@ -242,7 +212,8 @@ def _by_processor(
     processor: OwnProcessor, processed: Processed, chat: ChatTokenizer, probe: Probe
 ) -> Tensors:
     count = 2 if processed.counts_images and len(probe.images) > 1 else 1
-    sample = _spliced(chat, probe, [processor.written([image.size] * count)[1] for image in probe.images])
+    blocks = [processor.written([image.size] * count)[1] for image in probe.images]
+    sample = Sample(*spliced(chat, probe.turn, blocks), probe.images)
     images, tokens, (sources,) = processor.inputs([sample], processed.image_token)
     spread = {name: tensor[sources[1:-1]][None] for name, tensor in tokens.items()}
     return {"input_ids": sample.ids[None], **images, **spread}

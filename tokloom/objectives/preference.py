@@ -48,7 +48,10 @@ def _after_shared_start(sides: list[SequenceIds], eos: int | None) -> list[Seque
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     shared = max(int(differing[0]) if len(differing) else length, 1)
-    return [SequenceIds(ids, np.arange(len(ids)) >= shared, sides[0].slots) for ids in (first, second)]
+    return [
+        SequenceIds(ids, np.arange(len(ids)) >= shared, sides[0].slots, moves=sides[0].moves)
+        for ids in (first, second)
+    ]
 
 
 def _cut(side: SequenceIds, max_len: int | None) -> SequenceIds:

@@ -14,7 +14,10 @@ def _labels(sequences: list[RecordSequence], ids: list[SequenceIds], _: Limits) 
 
 def _batch(roles: dict[str, Tensors], fields: Columns) -> Tensors:
     """The model shifts the labels into its decoder's input."""
-    encoder = {name: roles["input"][name] for name in ("input_ids", "attention_mask")}
+    given, names = roles["input"], ["input_ids", "attention_mask"]
+    if "input_features" in given:  # with a mask only if the feature extractor has given one
+        names = ["input_features", *names[1:] * (given["attention_mask"].shape != given["input_ids"].shape)]
+    encoder = {name: given[name] for name in names}
     return encoder | {"labels": roles["target"]["labels"]}
 
 

@@ -3,7 +3,8 @@
 A record's sequences lie end to end in its `ids`. Unless all records are documents, the shard also has
 `sequences`, int64 (n, 4): each one's ids, images, Kind and truncated tokens. A slot counts from the start of
 its own sequence. Files that would say nothing are left out: `examples`, how many each record gives, `closed`,
-whether a formatted text has its own EOS, and `types`, each token's type.
+whether a formatted text has its own EOS, `types`, each token's type, and `moves`, as
+in `SequenceIds`.
 """
 
 from collections.abc import Iterator
@@ -18,18 +19,19 @@ from tokloom.chat.findings import Outcome, SequenceIds, Tally, summed, tally_of
 from tokloom.core.errors import RecordError
 from tokloom.objectives.objective import Limits
 from tokloom.objectives.table import OBJECTIVES
+from tokloom.objectives.transcripts import PREFIX, with_prefix
 from tokloom.runner.cache import Output
 from tokloom.store.arrays import Ragged, id_dtype, offsets_of
 from tokloom.store.manifest import Shard
 from tokloom.store.record import (
     CHATS,
-    IMAGE,
     Kind,
     Reading,
     RecordSequence,
     Turn,
     decode_sequences,
     kind_counts,
+    media_in,
     text_of,
 )
 from tokloom.store.store import read_file
@@ -62,6 +64,7 @@ class TokeniseMeta(Struct, frozen=True):
     image_prompt: str | None = None  # the user's words before each caption, if those are conversations
     classes: tuple[str, ...] = ()  # by id
     questions: list[str] = []  # about `source.formatted`, which only a preview goes on without
+    clip_prompts: dict[str, str] = {}  # as `image_prompt`, by kind
 
 
 class Options(NamedTuple):
@@ -73,13 +76,14 @@ class Options(NamedTuple):
     formatted: bool = False
     plain_prompts: bool = False
     image_prompt: str | None = None  # with one, a caption is the answer to it
+    clip_prompts: tuple[tuple[str, str], ...] = ()  # the same, after each kind of clip
 
     def for_shard(self, shard: Shard) -> "Options":
         """For a shard of the record store. Formatted text has its prefix and its template already."""
         reading = Reading.of(shard)
         own = self._replace(train_on=reading.train_on or self.train_on)
         if reading.formatted:
-            return own._replace(formatted=True, prefixes=("", ""), image_prompt=None)
+            return own._replace(formatted=True, prefixes=("", ""), image_prompt=None, clip_prompts=())
         has_captions = self.image_prompt is not None and kind_counts([shard])[Kind.CAPTION]
         prompt = self.image_prompt if has_captions else None
         return own._replace(plain_prompts=reading.plain_prompts, image_prompt=prompt)
@@ -97,8 +101,9 @@ class Options(NamedTuple):
     def as_trained(self, sequences: list[RecordSequence], tokenizer: Tokenizer) -> list[RecordSequence]:
         """A record's content in the form that this model takes."""
         first = sequences[0]
-        if self.image_prompt is not None and first.text and first.images:
-            asked = Turn("user", (*[IMAGE] * first.images, *filter(None, [self.image_prompt])))
+        media, prompts = media_in(first.parts), dict(self.clip_prompts, image=self.image_prompt)
+        if media and first.text and (prompt := prompts.get(media[-1].media)) is not None:
+            asked = Turn("user", (*media, *filter(None, [prompt])))
             return [RecordSequence((asked, Turn("assistant", (self.prefixes[0] + first.text,))))]
         is_pair = self.plain_prompts and OBJECTIVES[self.objective].joins and not tokenizer.chat_template
         if is_pair and first.is_plain_prompt:
@@ -110,7 +115,9 @@ def options_of(meta: TokeniseMeta, shard: Shard) -> Options:
     """Those that a shard of the record store was tokenised with."""
     prefixes = meta.prefix, meta.passage_prefix
     options = Options(meta.objective, meta.text_max_len, prefixes, meta.train_on, fast=False)
-    return options._replace(image_prompt=meta.image_prompt).for_shard(shard)
+    return options._replace(
+        image_prompt=meta.image_prompt, clip_prompts=tuple(meta.clip_prompts.items())
+    ).for_shard(shard)
 
 
 def tokenise_shard(path: str, loadable: Loadable, options: Options) -> Output:
@@ -120,7 +127,7 @@ def tokenise_shard(path: str, loadable: Loadable, options: Options) -> Output:
     if not kinds.any():
         output = _tokenise_documents(texts, loadable, options)
     else:
-        listed = map(decode_sequences, kinds, texts, map(len, records["images"].to_pylist()))
+        listed = map(decode_sequences, kinds, texts, records["images"].to_pylist())
         output = _tokenise_records(
             [options.as_trained(one, loadable.tokenizer) for one in listed], loadable, options
         )
@@ -131,6 +138,9 @@ def tokenise_shard(path: str, loadable: Loadable, options: Options) -> Output:
 
 def _tokenise_records(listed: list[list[RecordSequence]], loadable: Loadable, options: Options) -> Output:
     tokenizer, objective, notes = loadable.tokenizer, OBJECTIVES[options.objective], list[str]()
+    speech = tokenizer.speech if options.objective == "seq2seq" else None
+    if speech and options.max_len:
+        options = options._replace(max_len=max(options.max_len - PREFIX, 2))
     is_joined = [
         objective.joins and not one[0].turns and (len(one) > 1 or tokenizer.gives_types) for one in listed
     ]
@@ -144,8 +154,9 @@ def _tokenise_records(listed: list[list[RecordSequence]], loadable: Loadable, op
         else:
             outcomes = [next(chats) if sequence.turns else [next(plain)] for sequence in sequences]
         try:
+            made = [one for outcome in outcomes for one in _raising(outcome)]
             made = objective.labels(
-                sequences, [one for outcome in outcomes for one in _raising(outcome)], limits
+                sequences, with_prefix(speech, sequences, made) if speech else made, limits
             )
         except RecordError as error:
             reasons[str(index)], made = str(error), [_NOTHING] * len(outcomes)
@@ -172,6 +183,9 @@ def _tokenise_records(listed: list[list[RecordSequence]], loadable: Loadable, op
     }
     if Kind.CONVERSATION in forms or not objective.packs:
         files["mask.npy"] = Ragged.of([one.mask for one in flat], bool).values
+    if any(one.moves is not None for one in flat):
+        moves = [one.slots * 0 if one.moves is None else one.moves[: len(one.slots)] for one in flat]
+        files["moves.npy"] = Ragged.of(moves, np.int32).values
     if max(examples) > 1:
         files["examples.npy"] = np.array(examples, np.int32)
     if options.formatted:
@@ -207,7 +221,7 @@ def _plain(
     closed = end_with_eos(loadable.tokenizer, texts) & (cut == 0) & options.formatted
     notes += more
     for at, (_, sequence) in enumerate(plain):
-        slots = np.full(sequence.images, len(loadable.tokenizer.head))
+        slots = np.full(len(sequence.media), len(loadable.tokenizer.head))
         mask = np.ones(len(ids.entry(at)), bool)
         yield SequenceIds(ids.entry(at), mask, slots, int(cut[at]), is_closed=bool(closed[at]))
 

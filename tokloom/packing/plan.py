@@ -115,7 +115,7 @@ def unfit_examples(
     sizes = images[:, 1] - images[:, 0]
     reasons = too_large(lengths, owners, max_len, max_images) if overflow != "split" else {}
     for image in np.flatnonzero(sizes > max_len):
-        reasons[int(owners[image])] = f"an image longer than pack.max_len: {sizes[image]} tokens"
+        reasons[int(owners[image])] = f"an image or clip longer than pack.max_len: {sizes[image]} tokens"
     return dict(sorted(reasons.items()))
 
 

@@ -1,6 +1,7 @@
-"""The demo data: the photos that scikit-image installs, with model-written texts about them."""
+"""The demo data: scikit-image's photos and a few drawn clips, with model-written texts about them."""
 
 import json
+import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,12 +17,16 @@ def build_demo(folder: Path) -> str:
     """Make `folder` hold exactly the demo, and return a summary."""
     captions = (TEXTS / "captions.jsonl").read_bytes().splitlines()
     photos = _find_photos({json.loads(line)["image"] for line in captions})
-    _install({**photos, **{path.name: path for path in TEXTS.iterdir()}}, folder.resolve())
+    _install(
+        {**photos, **{path.relative_to(TEXTS).as_posix(): path for path in TEXTS.rglob("*.*")}},
+        folder.resolve(),
+    )
     conversations = json.loads((TEXTS / "conversations.json").read_bytes())
     documents = (TEXTS / "corpus.jsonl").read_bytes().splitlines()
     return (
         f"demo: {plural(len(photos), 'photo')}, {plural(len(captions), 'caption')}, "
-        f"{plural(len(conversations), 'conversation')} and {plural(len(documents), 'document')}"
+        f"{plural(len(conversations), 'conversation')}, {plural(len(documents), 'document')} and "
+        f"{plural(len(os.listdir(TEXTS / 'clips')), 'clip')}"
     )
 
 
@@ -49,7 +54,7 @@ def _install(sources: dict[str, Path], folder: Path) -> None:
         ):
             return
         with staging(folder) as built:
-            (built / "images").mkdir()
             for name, source in sources.items():
+                (built / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, built / name)
             publish(built, folder, "demo", sources if "CREDITS.md" in held else ())

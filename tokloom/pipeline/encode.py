@@ -1,17 +1,15 @@
-"""The encode stage: each distinct image, once, to patches, pixels, features or codes."""
+"""The encode stage: each distinct image, once, to patches, pixels, features or codes; then the clips."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, plural
-from tokloom.files.archives import holder_of
-from tokloom.files.columnar import reader_memory
-from tokloom.files.streams import forget_cursors
 from tokloom.media.image import codebook
 from tokloom.media.image.configuring import Encoder
 from tokloom.media.image.encoders import encoder_of
@@ -32,109 +30,103 @@ from tokloom.model.choice import (
     named_tokenizer,
     shared_commit,
 )
+from tokloom.pipeline.encode_clips import add_clips, checked_clips, clip_summaries
+from tokloom.pipeline.media_store import (
+    PROCESSOR_MEMORY,
+    add_processor,
+    add_shards,
+    reader_memory_of,
+    span_of,
+)
 from tokloom.pipeline.run import Run
-from tokloom.runner.cache import Result, Task
+from tokloom.runner.cache import Task
 from tokloom.runner.fingerprints import versions
-from tokloom.store.arrays import Array
 from tokloom.store.manifest import MANIFEST
+from tokloom.store.record import modality_counts, modality_of
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.store.writer import StoreWriter
 
 SHARD_PIXELS = 32 * 2**20  # bytes
-PROCESSOR_MEMORY = 2**30  # of transformers, torch and a tokenizer in each worker
 PROCESSOR_IMAGES = 64  # in a shard, which may hold their files
 PROCESSOR_LIBRARIES = ("pillow", "transformers")
 
 
 def encode(run: Run) -> str:
-    """Write the image store, with one entry for each image of `sample/images`. Returns a summary."""
-    images, settings = run.store("sample/images"), run.settings
-    if not len(images):
-        with run.writer("encode") as writer:
-            writer.meta = EncodeMeta(None, {"sample/images": images.digest}, {})
-        return ""
-
+    """Write the media store, with one entry for each of `sample/images`. Returns a summary."""
+    media, settings = run.store("sample/images"), run.settings
+    counts, inputs = modality_counts(media.shards), {"sample/images": media.digest}
+    clips = checked_clips(settings, media) if counts.keys() - {"image"} else None
     # `tokenise` checks this too, but does not rerun for a new encode.model. The records are no input here.
-    has_records = (run.out / "sample/records" / MANIFEST).is_file()
+    has_records = counts["image"] and (run.out / "sample/records" / MANIFEST).is_file()
     if (
         has_records
         and not has_own_images(settings)
         and has_pictured_conversations(run.store("sample/records"))
     ):
         check_pairing(settings, named_tokenizer(settings))
-    commit = shared_commit(settings)
-    encoder, _, processor, note = choose(settings)
-    if processor:
-        _through_processor(run, images, encoder.encoding, processor, commit)
-    else:
-        _by_family(run, images, encoder, commit)
-    summary = _summary(encoder.encoding, run.store("encode"))
-    return "\n  ".join(filter(None, [f"encode: {summary}; {run.runner.take_tally()}", note]))
+    meta = EncodeMeta(None, inputs, {}, commit=shared_commit(settings) if counts else None)
+    choice = choose(settings) if counts["image"] else None
+    with run.writer("encode", len(media)) as writer:
+        if choice and choice.processor:
+            meta = _through_processor(run, media, choice.encoder.encoding, choice.processor, writer, meta)
+        elif choice:
+            meta = _by_family(run, media, choice.encoder, writer, meta)
+        if clips:
+            meta = replace(
+                meta, clips=clips.encoding, versions=meta.versions | add_clips(run, media, clips, writer)
+            )
+        frozen = writer.shards[0].summary.get("frozen_parameters") if counts else None
+        writer.meta = replace(meta, frozen_parameters=frozen)
+    if not counts:
+        return ""
+    store = run.store("encode")
+    parts = [_summary(meta.encoding, store)] if meta.encoding else []
+    parts += clip_summaries(clips.encoding, store) if clips else []
+    note = choice.note if choice else ""
+    return "\n  ".join(filter(None, [f"encode: {'; '.join(parts)}; {run.runner.take_tally()}", note]))
 
 
-def _by_family(run: Run, images: Store[Any], encoder: Encoder, commit: str | None) -> None:
-    settings, inputs = run.settings, {"sample/images": images.digest}
+def _by_family(
+    run: Run, images: Store[Any], encoder: Encoder, writer: StoreWriter, meta: EncodeMeta
+) -> EncodeMeta:
     neural = encoder.checkpoint is not None
     libraries = ("pillow", "torch", "transformers") if neural else ("pillow",)
-    with run.writer("encode", len(images)) as writer:
-        if encoder.encoding.codebook_size and not (neural or encoder.codebook):
-            encoder = encoder.with_codebook(_fitted_codebook(run, encoder.encoding, images))
-        tasks = (task for table in image_tables(images) for task in _tasks(run.data, table, encoder))
-        memory = 0 if settings.encode.lazy else _reader_memory(run, images) + _shard_memory(images)
-        # A network uses all cores or a GPU by itself.
-        here = True if neural and not run.runner.remote else None
-        _add_shards(
-            run,
-            writer,
-            run.runner.map(
-                run.runner.cached(encode_shard, "encode", libraries), tasks, memory=memory, here=here
-            ),
-        )
-        if encoder.codebook:
-            writer.write_file(CODEBOOK, codebook.load(encoder.codebook))
-        frozen = writer.shards[0].summary.get("frozen_parameters")
-        writer.meta = EncodeMeta(encoder.encoding, inputs, versions(*libraries), frozen, commit)
+    if encoder.encoding.codebook_size and not (neural or encoder.codebook):
+        encoder = encoder.with_codebook(_fitted_codebook(run, encoder.encoding, images))
+    tasks = (task for table in image_tables(images) for task in _tasks(run.data, table, encoder))
+    memory = (
+        0
+        if run.settings.encode.lazy
+        else reader_memory_of(run.data, image_tables(images)) + _shard_memory(images)
+    )
+    # A network uses all cores or a GPU by itself.
+    here = True if neural and not run.runner.remote else None
+    call = run.runner.cached(encode_shard, "encode", libraries)
+    add_shards(run, writer, run.runner.map(call, tasks, memory=memory, here=here))
+    if encoder.codebook:
+        writer.write_file(CODEBOOK, codebook.load(encoder.codebook))
+    return replace(meta, encoding=encoder.encoding, versions=versions(*libraries))
 
 
 def _through_processor(
-    run: Run, images: Store[Any], encoding: Encoding, folder: Path, commit: str | None
-) -> None:
+    run: Run, images: Store[Any], encoding: Encoding, folder: Path, writer: StoreWriter, meta: EncodeMeta
+) -> EncodeMeta:
     assert encoding.processed
-    files, place = {file.name: file.read_bytes() for file in sorted(folder.iterdir())}, str(folder)
-    if run.runner.remote:  # whose workers find it in the work cache
-        place = run.runner.cache.share(encoding.processed.digest, files)
-    memory = PROCESSOR_MEMORY + (0 if encoding.lazy else _reader_memory(run, images))
-    tasks = (
-        Task(
-            [encoding, part["hash"].to_pylist()],
-            (run.data, part, encoding.processed, place, encoding.lazy),
-        )
+    place = add_processor(run, writer, folder, FOLDER, encoding.processed.digest)
+    memory = PROCESSOR_MEMORY + (0 if encoding.lazy else reader_memory_of(run.data, image_tables(images)))
+    parts = (
+        table[start : start + PROCESSOR_IMAGES]
         for table in image_tables(images)
-        for part in (
-            table[start : start + PROCESSOR_IMAGES] for start in range(0, len(table), PROCESSOR_IMAGES)
-        )
+        for start in range(0, len(table), PROCESSOR_IMAGES)
     )
-    with run.writer("encode", len(images)) as writer:
-        for name, content in files.items():
-            writer.write_file(f"{FOLDER}/{name}", content)
-        _add_shards(
-            run,
-            writer,
-            run.runner.map(
-                run.runner.cached(processor_shard, "encode", PROCESSOR_LIBRARIES), tasks, memory=memory
-            ),
-        )
-        writer.meta = EncodeMeta(
-            encoding, {"sample/images": images.digest}, versions(*PROCESSOR_LIBRARIES), commit=commit
-        )
-
-
-def _add_shards(run: Run, writer: StoreWriter, results: Iterable[Result]) -> None:
-    for result in results:
-        writer.add_shard(result.shard, result.folder)
-        run.runner.progress.advance(result.shard.entries, result.shard.entries)
-    forget_cursors()
+    tasks = (
+        Task([encoding, part["hash"].to_pylist()], (run.data, part, encoding.processed, place, encoding.lazy))
+        for part in parts
+    )
+    call = run.runner.cached(processor_shard, "encode", PROCESSOR_LIBRARIES)
+    add_shards(run, writer, run.runner.map(call, tasks, memory=memory))
+    return replace(meta, encoding=encoding, versions=versions(*PROCESSOR_LIBRARIES))
 
 
 def _shard_memory(images: Store[Any]) -> int:
@@ -143,13 +135,6 @@ def _shard_memory(images: Store[Any]) -> int:
         numbers(table["width"]).astype(np.int64) * numbers(table["height"]) for table in image_tables(images)
     )
     return 3 * SHARD_PIXELS + 8 * max(int(pixels.max()) for pixels in sizes)
-
-
-def _reader_memory(run: Run, images: Store[Any]) -> int:
-    """For the largest Parquet or Arrow file that holds some of the images."""
-    paths = (path for table in image_tables(images) for path in table["place"].to_pylist())
-    containers = {path.partition("//")[0] for path in paths if "//" in path}
-    return max((reader_memory(holder_of(run.data, file)) for file in containers), default=0)
 
 
 def _tasks(data: str, images: pa.Table, encoder: Encoder) -> Iterator[Task]:
@@ -185,24 +170,26 @@ def _fitted_codebook(run: Run, encoding: Encoding, images: Store[Any]) -> str:
 
 
 def _summary(encoding: Encoding, store: Store[Any]) -> str:
-    tokens, grids = store.column("tokens"), store.column("grid")
-    parts, valid = [f"{plural(len(store), 'image')} to {encoding.encoder}"], tokens > 0
+    count = modality_counts(store.shards)["image"]
+    tokens, grids = store.column("tokens")[:count], store.column("grid")[:count]
+    parts, valid = [f"{plural(count, 'image')} to {encoding.encoder}"], tokens > 0
     if valid.any() and encoder_of(encoding).gives_pixels:
         parts.append(f"the largest {encoder_of(encoding).pixel_shape(grids[tokens.argmax()])}")
     if valid.any():
-        patches = f"{_span(grids[valid].prod(axis=1))} patches and " if encoding.encoder == "patches" else ""
-        parts.append(f"{patches}{_span(tokens[valid])} tokens each")
+        patches = (
+            f"{span_of(grids[valid].prod(axis=1))} patches and " if encoding.encoder == "patches" else ""
+        )
+        parts.append(f"{patches}{span_of(tokens[valid])} tokens each")
     if encoding.codebook_size:
         parts.append(f"a codebook of {encoding.codebook_size:,}")
-    if stored := [shard.files["values.npy"] for shard in store.shards if not encoding.lazy]:
+    if stored := [
+        shard.files["values.npy"]
+        for shard in store.shards
+        if modality_of(shard) == "image" and not encoding.lazy
+    ]:
         parts.append(f"{sum(file.size for file in stored) / 1e6:,.1f} MB of {stored[0].dtype}")
     else:
         parts.append("only their sizes stored")
     if not valid.all():
         parts.append(f"{(~valid).sum():,} could not be encoded")
     return ", ".join(parts)
-
-
-def _span(lengths: Array) -> str:
-    low, high = lengths.min(), lengths.max()
-    return f"{low:,}" if low == high else f"{low:,} to {high:,}"

@@ -21,9 +21,10 @@ def export(run: Run) -> str:
     settings, dataset = run.settings, Examples.open(run.out, data=run.data, unpacked=True)
     inputs, formats = {"pack": dataset.pack.digest}, list[str](dict.fromkeys(settings.export.formats))
     _refuse_lossy(dataset, [name for name in formats if name in STREAM_FORMATS])
-    is_saved = settings.save_tensors and dataset.stores.objective.packs
+    has_arrays = dataset.stores.objective.packs and not dataset.stores.clips
+    is_saved = settings.save_tensors and has_arrays
     # With both limits the arrays have fixed shapes, which are worth seeing before any is written.
-    is_dense = dataset.stores.objective.packs and bool(settings.text_max_len and settings.image_max_len)
+    is_dense = has_arrays and bool(settings.text_max_len and settings.image_max_len)
     with run.writer("export") as top:
         job, lines = Job(dataset, share(dataset, unpacked=True), run.runner, settings), list[str]()
         top.meta = ExportMeta(is_saved, formats, inputs)
@@ -31,7 +32,8 @@ def export(run: Run) -> str:
             shapes, lines = describe_tensors(job)
             lines.append("saved in tensors/" if is_saved else "not saved (save_tensors: false)")
         elif settings.save_tensors:
-            lines = ["no dense arrays, which only objective next_token has; tokloom.loader gives its batches"]
+            why = "hold no clips" if dataset.stores.clips else "only objective next_token has"
+            lines = [f"no dense arrays, which {why}; tokloom.loader gives its batches"]
         if is_saved:
             with top.inner("tensors") as writer:
                 writer.meta = write_tensors(job, shapes, writer)
@@ -49,6 +51,10 @@ def _refuse_lossy(dataset: Examples, streams: Sequence[str]) -> None:
     stores, fix = dataset.stores, "use parquet or arrow, or tokloom.loader"
     if not streams:
         return
+    if stores.clip_model:
+        raise UserError(
+            f"export.formats: {streams[0]} holds no video or audio, only their placeholders; {fix}"
+        )
     if stores.encoder and not stores.encoder.in_vocabulary:
         raise UserError(
             f"export.formats: {streams[0]} holds no pixels, only the images' placeholders; {fix}; or, "

@@ -16,6 +16,7 @@ from tokloom.curation.exclusion import watched_files
 from tokloom.files import storage
 from tokloom.files.storage import Location
 from tokloom.media.image.encoders import ENCODERS
+from tokloom.media.modalities import MODALITIES
 from tokloom.model.choice import named_tokenizer
 from tokloom.model.limits import check_max_len, check_objective
 from tokloom.pipeline.run import Run
@@ -54,6 +55,7 @@ def open_sources(
         text_only=text_only,
         model=model,
         trusted=settings.tokenise.trust_remote_code,
+        sound=settings.video.sound,
     )
     sources = [opened(source, str(data)) for source in settings.sources]
     name, count = Counter(source.name for source in sources).most_common(1)[0]
@@ -141,25 +143,30 @@ def _kinds(sources: Sequence[Source]) -> set[Kind]:
     return {kind for source in sources for kind in source.kinds}
 
 
+def _modalities(sources: Sequence[Source]) -> set[str]:
+    return {kind for source in sources for kind in source.modalities}
+
+
 def _suits_lazy(settings: Settings, sources: Sequence[Source]) -> bool:
     """At a model's own size a photo's pixels take up to a hundred times its file.
 
     An image inside a compressed file can be read only from that file's start, which no loader can afford.
+    Nor can it afford to decode a clip.
     """
     is_pixels = settings.model is not None and ENCODERS[settings.encode.encoder].gives_pixels
     entries = (entry for source in sources for entry in source.entries)
     is_archived = any(entry.is_sequential and not entry.file.endswith((".tar", ".json")) for entry in entries)
-    return is_pixels and any(source.has_images for source in sources) and not is_archived
+    return is_pixels and _modalities(sources) == {"image"} and not is_archived
 
 
 def describe_job(settings: Settings, sources: Sequence[Source], preset: str | None, layers: Layers) -> str:
     """A command's first line."""
-    kinds, has_images = _kinds(sources), any(source.has_images for source in sources)
+    kinds, modalities = _kinds(sources), _modalities(sources)
+    media = " and ".join(f"{one.noun}s" for kind, one in MODALITIES.items() if kind in modalities)
     data = " and ".join(noun for kind, noun in NOUNS.items() if kind in kinds)
-    if not has_images:
-        data = data.replace(NOUNS[Kind.CAPTION], "captions")
-    elif Kind.CAPTION not in kinds:
-        data += " with images"
+    data = data.replace(NOUNS[Kind.CAPTION], f"{media} and captions" if media else "captions")
+    if media and Kind.CAPTION not in kinds:
+        data += f" with {media}"
     model = settings.model or f"the tokenizer of {settings.tokenise.tokenizer}"
     is_sample = settings.sample_size != "all"
     choices = [
@@ -168,7 +175,7 @@ def describe_job(settings: Settings, sources: Sequence[Source], preset: str | No
         if settings.text_max_len
         else "not truncated",
     ]
-    if has_images:
+    if "image" in modalities:
         budget = settings.image_max_len
         choices.append(
             f"images in up to {budget:,} positions" if budget else "images at the model's own size"

@@ -28,7 +28,7 @@ def pack(run: Run, *, rows: bool = True) -> str:
         given = replace(given, strategy="pad")
     if rows:
         check_max_len(stores.tokens.meta.name, stores.profile, given, is_model=stores.tokens.meta.is_model)
-    settings, why_unpacked = settled(given, stores.profile, stores.encoding)
+    settings, why_unpacked = settled(given, stores.profile, stores.encoding, stores.clip_model)
     if (
         settings.image_prompt != IMAGE_PROMPT
         and not _has_jina_rows(stores)
@@ -38,8 +38,10 @@ def pack(run: Run, *, rows: bool = True) -> str:
             "pack.image_prompt has no effect: it is for captions with a chat model or Qwen's patches, and "
             "there are none"
         )
-    reference = stores.new_reference() if stores.encoding else None
-    vocabulary = build_vocabulary(stores.tokenizer, reference, stores.encoding, stores.merges, settings)
+    reference = stores.new_reference() if stores.encoding or stores.codec else None
+    vocabulary = build_vocabulary(
+        stores.tokenizer, reference, stores.encoding, stores.merges, settings, stores.codec
+    )
     layout = ExampleLayout(stores, vocabulary, settings, reference)
     has_texts = any(sum(shard.summary["kinds"][: Kind.CONVERSATION]) for shard in stores.records.shards)
     if layout.append_eos and has_texts:

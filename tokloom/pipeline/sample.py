@@ -107,7 +107,7 @@ def _select(entry: Entry, chosen: Array, image_hashes: list[str]) -> Output:
     records, hashes = take(entry.content().select(CONTENT.names), chosen), iter(image_hashes)
     columns = {name: records[name] for name in CONTENT.names}
     columns["images"] = [[next(hashes) for _ in paths] for paths in records["images"].to_pylist()]
-    return records_shard(table(CONTENT, columns), text_hashes(records))
+    return records_shard(table(CONTENT, columns), text_hashes(records), is_checked=True)
 
 
 def _counts(status: Array, splits: Array) -> tuple[RecordCounts, dict[str, int]]:
@@ -134,7 +134,7 @@ def _refuse_mixed(shards: list[Shard]) -> None:
 def _summary(run: Run, meta: SampleMeta) -> str:
     records, images, wanted = meta.records, meta.images, run.settings.sample_size
     by_split = ", ".join(f"{count:,} {name}" for name, count in meta.splits.items() if count)
-    pictured = f", with {plural(images.distinct, 'distinct image')}" if images.distinct else ""
+    pictured = f", with {images}" if images.distinct else ""
     lines = [
         f"sample: kept {records.kept:,} of {plural(records.read, 'record')} ({by_split}){pictured}; "
         f"{run.runner.take_tally()}"

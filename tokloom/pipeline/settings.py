@@ -123,7 +123,8 @@ def _check_effects(settings: Settings) -> None:
         ("being_vl" in formats, "being_vl in export.formats", "export.mode export.name"),
         (ENCODERS[encode.encoder].is_neural or (codes and encode.model), "a neural encoder", "encode.dtype"),
         (codes, "encode.encoder: codes", "vbpe.method pack.image_start pack.image_end pack.separator"),
-        (codes, "encode.encoder: codes", "pack.vocab_pad pack.vocab_end"),
+        (codes, "encode.encoder: codes", "pack.vocab_pad pack.vocab_end audio.codebooks"),
+        (settings.objective in ("seq2seq", "auto"), "objective: seq2seq", "audio.language audio.task"),
         (settings.objective in ("contrastive", "auto"), "objective: contrastive", "tokenise.passage_prefix"),
         (settings.objective in ("next_token", "auto"), "objective: next_token", "pack.append_eos"),
     ]
@@ -191,9 +192,10 @@ def _check_conflicts(settings: Settings) -> None:
     for key, noun, weights in (("mix", "share", pack.mix), ("repeat", "number of passes", pack.repeat)):
         if weights and (len(weights) != (sources := len(settings.sources)) or not sum(weights)):
             raise UserError(f"pack.{key}: give one {noun} for each entry of `source` ({sources}), not all 0")
-    for own in settings.filters:
-        if own.min_chars is not None and own.max_chars is not None and own.min_chars > own.max_chars:
-            raise UserError("filter.min_chars is above filter.max_chars, which leaves no record; lower it")
+    for own, unit in product(settings.filters, ("chars", "seconds")):
+        least, most = getattr(own, f"min_{unit}"), getattr(own, f"max_{unit}")
+        if least is not None and most is not None and least > most:
+            raise UserError(f"filter.min_{unit} is above filter.max_{unit}, which leaves no record; lower it")
 
 
 def _check_sources(settings: Settings) -> None:

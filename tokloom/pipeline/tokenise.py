@@ -17,17 +17,19 @@ from tokloom.core.settings import Settings
 from tokloom.core.terminal import log
 from tokloom.media.image.encoders import ENCODERS
 from tokloom.model.choice import (
-    caption_prompt,
+    caption_prompts,
     check_pairing,
     has_pictured_conversations,
     named_tokenizer,
     shared_commit,
     text_around_image,
 )
+from tokloom.model.clip_choice import clip_kinds, text_around_clips
 from tokloom.model.limits import check_objective
 from tokloom.objectives.classify import in_models_order
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.tokenising import Options, TokeniseMeta, tokenise_shard
+from tokloom.objectives.transcripts import language_of
 from tokloom.pipeline.run import Run
 from tokloom.runner.cache import Result, Task
 from tokloom.runner.executors import LARGE_TEXT, text_memory
@@ -72,20 +74,22 @@ def _tokenise(run: Run, preview: bool) -> str:
     objective = records.meta.objective
     loadable = checked_tokenizer(run.settings, conversations=bool(_conversations(kinds)))
     commit = shared_commit(run.settings)
-    image_prompt = caption_prompt(run.settings, loadable, records)
-    _warn_of_unused(run.settings, kinds, image_prompt is not None)
+    clip_prompts = caption_prompts(run.settings, loadable, records)
+    _warn_of_unused(run.settings, kinds, bool(clip_prompts))
+    image_prompt = clip_prompts.pop("image", None)
     if run.settings.model:
         check_objective(run.settings.model, loadable, objective)
     prefix, passage_prefix = OBJECTIVES[objective].prefixes(settings, loadable.profile)
     if has_pictured_conversations(records) or image_prompt is not None:
         loadable = _for_images(run.settings, loadable)
+    loadable = _for_clips(run.settings, loadable, clip_kinds(records), objective)
     shared, resident = within_reach(run.runner, loadable)
 
     inputs = {"sample/records": records.digest}
 
     def build(fast: bool) -> None:
         options = Options(objective, max_len, (prefix, passage_prefix), settings.train_on, fast)
-        options = options._replace(image_prompt=image_prompt)
+        options = options._replace(image_prompt=image_prompt, clip_prompts=tuple(clip_prompts.items()))
         with run.writer("tokenise", len(records)) as writer:
             for name, content in saved_files(loadable).items():
                 writer.write_file(f"tokenizer/{name}", content)
@@ -108,6 +112,7 @@ def _tokenise(run: Run, preview: bool) -> str:
                 commit,
                 is_model=run.settings.model is not None,
                 image_prompt=image_prompt,
+                clip_prompts=clip_prompts,
                 classes=in_models_order(records.meta.classes, loadable.profile.classes),
                 questions=list(_questions(writer.shards, records)),
             )
@@ -171,6 +176,41 @@ def _for_images(settings: Settings, loadable: Loadable) -> Loadable:
     if warning := check_pairing(settings, loadable):
         log.warning(warning)
     return loadable._replace(tokenizer=replace(loadable.tokenizer, around_image=text_around_image(settings)))
+
+
+def _for_clips(settings: Settings, loadable: Loadable, kinds: list[str], objective: str) -> Loadable:
+    """Given the text that the processor writes around a clip or, for Whisper, its language and task."""
+    tokenizer, audio, name = loadable.tokenizer, settings.audio, settings.model or settings.tokenise.tokenizer
+    speech = tokenizer.speech if objective == "seq2seq" else None
+    if speech and not kinds:
+        raise UserError(
+            f"model: {name} takes audio, and the data has none; name its column in source.fields.audio"
+        )
+    if not (speech and speech.languages) and (
+        audio.task != "transcribe" or audio.language not in (None, *["en"] * bool(speech))
+    ):
+        raise UserError(
+            f"audio.language and audio.task: {name} is told neither; set them back to null and transcribe"
+        )
+    if not kinds:
+        return loadable
+    tokenizer = replace(tokenizer, around_clips=text_around_clips(settings, kinds))
+    if bool(tokenizer.speech) != (objective == "seq2seq"):
+        raise UserError(
+            "objective: transcripts for Whisper are seq2seq, and conversations with clips are not; change "
+            "it, or the model"
+        )
+    if speech:
+        if audio.language and speech.languages and not language_of(speech, audio.language):
+            raise UserError(
+                f"audio.language: {name} has no {audio.language}; {nearest(audio.language, speech.languages)}"
+            )
+        tokenizer = replace(
+            tokenizer,
+            head=(),
+            speech=replace(speech, language=audio.language or speech.language, task=audio.task),
+        )
+    return loadable._replace(tokenizer=tokenizer)
 
 
 def _findings(shards: list[Shard], records: Store[Any]) -> list[Tally]:
@@ -323,6 +363,10 @@ def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
     lines += _split_lines(store)
     if store.meta.image_prompt is not None:
         lines.append(f'  each caption is the answer to its image and "{store.meta.image_prompt}"')
+    lines += [
+        f'  each caption is the answer to its {kind} and "{prompt}"'
+        for kind, prompt in store.meta.clip_prompts.items()
+    ]
     if store.meta.classes:
         lines.append(f"  {len(store.meta.classes):,} classes, from id 0: {some(store.meta.classes, 20)}")
     tokenizer, prefixes = store.meta.tokenizer, (store.meta.prefix, store.meta.passage_prefix)

@@ -26,6 +26,7 @@ from tokloom.model.choice import (
     has_pictured_conversations,
     shared_commit,
 )
+from tokloom.model.clip_choice import names_codec
 from tokloom.model.limits import check_max_len, check_objective, check_rows
 from tokloom.pipeline.run import Run, refuse_untracked_links, remove_broken_links
 from tokloom.pipeline.tokenise import checked_tokenizer
@@ -132,13 +133,14 @@ def _check_listed_keys() -> None:
 def _check_models(run: Run) -> None:
     """Processors and weights are slow to load, so they are tried only if there are images to lose."""
     settings, earlier = run.settings, _earlier_encoding(run)
-    loadable, encoder = checked_tokenizer(settings), fast_encoder(settings)
+    is_codec = names_codec(settings)
+    loadable, encoder = checked_tokenizer(settings), None if is_codec else fast_encoder(settings)
     if settings.model:
         check_objective(settings.model, loadable, settings.objective)
         check_max_len(settings.model, loadable.profile, settings.pack, is_model=True)
     if settings.vbpe.merges and encoder:
         saved_merges(settings.vbpe, encoder.encoding.codebook_size)
-    if earlier is None:
+    if earlier is None or is_codec:
         return
     if has_pictured_conversations(run.store("sample/records")):
         check_pairing(settings, loadable)

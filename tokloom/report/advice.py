@@ -95,6 +95,7 @@ def _packing(dataset: Examples) -> Iterator[Advice]:
     for finding, key in packed.overused():
         yield Advice(f"{finding}.", key, "change it, or add data")
     may_pack = stores.profile.is_packable and stores.objective.packs and not dataset.layout.processed
+    may_pack &= stores.clip_model is None or stores.clip_model.packing == "known"
     if packed.padding >= PADDING and packed.rows >= FEW_ROWS and may_pack:
         key, fix = "pack.strategy", "try best"
         if dataset.settings.strategy in ("best", "concat"):
@@ -104,8 +105,8 @@ def _packing(dataset: Examples) -> Iterator[Advice]:
 
 def _drop_fix(dropped: Reason, packs: bool) -> tuple[str, str]:
     reason = dropped.reason
-    if reason.startswith("an image longer"):
-        return "image_max_len", "lower it, or raise pack.max_len"
+    if reason.startswith(("an image longer", "an image or clip longer")):
+        return "image_max_len", "lower it or video.max_frames, or raise pack.max_len"
     for key in ("pack.max_len", "pack.max_images"):
         if key in reason:
             return key, "raise it, or set pack.overflow: split" if packs else "raise it"

@@ -8,16 +8,18 @@ import numpy as np
 from PIL.Image import Resampling, fromarray
 
 from tokloom.core.errors import plural
-from tokloom.dataset.examples import IGNORE, Example, Examples, Image
+from tokloom.dataset.examples import IGNORE, Example, Examples
+from tokloom.dataset.media import Image, Medium
 from tokloom.media.image.families.smolvlm import Tiles
 from tokloom.report.statistics import Statistics, draw
-from tokloom.report.tokens import Word, gap, image_tokens, words
+from tokloom.report.tokens import Word, gap, medium_tokens, words
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.vbpe.model import VisualBPE
 
 EXAMPLES, PICTURES, WORDS, SIDES = 5, 2, 320, 4
 SIDE, SHOWN_SIDE = 480, 280  # a picture's longer side in the file, at most, and on the page
+STRIP_SIDE, SHOWN_STRIP = 960, 480  # the same, for frames or a waveform
 GRID_CELLS = 80 * 80  # finer lines would only hide the picture
 END_TOKENS = 2**16  # of a long text, only so many are read at each end
 
@@ -31,6 +33,7 @@ class Picture(NamedTuple):
     rows: int = 1
     columns: int = 1
     lines: str = ""  # an SVG path, in cells
+    kind: str = "image"
 
 
 class Shown(NamedTuple):
@@ -77,7 +80,7 @@ def _exhibit(dataset: Examples, record: int, why: str, merges: VisualBPE | None)
     if not stores.objective.packs:
         return Exhibit(*heading, *_of_roles(dataset, dataset.example(record), merges))
     length, (shard, at) = int(dataset.pack_array("lengths")[record]), stores.tokens.locate(record)
-    if length > 2 * END_TOKENS and not last and not len(dataset.image_entries.entry(record)):
+    if length > 2 * END_TOKENS and not last and not len(dataset.media_entries.entry(record)):
         ids, labels, supervised = _ends(dataset, record, length)
         images = []
     else:
@@ -85,7 +88,7 @@ def _exhibit(dataset: Examples, record: int, why: str, merges: VisualBPE | None)
         ids, labels, images, length = (
             example.input_ids,
             example.labels,
-            example.images,
+            example.media,
             len(example.input_ids),
         )
         supervised = int(np.count_nonzero(labels != IGNORE))
@@ -102,14 +105,14 @@ def _of_roles(
     if example.kind in (Kind.PAIR, Kind.LABELLED):
         start = min(int((one.labels != IGNORE).argmax()) for _, one in sequences)
         ids, labels = example.input_ids[:start], example.labels[:start]
-        prompt = _shown(dataset, ids, labels, example.images, merges)._replace(role="prompt")
+        prompt = _shown(dataset, ids, labels, example.media, merges)._replace(role="prompt")
     sides = []
     for role, one in sequences:
         if example.kind == Kind.LABELLED:
             role = "desirable answer" if example.fields["label"] else "undesirable answer"
         elif example.kind == Kind.CLASSIFIED:
             role = example.label_note
-        shown = _shown(dataset, one.input_ids, one.labels, [] if prompt else one.images, merges, start=start)
+        shown = _shown(dataset, one.input_ids, one.labels, [] if prompt else one.media, merges, start=start)
         sides.append(shown._replace(role=role, cut=one.cut))
     return prompt, sides
 
@@ -118,7 +121,7 @@ def _shown(
     dataset: Examples,
     ids: Array,
     labels: Array,
-    images: list[Image],
+    images: list[Medium],
     merges: VisualBPE | None,
     *,
     start: int = 0,
@@ -133,7 +136,7 @@ def _shown(
             shown.append((gap(word.start, word.stop + shift), word_ids))
         else:
             shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), word_ids))
-    pictures = [_picture(image, image_tokens(dataset, ids, image), merges) for image in images[:PICTURES]]
+    pictures = [_picture(image, medium_tokens(dataset, ids, image), merges) for image in images[:PICTURES]]
     supervised = int(np.count_nonzero(labels != IGNORE))
     return Shown("", len(ids) - start + left_out, supervised, 0, len(images), shown, pictures)
 
@@ -148,7 +151,11 @@ def _ends(dataset: Examples, record: int, length: int) -> tuple[Array, Array, in
     return ids, labels, sum(int(np.count_nonzero(some_labels != IGNORE)) for _, some_labels in stretches)
 
 
-def _picture(image: Image, tokens: str, merges: VisualBPE | None) -> Picture:
+def _picture(image: Medium, tokens: str, merges: VisualBPE | None) -> Picture:
+    if not isinstance(image, Image):
+        drawn = image.picture()
+        jpeg = "" if drawn is None else _jpeg(drawn, STRIP_SIDE)
+        return Picture(image.place, image.note, tokens, jpeg, SHOWN_STRIP, kind=image.kind)
     encoding, pixels, (count, rows, columns) = image.encoding, image.picture(), image.grid.tolist()
     if pixels is None:
         return Picture(image.place, f"a network's {encoding.encoder}, which show no picture", tokens)
@@ -185,8 +192,8 @@ def _outlines(owners: Array) -> str:
     return "".join([*across, *down])
 
 
-def _jpeg(pixels: Array) -> str:
+def _jpeg(pixels: Array, side: int = SIDE) -> str:
     picture, file = fromarray(pixels), io.BytesIO()
-    picture.thumbnail((SIDE, SIDE), Resampling.BOX)
+    picture.thumbnail((side, side), Resampling.BOX)
     picture.save(file, "JPEG", quality=80)
     return base64.b64encode(file.getvalue()).decode()

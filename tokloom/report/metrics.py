@@ -18,7 +18,7 @@ def metrics(dataset: Examples, counted: Statistics) -> Figures:
     always = {
         "records": asdict(sampled.records),
         "text": {"tokens": counted.totals["tokens"], "truncated": counted.totals["truncated"]},
-        "images": {"distinct": len(dataset.stores.images)},
+        "images": {"distinct": dataset.stores.image_count},
         "pack": {
             "rows": packed.rows,
             "dropped": sum(reason.count for reason in packed.dropped),
@@ -33,6 +33,10 @@ def metrics(dataset: Examples, counted: Statistics) -> Figures:
     where_present = {
         "splits": _by_split(counted, range(len(names))),
         "sources": _present({name: _by_split(counted, range(at, at + 1)) for at, name in enumerate(names)}),
+        **{
+            f"{kind}s": {"distinct": count, "seconds": sampled.images.seconds[kind]}
+            for kind, count in sampled.images.clips.items()
+        },
         "skipped_files": sampled.skipped,
         "leaks": _present(leaks),
         "filtered": {one.name: one.count for one in sampled.filtered},

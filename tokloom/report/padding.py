@@ -70,7 +70,7 @@ def compare(dataset: Examples, counted: Statistics) -> Comparison:
     # A long document counts for no more than a tenth of the sample, so that it cannot be all of it.
     budget = SAMPLE_ROWS * dataset.settings.max_len
     drawn = np.sort(drawn[offsets_of(np.minimum(lengths[drawn], budget // 10))[:-1] < budget])
-    spans = Ragged(dataset.pack_array("spans"), dataset.image_entries.offsets).take(drawn)
+    spans = Ragged(dataset.pack_array("spans"), dataset.media_entries.offsets).take(drawn)
     lengths, strategies = lengths[drawn], list(MEANINGS)
     if not dataset.stores.objective.packs:
         (lengths, spans), strategies = _by_role(dataset.sequence_sizes.take(drawn), spans), ["pad", "fixed"]

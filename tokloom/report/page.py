@@ -12,9 +12,10 @@ import jinja2
 import msgspec
 
 from tokloom import __version__
-from tokloom.core.errors import plural
+from tokloom.core.errors import duration, plural
 from tokloom.core.settings import Settings
 from tokloom.dataset.examples import Examples
+from tokloom.media.modalities import MODALITIES
 from tokloom.report import charts
 from tokloom.report.advice import warnings
 from tokloom.report.charts import Plot, plots
@@ -121,8 +122,10 @@ def _headlines(dataset: Examples, figures: Figures, is_corpus: bool) -> Iterator
         for name, split in splits.items():
             yield f"{name}-tokens", f"{split['tokens']:,}", f"tokens in {name}"
         return
-    if images := figures["images"]["distinct"]:
-        yield "images", f"{images:,}", "distinct images"
+    counts = dataset.stores.sample.meta.images
+    for kind, count in counts.by_kind.items():
+        seconds = f", {duration(counts.seconds[kind])}" if counts.seconds.get(kind) else ""
+        yield f"{kind}s", f"{count:,}", f"distinct {MODALITIES[kind].noun}s{seconds}"
     if supervised := sum(split["supervised"] for split in splits.values()):
         share = supervised / sum(split["tokens"] for split in splits.values())
         yield "supervised", f"{supervised:,}", f"supervised tokens ({share:.0%})"

@@ -137,7 +137,7 @@ def supervised_counts(dataset: Examples, shard: int) -> Array:
     tokens, head = dataset.stores.tokens, len(dataset.stores.tokenizer.head)
     first, stop = tokens.starts[shard : shard + 2]
     kinds, offsets = dataset.stores.kinds(shard), tokens.read(shard, "ids_offsets.npy")
-    has_images = np.diff(dataset.image_entries.offsets[first : stop + 1]) > 0
+    has_images = np.diff(dataset.media_entries.offsets[first : stop + 1]) > 0
 
     # Of a document or a caption: all but the BOS or, if no image comes before it, the first token.
     lengths = np.diff(offsets) + dataset.layout.ends_with_eos(

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tokloom.core.errors import plural, printable
-from tokloom.dataset.examples import IGNORE, Examples, Image
+from tokloom.dataset.examples import IGNORE, Examples
+from tokloom.dataset.media import Medium
 from tokloom.store.arrays import Array
 
 Role = Literal["supervised", "context", "image", "gap"]
@@ -32,7 +33,7 @@ def _reference(dataset: Examples) -> Any:
 
 
 def words(
-    dataset: Examples, ids: Array, labels: Array, images: Sequence[Image], limit: int, start: int = 0
+    dataset: Examples, ids: Array, labels: Array, images: Sequence[Medium], limit: int, start: int = 0
 ) -> list[Word]:
     """At most about `limit` words, from both ends of `ids[start:]`. An image counts as one."""
     opens = np.arange(len(ids)) >= start
@@ -51,14 +52,14 @@ def gap(start: int, stop: int) -> Word:
 
 
 def _words(
-    reference: Any, ids: Array, labels: Array, images: dict[int, Image], start: int, end: int
+    reference: Any, ids: Array, labels: Array, images: dict[int, Medium], start: int, end: int
 ) -> Iterator[Word]:
     before = start
     while start < end:
         if image := images.get(start):
             before = stop = image.stop
             supervised = "" if labels[stop - 1] == IGNORE else ", supervised"
-            yield Word(start, stop, "image", f"image, {plural(stop - start, 'token')}{supervised}")
+            yield Word(start, stop, "image", f"{image.kind}, {plural(stop - start, 'token')}{supervised}")
         else:
             stop, text = _character(reference, ids[before:start].tolist(), ids, start, end)
             role: Role = "context" if labels[stop - 1] == IGNORE else "supervised"
@@ -90,7 +91,7 @@ def token_name(dataset: Examples, token: int) -> str:
     return dataset.visual_name(token) or visible((reference and reference.id_to_token(token)) or f"<{token}>")
 
 
-def image_tokens(dataset: Examples, input_ids: Array, image: Image) -> str:
+def medium_tokens(dataset: Examples, input_ids: Array, image: Medium) -> str:
     """The start and the end of an image's block of ids, with repeats counted."""
     ids = input_ids[image.start : image.stop]
     starts = np.flatnonzero(np.diff(ids, prepend=-1))

@@ -18,7 +18,7 @@ _MODEL = "tokenizer chat media objectives model"
 _PACK = f"{_MODEL} sources curation vbpe packing dataset"
 STAGE_PACKAGES = {
     "demo": "demo_texts",
-    "sample": "objectives sources curation",
+    "sample": "media objectives sources curation",
     "tokenise": _MODEL,
     "encode": "media model",
     "vbpe": "media vbpe",

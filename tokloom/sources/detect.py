@@ -16,6 +16,7 @@ from tokloom.sources.formats.format import Head
 from tokloom.sources.formats.parquet import COLUMNAR, declared_classes, sections
 from tokloom.sources.formats.table import DATA_SUFFIXES, FORMATS
 from tokloom.sources.formats.text import SEPARATOR
+from tokloom.sources.formats.transcripts import TRANSCRIPTS, transcripts_format
 from tokloom.sources.formats.xlsx import WORKBOOK, settle_workbook
 from tokloom.sources.options import (
     MAX_RECORD,
@@ -24,7 +25,6 @@ from tokloom.sources.options import (
     Probe,
     ReadOptions,
     SourceFile,
-    media_of,
     stem_and_suffix,
 )
 from tokloom.sources.probing import first_rows, probe_rows, roles_in
@@ -56,7 +56,10 @@ def probe_file(data: str, entry: SourceFile, *, fields: bool = True) -> Probe:
             if encoding != UTF8:
                 head, whole = _head(streams.text_blocks(file, encoding))
             _check_text(head, whole, entry)
-            options = _textual(head, whole, entry._replace(options=replace(entry.options, encoding=encoding)))
+            options = replace(entry.options, encoding=encoding)
+            if not (options.format or options.text_only):
+                options = replace(options, format=transcripts_format(data, entry.file, head) or "")
+            options = _textual(head, whole, entry._replace(options=options))
             if options.format == "txt":
                 probe = _documents(entry, options, [head] if whole else streams.text_blocks(file, encoding))
                 if not (options.reshapes and fields):
@@ -79,8 +82,6 @@ def _binary(head: bytes, entry: SourceFile) -> ReadOptions | None:
     if re.match(rb"WARC/\d\.\d+\r?\n", head) and entry.options.format != "txt":
         fix = "extract its text into JSON Lines first, as datatrove's WarcReader does"
         raise Unsupported(f"{entry.file}: a WARC or WET archive, which is not supported; {fix}")
-    if (media := media_of(entry.file)) and not entry.options.format:
-        raise NotData(f"{entry.file}: {media} is not supported; name a file of text or of captioned images")
     suffix = stem_and_suffix(entry.file)[1]
     if (entry.options.format or "xlsx" * (suffix in WORKBOOK.suffixes)) == "xlsx":
         return replace(entry.options, format="xlsx")
@@ -139,6 +140,8 @@ def _textual(head: bytes, whole: bool, entry: SourceFile) -> ReadOptions:
     is_text = suffix in TEXT_SUFFIXES or (options.documents != "auto" and suffix == ".txt")
     if forced == "txt" or (not forced and is_text):
         return replace(options, format="txt")
+    if FORMATS.get(forced) is TRANSCRIPTS:
+        return options
     forms = [FORMATS[forced]] if forced else FORMATS.values()
     try:
         for matches in dict.fromkeys(form.matches for form in forms):

@@ -3,7 +3,7 @@
 import itertools
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -13,9 +13,10 @@ import msgspec
 from msgspec.structs import replace
 
 from tokloom.core.encodings import encoding_of
-from tokloom.core.errors import UserError, plural, some
+from tokloom.core.errors import UserError, plural, some, with_article
 from tokloom.files import storage
 from tokloom.files.streams import HEAD
+from tokloom.media.modalities import MODALITIES, kind_of_file
 from tokloom.sources.detect import Unsupported, probe_file
 from tokloom.sources.fields.names import roles
 from tokloom.sources.fields.paths import parsed
@@ -30,7 +31,6 @@ from tokloom.sources.options import (
     ReadOptions,
     SourceFile,
     is_about,
-    is_image,
     is_readme,
     stem_and_suffix,
 )
@@ -57,30 +57,43 @@ def choose(
     data: str, given: Given, sizes: Sizes, options: ReadOptions, spread: Spread
 ) -> tuple[list[Probe], dict[str, str]]:
     """The files to read, sorted by name, and the others with the reason for skipping each."""
-    pictures = [file for file in sizes if is_image(file)]
+    media = {file: kind for file in sizes if (kind := kind_of_file(file))}
+    # Records are made of one kind of file, since the others are more often its thumbnails or its sound.
+    counts = Counter(media.values())
+    commonest = max(MODALITIES, key=counts.__getitem__)
+    pictures = [file for file, kind in media.items() if kind == commonest]
     listed = sizes if given == "folder" else None
     beside = {} if options.text_only else sidecars(data, pictures, listed, options)
-    spoken_for = {*pictures, *caption_files(beside)}
+    spoken_for = {*media, *caption_files(beside)}
+    manifests = {file for file in sizes if is_about(file) and _is_nemo(f"{data}/{file}")}
     bookkeeping = _stale_arrow(data, sizes, given) if given != "file" else set()
     if given == "folder":
         # img2dataset lists the addresses of each tar or folder in a Parquet file of the same name.
         bookkeeping |= {file.removesuffix("tar") + "parquet" for file in sizes if file.endswith(".tar")}
         folders = set(map(posixpath.dirname, pictures))
         bookkeeping |= {f"{folder}.parquet" for folder in folders if posixpath.basename(folder).isdigit()}
-        bookkeeping |= {file for file in sizes if is_about(file) and stem_and_suffix(file)[1] == ".json"}
+        bookkeeping |= {
+            file for file in sizes if is_about(file) and stem_and_suffix(file)[1] == ".json"
+        } - manifests
     others = [file for file in sizes if file not in spoken_for and file not in bookkeeping]
     if options.format == "images":
         others, beside = [], {}
-    notes = {file: sizes[file] for file in others if given == "folder" and _may_be_note(file)}
+    notes = {
+        file: sizes[file]
+        for file in others
+        if given == "folder" and _may_be_note(file) and file not in manifests
+    }
     others = [file for file in others if file not in notes]
 
     results = _probe_all(data, given, [SourceFile(file, sizes[file], options) for file in others], spread)
     probes = [result for result in results if isinstance(result, Probe)]
     refusals = {file: why for file, why in zip(others, results, strict=True) if isinstance(why, NotData)}
     refused = {file: sizes[file] for file in refusals if _is_meant(given, file)}
+    # Clips without captions are no data beside any other.
+    rivals = len(pictures) if not options.text_only and (beside or commonest == "image") else 0
     if given == "folder" and not options.format:
-        probes = _without_notes(probes, 0 if options.text_only else len(pictures) - len(notes))
-    if notes and _is_text(probes, notes, refused, 0 if options.text_only else len(pictures), options):
+        probes = _without_notes(probes, rivals and rivals - len(notes))
+    if notes and _is_text(probes, notes, refused, rivals, options):
         as_text = replace(options, format="txt")
         top = posixpath.commonpath(list(map(posixpath.dirname, sizes)))
         wanted = [file for file in notes if not (is_readme(file) and posixpath.dirname(file) == top)]
@@ -90,7 +103,7 @@ def choose(
         probes = [probe for probe in probes + read if isinstance(probe, Probe) and not probe.is_one_object]
 
     use_pictures = bool(pictures) and not options.text_only and options.format in ("", "images")
-    illustrate = probes and not beside and len(pictures) < max(FIGURES, len(probes))
+    illustrate = probes and not beside and rivals < max(FIGURES, len(probes))
     named = any(probe.paths for probe in probes)
     if use_pictures and not illustrate and not named:
         if refused and not probes:
@@ -110,7 +123,11 @@ def choose(
         is_data = family(file) in families or stem_and_suffix(file)[1] in _ONLY_DATA
         if given == "glob" or is_data or (outweighs and file in refused):
             raise refusal
-    used = taken | spoken_for if taken.issuperset(pictures) or named else taken
+    used = (
+        taken | spoken_for
+        if named
+        else taken | set(caption_files(beside) if taken.issuperset(pictures) else ())
+    )
     skipped = {file: _why_skipped(file, bookkeeping, refusals) for file in sizes if file not in used}
     skipped |= {probe.entry.file: "it is empty" for probe in probes if probe.is_empty}
     return sorted(probes, key=lambda probe: probe.entry.file), skipped
@@ -121,7 +138,15 @@ def _why_skipped(file: str, bookkeeping: set[str], refusals: dict[str, NotData])
         return str(refusals[file]).removeprefix(file).lstrip(": ")
     if file in bookkeeping or is_about(file):
         return "it describes the data"
-    return "an image that no record names" if is_image(file) else "not of the same kind as the folder's data"
+    if kind := kind_of_file(file):
+        return f"{with_article(MODALITIES[kind].noun)} that no record names"
+    return "not of the same kind as the folder's data"
+
+
+def _is_nemo(path: str) -> bool:
+    """Whether a manifest.json lists clips, and not files that describe a data set."""
+    with storage.open_file(path) as file:
+        return path.endswith(".json") and b'"audio_filepath"' in file.read(HEAD).replace(b"\0", b"")
 
 
 def _may_be_note(file: str) -> bool:
@@ -249,7 +274,7 @@ def _name(names: list[str]) -> str:
         return names[0]
     folder = posixpath.commonpath(names)
     endings = {"".join(posixpath.basename(name).partition(".")[1:]) for name in names}
-    if len(endings) > 1 or is_image(names[0]) or any(posixpath.dirname(name) != folder for name in names):
+    if len(endings) > 1 or kind_of_file(names[0]) or any(posixpath.dirname(name) != folder for name in names):
         return folder or "."
     return f"{posixpath.commonprefix(names).rstrip('0123456789')}*{endings.pop()}"
 
@@ -278,7 +303,7 @@ def _is_sidecar(data: str, notes: Sidecars, options: ReadOptions) -> bool:
     with storage.open_file(f"{data}/{next(caption_files(notes))}") as file:
         head = file.read(16 * HEAD)
     row = as_row(parsed(head.decode(encoding_of(head), errors="replace").removeprefix("\ufeff")))
-    return isinstance(row, dict) and not roles(tuple(row), options.fields).image
+    return isinstance(row, dict) and not roles(tuple(row), options.fields).media
 
 
 def caption_files(beside: Sidecars) -> Iterator[str]:
@@ -291,16 +316,25 @@ def probe_pictures(
     if not beside and not options.images:
         raise UserError("source.images is false, but the source has only images")
     options = replace(options, format="images", expects="captions" if beside else "images", numbered=False)
-    kind, notes = Kind.CAPTION, {"format": "images, each with a caption file" if beside else "images"}
-    if options.reshapes or any(len(ends) > 1 or ends[0].endswith(".json") for ends in beside.values()):
+    modality = str(kind_of_file(pictures[0]))
+    nouns = f"{MODALITIES[modality].noun}s"
+    kind, notes = Kind.CAPTION, {"format": f"{nouns}, each with a caption file" if beside else nouns}
+    if (
+        options.reshapes
+        or (beside and modality != "image")
+        or any(len(ends) > 1 or ends[0].endswith(".json") for ends in beside.values())
+    ):
         files = list(beside or pictures)[:PROBE_ROWS]
         first = [SourceFile(file, 0, replace(options, sidecars=beside.get(file, ()))) for file in files]
         probe = probe_rows(first[0], [row for entry in first for row in first_rows(data, entry)])
         options, kind = probe.entry.options, probe.kind
-        notes = dict(probe.notes) | {"format": "images, each with a caption or JSON file"}
+        notes = dict(probe.notes) | {"format": f"{nouns}, each with a caption or JSON file"}
 
     layouts = {suffixes: replace(options, sidecars=suffixes) for suffixes in {(), *beside.values()}}
-    noted = tuple(notes.items())
+    noted, modalities = tuple(notes.items()), frozenset([modality])
     return [
-        Probe(SourceFile(file, sizes[file], layouts[beside.get(file, ())]), kind, noted) for file in pictures
+        Probe(
+            SourceFile(file, sizes[file], layouts[beside.get(file, ())]), kind, noted, modalities=modalities
+        )
+        for file in pictures
     ]

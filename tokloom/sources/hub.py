@@ -18,9 +18,10 @@ from msgspec import Struct
 from tokloom.core.errors import UserError, first_line, nearest, some
 from tokloom.core.settings import SourceSettings
 from tokloom.files.hub_datasets import Repository
+from tokloom.media.modalities import kind_of_file
 from tokloom.sources.formats.table import DATA_SUFFIXES
 from tokloom.sources.listing import Given, Sizes, listing, matches
-from tokloom.sources.options import is_about, is_hidden, is_image, media_of, stem_and_suffix
+from tokloom.sources.options import is_about, is_hidden, stem_and_suffix
 from tokloom.sources.splits import SplitNames, mentioned_split, split_of_value
 from tokloom.store.record import TRAIN
 
@@ -92,11 +93,13 @@ def hub_files(source: SourceSettings) -> HubFiles:
         splits |= {file: max(split, TRAIN, splits.get(file, TRAIN)) for file in by_split[name]}
 
     tables = {name: sizes[name] for name in sorted(splits) if stem_and_suffix(name)[1] in DATA_SUFFIXES}
-    stems = {posixpath.splitext(name)[0] for name in splits if is_image(name)}
+    stems = {posixpath.splitext(name)[0] for name in splits if kind_of_file(name)}
     if all(posixpath.splitext(name)[0] in stems for name in tables):
         tables = {}  # they are the images' own JSON files
     elsewhere = {file for split in by_split.values() for file in split} - splits.keys()
-    media = [name for name in files if name not in elsewhere and (is_image(name) or name.endswith(".zip"))]
+    media = [
+        name for name in files if name not in elsewhere and (kind_of_file(name) or name.endswith(".zip"))
+    ]
     own = [name for name in media if name in splits]
     repository.fetch(chosen := tables or {name: sizes[name] for name in sorted(splits)})
     opened = Sizes()
@@ -218,14 +221,14 @@ def _by_names(files: list[str], *, strict: bool, folder: str = "") -> Splits:
     readable = (*DATA_SUFFIXES, ".txt", ".zip")
     files = [name for name in files if name.startswith(folder)]
     files = [
-        name
-        for name in files
-        if not strict or is_image(name) or media_of(name) or stem_and_suffix(name)[1] in readable
+        name for name in files if not strict or kind_of_file(name) or stem_and_suffix(name)[1] in readable
     ]
     inner = {name: name.removeprefix(folder) for name in files}
     named = {name: match[1] for name in files if (match := _SHARDED.fullmatch(inner[name]))}
     if not named:
-        paths = {name: posixpath.dirname(path) if is_image(path) else path for name, path in inner.items()}
+        paths = {
+            name: posixpath.dirname(path) if kind_of_file(path) else path for name, path in inner.items()
+        }
         found = {name: mentioned_split(path) for name, path in paths.items()}
         named = {name: ("train", "validation", "test")[split] for name, split in found.items() if split >= 0}
     splits: Splits = {}

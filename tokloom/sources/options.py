@@ -13,7 +13,9 @@ from msgspec import Struct, field
 
 from tokloom.core.errors import UserError
 from tokloom.core.settings import Documents, Fields
+from tokloom.files.archives import embedded_type, is_embedded
 from tokloom.files.columnar import ALL_ROWS
+from tokloom.media.modalities import MODALITIES, kind_of_file
 from tokloom.runner.cache import Tracked
 from tokloom.runner.user_code import UserFunction
 from tokloom.sources.fields.templates import template_of
@@ -24,19 +26,15 @@ MAX_NESTING = 64
 TOO_LARGE = f"record too large: over {MAX_RECORD >> 20} MiB"
 TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
 
-# In a row, {MEMBER: where in the file, "path": a name} stands for an image's bytes, {MEDIA: "audio"} for
-# audio or video, and {ERROR: reason} for a row that could not be made. {OUTSIDE: {name: value}} carries
+# In a row, {MEMBER: where in the file, "path": a name} stands for a medium's bytes, {MEDIA: "audio"} says
+# what those are, and {ERROR: reason} stands for a row that could not be made. {OUTSIDE: {name: value}}
+# carries
 # what a file holds besides its rows, and {SKIPPED: names} the members of a tar that belong to no row, so that
 # they are accounted for.
 MEMBER, MEDIA, ERROR, OUTSIDE = "tokloom:member", "tokloom:media", "tokloom:error", "tokloom:outside"
 
 SKIPPED = "tokloom:skipped"
-IMAGE_SUFFIXES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|mpo|p[bgpn]m|jp2|heic"
-_IMAGE = re.compile(rf"[^.]\.(?:{IMAGE_SUFFIXES})\s*$", re.IGNORECASE)
-_MEDIA = re.compile(
-    r"[^.]\.(?:(?P<audio>wav|mp3|flac|ogg|opus|m4a|aac|aiff?|sph)|(?P<video>mp4|mkv|webm|avi|mov|m4v|mpe?g))$",
-    re.IGNORECASE,
-)
+MEDIA_SUFFIXES = "|".join(modality.suffixes for modality in MODALITIES.values())
 # Markup and source code. Such a file is one document among other text, and a note beside a data set.
 _TEXT_SUFFIXES = """
     .md .markdown .mdx .rst .adoc .asciidoc .org .tex .bib .texi .rmd .qmd .html .htm .xhtml .css .scss .sass
@@ -57,6 +55,15 @@ class RowMap:
 
     function: UserFunction
     call: Tracked = dataclasses.field(repr=False, compare=False)
+
+
+class Base(NamedTuple):
+    """Where the media of one kind are: a path is `folder`, the name without `prefix`, and `suffix`."""
+
+    kind: str = "image"
+    folder: str = ""
+    prefix: str = ""
+    suffix: str = ""
 
 
 class ReadOptions(Struct, frozen=True, omit_defaults=True):
@@ -92,9 +99,8 @@ class ReadOptions(Struct, frozen=True, omit_defaults=True):
     columns: tuple[str, ...] = ()
     sidecars: tuple[str, ...] = ()  # the suffixes of an image's caption and JSON files
 
-    folder: str = ""  # an image's path is this, its name without `prefix`, and `suffix`
-    prefix: str = ""
-    suffix: str = ""
+    bases: tuple[Base, ...] = ()
+    sound: bool = False  # a video comes with its sound
     joined: tuple[str, ...] = ()  # where BEIR's queries and corpus are
 
     @property
@@ -110,6 +116,11 @@ class ReadOptions(Struct, frozen=True, omit_defaults=True):
     def has_cells(self) -> bool:
         """Whether it is a table whose cells may spell lists, and are empty where others have a null."""
         return self.format in ("csv", "xlsx")
+
+    def base_of(self, kind: str) -> Base:
+        """For a kind that the first rows lack, the folder of another."""
+        own = (base for base in self.bases if base.kind == kind)
+        return next(own, None) or Base(kind, self.bases[0].folder if self.bases else "")
 
     def option(self, key: str) -> str:
         """A setting, as this user would give it."""
@@ -155,15 +166,23 @@ class SourceFile(NamedTuple):
 
 
 def is_image(name: object) -> bool:
-    return isinstance(name, str) and _IMAGE.search(name[-16:]) is not None
+    return kind_of_file(name) == "image"
 
 
-def media_of(value: object) -> str | None:
-    """The word audio or video, if a value is one or the name of its file. A URL is neither."""
+def kind_of(value: object) -> str | None:
+    """The modality of a value that is a medium, or the name of its file."""
     if isinstance(value, dict):
-        return value.get(MEDIA) or ("audio" if "sampling_rate" in value else media_of(value.get("path")))
-    match = _MEDIA.search(value[-8:]) if isinstance(value, str) and len(value) < 1000 else None
-    return match.lastgroup if match and "://" not in str(value) else None
+        named = value.get(MEDIA) or ("audio" if "sampling_rate" in value else kind_of_file(value.get("path")))
+        return named or ("image" if MEMBER in value else None)
+    if isinstance(value, str) and is_embedded(value):
+        return embedded_type(value) if embedded_type(value) in MODALITIES else None
+    return kind_of_file(value)
+
+
+def clip_kind_of(value: object) -> str | None:
+    """The same, for video and audio. A URL is neither, and nor is a text that ends like a name."""
+    is_text = isinstance(value, str) and not is_embedded(value) and (len(value) >= 1000 or "://" in value)
+    return None if is_text or (kind := kind_of(value)) == "image" else kind
 
 
 def is_hidden(path: str) -> bool:
@@ -204,8 +223,9 @@ class Probe(NamedTuple):
     entry: SourceFile
     kind: Kind
     notes: tuple[tuple[str, str], ...]  # what was detected, for people to read
-    paths: tuple[str, ...] = ()  # of the first images
-    pictured: bool = False  # most rows name images
+    paths: tuple[tuple[str, str], ...] = ()  # of the first media, each after its kind
+    pictured: bool = False  # most rows name media
+    modalities: frozenset[str] = frozenset()  # of those
     sections: Sequence[SourceFile] = ()  # of a Parquet file
     columns: tuple[str, ...] = ()  # of its first rows, sorted
     is_empty: bool = False

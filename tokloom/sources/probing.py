@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.core.errors import RecordError, UserError, nearest
-from tokloom.files.archives import is_embedded
+from tokloom.media.modalities import CLIP_KINDS, MODALITIES
 from tokloom.sources.chunks import chunk_rows, cut, place_of
 from tokloom.sources.fields.account import FieldAccount, field_keys
 from tokloom.sources.fields.names import (
@@ -25,16 +25,16 @@ from tokloom.sources.fields.names import (
     roles,
     two_readings,
 )
-from tokloom.sources.fields.paths import has_field, leaves, parsed, path_name, select
+from tokloom.sources.fields.paths import has_field, is_among, leaves, parsed, path_name, select
 from tokloom.sources.fields.templates import template_of
 from tokloom.sources.fields.unused import FieldLog
 from tokloom.sources.formats.csv import DELIMITERS
 from tokloom.sources.formats.json import as_line
 from tokloom.sources.formats.parquet import COLUMNAR
-from tokloom.sources.images import image_path, take_images
 from tokloom.sources.layouts.layout import NoLayout, usual_roles
 from tokloom.sources.layouts.prompt import from_transcript, with_rewards_kept
 from tokloom.sources.layouts.table import layouts_of, objective_of
+from tokloom.sources.media import given_kind, paths_of, take_media
 from tokloom.sources.options import (
     ERROR,
     MEMBER,
@@ -44,8 +44,8 @@ from tokloom.sources.options import (
     Probe,
     ReadOptions,
     SourceFile,
-    is_image,
-    media_of,
+    clip_kind_of,
+    kind_of,
 )
 from tokloom.sources.records import convert, read_row
 from tokloom.sources.reshaping import after_map, mapped, mapped_rows, with_templates
@@ -95,6 +95,7 @@ def _templated(rows: Rows, entry: SourceFile) -> Rows:
 
 def probe_rows(entry: SourceFile, rows: Rows) -> Probe:
     rows = _templated(rows, entry)
+    entry = entry._replace(options=_with_clip_fields(rows, entry))
     entry = entry._replace(options=with_rewards_kept(rows, entry.options))
     if entry.options.objective == "auto" and rows:
         entry = entry._replace(options=replace(entry.options, objective=objective_of(rows, entry.options)))
@@ -123,10 +124,10 @@ def probe_rows(entry: SourceFile, rows: Rows) -> Probe:
     talk = ("conversation", "prompt", "context", "reasoning", "answer", "system", "tools")
     shown = (*(talk if talks else ["text"]), "chosen", "rejected", "label", "anchor", "positive", "negative")
     shown += ("text_pair", "input", "target")
-    named = {role: getattr(used, role) for role in (*shown, "image", "split", "group")}
+    named = {role: getattr(used, role) for role in (*shown, *MODALITIES, "split", "group")}
     notes["fields"] = ", ".join(f"{role}: {'/'.join(keys)}" for role, keys in named.items() if keys)
     images = [_images(row, options) for row in selected]
-    paths = dict.fromkeys(path for listed in images for image in listed if (path := image_path(image)))
+    paths = dict.fromkeys(path for listed in images for medium in listed for path in paths_of(medium))
     pictured = sum(map(bool, images)) * 2 > len(rows)
     kind = Kind.CONVERSATION if talks else Kind.CAPTION if pictured else Kind.DOCUMENT
     if "system" in dict(options.templates) and not (talks or used.rejected):
@@ -140,6 +141,7 @@ def probe_rows(entry: SourceFile, rows: Rows) -> Probe:
     probe = Probe(entry._replace(options=options), kind, tuple(notes.items()), tuple(paths)[:50], pictured)
     return probe._replace(
         plain_prompts=bool(used.prompt) and all(_is_plain_prompt(row, used) for row in selected),
+        modalities=frozenset(given_kind(medium) for listed in images for medium in listed),
         columns=tuple(sorted(keys)),
         is_one_object=len(rows) == 1 and options.format == "object",
     )
@@ -221,6 +223,31 @@ def _is_message(value: Any) -> bool:
     return is_turns(value) or (isinstance(value, dict) and "parts" in value)
 
 
+def _with_clip_fields(rows: Rows, entry: SourceFile) -> ReadOptions:
+    """With the fields whose values are clips, if no name says which those are."""
+    options, keys = entry.options, _keys(rows)
+    used = roles(keys, options.fields, options.text_only)
+    taken = {key for played in used.played().values() for key in played} | {
+        key for key in keys if is_among(key, options.ignore + options.keep)
+    }
+    for kind in () if options.text_only else CLIP_KINDS:
+        if getattr(used, kind) or getattr(options.fields, kind):
+            continue
+        clips = [key for key in keys if key not in taken and _holds(rows, key, kind)]
+        if len(clips) > 1:
+            raise UserError(f"{entry.file}: {two_readings(clips, kind, options)}")
+        if clips:
+            options = replace(options, fields=replace(options.fields, **{kind: clips[0]}))
+    return options
+
+
+def _holds(rows: Rows, key: str, kind: str) -> bool:
+    """Whether most rows have such a clip there, or all that have anything do and its name says so."""
+    values = [value[0] if isinstance(value, list) else value for row in rows if (value := row.get(key))]
+    count = sum(clip_kind_of(value) == kind for value in values)
+    return count * 2 > len(rows) or (0 < count == len(values) and kind in plain_name(key))
+
+
 def _with_image_field(
     rows: Rows, keys: tuple[str, ...], file: str, options: ReadOptions, used: Roles
 ) -> ReadOptions:
@@ -242,14 +269,14 @@ def _with_images(rows: Rows, keys: tuple[str, ...], file: str, options: ReadOpti
     fields = _with_image_field(rows, keys, file, options, roles(keys, options.fields)).fields
     used = roles(keys, fields)
     has_text = used.text or used.conversation or used.prompt
-    if not has_text and options.has_cells and not used.image and keys[:1] == ("1",):
+    if not has_text and options.has_cells and not used.media and keys[:1] == ("1",):
         wordy = [key for key in keys if _is_wordy(rows, key)]  # of a table without a header
         fields = replace(fields, text=wordy[0] if len(wordy) == 1 else None)
-    if used.conversation or used.prompt or not used.image:
+    if used.conversation or used.prompt or not used.media:
         return replace(options, fields=fields)
-    pictured = sum(any(row.get(key) for key in used.image) for row in rows) * 2 >= len(rows)
+    pictured = sum(any(row.get(key) for key in used.media) for row in rows) * 2 >= len(rows)
     if not used.text:
-        other = [key for key in keys if key not in used.image + used.split and _is_wordy(rows, key)]
+        other = [key for key in keys if key not in used.media + used.split and _is_wordy(rows, key)]
         if options.format in COLUMNAR:  # a class's name is no caption
             other = [key for key in other if not re.search("label|class", plain_name(key))]
         if len(other) == 1 and options.has_cells:
@@ -260,9 +287,7 @@ def _with_images(rows: Rows, keys: tuple[str, ...], file: str, options: ReadOpti
 
 
 def _is_picture(value: Any) -> bool:
-    if isinstance(value, str):
-        return is_image(value) or (is_embedded(value) and not re.match("data:(?!image/)", value))
-    return isinstance(value, dict) and MEMBER in value and not media_of(value)
+    return kind_of(value) == "image" and (isinstance(value, str) or MEMBER in value)
 
 
 def _is_wordy(rows: Rows, key: str) -> bool:
@@ -309,5 +334,5 @@ def _images(row: dict[str, Any], options: ReadOptions) -> list[Any]:
         if drafts := read_row(row, options)[1]:
             return drafts[0].images
     with suppress(RecordError):
-        return take_images(dict(row), usual_roles(tuple(row), options), options)
+        return take_media(dict(row), usual_roles(tuple(row), options), options)
     return []

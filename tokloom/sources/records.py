@@ -10,10 +10,10 @@ from tokloom.sources.fields.names import EMPTY, Roles, given_names, take
 from tokloom.sources.fields.paths import is_among, select, split_off
 from tokloom.sources.fields.templates import template_key
 from tokloom.sources.fields.unused import Context, FieldLog, Leftover
-from tokloom.sources.images import image_leftovers, locate, take_images, without_bytes
 from tokloom.sources.layouts.documents import TABLES
 from tokloom.sources.layouts.layout import Draft, NoLayout, SourceRow
 from tokloom.sources.layouts.table import layouts_of
+from tokloom.sources.media import locate, media_leftovers, take_media, without_bytes
 from tokloom.sources.options import ERROR, OUTSIDE, SKIPPED, TOO_DEEP, ReadOptions
 from tokloom.sources.splits import split_of_value
 from tokloom.store.record import Kind, RecordSequence, encode_sequences
@@ -102,7 +102,7 @@ def read_row(
         used = layout.roles(tuple(values), options)
         if layout.matches(values, used):
             group, split = _group(values, used), _split(values, used, options)
-            row = SourceRow(values, used, options, take_images(values, used, options), [], split, system)
+            row = SourceRow(values, used, options, take_media(values, used, options), [], split, system)
             return row, layout.records(row), group
     problem, _, fix = layout.lacking.partition("; ")
     raise NoLayout(f"{problem}: the row has {_names(selected)}; {fix}")
@@ -111,14 +111,14 @@ def read_row(
 def _log_unused(row: SourceRow, drafts: list[Draft], log: FieldLog) -> None:
     kind = drafts[0].kind if drafts else None
     if images := drafts[0].images if kind == Kind.CONVERSATION else row.images:
-        row.unused.extend(image_leftovers(images, row.roles))
+        row.unused.extend(media_leftovers(images, row.roles))
     if not (row.values or row.unused):
         return
     sequences = [sequence for draft in drafts for sequence in draft.sequences]
     context: Context = "answered"
     if kind is None:
         context = "unread"
-    elif kind < Kind.CONVERSATION:
+    elif kind < Kind.CONVERSATION or (kind == Kind.SEQ2SEQ and drafts[0].images):
         context = "caption" if row.images and row.options.images else "document"
     elif kind == Kind.CONVERSATION and sequences[0].turns[-1].role != "assistant":
         context = "unanswered"

@@ -25,6 +25,7 @@ from tokloom.files import storage
 from tokloom.files.columnar import SMALL_FILE, reader_memory
 from tokloom.files.hub_datasets import is_hub
 from tokloom.files.streams import forget_cursors
+from tokloom.media.modalities import MODALITIES
 from tokloom.runner.cache import SHARD_BYTES, is_boundary, shard_weight
 from tokloom.runner.executors import check_fits, text_memory
 from tokloom.runner.runner import Runner
@@ -36,8 +37,8 @@ from tokloom.sources.formats.beir import JUDGEMENT_MEMORY, probe_beir
 from tokloom.sources.formats.table import ALIASES, FORMATS
 from tokloom.sources.formats.xlsx import WORKBOOK_MEMORY
 from tokloom.sources.hub import hub_files, hub_name
-from tokloom.sources.images import ImageFolders
 from tokloom.sources.listing import listing
+from tokloom.sources.media_folders import MediaFolders
 from tokloom.sources.options import MAX_RECORD, Probe, ReadOptions, RowMap, SourceFile
 from tokloom.sources.reshaping import map_rows
 from tokloom.sources.shards import FileGroup, SourceShard, cut_group, scan
@@ -57,7 +58,7 @@ class Source:
     given: ReadOptions  # what the user's settings say about every file
     skipped: dict[str, str]  # the files that give no record, each with the reason
     kinds: frozenset[Kind]  # of its files' first records, where a conversation stands for any with a prompt
-    has_images: bool  # among those
+    modalities: frozenset[str]  # of the media among those
     reader_memory: int = 0  # bytes that a process holds while it reads the most demanding file
     reading: Reading = Reading()  # noqa: RUF009
     classes: tuple[str, ...] = ()  # that its tables declare
@@ -90,15 +91,17 @@ def open_source(
     runner: Runner | None = None,
     model: str = "",
     trusted: bool = False,
+    sound: bool = False,
 ) -> Source:
     """Find a source's files under `data`, an absolute folder or a URL, and how to read each.
 
     `barred` has the real paths of files that are never read, each with the setting that names it.
     With `text_only` every record is a document, and messages name flags instead of parameters.
     It reads the start of every file; with a `runner`, its workers do that if there are many.
-    A `map` needs a `runner`, and `trusted` unless it was passed as a function.
+    With `sound`, each video comes with its own. A `map` needs a `runner`, and `trusted` unless it was passed
+    as a function.
     """
-    options = replace(_given_layout(settings, text_only), objective=objective, model=model)
+    options = replace(_given_layout(settings, text_only), objective=objective, model=model, sound=sound)
     if settings.map:
         assert runner
         function = UserFunction.find("source.map", settings.map, trusted=trusted)
@@ -140,26 +143,30 @@ def open_source(
     options = replace(
         options, keep=tuple(dict.fromkeys(key for one in probes for key in one.entry.options.keep))
     )
-    folders = ImageFolders(data, settings.images if isinstance(settings.images, str) else None)
+    folders = MediaFolders(data, settings.images if isinstance(settings.images, str) else None)
     entries: list[SourceFile] = []
     notes: dict[str, dict[str, None]] = defaultdict(dict)
     for probe in probes:
         for key, note in probe.notes:
             notes[key][note] = None
         sections = probe.sections or [probe.entry]
-        may_have_images = probe.paths or probe.kind >= Kind.CONVERSATION or probe.entry.options.fields.image
+        fields = probe.entry.options.fields
+        may_have_media = (
+            probe.paths or probe.kind >= Kind.CONVERSATION or fields.image or fields.video or fields.audio
+        )
         if (
             options.images
             and storage.is_url(data)
             and (probe.paths or probe.pictured or probe.kind == Kind.CAPTION)
         ):
             fix = "copy the data to a disk or, for the text alone, set source.images to false"
-            raise UserError(f"{probe.entry.file}: has images, which are not read from object storage; {fix}")
-        if options.images and may_have_images:
+            media = " and ".join(f"{MODALITIES[kind].noun}s" for kind in sorted(probe.modalities))
+            raise UserError(f"{probe.entry.file}: has {media}, which are not read from object storage; {fix}")
+        if options.images and may_have_media:
             settled = folders.settle(probe)
             sections = [entry._replace(options=settled) for entry in sections]
-            if probe.paths:
-                notes["image folder"][settled.folder or "."] = None
+            for base in settled.bases if probe.paths else ():
+                notes[f"{base.kind} folder"][base.folder or "."] = None
         entries += sections
     detected = (hub.notes if hub else {}) | {
         key: "; ".join(itertools.islice(values, 5)) for key, values in notes.items()
@@ -182,8 +189,7 @@ def open_source(
         given=options,
         skipped=skipped,
         kinds=frozenset(probe.kind for probe in probes),
-        has_images=options.images
-        and any(one.paths or one.pictured or one.kind == Kind.CAPTION for one in probes),
+        modalities=frozenset(kind for probe in probes if options.images for kind in probe.modalities),
         reader_memory=max([reader, *whole]),
         reading=Reading(settings.formatted, plain_prompts, settings.train_on),
         classes=next((probe.classes for probe in probes if probe.classes), ()),

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 
 from tokloom.files import storage
-from tokloom.sources.options import TEXT_SUFFIXES, is_image, stem_and_suffix
+from tokloom.media.modalities import kind_of_file
+from tokloom.sources.options import TEXT_SUFFIXES, stem_and_suffix
 from tokloom.store.record import TEST, TRAIN, VAL
 
 _USUAL = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
@@ -25,7 +26,22 @@ _OTHER = {
 _WORDS = _USUAL | _OTHER
 # What a whole name may hold besides its split, as in test_set, val_images or LibriSpeech's dev-clean.
 _FILLERS = {
-    *("split", "set", "data", "dataset", "files", "image", "images", "img", "imgs", "clean", "other"),
+    *(
+        "split",
+        "set",
+        "data",
+        "dataset",
+        "files",
+        "image",
+        "images",
+        "img",
+        "imgs",
+        "video",
+        "videos",
+        "audio",
+        "clean",
+        "other",
+    ),
     *("of", "shard", "part", "chunk", "zip"),
 }
 Context = tuple[tuple[str, ...], tuple[str, ...]]  # the words of a name before and after its split
@@ -66,7 +82,7 @@ class SplitNames:
         """By its own name, or else by its folders'. A repository's test.py and test/ are no splits."""
         is_code = stem_and_suffix(file)[1] in TEXT_SUFFIXES
         path, split = file, -1
-        if not (is_code or is_image(file)):
+        if not (is_code or kind_of_file(file)):
             split = self._of_name(file, _stem(file), needs_sibling=False)
         if split < 0:
             path, split = self._of_folders(posixpath.dirname(file), is_code)

@@ -16,6 +16,7 @@ from tokloom.store.writer import HashedFile
 SHOWN_FIELDS = 50  # in the terminal; the manifest has them all
 KEEP_OR_IGNORE = "source.keep carries a field along, and source.ignore leaves it out"
 EMPTY_ROW = "empty row"  # of a table; nothing is lost or damaged
+_KINDS = ("image", "video", "audio")
 _OTHER_TEMPLATE = "change the conversation, or name another template in tokenise.chat_template"
 # The kinds of reason that a sound record can have, each with the fix unless the reason gives one itself.
 # All other reasons are damage.
@@ -25,8 +26,13 @@ UNSUPPORTED = {
     "unsupported content": "take that out of the record",
     "unsupported image": "",
     "a Git LFS pointer": "",
-    "image is a URL": "",
-    "image outside the data folder": "copy or link it in there",
+    "unsupported codec": "",
+    **{f"{kind} is a URL": "" for kind in _KINDS},
+    **{f"{kind} outside the data folder": "copy or link it in there" for kind in _KINDS},
+    "a video without sound": "set video.sound to false, or give that video an <audio> right after it",
+    "videos of different lengths": "set video.max_frames to the fewer",
+    "no language": "give the records a column `language`, or set audio.language, such as to en",
+    "unknown language": "correct it, or set audio.language",
     "two readings": "",
     "not one prompt": "",
     "not one answer": "",
@@ -34,9 +40,10 @@ UNSUPPORTED = {
     "holds a noncharacter that tokloom reserves": "take that out of the record",
     "the chat template refused it": _OTHER_TEMPLATE,
     "the chat template lost an image": _OTHER_TEMPLATE,
+    "the chat template lost a clip": _OTHER_TEMPLATE,
     "the chat template rewrites other turns, so a flagged turn cannot be found": _OTHER_TEMPLATE,
     "the chat template rewrites earlier answers": "to train on each side's last, set tokenise.train_on: last",
-    "the model's processor refused it": "change the image",
+    "the model's processor refused it": "change the image or the clip",
 }
 
 

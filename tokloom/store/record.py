@@ -24,7 +24,7 @@ TRAIN, VAL, TEST = range(len(SPLITS))
 class Kind(IntEnum):
     # `text` holds the text of the one sequence, since parsing it would cost more than tokenising it.
     DOCUMENT = 0
-    CAPTION = 1  # images, then a text that may be empty
+    CAPTION = 1  # media, then a text that may be empty
     # `text` holds a line of JSON for each sequence.
     CONVERSATION = 2
     PAIR = 3
@@ -60,17 +60,26 @@ class Origin(NamedTuple):
 
 
 class Media(Struct, frozen=True):
-    media: Literal["image"]
+    media: Literal["image", "video", "audio"]
 
 
-IMAGE = Media("image")
+IMAGE, VIDEO, AUDIO = Media("image"), Media("video"), Media("audio")
 Parts = tuple[str | Media, ...]
 Label = bool | int | float | str
 
 
 def marked_text(parts: Parts) -> str:
-    """With `<image>` for each image."""
+    """With `<image>`, `<video>` or `<audio>` for each medium."""
     return "".join([part if isinstance(part, str) else f"<{part.media}>" for part in parts])
+
+
+def media_in(parts: Parts) -> list[Media]:
+    return [part for part in parts if not isinstance(part, str)]
+
+
+def medium_of(digest: str) -> Media:
+    """By its hash in the record store, which for a clip is KIND:HEX."""
+    return Media(digest.rpartition(":")[0] or "image")  # type: ignore[arg-type]
 
 
 def text_of(parts: Parts) -> str:
@@ -122,36 +131,39 @@ class RecordSequence(Struct, frozen=True, omit_defaults=True):
     template_kwargs: dict[str, Any] | None = None  # the row's own
 
     @classmethod
-    def plain(cls, text: str, images: int = 0) -> "RecordSequence":
-        return cls(parts=(*[IMAGE] * images, text))
+    def plain(cls, text: str, media: Iterable[Media] = ()) -> "RecordSequence":
+        return cls(parts=(*media, text))
 
     @property
     def text(self) -> str:
         return text_of(self.parts)
 
     @property
-    def images(self) -> int:
-        """So many of the record's, which are listed sequence by sequence."""
-        return self.parts.count(IMAGE) + sum([turn.parts.count(IMAGE) for turn in self.turns])
+    def media(self) -> list[Media]:
+        """The kinds of its share of the record's, which are listed sequence by sequence."""
+        spoken = [part for turn in self.turns for part in turn.parts if not isinstance(part, str)]
+        return media_in(self.parts) + spoken
 
     @property
     def is_plain_prompt(self) -> bool:
         """Whether it is one question, perhaps with one answer, and both are text alone."""
         if [turn.role for turn in self.turns] not in (["user"], ["user", "assistant"]):
             return False
-        return not (self.tools or self.images or self.turns[-1].calls or self.turns[-1].reasoning)
+        return not (self.tools or self.media or self.turns[-1].calls or self.turns[-1].reasoning)
 
     @property
     def kind(self) -> Kind:
-        return Kind.CONVERSATION if self.turns else Kind.CAPTION if self.images else Kind.DOCUMENT
+        return Kind.CONVERSATION if self.turns else Kind.CAPTION if self.media else Kind.DOCUMENT
 
 
 _decode_lines = msgspec.json.Decoder(RecordSequence).decode_lines
 
 
-def decode_sequences(kind: int, text: str, images: int = 0) -> list[RecordSequence]:
-    """From a record's columns. Only a caption needs the number of its images."""
-    return [RecordSequence.plain(text, images)] if kind < Kind.CONVERSATION else _decode_lines(text)
+def decode_sequences(kind: int, text: str, hashes: Iterable[str] = ()) -> list[RecordSequence]:
+    """From a record's columns. Only a caption needs the hashes of its media."""
+    if kind < Kind.CONVERSATION:
+        return [RecordSequence.plain(text, map(medium_of, hashes))]
+    return _decode_lines(text)
 
 
 def encode_sequences(kind: int, sequences: Sequence[RecordSequence]) -> str:
@@ -181,7 +193,7 @@ class RecordsMeta(Struct, frozen=True):
     classes: tuple[str, ...] = ()  # by id; none if the labels are scores
 
 
-# What a record says. `images` holds SHA-256 digests in hex, `original` a conversation's own JSON, and
+# What a record says. `images` holds the hashes of all its media, `original` a conversation's own JSON, and
 # `fields` the `keep` columns as a JSON object.
 CONTENT = pa.schema(
     [
@@ -214,3 +226,17 @@ IMAGES = pa.schema(
         ("height", pa.int32()),
     ]
 )
+# The shards after those of the images hold clips, of one kind each. `clip` is a `Probed` as JSON.
+CLIPS = IMAGES.append(pa.field("clip", pa.string()))
+
+
+def modality_of(shard: Shard) -> str:
+    """Of a shard of `sample/images` or of the media store."""
+    return str(shard.summary.get("modality", "image"))
+
+
+def modality_counts(shards: Iterable[Shard]) -> Counter[str]:
+    counts = Counter[str]()
+    for shard in shards:
+        counts[modality_of(shard)] += shard.entries
+    return counts

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.manifest import Manifest
-from tokloom.store.record import CONTENT, Kind, RecordSequence, encode_sequences
+from tokloom.store.record import CONTENT, IMAGE, Kind, RecordSequence, encode_sequences
 from tokloom.store.tables import numbers, table
 
 
@@ -52,7 +52,7 @@ def _text(kind: int, text: str) -> str:
 
 def _sequence(member: dict[str, Any], label: bool | None) -> RecordSequence:
     if "conversation" not in member:
-        return RecordSequence.plain(member.get("text", ""), member.get("images", 0))
+        return RecordSequence.plain(member.get("text", ""), [IMAGE] * member.get("images", 0))
     for turn in member["conversation"]["turns"]:
         turn["parts"] = [{"media": "image"} if part is None else part for part in turn["parts"]]
     return msgspec.convert(member["conversation"] | {"label": label}, RecordSequence)

@@ -16,7 +16,7 @@ from tokloom.core.errors import UserError, first_line
 from tokloom.files import storage
 from tokloom.files.hub import HubError, is_offline, model_file
 from tokloom.tokenizer.profile import EMBEDDER_FILES, Profile, read_profile
-from tokloom.tokenizer.tokenizer import Tokenizer, split_revision, with_pattern
+from tokloom.tokenizer.tokenizer import Speech, Tokenizer, split_revision, with_pattern
 from tokloom.tokenizer.tokenizer import auto_tokenizer as auto_tokenizer
 
 ROLES = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token")
@@ -126,8 +126,22 @@ def _describe(name: str, trust: bool, keys: Keys, pattern: str | None, tokens: S
         matched_tokens=tuple(tokens),
         gives_types="token_type_ids" in official.model_input_names,
         has_target_mode=hasattr(official, "_switch_to_target_mode"),
+        speech=_speech(official, vocab),
     )
     return Described(tokenizer, profile, definition, note, unknown)
+
+
+def _speech(official: Any, vocab: dict[str, int]) -> Speech | None:
+    if not hasattr(official, "set_prefix_tokens") or "<|notimestamps|>" not in vocab:
+        return None
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    # A model for English alone has these tokens too, on top of GPT-2's own vocabulary, and never uses them.
+    is_english = vocab.get("<|endoftext|>") == 50256
+    codes = {} if is_english else {code: code for code in LANGUAGES} | TO_LANGUAGE_CODE
+    languages = {name: vocab[f"<|{code}|>"] for name, code in codes.items() if f"<|{code}|>" in vocab}
+    tasks = {task: vocab[f"<|{task}|>"] for task in ("transcribe", "translate")}
+    return Speech(languages, tasks, vocab["<|notimestamps|>"], official.language)
 
 
 def _fetch(name: str) -> tuple[dict[str, Path], tuple[str, ...]]:

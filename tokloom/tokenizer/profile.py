@@ -23,7 +23,14 @@ PROMPTS_FILE = "config_sentence_transformers.json"
 EMBEDDER_FILES = (PROMPTS_FILE, "modules.json")  # of Sentence Transformers
 JINA_PREFIXES = ("Query: ", "Passage: ")  # which are in Jina's code, and in none of its files
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+    "max_target_positions",
+)
 _NO_LIMIT = 10**9  # a tokenizer without one says 1e30
 # What lets packed examples see each other, and may be switched on in a model whose type is packable.
 # Found in a layer's type, in the name of a setting that is on, or in the model's type.

@@ -26,6 +26,16 @@ DEFINITION = "tokenizer.json"
 Backend = Literal["tokenizers", "tiktoken", "python", "function"]
 
 
+class Speech(Struct, frozen=True):
+    """The ids with which Whisper's transcripts start: a language's, a task's, and one for no timestamps."""
+
+    languages: dict[str, int]  # by code and by name; none for a model that knows only English
+    tasks: dict[str, int]
+    untimed: int
+    language: str | None = None  # of every record, whatever it says
+    task: str = "transcribe"
+
+
 class Tokenizer(Struct, frozen=True):
     """All that decides the ids. `sha256` is the digest of the definition."""
 
@@ -44,6 +54,8 @@ class Tokenizer(Struct, frozen=True):
     around_image: tuple[str, str] = ("", "")  # the text that the model's processor writes around an image
     gives_types: bool = False  # its model takes `token_type_ids`
     has_target_mode: bool = False  # it tokenises a seq2seq target otherwise than an input, as for translation
+    around_clips: dict[str, tuple[str, str]] = {}  # as `around_image`, for each kind of clip in the data
+    speech: Speech | None = None
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`filter.steps`: functions that keep, drop or rewrite each record in turn, before any other filter."""
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from tokloom.curation.batch import STEPPED, VALUES, Measure, RecordBatch, RowErr
 from tokloom.curation.filters.datatrove import LIBRARIES, PREFIX, DatatroveFilter, LoadedFilter
 from tokloom.curation.filters.lines import LineRemover
 from tokloom.files.archives import holder_of
+from tokloom.media.clips import clip_of, places_of
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.runner.cache import Output
 from tokloom.runner.reads import Reads
@@ -21,8 +23,8 @@ from tokloom.runner.user_code import Loaded, UserFunction
 from tokloom.sources.shards import RAW
 from tokloom.store.record import (
     CONTENT,
-    IMAGE,
     Kind,
+    Media,
     RecordSequence,
     Turn,
     decode_sequences,
@@ -86,10 +88,12 @@ def run_steps(batch: RecordBatch, steps: Sequence[Step], objective: str, data: s
     dropped: list[tuple[str, str] | None] = [None] * len(rows)
     left, reads = np.flatnonzero(batch.is_sound).tolist(), Reads()
     # A step may open its records' images in C, where that is not seen.
-    images = {holder_of(data, image) for at in left for image in columns["images"][at]}
+    images = {
+        holder_of(data, place) for at in left for name in columns["images"][at] for place in places_of(name)
+    }
 
     def fixed(at: int) -> dict[str, Any]:
-        return {"images": columns["images"][at], "row": sources[at] if type(sources[at]) is dict else {}}
+        return _by_kind(columns["images"][at]) | {"row": sources[at] if type(sources[at]) is dict else {}}
 
     for step in steps:
         with step.running() as call:
@@ -118,6 +122,15 @@ def run_steps(batch: RecordBatch, steps: Sequence[Step], objective: str, data: s
         columns["text"][at] = texts[at]
     files = {STEPPED: table(RAW, columns), VALUES: msgspec.json.encode(dropped)}
     return Output(len(rows), files, {"rewritten": len(rewritten)}, reads=reads)
+
+
+def _by_kind(names: list[str]) -> dict[str, list[str]]:
+    """`images` and, if a record has any, `videos` and `audios`."""
+    paths: dict[str, list[str]] = {"images": []}
+    for name in names:
+        clip = clip_of(name)
+        paths.setdefault(f"{clip.kind}s" if clip else "images", []).append(clip.place if clip else name)
+    return paths
 
 
 class _Given:
@@ -168,7 +181,7 @@ ROLES = ("system", "user", "assistant", "tool")
 
 def _sequence(view: dict[str, Any], role: str, old: RecordSequence) -> RecordSequence:
     if not old.turns:
-        if not (_string(view, role).strip() or old.images or role == "text"):
+        if not (_string(view, role).strip() or old.media or role == "text"):
             raise ValueError(f"an empty {role}")
         return replace(old, parts=(*old.parts[:-1], view[role]))
     if role == "messages":
@@ -197,24 +210,22 @@ def _turns(view: dict[str, Any], key: str, before: tuple[Turn, ...]) -> tuple[Tu
     messages = view[key]
     if not (messages and isinstance(messages, list) and all(isinstance(one, dict) for one in messages)):
         raise ValueError(f"{key} without a list of messages")
-    unchanged, images = {repr(_message(turn)): turn for turn in before}, _images(before)
-    turns = tuple(unchanged.get(repr(message)) or _turn(message, images > 0) for message in messages)
-    if _images(turns) != images:
-        raise ValueError(f"{key} with {_images(turns)} of <image> in place of {images}")
+    unchanged, media = {repr(_message(turn)): turn for turn in before}, RecordSequence(before).media
+    turns = tuple(unchanged.get(repr(message)) or _turn(message, media) for message in messages)
+    if (now := RecordSequence(turns).media) != media:
+        if set(media) == set(now or media) and len(set(media)) == 1:
+            raise ValueError(f"{key} with {len(now)} of <{media[0].media}> in place of {len(media)}")
+        raise ValueError(f"{key} without the markers {marked_text(tuple(media))} in that order")
     return turns
 
 
-def _images(turns: tuple[Turn, ...]) -> int:
-    return sum(turn.parts.count(IMAGE) for turn in turns)
-
-
-def _turn(message: dict[str, Any], has_images: bool) -> Turn:
+def _turn(message: dict[str, Any], media: list[Media]) -> Turn:
     content = _string(message, "content")
     others = {key: value for key, value in message.items() if key != "content"}
     if unknown := [key for key in others if key not in Turn.__struct_fields__ or key == "parts"]:
         raise ValueError(f"a message with the unknown key {unknown[0]}")
     if message.get("role") not in ROLES:
         raise ValueError(f"a message whose role is not one of {', '.join(ROLES)}")
-    texts = content.split("<image>") if has_images else [content]
-    parts = [part for text in texts for part in ({"media": "image"}, text) if part != ""][1:]
+    pieces = re.split(f"<({'|'.join(part.media for part in media)})>", content) if media else [content]
+    parts = [{"media": piece} if at % 2 else piece for at, piece in enumerate(pieces) if piece]
     return msgspec.convert(others | {"parts": parts}, Turn)

@@ -80,7 +80,7 @@ def _writable(limit: int | None, dataset: Examples, shards: range) -> tuple[Arra
     usable, skipped = [], Counter[str]()
     starts = dataset.stores.records.starts
     for record in dataset.records_in(range(starts[shards.start], starts[shards.stop])).tolist():
-        images = dataset.image_entries.entry(record)
+        images = dataset.media_entries.entry(record)
         if len(images) != 1 or len(dataset.stores.field(record, "images")) != 1:
             skipped["without_exactly_one_image"] += 1
         elif not _read(dataset, record, int(images[0]), limit)[1]:
@@ -101,7 +101,7 @@ def _lines(limit: int | None, dataset: Examples, records: Array) -> list[bytes]:
     forms, text = _forms(dataset), _text_encoder(dataset)
     lines: dict[str, list[bytes]] = {form: [] for form in forms}
     for record in records.tolist():
-        (image,) = dataset.image_entries.entry(record).tolist()
+        (image,) = dataset.media_entries.entry(record).tolist()
         original, turns = _read(dataset, record, image, limit)
         line = {key: value for key, value in original.items() if key not in OWN_KEYS}
         line |= {"token_0": text.before, "token_1": text.after(turns)}
@@ -116,7 +116,7 @@ def _read(dataset: Examples, record: int, image: int, limit: int | None) -> tupl
     stores = dataset.stores
     kind, text, original = (stores.field(record, name) for name in ("kind", "text", "original"))
     if kind != Kind.CONVERSATION:
-        place = stores.image_field(image, "place")
+        place = stores.media_field(image, "place")
         llava = [{"from": "human", "value": "<image>"}, {"from": "gpt", "value": text}]
         return {"image": place, "conversations": llava}, ["", text] if text else []
     (conversation,) = stores.content(record)

@@ -1,20 +1,30 @@
 """`jsonl`: the curated records as text, in the columns that other trainers read, and tokloom too.
 
-Each split is a file. The images are copied to images/, and a row names them by their paths from there.
+Each split is a file. The media are copied to images/, videos/ and audios/, and a row names them by their
+paths from there.
 """
 
 import io
 import json
+import posixpath
+import shutil
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
-from tokloom.dataset.examples import Examples, Image
+from tokloom.core.errors import UserError
+from tokloom.dataset.examples import Examples
+from tokloom.dataset.media import Image, Medium, TimedMedium
 from tokloom.export.job import Faults, FormatMeta, Job, check_lines, record_batches
+from tokloom.files.archives import open_place
+from tokloom.media.clips import Clip, file_hash
+from tokloom.media.modalities import CLIP_KINDS, MODALITIES, kind_of_file
 from tokloom.runner.runner import Runner
-from tokloom.sources.layouts.turns import Slots
-from tokloom.store.record import IMAGE, SPLITS, Kind, RecordSequence, Turn, marked_text, text_of
+from tokloom.sources.layouts.slots import Slots
+from tokloom.store.arrays import Ragged
+from tokloom.store.record import SPLITS, Kind, RecordSequence, Turn, marked_text, text_of
 from tokloom.store.store import Store
 from tokloom.store.writer import StoreWriter
 
@@ -26,27 +36,18 @@ class JsonLines:
     holds_roles = True
 
     def write(self, job: Job, writer: StoreWriter) -> FormatMeta:
-        from PIL import Image as Pillow
-
         dataset, records, lines = job.dataset, job.records(), dict[str, int]()
-        paths = dict[int, str]()
-        for entry in sorted(set(dataset.image_entries.take(records).values.tolist())):
-            image = Image(entry, 0, 0, dataset.stores)
-            with Pillow.open(io.BytesIO(content := image.source_bytes())) as opened:
-                suffix = _SUFFIXES.get(opened.format or "", str(opened.format).lower())
-            paths[entry] = f"images/{image.hash[:2]}/{image.hash[:32]}.{suffix}"
-            writer.write_file(paths[entry], content)
+        stores, shards = dataset.stores, range(len(dataset.stores.records.shards))
+        # In the records' own order, which a chat template or truncation may have changed in the examples.
+        listed = Ragged.join(list(map(stores.media_entries, shards)), np.int64)
+        entries = np.unique(listed.take(records).values).tolist()
+        paths = {entry: _copied(Medium.of(entry, 0, 0, stores), writer) for entry in entries}
         for number, split in enumerate(SPLITS):
             if len(members := records[dataset.splits[records] == number]):
                 lines[f"{split}.jsonl"] = len(members)
                 tasks = (
                     [
-                        (
-                            one,
-                            [paths[entry] for entry in dataset.image_entries.entry(one).tolist()]
-                            if paths
-                            else [],
-                        )
+                        (one, [paths[entry] for entry in listed.entry(one).tolist()] if paths else [])
                         for one in batch.tolist()
                     ]
                     for batch in record_batches(dataset, members)
@@ -63,7 +64,39 @@ class JsonLines:
 JSONL_EXPORT = JsonLines()
 
 
-def _lines(dataset: Examples, records: list[tuple[int, list[str]]]) -> bytes:
+def _copied(medium: Medium, writer: StoreWriter) -> Any:
+    """How a row names it, once its files are in the export."""
+    if isinstance(medium, TimedMedium):
+        with medium.source() as data:
+            return _copied_clip(data, medium.probed.clip, writer)
+    from PIL import Image as Pillow
+
+    assert isinstance(medium, Image)
+    with Pillow.open(io.BytesIO(content := medium.source_bytes())) as opened:
+        suffix = _SUFFIXES.get(opened.format or "", str(opened.format).lower())
+    writer.write_file(path := f"images/{medium.hash[:2]}/{medium.hash[:32]}.{suffix}", content)
+    return path
+
+
+def _copied_clip(data: str, clip: Clip, writer: StoreWriter) -> Any:
+    if clip.sound and clip.sound.place != clip.place:
+        raise UserError("export.formats: jsonl keeps a video and its <audio> apart; set video.sound to false")
+    paths = []
+    for place in clip.frames or [clip.place]:
+        digest = file_hash(data, place, clip.kind)
+        # A table's cell has no name. A decoder goes by the content, and other tools only need some suffix.
+        usual = MODALITIES["image" if clip.frames else clip.kind].implied[0]
+        suffix = posixpath.splitext(place)[1].lower().strip() if kind_of_file(place) else usual
+        paths.append(f"{clip.kind}s/{digest[:2]}/{digest[:32]}{suffix}")
+        if paths[-1] not in writer.files:
+            with open_place(data, place, clip.kind) as file, writer.open(paths[-1]) as copy:
+                shutil.copyfileobj(file, copy)
+    if clip.start is None and clip.seconds is None:
+        return paths if clip.frames else paths[0]
+    return {"path": paths[0], "offset": clip.start or 0.0, "duration": clip.seconds}
+
+
+def _lines(dataset: Examples, records: list[tuple[int, list[Any]]]) -> bytes:
     lines = []
     for record, images in records:
         row = _row(dataset, record, images)
@@ -73,7 +106,7 @@ def _lines(dataset: Examples, records: list[tuple[int, list[str]]]) -> bytes:
     return b"".join(lines)
 
 
-def _row(dataset: Examples, record: int, images: list[str]) -> Row:
+def _row(dataset: Examples, record: int, images: list[Any]) -> Row:
     stores = dataset.stores
     kind, sequences, options = (
         Kind(stores.field(record, "kind")),
@@ -84,7 +117,11 @@ def _row(dataset: Examples, record: int, images: list[str]) -> Row:
     if kind == Kind.CONTRASTIVE:
         return _contrastive(sequences, images)
     # Each example of a conversation, and each side of a pair, lists the same images again.
-    shared: Row = {"images": images[: first.images]} if first.images else {}
+    shared: Row = {}
+    for part, path in zip(first.media, images, strict=False):
+        shared.setdefault(f"{part.media}s", []).append(path)
+    if kind == Kind.SEQ2SEQ and first.media:
+        return {"audio": images[0], "text": sequences[1].text, **(sequences[1].template_kwargs or {})}
     if not first.turns:
         roles = stores.objective.named(kind, sequences) or ["text"]
         return {role: one.text for role, one in zip(roles, sequences, strict=True)} | shared
@@ -134,7 +171,7 @@ def _flagged(talk: RecordSequence, only_last: bool) -> list[Turn]:
 def _contrastive(sequences: list[RecordSequence], images: list[str]) -> Row:
     waiting, items = iter(images), list[Any]()
     for one in sequences:
-        own = [next(waiting) for _ in range(one.images)]
+        own = [next(waiting) for _ in range(len(one.media))]
         items.append({"text": one.text, "image": own if own[1:] else own[0]} if own else one.text)
     end = 2 + sum(bool(one.label) for one in sequences)
     row = {"anchor": items[0], "positive": items[1:end] if end > 2 else items[1]}
@@ -170,13 +207,16 @@ def _message(turn: Turn) -> Row:
 
 
 def _content(turn: Turn) -> Any:
-    """A string with `<image>` for each image, unless that would be read as other parts."""
+    """A string with a marker for each medium, unless that would be read as other parts."""
     text = marked_text(turn.parts)
     if turn.parts in ((), (text,)):
         return text
     if (
         turn.role != "tool"
-        and tuple(part for part in Slots(literal=False).parts(text) if part != "") == turn.parts
+        and tuple(part for part in Slots(False, CLIP_KINDS).parts(text) if part != "") == turn.parts
     ):
         return text
-    return [{"type": "image"} if part == IMAGE else {"type": "text", "text": part} for part in turn.parts]
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": part.media}
+        for part in turn.parts
+    ]

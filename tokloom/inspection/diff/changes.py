@@ -17,9 +17,11 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tokloom.api import load
 from tokloom.curation.batch import whole_text
-from tokloom.dataset.examples import IGNORE, Examples, Image
+from tokloom.dataset.examples import IGNORE, Examples
+from tokloom.dataset.media import Image, Medium, TimedMedium
 from tokloom.inspection.diff.matching import UNMATCHED, Records, match
 from tokloom.inspection.diff.sides import Side
+from tokloom.media.audio.features import as_float
 from tokloom.media.image.encoders import encoder_of
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, scramble
@@ -122,10 +124,10 @@ def _assembly(dataset: Examples) -> object:
     """All that decides an example besides the files of its two shards."""
     stores = dataset.stores
     text = dataset.is_one_pass, dataset.layout.append_eos, dataset.vocabulary.eos_id, stores.tokenizer.head
-    if stores.encoding is None:
+    if not (stores.encoding or stores.clips):
         return text, stores.tokens.meta.classes
     markers = stores.tokenizer.sha256, dataset.vocabulary, dataset.settings.image_prompt
-    images = stores.encoding, stores.encoded.meta.versions, stores.merged.manifest.files
+    images = stores.encoding, stores.clips, stores.encoded.meta.versions, stores.merged.manifest.files
     return text, markers, images, stores.tokens.meta.train_on
 
 
@@ -153,6 +155,7 @@ class Basis(NamedTuple):
     texts: bool
     image_values: bool  # the pixels, features or codes are stored
     sources: frozenset[str]  # their names
+    clip_values: bool = False
 
 
 def _basis(a: Examples, b: Examples) -> Basis:
@@ -161,7 +164,12 @@ def _basis(a: Examples, b: Examples) -> Basis:
     if a.is_one_pass or b.is_one_pass:
         return Basis(False, has_values, frozenset())
     names_a, names_b = ({source.name for source in one.stores.sample.meta.sources} for one in (a, b))
-    return Basis(True, has_values, frozenset(names_a & names_b))
+    return Basis(
+        True,
+        has_values,
+        frozenset(names_a & names_b),
+        all(one.stores.clips and not one.stores.clips.lazy for one in (a, b)),
+    )
 
 
 def _digests(sides: tuple[Side, Side], skipped: tuple[set[int], set[int]], basis: Basis) -> list[Array]:
@@ -269,12 +277,12 @@ def _ends(text: str) -> Iterator[int]:
 def _token_hashes(dataset: Examples, record: int, basis: Basis, by_image: dict[int, bytes]) -> list[int]:
     """Of the ids, the labels and the images that `tokloom.load` gives."""
     ids, labels, pixels = hashes = xxh3_64(), xxh3_64(), xxh3_64()
-    if not dataset.stores.objective.packs or len(dataset.image_entries.entry(record)):
+    if not dataset.stores.objective.packs or len(dataset.media_entries.entry(record)):
         for number, sequence in enumerate(dataset.sequences(record)):
             separator = b"|" if number else b""
             ids.update(separator + sequence.input_ids.tobytes())
             labels.update(separator + sequence.labels.tobytes())
-            for image in sequence.images:
+            for image in sequence.media:
                 if image.entry not in by_image:
                     by_image[image.entry] = _image_hash(image, basis)
                 pixels.update(by_image[image.entry])
@@ -289,8 +297,14 @@ def _token_hashes(dataset: Examples, record: int, basis: Basis, by_image: dict[i
     return [one.intdigest() for one in hashes]
 
 
-def _image_hash(image: Image, basis: Basis) -> bytes:
+def _image_hash(image: Medium, basis: Basis) -> bytes:
     """Not of the whole encoding: a new `image_max_len` leaves an image that is below it as it was."""
+    if isinstance(image, TimedMedium):
+        # The decoder's version can change the values, which are compared where both sides have them.
+        stored = image.stores.encoded.entry(image.entry, "values") if basis.clip_values else np.empty(0)
+        values = as_float(stored) if image.kind == "audio" else stored
+        return xxh3_64(msgspec.json.encode(image.plan) + xxh3_64(values.data).digest()).digest()
+    assert isinstance(image, Image)
     encoding, grid = image.encoding, image.grid.tolist()
     size = encoding.processed.digest if encoding.processed else encoder_of(encoding).pixel_shape(grid)
     digest = xxh3_64(msgspec.json.encode([encoding.encoder, encoding.colours, grid, size]))

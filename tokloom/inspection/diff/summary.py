@@ -17,6 +17,7 @@ from tokloom.chat.edges import shared_start
 from tokloom.core.errors import plural
 from tokloom.curation.batch import whole_text
 from tokloom.dataset.examples import IGNORE, Example, Examples
+from tokloom.dataset.media import Image
 from tokloom.inspection.diff.changes import ASPECTS, Changes
 from tokloom.inspection.diff.matching import UNMATCHED
 from tokloom.inspection.diff.sides import Side, Values
@@ -254,16 +255,17 @@ def _labels_at(dataset: Examples, example: Example, position: int) -> str:
 def _words_around(dataset: Examples, example: Example, position: int) -> list[Word]:
     start = max(position - TOKENS_BEFORE, 0)
     stop = start + TOKENS
-    for image in example.images:  # each is shown whole, as one word
+    for image in example.media:  # each is shown whole, as one word
         if image.start < stop and start < image.stop:
             start, stop = min(start, image.start), stop + image.stop - max(start, image.start)
-    return words(dataset, example.input_ids[:stop], example.labels, example.images, 2 * TOKENS, start)
+    return words(dataset, example.input_ids[:stop], example.labels, example.media, 2 * TOKENS, start)
 
 
 def _images(sequences: list[Example]) -> str:
-    images = [image for sequence in sequences for image in sequence.images]
+    images = [image for sequence in sequences for image in sequence.media]
     described = [
-        f"{_window(image.place, 0)} (file {image.hash[:8]}, {image.encoding.encoder}, "
+        f"{_window(image.place, 0)} (file {image.hash[:8]}, "
+        f"{image.encoding.encoder if isinstance(image, Image) else image.note}, "
         f"{plural(image.stop - image.start, 'token')})"
         for image in images[:IMAGES]
     ]

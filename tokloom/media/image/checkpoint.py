@@ -38,6 +38,10 @@ class Checkpoint(NamedTuple):
     def local(self) -> bool:
         return os.path.isabs(self.source)
 
+    @property
+    def pinned(self) -> str:
+        return "@".join(filter(None, [self.source, self.revision]))
+
     def error(self, message: str, kind: type[UserError] = UserError) -> UserError:
         return kind(f"{self.key}: {self.given} {message}")
 

@@ -7,6 +7,7 @@ of equal ids. The processor then makes the tensors when a batch is built.
 import numpy as np
 from msgspec import Struct
 
+from tokloom.media.clip_encoding import ClipEncoding
 from tokloom.media.image.families.qwen import Patches as Patches
 from tokloom.media.image.families.smolvlm import Tiles as Tiles
 from tokloom.media.image.families.table import FAMILIES, Geometry
@@ -86,3 +87,4 @@ class EncodeMeta(Struct, frozen=True, omit_defaults=True):
     versions: dict[str, str]
     frozen_parameters: int | None = None  # of a neural encoder
     commit: str | None = None  # of the hub model that also gives the tokenizer
+    clips: ClipEncoding | None = None

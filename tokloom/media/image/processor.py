@@ -2,7 +2,7 @@
 
 The processor never sees a user's text. It gets an outline of each example: its images, with one EOS for each
 stretch of text. What it gives for each token of the outline, such as token types or a cross-attention mask,
-is then spread over the real tokens. `model/proof.py` checks that this equals the processor's own result.
+is then spread over the real tokens. `model/parity.py` checks that this equals the processor's own result.
 """
 
 import tempfile

@@ -24,7 +24,7 @@ from tokloom.media.image.processor import open_processor
 from tokloom.media.image.towers import assert_frozen, load_tower, run_tower
 from tokloom.runner.cache import Output
 from tokloom.store.arrays import Array, Ragged, offsets_of
-from tokloom.store.record import TRAIN
+from tokloom.store.record import TRAIN, modality_of
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 
@@ -174,7 +174,14 @@ def _planned(processed: Processed, folder: str, width: int, height: int) -> Plan
 
 
 def image_tables(images: Store[Any]) -> Iterator[pa.Table]:
-    return (images.read(shard, "images.arrow") for shard in range(len(images.shards)))
+    return media_tables(images, "image")
+
+
+def media_tables(store: Store[Any], kind: str) -> Iterator[pa.Table]:
+    """The shards of `sample/images` that hold one kind of medium."""
+    return (
+        store.read(at, "images.arrow") for at, shard in enumerate(store.shards) if modality_of(shard) == kind
+    )
 
 
 def training_order(images: Store[Any], seed: int) -> Array:

@@ -43,11 +43,14 @@ def pick_device(wanted: str) -> str:
 @lru_cache(maxsize=1)
 def load_tower(checkpoint: Checkpoint, encoding: Encoding, device: str) -> Any:
     """A torch module, loaded once in a process. The encoding names the weights, so a change is seen."""
+    return load_frozen(checkpoint, checkpoint.model()[1], encoding.dtype, device)
+
+
+def load_frozen(checkpoint: Checkpoint, model: Model, dtype: str | None, device: str) -> Any:
     device = pick_device(device)
-    _, model = checkpoint.model()
     try:
         with quiet():
-            module, report = _from_pretrained(checkpoint, model, encoding.dtype)
+            module, report = _from_pretrained(checkpoint, model, dtype)
     except MemoryError:
         raise
     except Exception as error:  # transformers, safetensors and the hub each have kinds of their own

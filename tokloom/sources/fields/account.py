@@ -215,11 +215,12 @@ class FieldAccount:
             return
         is_text = not traits & (INSIDE | TALKS)
         alone = f"name its column in {options.option('fields.text')}" if is_text else ignoring
-        for media in traits & {"audio", "video"}:
-            yield (
-                name,
-                f"{media} is not supported, and the field {name} holds some; for the text alone, {alone}",
-            )
+        # A column such as `path` often only names the clip that another holds.
+        for kind in (
+            traits & {"audio", "video"} if options.text_only or METADATA.isdisjoint(words_of(name)) else ()
+        ):
+            use = "use `tokloom run`" if options.text_only else f"list it in source.fields.{kind}"
+            yield name, f"{name} holds {kind} that no record uses; {use} or, for the text alone, {alone}"
         if is_text and "role" in traits:
             problem = (
                 f"each row is one message (it has {name}), and flat message lists and trees are not supported"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import Fields
+from tokloom.media.modalities import MODALITIES
 from tokloom.sources.options import ERROR, OUTSIDE, SKIPPED, ReadOptions
 
 # The usual names of each role, as `plain_name` gives them. An earlier group wins over a later one.
@@ -31,7 +32,8 @@ NAMES = {
     "history": ("history",),
     "kwargs": ("chattemplatekwargs",),
     "folder": ("filepath",),
-    "media": ("video videos audio audios",),
+    "video": ("video videos",),
+    "audio": ("audio audios",),
 }
 # Those of the roles that only the other objectives have.
 OTHER_NAMES = {
@@ -86,10 +88,12 @@ MAYBE_IMAGE = (
     "imageurl",
     "url",
 )
+TRANSCRIPT = ("transcription", "transcript")  # the text beside a clip
+LANGUAGE = ("language", "lang", "locale")  # that is spoken in one
 SPARSE_ROLES = ("system", "tools", "reasoning", "negative")  # which most rows may lack
 EMPTY: tuple[Any, ...] = (None, "", [], {})
 _GROUPS = {role: [frozenset(one.split()) for one in names] for role, names in (NAMES | OTHER_NAMES).items()}
-USUAL = frozenset(MAYBE_IMAGE).union(*(group for role in NAMES for group in _GROUPS[role]))
+USUAL = frozenset(MAYBE_IMAGE + TRANSCRIPT).union(*(group for role in NAMES for group in _GROUPS[role]))
 USUAL_IN_HEADERS = USUAL.union(*(group for role in OTHER_NAMES for group in _GROUPS[role]), *PAIRS)
 
 
@@ -110,7 +114,8 @@ class Roles(NamedTuple):
     history: tuple[str, ...]
     kwargs: tuple[str, ...]
     folder: tuple[str, ...]
-    media: tuple[str, ...]
+    video: tuple[str, ...]
+    audio: tuple[str, ...]
     document: str | None  # the text's key, where no other role is played
     numbered: bool  # `text` is caption_1, caption_2 and so on, each a record
     chosen: tuple[str, ...] = ()
@@ -122,6 +127,10 @@ class Roles(NamedTuple):
     input: tuple[str, ...] = ()
     target: tuple[str, ...] = ()
     text_pair: tuple[str, ...] = ()
+
+    @property
+    def media(self) -> tuple[str, ...]:
+        return self.image + self.video + self.audio
 
     def played(self) -> dict[str, tuple[str, ...]]:
         """The keys of the roles that `fields` can name, where a row has them."""
@@ -181,6 +190,9 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool = False) -> Rol
     keys_of = {role: find(role) if role in ("text", "split") or not text_only else () for role in NAMES}
     if text_only and "text" not in given:
         keys_of["text"] = named({"text"}) or keys_of["text"]
+    has_media = keys_of["image"] or keys_of["video"] or keys_of["audio"]
+    if (keys_of["video"] or keys_of["audio"]) and "text" not in given:
+        keys_of["text"] = named({"text", "caption", "captions"}) or named(TRANSCRIPT) or keys_of["text"]
     asked = given.keys() & {"prompt", "answer"}
     if "conversation" not in given and (given.keys() & {"text", "prompt"} or (asked and keys_of["prompt"])):
         keys_of["conversation"] = ()
@@ -188,20 +200,22 @@ def roles(keys: tuple[str, ...], fields: Fields, text_only: bool = False) -> Rol
         # A text that has an answer is a question. Unasked, that is trusted only beside an image.
         if "answer" in given:
             keys_of["prompt"] = keys_of["text"]
-        elif keys_of["image"] and named(_GROUPS["answer"][0] | {"answers"}):
+        elif has_media and named(_GROUPS["answer"][0] | {"answers"}):
             keys_of["prompt"] = named({"text"})
     overruled = given.keys() & {"text", "conversation"} and not asked
     if overruled or not (keys_of["prompt"] and keys_of["answer"]):
         follows = "answer" in given and keys_of["conversation"]
         keys_of["prompt"], keys_of["answer"] = (), keys_of["answer"] if follows else ()
-    if keys_of["image"] and not keys_of["text"] and not keys_of["answer"] and "text" not in given:
+    if has_media and not keys_of["text"] and not keys_of["answer"] and "text" not in given:
         keys_of["text"] = named({"prompt"})
     if asked or "conversation" in given:
         keys_of["text"] = ()
     keys_of["context"] = tuple(key for key in keys_of["context"] if key not in keys_of["prompt"])
     keys_of["folder"] = keys_of["folder"] if named({"filename"}) == keys_of["image"] else ()
     several = tuple(key for key, name in names.items() if re.fullmatch(r"caption\d+", name))
-    if numbered := bool(several and not keys_of["text"] and not given.keys() - {"image", "split", "group"}):
+    if numbered := bool(
+        several and not keys_of["text"] and not given.keys() - {*MODALITIES, "split", "group"}
+    ):
         keys_of["text"] = several
     alone = not numbered and sum(map(len, keys_of.values())) == len(keys_of["text"]) == 1
     return Roles(**keys_of, document=keys_of["text"][0] if alone else None, numbered=numbered)
@@ -271,6 +285,8 @@ def contrastive_roles(keys: tuple[str, ...], fields: Fields) -> Roles:
         negative += tuple(key for key in keys if re.fullmatch(r"(hard)?neg(ative)?\d+", plain_name(key)))
     return _without_words(usual)._replace(
         image=() if anchor and positive else usual.image,
+        video=(),
+        audio=(),
         numbered=usual.numbered and anchor == usual.text,
         anchor=anchor,
         positive=positive,
@@ -279,7 +295,7 @@ def contrastive_roles(keys: tuple[str, ...], fields: Fields) -> Roles:
 
 
 def _without_words(used: Roles) -> Roles:
-    unused = dict.fromkeys(NAMES.keys() - {"image", "split", "group", "folder", "media"}, ())
+    unused = dict.fromkeys(NAMES.keys() - {*MODALITIES, "split", "group", "folder"}, ())
     return used._replace(**unused)  # type: ignore[arg-type]
 
 
@@ -313,9 +329,12 @@ def classify_roles(keys: tuple[str, ...], fields: Fields) -> Roles:
 
 
 @lru_cache(maxsize=256)
-def seq2seq_roles(keys: tuple[str, ...], fields: Fields) -> Roles:
-    """An input and a target, or else a prompt and its answer, or one exchange of a conversation."""
+def seq2seq_roles(keys: tuple[str, ...], fields: Fields, with_audio: bool = True) -> Roles:
+    """Audio or an input with a target, or else a prompt and its answer, or one exchange of a conversation."""
     used, find = roles(keys, fields), partial(_find, keys, fields)
+    if with_audio and used.audio and not (fields.input or used.conversation or used.prompt):
+        target = find("target") if fields.target else used.text or find("target") or find("answer")
+        return _without_words(used)._replace(target=target)
     if not (fields.input or fields.target) and (used.prompt or fields.conversation):
         return used._replace(text=())
     given = find("text") if fields.text and not fields.input else find("input") or find("prompt")

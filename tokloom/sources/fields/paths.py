@@ -24,7 +24,7 @@ from tokloom.sources.options import MAX_NESTING, MEDIA, MEMBER, TOO_DEEP, ReadOp
 KeyPath = tuple[str | int, ...]
 
 _INDEX = re.compile(r"-?[0-9]{1,9}")
-_LIST_ROLES = ("image", "negative", "conversation", "tools")
+_LIST_ROLES = ("image", "video", "audio", "negative", "conversation", "tools")
 
 
 def select(row: dict[str, Any], options: ReadOptions) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def _key(mapping: dict[str, Any], name: str) -> str | None:
 def _joined(values: list[Any], role: str) -> Any:
     values = [value for value in values if value not in EMPTY]
     if role in _LIST_ROLES or any(map(is_turns, values)):
-        values = values if role in ("image", "negative") else list(map(parsed, values))
+        values = values if role in _LIST_ROLES[:4] else list(map(parsed, values))
         return [item for value in values for item in (value if isinstance(value, list) else [value])]
     return "\n".join(str(leaf) for value in values for _, leaf in leaves(value)) or None
 

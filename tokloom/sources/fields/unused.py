@@ -16,7 +16,7 @@ from tokloom.core.settings import Fields
 from tokloom.files.archives import is_embedded
 from tokloom.sources.fields.names import NAMES, ROLE_KEYS, ROLES, plain_name, sparse_names, speaker, truth
 from tokloom.sources.fields.paths import has_field, leaves
-from tokloom.sources.options import MEMBER, is_image, media_of
+from tokloom.sources.options import MEMBER, clip_kind_of, is_image, kind_of
 from tokloom.store.tables import types_of
 
 # Where a value stood: in a record of some kind, in a row that gave none, in a turn, or outside all rows.
@@ -170,9 +170,11 @@ def words_of(name: str) -> frozenset[str]:
 
 def _kinds(name: str, value: Any) -> Iterable[str]:
     first = value[0] if isinstance(value, list) else value
-    if media := media_of(first):
+    if media := clip_kind_of(first):
         yield media
-    elif plain_name(name) in NAMES["media"][0].split() and isinstance(first, str | dict):
+    elif plain_name(name) in (*NAMES["video"][0].split(), *NAMES["audio"][0].split()) and isinstance(
+        first, str | dict
+    ):
         yield plain_name(name).removesuffix("s")
     if isinstance(value, str) and plain_name(name) in ROLE_KEYS and plain_name(value[:40]) in ROLES:
         yield "role"
@@ -213,7 +215,7 @@ def _contents(name: str, value: Any, texts: Sequence[str]) -> Iterator[str]:
         key = next((key for key in reversed(path) if isinstance(key, str)), name)
         is_metadata = not METADATA.isdisjoint(words_of(key))
         if isinstance(leaf, dict):
-            if MEMBER in leaf and not media_of(leaf) and not is_metadata:
+            if MEMBER in leaf and kind_of(leaf) == "image" and not is_metadata:
                 yield "image"
         elif isinstance(leaf, str):
             if is_embedded(leaf) or (is_image(leaf) and len(leaf) < 300):

@@ -15,16 +15,17 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError, plural
 from tokloom.files.streams import HEAD
+from tokloom.media.modalities import kind_of_file
 from tokloom.sources.fields.names import USUAL_IN_HEADERS, given_names, plain_name, roles
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.formats.format import End, Format, Head, LineRows, line_end
-from tokloom.sources.options import IMAGE_SUFFIXES, MAX_RECORD, NotData, ReadOptions, is_image
+from tokloom.sources.options import MAX_RECORD, MEDIA_SUFFIXES, NotData, ReadOptions
 
 DELIMITERS = {",": "comma", "\t": "tab", ";": "semicolon", "|": "bar", " ": "space"}
 TITLE_ROWS = 20
-_NUMBERED = re.compile(rf"(\.(?:{IMAGE_SUFFIXES})(?:\.\d)?)#\d+\s*$", re.IGNORECASE)
+_NUMBERED = re.compile(rf"(\.(?:{MEDIA_SUFFIXES})(?:\.\d)?)#\d+\s*$", re.IGNORECASE)
 # A quote that opens no cell, or a row of Flickr's lists, which never quote.
-_NOT_QUOTED = re.compile(rf'"|\.(?i:{IMAGE_SUFFIXES})(?:\.\d)?#\d+\t'.encode())
+_NOT_QUOTED = re.compile(rf'"|\.(?i:{MEDIA_SUFFIXES})(?:\.\d)?#\d+\t'.encode())
 _SENTENCE_END = re.compile(r"\w \w+[.!]\s*$|[。！]")
 _LIST = re.compile(r"""\[\s*(?:(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')\s*+(?:,\s*+|(?=\])))+\]""")
 
@@ -39,7 +40,7 @@ class _Grammar(NamedTuple):
 def _grammar(delimiter: str) -> _Grammar:
     mark = re.escape(delimiter)
     # A line that starts with an image's name and the delimiter is a row, whatever quote stands open.
-    row_start = rf'[^\s"{mark}]{{1,255}}\.(?i:{IMAGE_SUFFIXES})(?:#\d+)?{mark}'
+    row_start = rf'[^\s"{mark}]{{1,255}}\.(?i:{MEDIA_SUFFIXES})(?:#\d+)?{mark}'
     # Before Python 3.11.5 a possessive group goes wrong if its last choice can fail half way.
     inside = rf'(?:""|\n(?!{row_start})|[^"\n]++)*+'
     closed = rf'" *+(?={mark}|\r?\n|\r?\Z)'
@@ -233,13 +234,15 @@ def _has_image_column(columns: tuple[str, ...], body: list[list[str]], options: 
 def _names_an_image(cells: list[str], options: ReadOptions) -> bool:
     names = (_value(cell.strip()) for cell in (cells[:1] if options.delimiter == " " else cells))
     firsts = (name[0] if isinstance(name, list) else name for name in names)
-    return any(is_image(name) and not re.search("[\t;|\n]", name) for name in firsts)
+    return any(kind_of_file(name) and not re.search("[\t;|\n]", name) for name in firsts)
 
 
 def _is_quoted(head: bytes, delimiter: str) -> bool:
     """Lists with tabs or bars are often written without quoting, and then a quote is part of the text."""
     if delimiter in ",; ":
         return delimiter != " "
+    if re.match(rb"(?:\xef\xbb\xbf)?client_id\tpath\t", head):  # Common Voice
+        return False
     mark = re.escape(delimiter.encode())
     cell = re.compile(rb'(?m)(?:^|%s) *+"((?:""|[^"]++)*+)(?:" *(?=%s|\r?$)|\Z)' % (mark, mark))
     head = head.removeprefix(b"\xef\xbb\xbf")
@@ -253,7 +256,9 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".psv", ".tab", ".token")
 def _matches(start: Head) -> ReadOptions | None:
     head, whole, options, suffix = start
     is_claimed, sample = options.format == "csv" or suffix in TABLE_SUFFIXES, head[:HEAD]
-    may_be = re.search(rb"(?i)\.(?:jpe?g|png|webp|gif|bmp|tif)", sample) or _has_header(sample)
+    may_be = re.search(rb"(?i)\.(?:jpe?g|png|webp|gif|bmp|tif|wav|flac|mp[34])", sample) or _has_header(
+        sample
+    )
     if not is_claimed and (options.text_only or not may_be):
         return None
     lines = head if whole else head[: head.rfind(b"\n", 0, 4 * HEAD) + 1] or head

@@ -165,7 +165,7 @@ def reading(kind: pa.DataType, feature: Any) -> Reading | None:
     if name == "ClassLabel" and isinstance(names := feature.get("names"), list):
         return lambda label: names[label] if label in range(len(names)) else None  # -1 is no label
     if name in ("Audio", "Video"):
-        return lambda media: {MEDIA: name.lower(), "path": _inside(media, "path")}
+        return lambda clip: {MEDIA: name.lower(), **(clip if isinstance(clip, dict) else {"path": clip})}
     inner = feature[0] if feature and isinstance(feature, list) else _inside(feature, "feature")
     if pa.types.is_map(kind):
         item = reading(kind.item_type, None)

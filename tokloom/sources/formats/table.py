@@ -5,6 +5,7 @@ from tokloom.sources.formats.csv import CSV
 from tokloom.sources.formats.json import JSON_LINES, JSON_OBJECT, JSON_VALUES
 from tokloom.sources.formats.parquet import ARROW, PARQUET
 from tokloom.sources.formats.text import TEXT
+from tokloom.sources.formats.transcripts import TRANSCRIPTS
 from tokloom.sources.formats.webdataset import IMAGE_FILES, WEBDATASET
 from tokloom.sources.formats.xlsx import WORKBOOK
 
@@ -20,6 +21,8 @@ FORMATS = {
     "webdataset": WEBDATASET,
     "images": IMAGE_FILES,
     "beir": BEIR,
+    "librispeech": TRANSCRIPTS,
+    "ljspeech": TRANSCRIPTS,
 }
 ALIASES = {
     "ndjson": "jsonl",

@@ -1,4 +1,4 @@
-"""Reads WebDataset tars, and images with their caption and JSON files, as rows."""
+"""Reads WebDataset tars, and media with their caption and JSON files, as rows."""
 
 import io
 import itertools
@@ -14,6 +14,7 @@ from tokloom.core.encodings import composed, encoding_of, lines_before
 from tokloom.core.errors import RecordError
 from tokloom.files import streams
 from tokloom.files.streams import LFS_FIX, LFS_POINTER, Undecodable, Unreadable
+from tokloom.media.modalities import MODALITIES, kind_of_file
 from tokloom.sources.fields.names import USUAL, given_names, plain_name, roles
 from tokloom.sources.formats.format import Format
 from tokloom.sources.formats.json import as_json_lines, as_row, line_rows, parse
@@ -29,8 +30,8 @@ from tokloom.sources.options import (
     SourceFile,
     is_about,
     is_hidden,
-    is_image,
     is_readme,
+    kind_of,
     stem_and_suffix,
 )
 from tokloom.sources.splits import SplitNames
@@ -59,9 +60,10 @@ def _image(file: BinaryIO, entry: SourceFile) -> Iterator[Any]:
     """`file` is what `pack_sidecars` made of the files beside the image."""
     texts: dict[str, Member] = msgspec.msgpack.decode(file.read())
     if entry.options.expects == "captions" and not texts:
-        yield {ERROR: "no caption: the other images have a caption file beside them"}
+        noun = MODALITIES[str(kind_of_file(entry.file))].noun
+        yield {ERROR: f"no caption: the other {noun}s have a caption file beside them"}
     else:
-        yield _row("its caption", {"": {**texts, ".image": {MEMBER: ""}}}, entry.options)
+        yield _row("its caption", {"": {**texts, ".image": {MEMBER: "", "path": entry.file}}}, entry.options)
 
 
 def pack_sidecars(contents: dict[str, bytes]) -> BinaryIO:
@@ -186,7 +188,7 @@ def _members(file: BinaryIO) -> Iterator[tuple[str, Member]]:
             continue
         if suffix in _TABLES:
             raise Unreadable(f"holds {name}, so it is no WebDataset; unpack it first")
-        if is_image(name):
+        if kind_of_file(name):
             yield name, dict.fromkeys((MEMBER, "path"), composed(name))
         elif suffix not in (*SIDECARS, ".json"):
             is_text = (suffix in TEXT_SUFFIXES or is_about(name)) and member.size <= MAX_RECORD
@@ -217,7 +219,9 @@ def _row(stem: str, sample: Sample, options: ReadOptions) -> dict[str, Any]:
     images = [ending for ending in images if ending.startswith(".")] or images
     images.sort(key=lambda ending: (len(ending.partition(".")[0]), ending))  # 2.jpg comes before 10.jpg
     row: dict[str, Any] = {}
-    columns: dict[str, Any] = {"image": list(map(members.pop, images))} if images else {}
+    columns: dict[str, Any] = {}
+    for medium in map(members.pop, images):
+        columns.setdefault(str(kind_of(medium)), []).append(medium)
     texts = [
         end for end, member in members.items() if isinstance(member, bytes) and not end.endswith(".json")
     ]
@@ -230,7 +234,7 @@ def _row(stem: str, sample: Sample, options: ReadOptions) -> dict[str, Any]:
             return {ERROR: str(error)}
         middle, name = ending.rpartition(".")[0], ending.strip(".") or "file"
         if ending in texts:
-            is_role = plain_name(middle) in USUAL and not is_image(f"a.{middle}")  # not KEY.jpg.txt
+            is_role = plain_name(middle) in USUAL and not kind_of_file(f"a.{middle}")  # not KEY.jpg.txt
             name = middle if is_role else "text" if len(texts) == 1 or ending == ".txt" else name
             columns[ending if name in columns else name] = str(value).strip() if images else value
         elif isinstance(member, bytes) and isinstance(value, dict) and row.keys().isdisjoint(value):
@@ -239,7 +243,7 @@ def _row(stem: str, sample: Sample, options: ReadOptions) -> dict[str, Any]:
             columns[name] = value
     # A member wins over a key of the JSON with the same role, which is then called `json.KEY`.
     used = roles(tuple(row), options.fields)
-    outdone = {*columns, *(used.image if images else ())}
+    outdone = {*columns, *(key for kind in columns.keys() & MODALITIES for key in getattr(used, kind))}
     outdone |= set(used.text if columns.keys() & {"text", "caption"} and not options.fields.text else ())
     return {f"json.{key}" if key in outdone else key: value for key, value in row.items()} | columns
 

@@ -25,7 +25,9 @@ def _records(row: SourceRow) -> list[Draft]:
             RecordSequence.plain(row.text(role)) for role in ("text", "text_pair") if getattr(used, role)
         ]
         if row.images and row.options.images:
-            raise RecordError("unsupported content: an image beside a text that is to be classified")
+            raise RecordError(
+                "unsupported content: an image or a clip beside a text that is to be classified"
+            )
     else:
         talk, images = conversation(row)
         sequences = [replace(talk, prompt=0)]
@@ -68,7 +70,7 @@ def _is_labelled(rows: list[dict[str, Any]], keys: tuple[str, ...], options: Rea
         return True
     if options.model:
         other = seq2seq_roles(keys, options.fields)
-        return not (other.input or other.prompt or other.conversation)
+        return not (other.target or other.prompt or other.conversation)
     usual = roles(keys, options.fields)
     return bool(used.text_pair) and not (usual.text or usual.prompt or usual.conversation)
 

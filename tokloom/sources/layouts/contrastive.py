@@ -21,7 +21,9 @@ from tokloom.sources.fields.names import (
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.fields.unused import Leftover
 from tokloom.sources.layouts.layout import Draft, Layout, NoLayout, SourceRow, identity_of
+from tokloom.sources.layouts.slots import Slots
 from tokloom.sources.layouts.turns import TurnReader
+from tokloom.sources.media import parts_of
 from tokloom.sources.options import MEMBER, ReadOptions, is_image
 from tokloom.store.record import Kind, RecordSequence, text_of
 
@@ -69,7 +71,7 @@ def _records(row: SourceRow) -> list[Draft]:
 
 
 def _draft(items: list[_Item], positives: int) -> Draft:
-    sequences = [RecordSequence.plain(item.text, len(item.images)) for item in items]
+    sequences = [RecordSequence.plain(item.text, parts_of(item.images)) for item in items]
     sequences[2 : 1 + positives] = [replace(one, label=True) for one in sequences[2 : 1 + positives]]
     images = [image for item in items for image in item.images]
     return Draft(Kind.CONTRASTIVE, sequences, images, identity_of(items[0].text))
@@ -115,7 +117,7 @@ def _of_messages(talks: list[Any], column: str, images: str, row: SourceRow) -> 
     items = []
     for at, talk in enumerate(talks):
         listed = pictures[at] if at < len(pictures) else []
-        turns = TurnReader(row.options.ignore, row.unused, literal=not listed).read(talk, column)
+        turns = TurnReader(row.options.ignore, row.unused, Slots(literal=not listed)).read(talk, column)
         text = "\n".join(text_of(turn.parts) for turn in turns)
         items.append(_Item(text.strip() if listed else text, listed))
     return [item for item in items if item.images or item.text.strip()]

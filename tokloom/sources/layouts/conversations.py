@@ -6,20 +6,29 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError
+from tokloom.media.modalities import CLIP_KINDS
 from tokloom.sources.fields.names import EMPTY, ROLE_KEYS, Ambiguous, Roles, is_turns, plain_name
 from tokloom.sources.fields.paths import leaves, parsed, path_name
 from tokloom.sources.fields.unused import Leftover
 from tokloom.sources.layouts.layout import Draft, Layout, SourceRow
+from tokloom.sources.layouts.slots import Slots, with_sound
 from tokloom.sources.layouts.turns import Keys, TurnReader, as_text, definitions, is_item
-from tokloom.store.record import IMAGE, TRAIN, Kind, RecordSequence, Turn, text_of, with_reasoning_apart
+from tokloom.sources.media import given_kind
+from tokloom.store.record import (
+    TRAIN,
+    Kind,
+    RecordSequence,
+    Turn,
+    media_in,
+    text_of,
+    with_reasoning_apart,
+)
 
 
 def conversation(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
-    """The conversation, and its images in order: those listed beside it and those named inside it."""
+    """The conversation, and its media in order: those listed beside it and those named inside it."""
     listed, left = row.images, row.unused
-    if media := [key for key in row.roles.media if row.values[key]]:
-        raise RecordError(f"unsupported content: {media[0]}")
-    reader = TurnReader(row.options.ignore, left, literal=not listed and not row.options.images)
+    reader = TurnReader(row.options.ignore, left, _slots(row))
     turns, prompt = _spoken(row, reader)
     if not any(turn.parts or turn.calls for turn in turns):
         raise RecordError("empty conversation")
@@ -27,15 +36,19 @@ def conversation(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
     turns = _with_reasoning(_with_system(turns, row, reader), row)
     if row.system and turns[0].role != "system":
         turns = [Turn("system", (row.system,)), *turns]
-    images = reader.slots.images
     if row.options.images:
         turns, images = reader.slots.fill(turns, listed)
-        # Where the parts name their own images, the column should only repeat them.
-        if others := [image for image in listed if image not in images]:
-            left.append(Leftover(row.roles.image[0], others, "turn"))
+        # Where the parts name their own media, the column should only repeat them.
+        if others := [medium for medium in listed if medium not in images]:
+            values = [getattr(medium, "value", medium) for medium in others]
+            left.append(Leftover(getattr(row.roles, given_kind(others[0]))[0], values, "turn"))
+        if row.options.sound:
+            turns, images = with_sound(turns, images)
     else:
-        turns = [replace(turn, parts=tuple(part for part in turn.parts if part != IMAGE)) for turn in turns]
-        images = listed or [image for image in images if image is not None]
+        turns = [
+            replace(turn, parts=tuple(part for part in turn.parts if isinstance(part, str))) for turn in turns
+        ]
+        images = listed or reader.slots.named
     if "reasoning" in row.options.ignore:
         turns = [replace(with_reasoning_apart(turn), reasoning="") for turn in turns]
     kwargs = _template_kwargs(row.take("kwargs"))
@@ -46,6 +59,14 @@ def conversation(row: SourceRow) -> tuple[RecordSequence, list[Any]]:
             tools.append(tool)
     prompt = prompt and prompt + len(turns) - count
     return RecordSequence(tuple(turns), tuple(tools), prompt, template_kwargs=kwargs or None), images
+
+
+def _slots(row: SourceRow) -> Slots:
+    """LLaVA-Video marks a video with <image>."""
+    kinds = set(map(given_kind, row.images))
+    clips = [kind for kind in CLIP_KINDS if getattr(row.roles, kind)]
+    marks = "video" if "video" in kinds and "image" not in kinds else "image"
+    return Slots(not (kinds or row.options.images), clips, marks)
 
 
 def _template_kwargs(given: Any) -> dict[str, Any]:
@@ -61,7 +82,7 @@ def with_prefill(prompt: Sequence[Turn]) -> list[Turn]:
     """The assistant's words at the end of a `prompt` are the start of its answer."""
     *asked, last = prompt
     is_words = (
-        last.role == "assistant" and last.parts and not (last.calls or last.reasoning or IMAGE in last.parts)
+        last.role == "assistant" and last.parts and not (last.calls or last.reasoning or media_in(last.parts))
     )
     return [*asked, replace(last, prefill=True) if asked and is_words else last]
 
@@ -134,10 +155,10 @@ def _with_system(turns: list[Turn], row: SourceRow, reader: TurnReader) -> list[
         return turns
     is_message = isinstance(system, dict) and system.keys() & {"parts", "content"}
     message = {**system, "role": "system"} if is_message else {"role": "system", "content": system}
-    literal = TurnReader(row.options.ignore, reader.left, literal=True)
+    literal = TurnReader(row.options.ignore, reader.left)
     opening, *more = literal.read([message], row.roles.system[0])
     reader.tools += literal.tools
-    if more or IMAGE in opening.parts:
+    if more or media_in(opening.parts):
         raise RecordError(f"malformed conversation: {row.roles.system[0]} is not text")
     if not has_own:
         return [opening, *turns]

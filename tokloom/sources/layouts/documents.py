@@ -20,7 +20,7 @@ def _records(row: SourceRow) -> list[Draft]:
         if used.image and str(status := row.values.get("status")).startswith("failed"):
             raise RecordError(f"failed download: {str(row.values.get('error_message') or status)[:200]}")
         if options.expects:
-            raise RecordError("no image")
+            raise RecordError("no image" if used.image or not used.media else "no clip")
     if not used.text:
         is_bare = options.expects == "images" and options.images
         return [Draft(Kind.CAPTION, [RecordSequence.plain("")], row.images)] if is_bare else []

@@ -16,9 +16,11 @@ from tokloom.sources.fields.unused import is_good
 from tokloom.sources.layouts.conversations import conversation, side_turns, with_prefill
 from tokloom.sources.layouts.layout import Draft, Layout, SourceRow, identity_of
 from tokloom.sources.layouts.prompt import answer_start, from_transcript, read_prompt, without_answer
+from tokloom.sources.layouts.slots import refuse_media
 from tokloom.sources.layouts.turns import TurnReader
+from tokloom.sources.media import parts_of
 from tokloom.sources.options import ReadOptions
-from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, text_of
+from tokloom.store.record import Kind, RecordSequence, Turn, text_of
 
 EQUAL = "equal sides: chosen and rejected are the same"
 
@@ -101,7 +103,7 @@ def _sides(row: SourceRow, values: dict[str, Any], count: int) -> list[Side]:
     after_transcript = any(from_transcript(beside[key]) is not beside[key] for key in prompts)
     for key, value in values.items():
         value = value.removeprefix(" ") if after_transcript and isinstance(value, str) else value
-        reader = TurnReader(row.options.ignore, [], literal=True)
+        reader = TurnReader(row.options.ignore, [])
         turns = side_turns(
             row._replace(values={key: value}, roles=used._replace(answer=(key,))), "answer", reader
         )
@@ -121,7 +123,7 @@ def _sides(row: SourceRow, values: dict[str, Any], count: int) -> list[Side]:
     elif any(beside[key] not in EMPTY for key in used.prompt + used.conversation):
         talk, images = read(read_prompt, row._replace(values=dict(beside)))
     elif row.images and row.options.images:
-        talk, images = RecordSequence((Turn("user", (IMAGE,) * len(row.images)),)), row.images
+        talk, images = RecordSequence((Turn("user", parts_of(row.images)),)), row.images
     else:
         raise RecordError("empty prompt")
     asked = talk.turns[: answer_start(talk.turns)]
@@ -145,8 +147,7 @@ def _with_prompt(talk: RecordSequence, shared: int) -> RecordSequence:
         raise RecordError("empty answer")
     if answer[0].role != "assistant" or not any(turn.role == "user" for turn in asked):
         raise RecordError("no shared prompt: the sides differ before the assistant answers")
-    if any(IMAGE in turn.parts for turn in answer):
-        raise RecordError("unsupported content: an image in an answer")
+    refuse_media(answer)
     spoken = (turn for turn in answer if turn.role == "assistant")
     if not any(turn.calls or turn.reasoning or text_of(turn.parts).strip() for turn in spoken):
         raise RecordError("empty answer")

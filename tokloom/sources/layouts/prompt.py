@@ -11,8 +11,9 @@ from tokloom.sources.fields.names import is_turns, plain_name, prompt_roles, rol
 from tokloom.sources.fields.paths import is_among, parsed
 from tokloom.sources.layouts.conversations import conversation, with_prefill
 from tokloom.sources.layouts.layout import Draft, Layout, SourceRow, identity_of
+from tokloom.sources.layouts.slots import refuse_media
 from tokloom.sources.options import ReadOptions
-from tokloom.store.record import IMAGE, Kind, RecordSequence, Turn, text_of
+from tokloom.store.record import Kind, RecordSequence, Turn, text_of
 
 REFERENCE = "reference"  # the field for the answer that a conversation came with
 
@@ -57,8 +58,7 @@ def _records(row: SourceRow) -> list[Draft]:
     asked, answer = turns[:start], turns[start:]
     if not any(turn.parts for turn in asked):
         raise RecordError("empty prompt")
-    if any(IMAGE in turn.parts for turn in answer):
-        raise RecordError("unsupported content: an image in an answer")
+    refuse_media(answer)
     fields = {REFERENCE: _reference(answer)} if answer else None
     return [Draft(Kind.PROMPT, [replace(talk, turns=asked, prompt=0)], images, identity_of(asked), fields)]
 

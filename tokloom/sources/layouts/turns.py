@@ -1,22 +1,23 @@
-"""Reads a list of messages, in any of the usual layouts, as turns with their tool calls and images.
+"""Reads a list of messages, in any of the usual layouts, as turns with their tool calls and media.
 
 Every key of a message or a part is either read here or added to `left`, so that the run can name it.
 """
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
-from tokloom.core.errors import RecordError, plural
+from tokloom.core.errors import RecordError
+from tokloom.media.modalities import MODALITIES
 from tokloom.sources.fields.names import EMPTY, FLAGS, ROLE_KEYS, ROLES, plain_name, truth
 from tokloom.sources.fields.paths import parsed
 from tokloom.sources.fields.unused import Context, Leftover
-from tokloom.sources.options import IMAGE_SUFFIXES
-from tokloom.store.record import IMAGE, Media, ToolCall, Turn
+from tokloom.sources.layouts.slots import Slots
+from tokloom.sources.media import GivenClip, as_seconds
+from tokloom.store.record import Media, ToolCall, Turn
 
 _REASONING = ("reasoningcontent", "reasoning", "thinking")
 _TOOLS = ("tools", "functions")
@@ -36,6 +37,8 @@ _PARTS = {
     for kind, names in {
         "text": "text inputtext outputtext",
         "image": "image imageurl imagepath inputimage inlinedata filedata",
+        "video": "video videourl inputvideo",
+        "audio": "audio audiourl inputaudio",
         "reasoning": "reasoning thinking reasoningtext reasoningcontent",
         "call": "toolcall tooluse functioncall",
         "result": "toolresult functionresponse",
@@ -98,10 +101,11 @@ class Keys:
 
 
 class TurnReader:
-    """Reads the lists of messages of one row, and collects the images, tools and leftovers in them."""
+    """Reads the lists of messages of one row, and collects the media, tools and leftovers in them."""
 
-    def __init__(self, ignore: tuple[str, ...], left: list[Leftover], literal: bool) -> None:
-        self.slots, self.left = Slots(literal), left
+    def __init__(self, ignore: tuple[str, ...], left: list[Leftover], slots: Slots | None = None) -> None:
+        """Without `slots`, markers are text."""
+        self.slots, self.left = slots or Slots(literal=True), left
         self.tools: list[Any] = []
         self._ignored = set(map(plain_name, ignore))
 
@@ -235,9 +239,8 @@ class TurnReader:
                     self.left.append(
                         Leftover(f"{path}.{min(self._ignored & {name, 'reasoning'})}", text, "turn")
                     )
-            elif kind == "image":
-                self.slots.add_typed(self._image(*keys.entry(name, *_IMAGE_KEYS)))
-                draft.parts.append(IMAGE)
+            elif kind in MODALITIES:
+                draft.parts.append(self._add_medium(kind, name, keys))
             elif kind == "call":
                 path, inner = keys.entry(name, "value", "content")
                 if inner is None:
@@ -248,17 +251,26 @@ class TurnReader:
                 self._add_result(draft, keys, name)
         self.left += keys.leftovers(draft.context)
 
-    def _image(self, path: str, image: Any) -> Any:
-        """A part's path, URL or bytes, from inside Anthropic's `source` or Gemini's `inlineData`."""
-        if not isinstance(image, dict) or not (keys := Keys(image, path)).left.keys() & {"data", "fileuri"}:
-            return image or None
-        media_type = keys.text("mediatype", "mimetype")
-        if media_type and not media_type.startswith("image"):
-            raise RecordError(f"unsupported content: {media_type[:40]}")
-        keys.take("type")
-        image = keys.take("data", "fileuri")
-        self.left += keys.leftovers("turn")
-        return image
+    def _add_medium(self, kind: str, name: str, outer: Keys) -> Media:
+        """By its path, URL or bytes, which may lie inside Anthropic's `source` or Gemini's `inlineData`."""
+        path, value = outer.entry(name, kind, f"{kind}url", *_MEDIA_KEYS)
+        if isinstance(value, dict) and (keys := Keys(value, path)).left.keys() & {"data", "fileuri"}:
+            media_type = keys.text("mediatype", "mimetype")
+            if (kind := media_type.partition("/")[0] or kind) not in MODALITIES:
+                raise RecordError(f"unsupported content: {media_type[:40]}")
+            keys.take("type")
+            keys.take("format")
+            value = keys.take("data", "fileuri")
+            self.left += keys.leftovers("turn")
+        if kind == "image" or not value:
+            return self.slots.add_typed(kind, value or None)
+        # NeMo's names, and those of Qwen's own helpers.
+        start, seconds = as_seconds(outer.take("offset", f"{kind}start")), outer.take("duration")
+        if (end := outer.take(f"{kind}end")) is not None and not (
+            seconds := (as_seconds(end) or 0) - (start or 0)
+        ):
+            raise RecordError("malformed range: it ends where it starts")
+        return self.slots.add_typed(kind, GivenClip.of(kind, value, start, seconds))
 
     def _add_result(self, draft: _Draft, outer: Keys, name: str) -> None:
         """Anthropic and Gemini put a tool's result into a user's message. It becomes a turn of its own."""
@@ -299,7 +311,7 @@ def _from_item(item: dict[str, Any]) -> dict[str, Any]:
     return {**rest, "role": "assistant", "reasoning": "\n\n".join(map(as_text, filter(None, texts)))}
 
 
-_IMAGE_KEYS = ("image", "imageurl", "url", "path", "value", "source", "base64", "content")
+_MEDIA_KEYS = ("url", "path", "value", "source", "base64", "content")
 
 
 def _is_part(value: Any) -> bool:
@@ -389,68 +401,3 @@ def definitions(given: Any) -> list[Any]:
         elif tool:
             tools.append(tool)
     return tools
-
-
-_MARKER = re.compile(
-    rf"<\|?image(?:[_ -]?(\d{{1,4}})|here|_placeholder)?\|?>|<img>([^<>\n]+\.(?:{IMAGE_SUFFIXES}))</img>"
-    r"|<img>(?:<IMG_CONTEXT>)+</img>|<IMG_CONTEXT>",
-    re.IGNORECASE,
-)
-
-
-class Slots:
-    """Collects a conversation's images as its text is read; None stands for the next one listed beside it."""
-
-    def __init__(self, literal: bool) -> None:
-        self.literal = literal  # markers are text
-        self.images: list[Any] = []
-        self._typed: list[bool] = []
-
-    def parts(self, text: str) -> list[str | Media]:
-        """The text, cut at its markers."""
-        if self.literal or "<" not in text:
-            return [text]
-        parts: list[str | Media] = []
-        start = 0
-        for marker in _MARKER.finditer(text):
-            counts = (len(self.images), self._typed.count(False)) if marker[1] else ()
-            if counts and not any(int(marker[1]) - count in (0, 1) for count in counts):
-                raise RecordError(f"markers and images disagree: {marker[0]} is out of order")
-            before, start = text[start : marker.start()], marker.end()
-            parts += [re.sub(r"\r?\n\Z", "", before) if start == len(text) else before, IMAGE]
-            if marker.start() == 0:
-                start += 2 if text.startswith("\r\n", start) else text.startswith("\n", start)
-            self.images.append(marker[2])
-            self._typed.append(False)
-        return [*parts, text[start:]]
-
-    def add_typed(self, image: Any) -> None:
-        self.images.append(image)
-        self._typed.append(True)
-
-    def fill(self, turns: list[Turn], listed: list[Any]) -> tuple[list[Turn], list[Any]]:
-        """The turns with a slot for each image, and the images in that order."""
-        images = self.images
-        if not (listed or images):
-            return turns, []
-        if listed and not images:
-            first = next((index for index, turn in enumerate(turns) if turn.role == "user"), 0)
-            opening = replace(turns[first], parts=(*[IMAGE] * len(listed), *turns[first].parts))
-            return [*turns[:first], opening, *turns[first + 1 :]], listed
-        typed = [image for image, is_typed in zip(images, self._typed, strict=True) if is_typed]
-        marked = [image for image, is_typed in zip(images, self._typed, strict=True) if not is_typed]
-        if typed and images.count(None) != len(listed) and marked == [None] * len(typed):
-            # Each image is both a part and a marker. The part says which it is, and the marker where it goes.
-            turns, images = self._without_typed(turns), typed
-        if images.count(None) == len(listed):
-            waiting = iter(listed)
-            return turns, [next(waiting) if image is None else image for image in images]
-        if None in images or len(images) != len(listed):
-            counts = f"{plural(images.count(None), 'marker')}, {plural(len(listed), 'image')}"
-            raise RecordError(f"markers and images disagree: {counts}")
-        return turns, images
-
-    def _without_typed(self, turns: list[Turn]) -> list[Turn]:
-        typed = iter(self._typed)
-        parts = [tuple(part for part in turn.parts if part != IMAGE or not next(typed)) for turn in turns]
-        return [replace(turn, parts=kept) for turn, kept in zip(turns, parts, strict=True)]
