@@ -32,6 +32,7 @@ stages:
     - sample
     - objective
     - filter
+    - video.sound
     outs:
     - intermediate/sample
   tokenise:
@@ -45,6 +46,10 @@ stages:
     - tokenise
     - pack.image_prompt
     - model
+    - video.prompt
+    - audio.language
+    - audio.task
+    - audio.prompt
     outs:
     - intermediate/tokenise
   encode:
@@ -59,6 +64,11 @@ stages:
     - batch_size
     - encode
     - model
+    - video.fps
+    - video.max_frames
+    - video.max_pixels
+    - audio.max_seconds
+    - audio.codebooks
     outs:
     - intermediate/encode
   vbpe:
@@ -144,6 +154,16 @@ stages:
     - model
     - objective
     - filter
+    - video.fps
+    - video.max_frames
+    - video.max_pixels
+    - video.sound
+    - video.prompt
+    - audio.max_seconds
+    - audio.language
+    - audio.task
+    - audio.prompt
+    - audio.codebooks
     outs:
     - intermediate/report.html
     - intermediate/plots/padding

@@ -52,7 +52,7 @@ vbpe:
 pack:
   strategy: auto             # auto avoids leaks: auto | balanced | best | binpack | concat | fixed | greedy | pad
   max_len: auto              # tokens in a row, or auto
-  max_images: null           # images in a row
+  max_images: null           # images and clips in a row
   overflow: stop             # for an example longer than a row: drop | split | stop
   append_eos: true           # add EOS after each whole document or caption
   # each source's share of the training tokens
@@ -101,3 +101,19 @@ filter:
   # earlier results, files of seen records, or lists of origins
   exclude: []
   repeated_lines: null       # remove a line that so many documents have
+  min_seconds: null          # of each video and each audio clip
+  max_seconds: null
+
+video:
+  fps: null                  # null is the model's own, or else 2
+  max_frames: null           # spread over a longer video; null is the model's own
+  max_pixels: null           # shrink larger frames, if the model's size can vary
+  sound: false               # give the model each video's sound too
+  prompt: "Describe the video." # the user's words after a caption's video
+
+audio:
+  max_seconds: null          # cut longer clips; null stops at one above the model's limit
+  language: null             # for Whisper; null is each record's own
+  task: transcribe           # for Whisper: transcribe | translate
+  prompt: null               # the user's words after a transcript's audio
+  codebooks: null            # of a codec; null is all

@@ -17,6 +17,7 @@ NAMES = (
     "conversations",
     "images",
     "loader",
+    "clips",
     "everyday",
     "packing",
     "training",

@@ -159,7 +159,8 @@ def test_one_conversation_mixes_the_modalities(family, families, torchcodec, tmp
     )
     batch = first_batch(tmp_path / "out", 1)
     assert_same(batch, wanted)
-    assert_same_loss(tiny(folder), batch, wanted)
+    if family != "glm4_1v":  # whose model cannot tell the two apart in one batch
+        assert_same_loss(tiny(folder), batch, wanted)
 
 
 @pytest.mark.parametrize(
@@ -342,3 +343,18 @@ def test_smolvlm2_trains_on_llama_factorys_videos(media, tmp_path):
         model, tokloom.loader(tmp_path / "out", batch_size=1, num_workers=1), model.model.text_model
     )
     assert second < first < 5
+
+
+@pytest.mark.slow
+def test_max_pixels_shrinks_frames_and_a_transcript_needs_its_question(families, tmp_path):
+    write_video(tmp_path / "data/v.mp4", size=(320, 192))
+    source = write_jsonl(tmp_path / "data/d.jsonl", [chat("<video>", videos=["v.mp4"])])
+    dataset = run(tmp_path / "out", source, families["qwen3_vl"], video__max_pixels=160 * 96)
+    assert dataset[0].videos[0].frames().shape == (4, 96, 160, 3)
+    write_jsonl(source, [{"audio": write_audio(tmp_path / "data/a.wav").name, "text": "Hi"}])
+    with pytest.raises(tokloom.UserError, match=r"audio\.prompt: .*Transcribe"):
+        run(tmp_path / "out", source, families["qwen2_audio"])
+    dataset = run(tmp_path / "out", source, families["qwen2_audio"], audio__prompt="Say it.")
+    assert dataset.decode(dataset[0].input_ids).endswith(
+        "Say it.<|im_end|>\n<|im_start|>assistant\nHi<|im_end|>\n"
+    )

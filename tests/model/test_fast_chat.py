@@ -19,6 +19,7 @@ from tokloom.chat.rendering import Message, Sandbox
 from tokloom.chat.shapes import Shapes
 from tokloom.core.errors import RecordError
 from tokloom.core.settings import TokeniseSettings
+from tokloom.sources.layouts.slots import Slots
 from tokloom.sources.layouts.turns import TurnReader
 from tokloom.store.record import RecordSequence, ToolCall, Turn
 from tokloom.tokenizer.engines import AWKWARD
@@ -156,10 +157,10 @@ messages = st.sampled_from([("role", "content"), ("from", "value")]).flatmap(
 def test_plain_messages_are_read_as_any_others_are(listed, literal):
     def outcome(reader):
         try:
-            return reader.read(listed, "messages"), reader.slots.images, reader.left
+            return reader.read(listed, "messages"), reader.slots._found, reader.left
         except RecordError as error:
             return str(error)
 
-    general = TurnReader((), [], literal)
+    general = TurnReader((), [], Slots(literal))
     general._plain = lambda messages: []
-    assert outcome(TurnReader((), [], literal)) == outcome(general)
+    assert outcome(TurnReader((), [], Slots(literal))) == outcome(general)

@@ -113,7 +113,7 @@ def test_each_drop_has_its_reason():
     assert planned([[0] * 11, [1, 1, 1], [0], [0, 12]], "best", 10, 2, "drop")[1] == {
         0: "longer than pack.max_len: 11 tokens",
         1: "more images than pack.max_images: 3 images",
-        3: "an image longer than pack.max_len: 12 tokens",
+        3: "an image or clip longer than pack.max_len: 12 tokens",
     }
 
 

@@ -14,7 +14,7 @@ import pytest
 import tokloom
 from tests.runs import SMOLLM2, build, write_jsonl, write_photo
 from tests.sources.messages import said
-from tests.sources.saving import jsonl, parquet, picture, save, tar
+from tests.sources.saving import jsonl, parquet, picture, save
 from tokloom.cli.main import main
 
 ASKED, ANSWERED = [said("user", "Snow?")], [said("user", "Snow?"), said("assistant", "White.")]
@@ -155,14 +155,8 @@ REFUSED = {
     ),
     "audio": (
         rows({"audio": "a.wav", "sentence": "Say hello"}),
-        "audio is not supported",
-        "source.fields.text=sentence",
-        [" hello"],
-    ),
-    "audio in a tar": (
-        {"d.tar": tar({"a.flac": b"", "a.txt": b"Say hello"})},
-        "audio is not",
-        "source.fields.text=text",
+        "its audio clips, such as a.wav, are not beside",
+        "source.images=false",
         [" hello"],
     ),
     "a message tree": (

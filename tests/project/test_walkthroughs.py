@@ -13,6 +13,7 @@ from tests.runs import ROOT, command
 ORIGINS = {
     "fine-tune-chat": "wheel",
     "fine-tune-vision": "git",
+    "fine-tune-video": "wheel",
     "pretraining-corpus": "git",
     "compare-experiments": "wheel",
 }

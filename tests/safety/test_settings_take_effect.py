@@ -88,6 +88,10 @@ OTHERS = {
     *("sample.unsupported", "sample.allow_leaks", "sample.max_leaked", "tokenise.allow_dropped"),
     *("objective", "tokenise.passage_prefix"),  # these need other data, which tests/objectives has
     "filter.repeated_lines",  # which needs documents
+    # These need clips, which tests/clips has.
+    *("filter.min_seconds", "filter.max_seconds"),
+    *(f"video.{key}" for key in ("fps", "max_frames", "max_pixels", "sound", "prompt")),
+    *(f"audio.{key}" for key in ("max_seconds", "language", "task", "prompt", "codebooks")),
 }
 
 

@@ -32,6 +32,7 @@ WARNINGS = {
         "has no column": AskedBy("filter.where"),
     },
     "curation/splits.py": {"replace moved": AskedBy("sample.own_splits")},
+    "pipeline/encode_clips.py": {"audio.max_seconds cuts": AskedBy("audio.max_seconds")},
     "dataset/sampler.py": {
         "own negatives count": "every example is trained on, against the negatives it has"
     },

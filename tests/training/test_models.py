@@ -220,4 +220,4 @@ def test_what_is_no_batch_of_pairs_is_refused(pairs):
         with pytest.raises(tokloom.UserError, match="list of examples"):
             tokloom.prepare_decoder_inputs(batch)
     with pytest.raises(tokloom.UserError, match="not a caption pair"):
-        tokloom.prepare_decoder_inputs([replace(pairs[0], images=[])], separate=True)
+        tokloom.prepare_decoder_inputs([replace(pairs[0], media=[])], separate=True)

@@ -112,10 +112,11 @@ def media_leftovers(media: list[Any], used: Roles) -> list[Leftover]:
         kind, value = given_kind(medium), getattr(medium, "value", medium)
         if isinstance(value, dict):
             column = (*getattr(used, kind), kind)[0]
+            others = [key for key in value if key not in (MEMBER, MEDIA, *_ADDRESSES) or key in MODALITIES]
             left += [
                 Leftover(f"{column}.{key}", value[key])
-                for key in value
-                if key not in (MEMBER, MEDIA, *_ADDRESSES)
+                for key in others
+                if _address(value[key]) != _address(value)
             ]
     return left
 

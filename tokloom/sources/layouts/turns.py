@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokloom.core.errors import RecordError
+from tokloom.files.archives import is_embedded
 from tokloom.media.modalities import MODALITIES
 from tokloom.sources.fields.names import EMPTY, FLAGS, ROLE_KEYS, ROLES, plain_name, truth
 from tokloom.sources.fields.paths import parsed
@@ -260,6 +261,8 @@ class TurnReader:
                 raise RecordError(f"unsupported content: {media_type[:40]}")
             keys.take("type")
             keys.take("format")
+            if kind != "image" and "data" in keys.left and not is_embedded(str(keys.left["data"][1])):
+                raise RecordError(f"unsupported content: {kind} in bare base64 of an unknown format")
             value = keys.take("data", "fileuri")
             self.left += keys.leftovers("turn")
         if kind == "image" or not value:
