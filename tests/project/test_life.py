@@ -122,7 +122,7 @@ def test_a_project_of_the_first_release_runs_after_an_upgrade(first_release):
     upgraded = (project / "dvc.yaml").read_text()
     added = re.compile(
         r"    - (model|objective|filter|source|sample.unsupported|pack.image_\w+|steps|stages/used"
-        r"|intermediate/validate/\w+.json)\n"
+        r"|video.\w+|audio.\w+|intermediate/validate/\w+.json)\n"
     )
     assert added.sub("", upgraded) == added.sub("", pipeline)
     stages, wanted = (yaml.safe_load(text)["stages"] for text in (upgraded, (ROOT / "dvc.yaml").read_text()))

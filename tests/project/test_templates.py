@@ -80,14 +80,16 @@ def test_dvc_yaml_is_short_and_lists_no_module():
 def test_each_stage_lists_the_parameters_that_it_was_released_with_and_the_newer_ones():
     shaping = "sample_size seed text_max_len image_max_len batch_size sample tokenise encode model"
     shaping += " objective filter"
+    wording = "video.prompt audio.language audio.task audio.prompt"
+    decoding = "video.fps video.max_frames video.max_pixels audio.max_seconds audio.codebooks"
     released = {
-        "sample": "source sample_size seed sample objective filter",
-        "tokenise": "text_max_len tokenise pack.image_prompt model",
-        "encode": "image_max_len batch_size seed encode model",
+        "sample": "source sample_size seed sample objective filter video.sound",
+        "tokenise": f"text_max_len tokenise pack.image_prompt model {wording}",
+        "encode": f"image_max_len batch_size seed encode model {decoding}",
         "vbpe": "seed vbpe",
         "pack": "source batch_size seed sample.max_rejected sample.unsupported pack",
         "export": f"{shaping} save_tensors export",
-        "report": f"source {shaping} save_tensors vbpe pack export",
+        "report": f"source {shaping} save_tensors vbpe pack export video.sound {wording} {decoding}",
     }
     assert " ".join(SHAPING) == shaping
     for stage, keys in released.items():

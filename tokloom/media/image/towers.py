@@ -110,6 +110,7 @@ def _from_pretrained(checkpoint: Checkpoint, model: Model, dtype: str | None) ->
         dtype=dtype,
         use_safetensors=True,
         output_loading_info=True,
+        use_kernels=False,  # kernels from the hub are code, and round differently
         **options,
     )
 
