@@ -18,6 +18,7 @@ NAMES = (
     "images",
     "loader",
     "clips",
+    "looking",
     "everyday",
     "packing",
     "training",

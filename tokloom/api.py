@@ -192,12 +192,12 @@ def loader(
     from tokloom.dataset.batches import Collator
     from tokloom.dataset.loader import Loader, distributed_rank
     from tokloom.dataset.roles import RoleCollator
-    from tokloom.dataset.rows import Rows, WholeRecords
+    from tokloom.dataset.rows import Rows, rows_of
     from tokloom.dataset.sampler import DistinctSchedule, Schedule
 
     dataset = load(folder, split, data, source=source)
     meta, objective = dataset.pack.meta, dataset.stores.objective
-    rows = Rows(dataset) if objective.packs else WholeRecords(dataset)
+    rows = rows_of(dataset)
     if not rows:
         filled = ", ".join(name for name, figures in meta.splits.items() if figures.rows)
         whose = "" if source is None else f" of {source}"

@@ -84,7 +84,7 @@ def flags(parser):
 
 def test_every_flag_is_documented():
     manual = "".join(
-        PAGES[name] for name in ("commands.md", "visual-bpe.md", "report.md", "diff.md")
+        PAGES[name] for name in ("commands.md", "visual-bpe.md", "report.md", "diff.md", "looking.md")
     ).replace("_", "-")
     wanted = {flag.replace("_", "-") for flag in flags(build_parser())}
     assert sorted(flag for flag in wanted if not re.search(rf"{flag}(?![\w-])", manual)) == []

@@ -16,6 +16,7 @@ ORIGINS = {
     "fine-tune-video": "wheel",
     "pretraining-corpus": "git",
     "compare-experiments": "wheel",
+    "loss-spike": "git",
 }
 
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from tests.runs import GPT2, SMOLLM2, build, write_jsonl, write_photo
@@ -30,6 +32,15 @@ def write_mixed(folder):
 
 def write_texts(path, count=40):
     return write_jsonl(path, [{"text": sentence(n, 1 + 7 * n % 50)} for n in range(count)])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

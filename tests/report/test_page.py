@@ -4,7 +4,6 @@ import io
 import json
 import re
 import runpy
-import shutil
 from collections import Counter
 
 import numpy as np
@@ -17,15 +16,6 @@ from tests.report.conftest import HOSTILE, write_mixed, write_texts
 from tests.runs import GPT2, ROOT, SMOLLM2, build, read_jsonl, tree, write_jsonl, write_photo
 from tokloom.dataset.rows import Rows
 from tokloom.project.templates import PLOTS
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture(scope="module")

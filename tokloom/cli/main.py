@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tokloom import __version__
-from tokloom.cli import corpus, results, run, vbpe
+from tokloom.cli import corpus, looking, results, run, vbpe
 from tokloom.core.errors import UserError
 from tokloom.core.terminal import program
 
@@ -22,11 +22,11 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser() -> Parser:
     parser = Parser(
-        prog="tokloom", description="Text, captioned images and conversations to training-ready tokens."
+        prog="tokloom", description="Text, images, clips and conversations to training-ready tokens."
     )
     parser.add_argument("--version", action="version", version=f"tokloom {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, corpus, vbpe, results):
+    for module in (run, corpus, vbpe, looking, results):
         module.add_commands(commands)
     return parser
 

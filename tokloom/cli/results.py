@@ -1,40 +1,22 @@
-"""`tokloom show`, `verify`, `diff` and `clean`: look at results, check them, and free the work cache."""
+"""`tokloom verify`, `diff` and `clean`: check results, compare them, and free the work cache."""
 
 import argparse
 import json
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from tokloom.cli.arguments import Commands, natural, positive
-from tokloom.core.errors import A_RESULT, DamagedError, UserError, plural, printable
+from tokloom.core.errors import A_RESULT, DamagedError, UserError, plural
 from tokloom.core.terminal import say
 from tokloom.files import storage
-
-if TYPE_CHECKING:
-    from tokloom.inspection.show import View
-
 
 FAULTS_LISTED = 20
 
 
 def add_commands(commands: Commands) -> None:
-    parser = commands.add_parser("show", help="show a result's summary, or an example's tokens and loss mask")
-    parser.add_argument("folder", metavar="DIR", help=A_RESULT)
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--example", type=natural, metavar="N", help="an example's tokens and loss mask; numbers start at 0")
-    add("--row", type=natural, metavar="N", help="a row's tokens")
-    add("--bin", metavar="FILE", help="the .bin file in DIR that --token counts in (default: train.bin)")
-    add = parser.add_argument
-    add("--token", type=natural, metavar="P", help="trace the token at position P back to its record")
-    add("--split", choices=("train", "val", "test"), help="count examples and rows in this split alone")
-    add("--limit", type=positive, default=2048, metavar="N", help="tokens to print of one example (2048)")
-    add("--json", action="store_true", help="one JSON object, for scripts")
-    parser.set_defaults(run=show)
-
     parser = commands.add_parser("verify", help="check a result's hashes, and compare it with its source")
     add = parser.add_argument
     add("folder", metavar="DIR", help=A_RESULT)
@@ -47,37 +29,6 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(run=verify)
     _add_diff(commands)
     _add_clean(commands)
-
-
-def show(arguments: argparse.Namespace) -> None:
-    from rich.console import Console
-
-    from tokloom.store.publish import readable
-
-    if arguments.bin and arguments.token is None:
-        raise UserError("--bin needs --token, the position in that file")
-    facts, lines = _view(readable(arguments.folder.rstrip("/") or "/"), arguments)
-    if arguments.json:
-        # Unlike msgspec, this escapes everything that a terminal would obey.
-        print(json.dumps(msgspec.to_builtins(facts)))
-        return
-    console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
-    for line in lines:
-        console.print(printable(line).replace("\n", "↵") if isinstance(line, str) else line)
-
-
-def _view(folder: str, arguments: argparse.Namespace) -> "View":
-    from tokloom.api import load
-    from tokloom.inspection import show
-
-    position, split, limit = arguments.token, arguments.split, arguments.limit
-    if arguments.example is not None:
-        return show.example(load(folder, split), arguments.example, position, limit)
-    if arguments.row is not None:
-        return show.row(load(folder, split), arguments.row, position, limit)
-    if position is None:
-        return show.summary(folder)
-    return show.file_token(folder, arguments.bin or f"{split or 'train'}.bin", position)
 
 
 def verify(arguments: argparse.Namespace) -> None:

@@ -1,11 +1,11 @@
-"""`filter.exclude`: leaves out the records of an earlier result, of a file, or of a list of origins.
+"""`filter.exclude`: leaves out the records of a result, a file, a list of origins, or `save_seen`.
 
 The main process holds three numbers for each of those, and two for each match.
 """
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,15 @@ from tokloom.curation.catalogue import Catalogue
 from tokloom.curation.images import Images
 from tokloom.curation.meta import Status
 from tokloom.curation.minhash import LIBRARIES, sketch
+from tokloom.curation.seen import (
+    SEEN_KEY,
+    content_key,
+    images_key,
+    is_seen_file,
+    keys_of,
+    origin_key,
+    read_seen,
+)
 from tokloom.files import storage
 from tokloom.media.clips import hash_of, stamps
 from tokloom.runner.cache import Output, Result, Task
@@ -32,7 +41,7 @@ from tokloom.sources.listing import split_location
 from tokloom.sources.options import ReadOptions, SourceFile
 from tokloom.sources.shards import Ending, Numbering, SourceShard, ending_of, parse
 from tokloom.sources.source import open_source, read_shards
-from tokloom.store.arrays import Array, is_in_sorted, offsets_of
+from tokloom.store.arrays import Array, is_in_sorted, occurrences, offsets_of
 from tokloom.store.ledger import origins_in
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.publish import readable, stored_kind
@@ -51,22 +60,30 @@ class Excluded(NamedTuple):
     name: str
     shards: list[Result]  # its records
     places: set[Place]  # or its origins
+    seen: Array | None = None  # from `save_seen`: `keys_of` its lines
 
-    def described(self, items: Array) -> list[str]:
-        """What the records have matched: these of its records, or else the list."""
+    def described(self, items: Array) -> list[tuple[str, dict[str, Any]]]:
+        """What the records have matched, and what else their lines of filtered.jsonl are to say."""
+        if self.seen is not None:
+            keys = [content_key(*item) for item in items.tolist()] if items.ndim > 1 else [None] * len(items)
+            return [("it was seen in training", {SEEN_KEY: key}) for key in keys]
         if not self.shards:
-            return ["its origin is listed"] * len(items)
+            return [("its origin is listed", {})] * len(items)
         starts = offsets_of([shard.shard.entries for shard in self.shards])
         holders = starts.searchsorted(items, "right") - 1
         origins = {at: self.shards[at].read(SEEN)["origin"] for at in np.unique(holders).tolist()}
         pairs = zip(holders.tolist(), (items - starts[holders]).tolist(), strict=True)
-        return [f"matches {origins[at][row].as_py()}" for at, row in pairs]
+        return [(f"matches {origins[at][row].as_py()}", {}) for at, row in pairs]
+
+    def for_listing(self) -> "Excluded":
+        """Without what `described` does not need."""
+        return self._replace(places=set(), seen=None if self.seen is None else self.seen[:0])
 
 
 class Matches(NamedTuple):
     excluded: Excluded
     records: Array  # rising
-    items: Array
+    items: Array  # for each, the one of the shards' records, or the hashes of a seen one's text and media
 
 
 def location_of(data: str, name: str) -> str:
@@ -96,6 +113,10 @@ def open_excluded(runner: Runner, data: str, name: str, settings: Settings) -> E
     if _is_result(path):
         call = runner.cached(describe_stored, "sample", libraries)
         return Excluded(name, list(runner.map(call, _stored_tasks(readable(path), near))), set())
+    if is_seen_file(path):
+        lines = (one for one in read_seen(path, name) if not one.seen)
+        unhashed: set[Place] = {(one.source, one.file, "index", one.index) for one in lines}
+        return Excluded(name, [], unhashed, keys_of(read_seen(path, name)))
     folder, inner = split_location(path)
     try:
         if inner != "." and (places := _listed_origins(folder, inner)) is not None:
@@ -168,7 +189,7 @@ def describe_read(shard: SourceShard, numbering: Numbering, near: bool) -> Outpu
 def _described(content: pa.Table, images: list[list[str]], origins: pa.Table, near: bool) -> Output:
     columns = {
         "text": column(text_hashes(content)[:, 0], pa.uint64()),
-        "images": column(list(map(_images_key, images)), pa.uint64()),
+        "images": column(list(map(images_key, images)), pa.uint64()),
         "origin": column(list(map(str, origins_in(origins))), pa.string()),
     }
     records = list(zip(content["kind"].to_pylist(), content["text"].to_pylist(), strict=True))
@@ -176,10 +197,6 @@ def _described(content: pa.Table, images: list[list[str]], origins: pa.Table, ne
     return Output(
         len(content), {SEEN: pa.Table.from_arrays(list(columns.values()), list(columns)), **sketched}
     )
-
-
-def _images_key(hashes: Sequence[str]) -> int:
-    return xxh3_64_intdigest("".join(hashes).encode()) if hashes else 0
 
 
 def _listed_origins(folder: str, file: str) -> set[Place] | None:
@@ -219,24 +236,51 @@ def find_excluded(
     excluded: Excluded,
     sources: list[str],
     groups: tuple[Array, Array] | None,
+    keeps_copies: bool,
 ) -> Matches:
     """Marks the records of these sources.
 
-    `groups` has the near-duplicates' of all records, and of its own.
+    `groups` has the near-duplicates' of all records, and of its own. If the run `keeps_copies`, an unseen
+    copy of a seen record stays.
     """
-    wanted = np.zeros(len(catalogue.status), bool)
+    is_own = np.zeros(len(catalogue.status), bool)
     for source in sources:
-        wanted[catalogue.span_of(source)] = catalogue.status[catalogue.span_of(source)] == Status.KEPT
-    if not excluded.shards:
-        records = _at_places(catalogue, excluded, sources)
-        records = records[wanted[records]]
-        catalogue.status[records] = Status.EXCLUDED
-        return Matches(excluded, records, records)
-    texts, pictures = (
-        np.concatenate([numbers(shard.read(SEEN)[name]) for shard in excluded.shards])
-        for name in ("text", "images")
-    )
-    rising, found = np.sort(texts), [np.empty((2, 0), np.int64)]
+        is_own[catalogue.span_of(source)] = True
+    wanted = is_own & (catalogue.status == Status.KEPT)
+    if excluded.shards:
+        texts, pictures = (
+            np.concatenate([numbers(shard.read(SEEN)[name]) for shard in excluded.shards])
+            for name in ("text", "images")
+        )
+        records, items = _matching(catalogue, images, wanted, texts, pictures, groups)
+    elif (seen := excluded.seen) is not None and len(seen):
+        # Another entry may have left out the very record that was seen.
+        wanted |= is_own & (catalogue.status == Status.EXCLUDED)
+        records, items = _matching(catalogue, images, wanted, seen[:, 0], seen[:, 1], None)
+        if keeps_copies:
+            records, items = _as_often_as_seen(catalogue, seen, records, items)
+        elif groups:  # which would otherwise stay in a seen record's place
+            similar = groups[0], groups[0][records]
+            records, matched = _matching(catalogue, images, wanted, seen[items, 0], seen[items, 1], similar)
+            items = items[matched]
+        items = seen[items, :2]
+    else:
+        records = items = _at_places(catalogue, excluded, sources)
+    is_new = catalogue.status[records] == Status.KEPT
+    catalogue.status[records[is_new]] = Status.EXCLUDED
+    return Matches(excluded, records[is_new], items[is_new])
+
+
+def _matching(
+    catalogue: Catalogue,
+    images: Images,
+    wanted: Array,
+    texts: Array,
+    pictures: Array,
+    groups: tuple[Array, Array] | None,
+) -> Array:
+    """int64 (2, n): the `wanted` records with one of these texts and its pictures, rising, and which."""
+    rising, found, wanted = np.sort(texts), [np.empty((2, 0), np.int64)], wanted.copy()
     # A step may have rewritten a text since it was seen, or as it was then.
     for name in ("hash", "given_hash"):
         hits = [
@@ -251,9 +295,21 @@ def find_excluded(
         own, theirs = (numbered.astype(np.uint64) for numbered in groups)
         records = np.flatnonzero(wanted & np.isin(own, theirs))
         found.append(_same_images(images, records, own[records], theirs + pictures))
-    records, items = (pairs := np.hstack(found))[:, np.argsort(pairs[0])]
-    catalogue.status[records] = Status.EXCLUDED
-    return Matches(excluded, records, items)
+    return (pairs := np.hstack(found))[:, np.argsort(pairs[0])]
+
+
+def _as_often_as_seen(catalogue: Catalogue, seen: Array, records: Array, items: Array) -> tuple[Array, Array]:
+    """Of the copies of a record, as many as were seen: those at a seen origin, or else the first."""
+    _, firsts, counts = np.unique(seen[:, 0] + seen[:, 1], return_index=True, return_counts=True)
+    times = np.zeros(len(seen), np.int64)
+    times[firsts] = counts
+    goes = np.bincount(items, minlength=len(seen))[items] <= times[items]
+    if len(copies := np.flatnonzero(~goes)):
+        origins = np.fromiter(map(origin_key, origins_in(catalogue.origins(records[copies]))), np.uint64)
+        is_listed = np.isin(origins + seen[items[copies], 0], seen[:, 2] + seen[:, 0])
+        copies = copies[np.argsort(~is_listed, kind="stable")]
+        goes[copies] = occurrences(items[copies])[0] < times[items[copies]]
+    return records[goes], items[goes]
 
 
 def _same_images(images: Images, records: Array, texts: Array, seen: Array) -> Array:
@@ -262,7 +318,7 @@ def _same_images(images: Images, records: Array, texts: Array, seen: Array) -> A
     hashes = images.checks["hash"].to_pylist() if len(rows.values) else []
     pictured = np.flatnonzero(rows.lengths).tolist()
     keys[pictured] += np.array(
-        [_images_key([hashes[row] for row in rows.entry(at)]) for at in pictured], np.uint64
+        [images_key([hashes[row] for row in rows.entry(at)]) for at in pictured], np.uint64
     )
     rising, firsts = np.unique(seen, return_index=True)
     is_seen = is_in_sorted(keys, rising)

@@ -136,15 +136,15 @@ def _left_out(selection: Selection) -> Iterator[_LeftOut]:
 
 def _inside(entry: Entry, matches: Matches) -> Matches:
     own = slice(*matches.records.searchsorted([entry.span.start, entry.span.stop]))
-    return Matches(matches.excluded._replace(places=set()), entry.inside(matches.records), matches.items[own])
+    return Matches(matches.excluded.for_listing(), entry.inside(matches.records), matches.items[own])
 
 
 def _list(left_out: _LeftOut) -> _Listed:
     entry, status, checks, repeats, reasons, limits, matches = left_out
     excluded = {
-        row: (f"exclude {one.name}", detail)
+        row: (f"exclude {one.name}", *described)
         for one, own, items in matches
-        for row, detail in zip(own.tolist(), one.described(items), strict=True)
+        for row, described in zip(own.tolist(), one.described(items), strict=True)
     }
     chosen = np.flatnonzero((status != Status.KEPT) & (status != Status.NOT_SAMPLED))
     rows = take(entry.rows().select(["status", "filter", "reason", "images"]), chosen).to_pylist()
@@ -153,7 +153,7 @@ def _list(left_out: _LeftOut) -> _Listed:
     images = iter(_image_faults(checks, limits) if checks else ())
     stayed = zip(origins_in(repeats), reasons, strict=True) if repeats else iter(())
     for at, row, origin in zip(chosen.tolist(), rows, origins_in(entry.origins(chosen)), strict=True):
-        name, detail = excluded.get(at) or (row["filter"], row["reason"])
+        name, detail, more = excluded.get(at) or (row["filter"], row["reason"], {})
         if status[at] in _BY_IMAGES and row["status"] == Status.KEPT:
             faults = [next(images) for _ in row["images"]]
             _, name, detail = min(filter(None, faults), key=lambda fault: fault[0])
@@ -166,7 +166,7 @@ def _list(left_out: _LeftOut) -> _Listed:
             detail, _, match = (
                 detail.partition(MATCH) if status[at] == Status.CONTAMINATED else (detail, "", "")
             )
-            more = {"item": match} if match else {}
+            more = {"item": match} if match else more
             lines["filtered"].write(listed_line(origin, reason=f"{name}: {detail}", **more))
             listed.counts[name] += 1
             if listed.counts[name] <= (HITS if match else EXAMPLES):

@@ -145,7 +145,7 @@ def _exclude(
     for one, (start, stop) in zip(listed, pairwise(edges), strict=True):
         sources = [source for source, own in images.limits.items() if one.name in own.exclude]
         near = None if groups is None else (groups[:count], groups[start:stop])
-        matches.append(find_excluded(catalogue, images, one, sources, near))
+        matches.append(find_excluded(catalogue, images, one, sources, near, not settings.sample.dedup))
     return None if groups is None else groups[:count], matches
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tokloom.core.errors import RecordError, UserError, nearest, plural, require
 from tokloom.dataset.examples import IGNORE, Examples
 from tokloom.dataset.media import Image, Medium, TimedMedium, Video
-from tokloom.dataset.rows import FillerRow, Row
+from tokloom.dataset.rows import FillerRow, Piece, Row
 from tokloom.media.clip_encoding import FOLDER as CLIP_FOLDER
 from tokloom.media.clip_encoding import ClipModel
 from tokloom.media.clip_processor import Tensors, open_clip_processor
@@ -24,6 +24,7 @@ from tokloom.media.image.families.table import FAMILIES
 from tokloom.media.image.processor import Sample, open_processor
 from tokloom.media.video import qwen
 from tokloom.store.arrays import Array, offsets_of
+from tokloom.store.record import Origin
 from tokloom.store.store import Store
 
 Isolation = Literal["positions", "mask", "flash", "none"]
@@ -39,6 +40,12 @@ class Batch(dict[str, Any]):
     # For the objectives other than the next token: each `keep` column's values, one for each record.
     fields: Mapping[str, list[Any]] = MappingProxyType({})
     is_filler = False  # it only keeps this rank in step with the others, and is not to be trained on
+    pieces: Sequence[Sequence[Piece]] = ()  # of each row
+
+    @property
+    def origins(self) -> list[list[Origin]]:
+        """For each row, its examples' origins."""
+        return [[piece.origin for piece in row] for row in self.pieces]
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
         moved = Batch(
@@ -163,6 +170,7 @@ class Collator:
             batch.update(cu_seq_lens_q=edges, cu_seq_lens_k=edges, max_length_q=most, max_length_k=most)
         batch["labels"] = with_finite_loss(batch["labels"])
         batch.is_filler = isinstance(rows[0], FillerRow)
+        batch.pieces = [() if batch.is_filler else row.pieces for row in rows]
         return batch
 
     def joins(self, rows: Sequence[Row]) -> bool:
@@ -319,6 +327,7 @@ def embed(model: Any, batch: Mapping[str, Any], image_token: int | None = None) 
     token embedding, and any projection that was applied to `batch["image_features"]` first.
     """
     rest = Batch(batch)
+    vars(rest).update(getattr(batch, "__dict__", {}))
     ids, features = rest.pop("input_ids"), rest.pop("image_features", None)
     vectors = model.get_input_embeddings()(ids)
     if features is not None:
@@ -329,7 +338,8 @@ def embed(model: Any, batch: Mapping[str, Any], image_token: int | None = None) 
                 "give loader.vocabulary.image_token, and project the features to the model's width first"
             )
         vectors = vectors.masked_scatter(places[..., None], features.to(vectors))
-    return Batch(rest, inputs_embeds=vectors)
+    rest["inputs_embeds"] = vectors
+    return rest
 
 
 def sample_of(ids: Array, images: Sequence[Image]) -> Sample:

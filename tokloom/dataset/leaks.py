@@ -55,7 +55,7 @@ def check_packing(model: Any, loader: "Loader", *, batches: int = 1) -> PackingC
     if not isinstance(collator := getattr(loader, "collate_fn", None), Collator) or batches < 1:
         raise UserError("check_packing: give the model, then what tokloom.loader returned")
     rows, size = Rows(loader.rows.dataset), loader.schedule.batch_size
-    packed_first = sorted(range(min(len(rows), SEARCHED)), key=lambda row: rows.piece_count(row) < 2)
+    packed_first = sorted(range(min(len(rows), SEARCHED)), key=lambda row: len(rows.pieces(row)) < 2)
     chosen = packed_first[: batches * size]
     together = replace(collator, width=None)
     apart = replace(together, packed=False, isolation="none")

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
+from msgspec.structs import asdict
 
 from tokloom.core.errors import UserError, missing_extra
 from tokloom.dataset.batches import Batch, Collator
@@ -13,6 +15,8 @@ from tokloom.dataset.examples import IGNORE, Example
 from tokloom.dataset.roles import Filler, RoleCollator
 from tokloom.dataset.rows import FillerRow, Row, Rows, WholeRecords
 from tokloom.dataset.sampler import FILLER, AllRanks, DistinctSchedule, Schedule
+from tokloom.dataset.seen import Seen, save_seen
+from tokloom.dataset.steps import History, Pass, State
 
 try:
     import torch
@@ -61,6 +65,9 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
         self._own = torch.utils.data.DataLoader(self.dataset, batch_sampler=schedule, **options)
         self.rows, self.schedule = rows, schedule
         self.vocabulary = rows.dataset.vocabulary
+        self._passes: list[Pass] = []
+        self._peeked: list[Pass] | None = None  # the passes before a loop that has given only one batch
+        self._step: int | None = 0  # of the next batch
         self._identity = {
             "data": rows.dataset.pack.digest,
             "split": rows.dataset.split,
@@ -76,10 +83,12 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         self.schedule.rewind()
+        if self._peeked is not None:
+            self._passes, self._peeked, self._step = self._peeked, None, self._step and self._step - 1
         schedule, batches = self.schedule, self._batches()
         try:
-            for batch in batches:
-                schedule.advance()
+            for number, batch in enumerate(batches):
+                self._advance(is_first=not number)
                 # Before the last batch is handed over, so that a state saved with it starts the next epoch.
                 if last := not schedule.steps_left:
                     self.set_epoch(schedule.epoch + 1)
@@ -93,11 +102,20 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
                 batches._shutdown_workers()
             raise
 
+    def _advance(self, is_first: bool) -> None:
+        schedule, start = self.schedule, self.schedule.done
+        self._peeked = list(self._passes) if is_first else None
+        schedule.advance()
+        self._passes[-1:] = Pass.of(schedule, schedule.epoch, start, schedule.done, 1).after(
+            self._passes[-1:]
+        )
+        self._step = None if self._step is None else self._step + 1
+
     def _batches(self) -> Iterator[Batch]:
         """Only this loader's own workers send parcels: `collate_fn` is also called by trainers and users."""
         collate = self._own.collate_fn = self.collate_fn
         if self.num_workers and isinstance(collate, Collator):
-            self._own.collate_fn = Sender(collate, self.rows.dataset.stores.encoded)
+            self._own.collate_fn = Sender(collate, self.rows.dataset.stores)
         return iter(self._own)
 
     @property
@@ -107,11 +125,16 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of another epoch, but for what a loaded state has done of it."""
+        if epoch != self.epoch:
+            self._peeked = None
         self.schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed over; plain JSON, and the same on all ranks."""
-        return {**self._identity, "epoch": self.schedule.epoch, "row": self.schedule.done}
+        schedule = self.schedule
+        shape = {name: getattr(schedule, name) for name in ("batch_size", "world_size", "drop_last")}
+        position = {"epoch": schedule.epoch, "row": schedule.done, "step": self._step}
+        return self._identity | position | shape | {"passes": list(map(asdict, self._passes))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume at the exact next row, with any batch size and any number of workers or ranks."""
@@ -122,6 +145,27 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
                     "make the loader as it was then, or start without the state"
                 )
         self.schedule.epoch, self.schedule.done = self.schedule.resumed = state["epoch"], state["row"]
+        self._step, self._peeked = state.get("step"), None
+        self._passes = [Pass(**one) for one in state.get("passes", ())]
+        if "passes" not in state:  # the first release kept only the position
+            stops = [len(self.rows)] * state["epoch"] + [state["row"]]
+            self._passes = [Pass.of(self.schedule, epoch, 0, stop, 0) for epoch, stop in enumerate(stops)]
+
+    def save_seen(
+        self, path: str | os.PathLike[str], *, in_part: bool = True, this_epoch: bool = False
+    ) -> Seen:
+        """Write the records that all ranks together have been given so far, for `filter.exclude`.
+
+        A record of which only some rows were given counts as seen, unless `in_part` is false. `this_epoch`
+        leaves out what only earlier epochs gave.
+        """
+        if self.schedule.is_lent:
+            raise UserError(
+                "save_seen: Accelerate has dealt this loader's batches, so it does not know which were used; "
+                "loop over the loader itself, which divides the rows among the ranks"
+            )
+        history = History(self.rows, msgspec.convert(self.state_dict(), State))
+        return save_seen(history, os.fspath(path), in_part, self.epoch if this_epoch else None)
 
 
 def distributed_rank() -> tuple[int, int]:

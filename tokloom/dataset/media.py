@@ -168,7 +168,7 @@ class Video(TimedMedium):
     @property
     def times(self) -> Array:
         """float64 (T,): the second of the clip at which each frame is shown."""
-        return np.array(self.plan.places) / float(self.plan.metadata["fps"])
+        return np.asarray(np.array(self.plan.places) / float(self.plan.metadata["fps"]))
 
     def frames(self) -> Array:
         """uint8 (T, H, W, 3), as the model gets them before they are scaled."""

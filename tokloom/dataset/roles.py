@@ -57,6 +57,7 @@ class RoleCollator:
 
             batch["labels"] = with_finite_loss(batch["labels"].fill_(IGNORE))
         batch.fields, batch.is_filler = fields, is_filler
+        batch.pieces = [() if is_filler else Row.of(example).pieces for example in examples]
         return batch
 
     def _role(self, sequences: list[Example], is_filler: bool) -> Batch:

@@ -110,8 +110,20 @@ class Rows(Sequence[Row]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def piece_count(self, index: int) -> int:
-        return len(self.dataset.pack.entry(self._entries[index], "pieces"))
+    def pieces(self, index: int) -> list[list[int]]:
+        """The record, start and stop of each."""
+        pieces: list[list[int]] = self.dataset.pack.entry(self._entries[index], "pieces").tolist()
+        return pieces
+
+    def plan(self) -> Ragged:
+        """For each row, int64 (n, 3): its pieces' records, starts and stops."""
+        whole = Ragged.join([self.dataset.pack.ragged(shard, "pieces") for shard in self._shards], np.int64)
+        first = self.dataset.pack.starts[self._shards[0]]
+        return whole if self.dataset.source is None else whole.take(np.array(self._entries, np.int64) - first)
+
+    def extents(self, records: Array) -> Array:
+        """Where the last piece of each record stops."""
+        return np.asarray(self.dataset.pack_array("lengths")[records])
 
     def of_records(self, wanted: Array) -> list[int]:
         """The rows that hold a record at which a boolean mask is true."""
@@ -174,6 +186,14 @@ class WholeRecords(Sequence[Example]):
             count, int(dataset.counts(record)[0]), int(self.numbers[index])
         )
 
+    def plan(self) -> Ragged:
+        """As `Rows.plan`, with one piece each, which counts the record's examples in place of its tokens."""
+        pieces = np.column_stack([self.records, self.numbers, self.numbers + 1])
+        return Ragged(pieces, np.arange(len(pieces) + 1))
+
+    def extents(self, records: Array) -> Array:
+        return self.dataset.counts(records)
+
     def sizes(self, index: int) -> Array:
         """int64 (n, 3): the tokens, the images and the hash of each of an example's sequences."""
         sizes = self.dataset.sequence_sizes.entry(self.records[index])
@@ -188,6 +208,11 @@ class WholeRecords(Sequence[Example]):
     def __getitem__(self, index: slice) -> list[Example]: ...
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         return self.dataset.pick(self.records, self.numbers, index)
+
+
+def rows_of(dataset: Examples) -> Rows | WholeRecords:
+    """What a loader makes its batches of."""
+    return Rows(dataset) if dataset.stores.objective.packs else WholeRecords(dataset)
 
 
 def records_with_rows(dataset: Examples) -> Array:

@@ -32,6 +32,7 @@ class Schedule:
     epoch: int = 0
     done: int = 0  # rows of this epoch that all ranks together have been given
     resumed: tuple[int, int] = (0, 0)  # a loaded epoch and `done`, until that epoch ends
+    is_lent: bool = False  # Accelerate has taken batches from it, which `done` knows nothing of
 
     @property
     def step_rows(self) -> int:
@@ -54,17 +55,18 @@ class Schedule:
 
     def steps(self) -> Iterator[list[list[int]]]:
         """For each step to come, every rank's batch."""
-        shares = (np.array_split(step, self.world_size) for step in self._steps_to_come())
+        steps = self.steps_to_come()
+        shares = (np.array_split(steps.entry(at), self.world_size) for at in range(len(steps.offsets) - 1))
         return ([batch.tolist() or [FILLER] for batch in batches] for batches in shares)
 
     def _order(self, count: int) -> Array:
         order = np.arange(count)
         return np.argsort(scramble(scramble(order, self.seed), self.epoch)) if self.shuffle else order
 
-    def _steps_to_come(self) -> Iterator[Array]:
+    def steps_to_come(self) -> Ragged:
         """The rows of each step, for all ranks together."""
-        steps = self._order(self.rows)[self.done :][: self.steps_left * self.step_rows]
-        return (steps[start : start + self.step_rows] for start in range(0, len(steps), self.step_rows))
+        rows = self._order(self.rows)[self.done :][: self.steps_left * self.step_rows]
+        return Ragged(rows, np.append(np.arange(0, len(rows), self.step_rows), len(rows)))
 
     def _after_step(self) -> int:
         return min(self.rows, self.done + self.step_rows)
@@ -98,6 +100,7 @@ class AllRanks:
         return len(self.sampler) * self.sampler.world_size
 
     def __iter__(self) -> Iterator[list[int]]:
+        self.sampler.is_lent = True
         return chain.from_iterable(self.sampler.steps())
 
 
@@ -143,8 +146,8 @@ class DistinctSchedule(Schedule):
     def steps_left(self) -> int:
         return max(len(self) - int(self._plan.offsets.searchsorted(self.done)), 0)
 
-    def _steps_to_come(self) -> Iterator[Array]:
-        return map(self._plan.entry, range(len(self) - self.steps_left, len(self)))
+    def steps_to_come(self) -> Ragged:
+        return self._plan.take(np.arange(len(self) - self.steps_left, len(self)))
 
     def _after_step(self) -> int:
         return int(self._plan.offsets[len(self) - self.steps_left + 1])

@@ -14,18 +14,18 @@ import torch
 
 from tokloom.dataset.batches import Batch, Collator, with_images
 from tokloom.dataset.media import Image
-from tokloom.dataset.rows import Row
+from tokloom.dataset.rows import Pieces, Row
+from tokloom.dataset.stores import Stores
 from tokloom.dataset.unsupervised import with_finite_loss
 from tokloom.files import storage
 from tokloom.media.image.encoders import StoredImage
 from tokloom.media.image.encoding import Encoding
 from tokloom.store.arrays import Array
-from tokloom.store.store import Store
 
 ROW_INTEGERS = {"input_ids", "labels", "position_ids", "attention_mask", "mm_token_type_ids"}
 BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k"}  # which stay int32
 
-_image_stores = WeakValueDictionary[int, Store[Any]]()  # of this process's loaders, by their `id`
+_stores = WeakValueDictionary[int, Stores]()  # of this process's loaders, by their `id`
 
 
 class Parcel(NamedTuple):
@@ -34,7 +34,8 @@ class Parcel(NamedTuple):
     batch: dict[str, Any]  # with int32 arrays for the tensors of ROW_INTEGERS and BOUNDARIES
     is_filler: bool
     encoding: Encoding | None
-    store: int
+    stores: int
+    plans: list[list[list[int]]]  # of each row's pieces
     images: list[list[tuple[int | torch.Tensor, Array]]]  # each one's entry or values, and its grid
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,9 +45,9 @@ class Parcel(NamedTuple):
 class Sender:
     """The workers' `collate_fn`. It is made in the process that gets the batches."""
 
-    def __init__(self, collator: Collator, image_store: Store[Any]) -> None:
-        self._collator, self._store = collator, id(image_store)
-        _image_stores[self._store] = image_store
+    def __init__(self, collator: Collator, stores: Stores) -> None:
+        self._collator, self._stores = collator, id(stores)
+        _stores[self._stores] = stores
 
     def __call__(self, rows: Sequence[Row]) -> Parcel:
         batch = self._collator.without_images(rows)
@@ -55,7 +56,10 @@ class Sender:
                 batch[name] = array.astype(np.int32)
         batch.update({name: batch[name].numpy() for name in batch.keys() & BOUNDARIES})
         images = [[(_to_send(one), one.grid) for one in row] for row in self._collator.images_to_add(rows)]
-        return Parcel(batch, batch.is_filler, self._collator.encoding, self._store, images)
+        plans = [
+            row.plan if isinstance(row, Pieces) else [list(one[:3]) for one in row] for row in batch.pieces
+        ]
+        return Parcel(dict(batch), batch.is_filler, self._collator.encoding, self._stores, plans, images)
 
 
 def _to_send(image: Image) -> int | torch.Tensor:
@@ -68,14 +72,16 @@ def _to_send(image: Image) -> int | torch.Tensor:
 
 def _opened(contents: tuple[Any, ...]) -> Batch:
     parcel = Parcel(*contents)
+    stores = _stores[parcel.stores]
 
     def values(sent: int | torch.Tensor) -> Array:
-        return _image_stores[parcel.store].entry(sent, "values") if isinstance(sent, int) else sent.numpy()
+        return stores.encoded.entry(sent, "values") if isinstance(sent, int) else sent.numpy()
 
     batch = Batch(parcel.batch)
     for name, value in parcel.batch.items():
         if isinstance(value, np.ndarray):
             batch[name] = torch.from_numpy(value.astype(np.int32 if name in BOUNDARIES else np.int64))
     batch["labels"], batch.is_filler = with_finite_loss(batch["labels"]), parcel.is_filler
+    batch.pieces = [Pieces(plan, stores) for plan in parcel.plans]
     images: list[list[StoredImage]] = [[(values(sent), grid) for sent, grid in row] for row in parcel.images]
     return with_images(batch, parcel.encoding, images)

@@ -37,7 +37,7 @@ LISTED = 20
 
 
 class View(NamedTuple):
-    facts: dict[str, Any]  # for --json
+    facts: Any  # for --json
     lines: Sequence[str | Text]  # a str may hold a user's text as it is
 
 

@@ -1,11 +1,8 @@
 """`verify --against-source`: a seeded sample, read from the source again and redone by transformers."""
 
-import glob
 from collections import Counter
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,18 +11,16 @@ from msgspec.structs import replace
 
 from tokloom.api import load
 from tokloom.chat.chat import ChatTokenizer
-from tokloom.core.config import read_config
 from tokloom.core.errors import RecordError, UserError, first_line
-from tokloom.core.settings import Settings, SourceSettings
+from tokloom.core.settings import Settings
 from tokloom.dataset.batches import sample_of
 from tokloom.dataset.examples import Example, Examples
 from tokloom.dataset.media import Image, TimedMedium
 from tokloom.dataset.stores import Stores
-from tokloom.files import storage
-from tokloom.files.hub_datasets import is_hub
 from tokloom.files.images import open_image
 from tokloom.inspection.official_clips import is_official_clip
 from tokloom.inspection.official_ids import TRUST, Official, is_official
+from tokloom.inspection.source_records import open_result_sources, reread
 from tokloom.media.clips import hash_of
 from tokloom.media.image.checkpoint import Checkpoint
 from tokloom.media.image.encoders import encoder_of, official_inputs
@@ -33,15 +28,9 @@ from tokloom.media.image.encoding import Processed
 from tokloom.media.image.processor import OwnProcessor
 from tokloom.media.modalities import MODALITIES
 from tokloom.objectives.tokenising import Options
-from tokloom.pipeline.corpus import open_corpus
-from tokloom.pipeline.job import open_sources
-from tokloom.pipeline.settings import build_settings
-from tokloom.runner.progress import read_status
 from tokloom.runner.runner import Runner
-from tokloom.sources.shards import Numbering, ending_of, parse
-from tokloom.sources.source import Source, source_shards
 from tokloom.store.arrays import Array, scramble
-from tokloom.store.record import Kind, Origin, RecordSequence, decode_sequences
+from tokloom.store.record import Kind, RecordSequence, decode_sequences
 from tokloom.tokenizer.official import Keys, describe
 from tokloom.tokenizer.tokenizer import Loadable
 
@@ -73,23 +62,6 @@ class Outcome:
             self.faults.append(fault)
 
 
-def _reread(source: Source, origins: Collection[Origin]) -> Iterator[tuple[Origin, dict[str, Any] | None]]:
-    """The source's record at each origin, in the source's order; None if it is no longer there."""
-    wanted, numbering = {(origin.file, origin.index): origin for origin in origins}, Numbering(source.name)
-    names = {origin.file for origin in origins}
-    for shard in source_shards(source):
-        if not wanted:
-            return
-        if any(chunk.entry.file in names for chunk in shard.chunks):
-            rows = parse(shard).table
-            keys = zip(rows["file"].to_pylist(), numbering.indices(rows).tolist(), strict=True)
-            numbering = numbering.after(ending_of(rows))
-            for row, key in enumerate(keys):
-                if key in wanted:
-                    yield wanted.pop(key), rows.slice(row, 1).to_pylist()[0]
-    yield from ((origin, None) for origin in wanted.values())
-
-
 def against_source(folder: str, sampling: Sampling) -> Outcome:
     with Runner.temporary() as runner:
         return _against_source(folder, sampling, runner)
@@ -99,15 +71,9 @@ def _against_source(folder: str, sampling: Sampling, runner: Runner) -> Outcome:
     dataset: Examples = load(folder, "all", sampling.data)
     outcome = Outcome()
     stores, is_corpus = dataset.stores, dataset.is_one_pass
-    if is_corpus:
-        settings, sources = Settings(), [_corpus_source(folder, sampling.data)]
-    else:
-        dataset, settings = Examples(stores, dataset.pack, None, unpacked=True), _settings(Path(folder))
-        if not sampling.trust and any(source.map for source in settings.sources):
-            raise UserError(
-                f"{folder}: its source.map is code that would be run; allow it with --trust-remote-code"
-            )
-        sources = _pipeline_sources(stores, settings, runner)
+    settings, sources = open_result_sources(dataset, runner, sampling.data, sampling.trust)
+    if not is_corpus:
+        dataset = Examples(stores, dataset.pack, None, unpacked=True)
     official = Official(_in_project(Path(folder), stores.tokens.meta.name), stores.tokenizer, sampling.trust)
     model = settings.encode.model if stores.codec else settings.model or settings.encode.model
     model = model and _in_project(Path(folder), model)
@@ -119,7 +85,7 @@ def _against_source(folder: str, sampling: Sampling, runner: Runner) -> Outcome:
 
     for source in sources:
         wanted = {one.origin: one for one in examples if is_corpus or one.origin.source == source.name}
-        for origin, row in _reread(source, wanted):
+        for origin, row in reread(source, wanted):
             example = wanted[origin]
             hashes = _hashes(source.data, row["images"]) if row and not row["error"] else None
             if row is None or hashes is None:
@@ -176,53 +142,11 @@ def _own_processor(model: str, processed: Processed) -> OwnProcessor:
         ) from error
 
 
-def _typed_path(out: str, typed: str) -> str:
-    """IN is stored as it was typed, most likely in a folder above OUT."""
-    bases = () if storage.is_url(out) or storage.is_url(typed) else Path(out).absolute().parents
-    return next((str(base / typed) for base in bases if glob.glob(str(base / typed))), typed)
-
-
-def _corpus_source(out: str, data: str | None) -> Source:
-    try:
-        status = read_status(out)
-        location, reading = _typed_path(out, status.input), status.reading or SourceSettings()
-    except UserError:
-        location, reading = "", SourceSettings()
-    if not (data or location):
-        raise UserError(f"{out}: does not say where its text lies; give that IN as --data")
-    try:
-        return open_corpus(data or (reading.path if is_hub(reading.path) else location), reading)
-    except UserError as error:
-        raise UserError(f"{error}; give the IN of `tokloom tokenise` as --data") from error
-
-
-def _pipeline_sources(stores: Stores, settings: Settings, runner: Runner) -> list[Source]:
-    folder, names = stores.folder, [source.name for source in stores.sample.meta.sources]
-    try:
-        data = stores.data
-    except UserError:
-        raise UserError(f"{folder}: its data is not at {settings.data}; give that folder as --data") from None
-    if len(names) != len(settings.sources):
-        raise UserError(f"{folder}: made with another `source` than the settings name now; run it again")
-    named = zip(names, settings.sources, strict=True)
-    sources = tuple(replace(source, name=name) for name, source in named)
-    return open_sources(
-        replace(settings, source=sources, objective=stores.tokens.meta.objective), data, runner
-    )
-
-
 def _hashes(data: str, names: list[str]) -> list[str] | None:
     try:
         return [hash_of(data, name) for name in names]
     except RecordError:
         return None
-
-
-def _settings(folder: Path) -> Settings:
-    for path in (folder / "config.json", folder.absolute().parent / "params.yaml"):
-        if path.is_file():
-            return build_settings(layers=[read_config(path)])
-    raise UserError(f"{folder}: has no config.json, and no params.yaml beside it, to say what its source is")
 
 
 def _in_project(folder: Path, name: str) -> str:

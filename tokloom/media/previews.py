@@ -14,7 +14,7 @@ def strip(frames: Array) -> Array:
     """uint8 (H, W, 3): some of the frames (T, H, W, 3) side by side, from the first to the last."""
     shown = frames[np.linspace(0, len(frames) - 1, min(STRIP, len(frames))).round().astype(int)]
     gap = max(shown.shape[2] // 40, 1)
-    return np.hstack(list(np.pad(shown, ((0, 0), (0, 0), (0, gap), (0, 0)), constant_values=255)))[:, :-gap]
+    return np.hstack(list(np.pad(shown, ((0, 0), (0, 0), (0, gap), (0, 0)), constant_values=128)))[:, :-gap]
 
 
 def _peaks(waveform: Array, count: int) -> Array:

@@ -61,6 +61,7 @@ class Bar(NamedTuple):
     height: float
     title: str
     over: bool = False
+    span: tuple[int, int] = (0, 0)  # the least and the most that it counts
 
 
 class Axis(NamedTuple):
@@ -112,8 +113,9 @@ def length_chart(counted: Counter[int], noun: str, key: str, limit: int | None) 
     bars = []
     for (start, stop), count, width in zip(itertools.pairwise(edges), counts.tolist(), widths, strict=True):
         if count:
-            title, over = f"{count:,} of {start:,} to {stop - 1:,} tokens", bool(limit and start > limit)
-            bars.append(Bar(position(start), width, max(count / top, LOWEST_BAR), title, over))
+            span = 0 if start == 1 and 0 in counted else start, stop - 1
+            title, over = f"{count:,} of {span[0]:,} to {span[1]:,} tokens", bool(limit and start > limit)
+            bars.append(Bar(position(start), width, max(count / top, LOWEST_BAR), title, over, span))
     powers = range(low, high + 1, math.ceil((high - low) / TICKS))
     ticks = [(position(2**power), _short(2**power)) for power in powers]
     x = Axis("length in tokens (log scale)", ticks)

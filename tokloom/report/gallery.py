@@ -17,11 +17,20 @@ from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS, Kind, Origin
 from tokloom.vbpe.model import VisualBPE
 
-EXAMPLES, PICTURES, WORDS, SIDES = 5, 2, 320, 4
-SIDE, SHOWN_SIDE = 480, 280  # a picture's longer side in the file, at most, and on the page
-STRIP_SIDE, SHOWN_STRIP = 960, 480  # the same, for frames or a waveform
+EXAMPLES = 5
+STRIP_SIDE, SHOWN_STRIP = 960, 480  # of frames or a waveform, in the file and on the page
 GRID_CELLS = 80 * 80  # finer lines would only hide the picture
 END_TOKENS = 2**16  # of a long text, only so many are read at each end
+
+
+class Room(NamedTuple):
+    """How much of an example is shown."""
+
+    words: int = 320  # of a sequence
+    pictures: int = 2
+    sides: int = 4
+    pixels: int = 480  # a picture's longer side in the file, at most
+    shown: int = 280  # and on the page
 
 
 class Picture(NamedTuple):
@@ -65,20 +74,18 @@ def exhibits(dataset: Examples, counted: Statistics) -> list[Exhibit]:
     extremes |= {-counted.most_cut[1]: "the most truncated"} if counted.most_cut[0] else {}
     drawn = draw(np.concatenate(list(counted.drawn.values())), dataset.pack.meta.seed, EXAMPLES).tolist()
     others = [record for record in drawn if record not in extremes][: EXAMPLES - len(extremes)]
-    stores = dataset.stores
-    merges = VisualBPE.load(f"{stores.merged.folder}/merges.json") if stores.merges else None
-    chosen = dict.fromkeys(sorted(others), "") | extremes
-    return [_exhibit(dataset, record, why, merges) for record, why in chosen.items()]
+    gallery, chosen = Gallery(dataset, Room()), dict.fromkeys(sorted(others), "") | extremes
+    return [_exhibit(gallery, record, why) for record, why in chosen.items()]
 
 
-def _exhibit(dataset: Examples, record: int, why: str, merges: VisualBPE | None) -> Exhibit:
+def _exhibit(gallery: "Gallery", record: int, why: str) -> Exhibit:
     """Of a conversation with several examples it shows the last, which has all the turns."""
-    stores = dataset.stores
+    dataset, stores = gallery.dataset, gallery.dataset.stores
     last = int(dataset.counts(np.array([record]))[0]) - 1 if stores.objective.packs else 0
     number = int(dataset.counts(np.flatnonzero(dataset.pack_array("fits")[:record])).sum()) + last
     heading = number, why, stores.origin(record), SPLITS[dataset.splits[record]]
     if not stores.objective.packs:
-        return Exhibit(*heading, *_of_roles(dataset, dataset.example(record), merges))
+        return Exhibit(*heading, *gallery.of_roles(dataset.example(record)))
     length, (shard, at) = int(dataset.pack_array("lengths")[record]), stores.tokens.locate(record)
     if length > 2 * END_TOKENS and not last and not len(dataset.media_entries.entry(record)):
         ids, labels, supervised = _ends(dataset, record, length)
@@ -92,53 +99,49 @@ def _exhibit(dataset: Examples, record: int, why: str, merges: VisualBPE | None)
             len(example.input_ids),
         )
         supervised = int(np.count_nonzero(labels != IGNORE))
-    shown = _shown(dataset, ids, labels, images, merges, left_out=length - len(ids))
+    shown = gallery.shown(ids, labels, images, left_out=length - len(ids))
     cut = int(stores.tokens.read(shard, "cut.npy")[at])
     return Exhibit(*heading, shown._replace(supervised=supervised, cut=cut), [])
 
 
-def _of_roles(
-    dataset: Examples, example: Example, merges: VisualBPE | None
-) -> tuple[Shown | None, list[Shown]]:
-    """The prompt that answers share, and the first few roles without it."""
-    sequences, prompt, start = list(example.sequences.items())[:SIDES], None, 0
-    if example.kind in (Kind.PAIR, Kind.LABELLED):
-        start = min(int((one.labels != IGNORE).argmax()) for _, one in sequences)
-        ids, labels = example.input_ids[:start], example.labels[:start]
-        prompt = _shown(dataset, ids, labels, example.media, merges)._replace(role="prompt")
-    sides = []
-    for role, one in sequences:
-        if example.kind == Kind.LABELLED:
-            role = "desirable answer" if example.fields["label"] else "undesirable answer"
-        elif example.kind == Kind.CLASSIFIED:
-            role = example.label_note
-        shown = _shown(dataset, one.input_ids, one.labels, [] if prompt else one.media, merges, start=start)
-        sides.append(shown._replace(role=role, cut=one.cut))
-    return prompt, sides
+class Gallery:
+    def __init__(self, dataset: Examples, room: Room) -> None:
+        stores, self.dataset, self.room = dataset.stores, dataset, room
+        self._merges = VisualBPE.load(f"{stores.merged.folder}/merges.json") if stores.merges else None
 
+    def of_roles(self, example: Example) -> tuple[Shown | None, list[Shown]]:
+        """The prompt that answers share, and the first few roles without it."""
+        sequences, prompt, start = list(example.sequences.items())[: self.room.sides], None, 0
+        if example.kind in (Kind.PAIR, Kind.LABELLED):
+            start = min(int((one.labels != IGNORE).argmax()) for _, one in sequences)
+            ids, labels = example.input_ids[:start], example.labels[:start]
+            prompt = self.shown(ids, labels, example.media)._replace(role="prompt")
+        sides = []
+        for role, one in sequences:
+            if example.kind == Kind.LABELLED:
+                role = "desirable answer" if example.fields["label"] else "undesirable answer"
+            elif example.kind == Kind.CLASSIFIED:
+                role = example.label_note
+            shown = self.shown(one.input_ids, one.labels, [] if prompt else one.media, start=start)
+            sides.append(shown._replace(role=role, cut=one.cut))
+        return prompt, sides
 
-def _shown(
-    dataset: Examples,
-    ids: Array,
-    labels: Array,
-    images: list[Medium],
-    merges: VisualBPE | None,
-    *,
-    start: int = 0,
-    left_out: int = 0,
-) -> Shown:
-    """Of `ids[start:]`, from whose middle `left_out` tokens are missing."""
-    shown, shift = [], 0
-    for word in words(dataset, ids, labels, images, WORDS, start):
-        word_ids = ids[word.start : word.stop].tolist() if word.role in ("supervised", "context") else []
-        if word.role == "gap":
-            shift = left_out
-            shown.append((gap(word.start, word.stop + shift), word_ids))
-        else:
-            shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), word_ids))
-    pictures = [_picture(image, medium_tokens(dataset, ids, image), merges) for image in images[:PICTURES]]
-    supervised = int(np.count_nonzero(labels != IGNORE))
-    return Shown("", len(ids) - start + left_out, supervised, 0, len(images), shown, pictures)
+    def shown(
+        self, ids: Array, labels: Array, media: list[Medium], *, start: int = 0, left_out: int = 0
+    ) -> Shown:
+        """Of `ids[start:]`, from whose middle `left_out` tokens are missing."""
+        dataset, shown, shift = self.dataset, [], 0
+        for word in words(dataset, ids, labels, media, self.room.words, start):
+            word_ids = ids[word.start : word.stop].tolist() if word.role in ("supervised", "context") else []
+            if word.role == "gap":
+                shift = left_out
+                shown.append((gap(word.start, word.stop + shift), word_ids))
+            else:
+                shown.append((word._replace(start=word.start + shift, stop=word.stop + shift), word_ids))
+        drawn = media[: self.room.pictures]
+        pictures = [_picture(one, medium_tokens(dataset, ids, one), self._merges, self.room) for one in drawn]
+        supervised = int(np.count_nonzero(labels != IGNORE))
+        return Shown("", len(ids) - start + left_out, supervised, 0, len(media), shown, pictures)
 
 
 def _ends(dataset: Examples, record: int, length: int) -> tuple[Array, Array, int]:
@@ -151,10 +154,10 @@ def _ends(dataset: Examples, record: int, length: int) -> tuple[Array, Array, in
     return ids, labels, sum(int(np.count_nonzero(some_labels != IGNORE)) for _, some_labels in stretches)
 
 
-def _picture(image: Medium, tokens: str, merges: VisualBPE | None) -> Picture:
+def _picture(image: Medium, tokens: str, merges: VisualBPE | None, room: Room) -> Picture:
     if not isinstance(image, Image):
         drawn = image.picture()
-        jpeg = "" if drawn is None else _jpeg(drawn, STRIP_SIDE)
+        jpeg = "" if drawn is None else as_jpeg(drawn, STRIP_SIDE)
         return Picture(image.place, image.note, tokens, jpeg, SHOWN_STRIP, kind=image.kind)
     encoding, pixels, (count, rows, columns) = image.encoding, image.picture(), image.grid.tolist()
     if pixels is None:
@@ -176,8 +179,8 @@ def _picture(image: Medium, tokens: str, merges: VisualBPE | None) -> Picture:
             owners = merges.regions(merged, (rows, columns))
             lines = _outlines(np.where(merged[owners] >= merges.init_size, owners, -1))
     lines = lines if rows * columns <= GRID_CELLS else ""
-    width = max(SHOWN_SIDE * pixels.shape[1] // max(pixels.shape[:2]), 1)
-    return Picture(image.place, note, tokens, _jpeg(pixels), width, rows, columns, lines)
+    width = max(room.shown * pixels.shape[1] // max(pixels.shape[:2]), 1)
+    return Picture(image.place, note, tokens, as_jpeg(pixels, room.pixels), width, rows, columns, lines)
 
 
 def _grid(rows: int, columns: int) -> str:
@@ -192,7 +195,7 @@ def _outlines(owners: Array) -> str:
     return "".join([*across, *down])
 
 
-def _jpeg(pixels: Array, side: int = SIDE) -> str:
+def as_jpeg(pixels: Array, side: int) -> str:
     picture, file = fromarray(pixels), io.BytesIO()
     picture.thumbnail((side, side), Resampling.BOX)
     picture.save(file, "JPEG", quality=80)

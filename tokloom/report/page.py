@@ -3,12 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import msgspec
 
 from tokloom import __version__
@@ -22,8 +20,8 @@ from tokloom.report.charts import Plot, plots
 from tokloom.report.gallery import exhibits
 from tokloom.report.metrics import LOSSES, Figures, fates, metrics
 from tokloom.report.padding import COLUMNS, MEANINGS, Comparison, compare, pictures
+from tokloom.report.rendering import environment
 from tokloom.report.statistics import Statistics, percentiles
-from tokloom.report.tokens import visible
 from tokloom.store.manifest import to_json
 from tokloom.store.record import SPLITS, Kind, Origin, kind_counts
 
@@ -32,7 +30,6 @@ DUPLICATES = 5  # that are listed
 # The sections below the warnings. Padding is no concern of a corpus, and the loss mask the first of the rest.
 CORPUS_SECTIONS = ("records", "lengths", "filters", "duplicates", "examples", "padding", "parameters")
 SECTIONS = ("records", "examples", "lengths", "filters", "duplicates", "merges", "padding", "parameters")
-CHARACTERS = 400  # of a name, a reason or a parameter
 UNSHOWN = ("data", "runtime")  # these describe a machine, and the page is the same on all
 
 
@@ -94,19 +91,8 @@ def _page(
         "made_with": dict(_made_with(dataset)),
         "parameters": _parameters(settings),
     }
-    return _template().render(context).encode()
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
-    environment.globals.update(LISTED=LISTED, COLUMNS=COLUMNS, MEANINGS=MEANINGS, style=style)
-    environment.filters.update(n="{:,}".format, share="{:.1%}".format, css="{:.2%}".format)
-    environment.filters.update(plural=plural, users=_users_text, cell_paths=charts.cell_paths)
-    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    template = environment().get_template("page.html")
+    return template.render(context, LISTED=LISTED, COLUMNS=COLUMNS, MEANINGS=MEANINGS).encode()
 
 
 def _headlines(dataset: Examples, figures: Figures, is_corpus: bool) -> Iterator[tuple[str, str, str]]:
@@ -152,11 +138,6 @@ def _first_duplicates(dataset: Examples) -> Iterator[tuple[Origin, str, Origin]]
                     line["reason"],
                     Origin(**line["repeats"]),
                 )
-
-
-def _users_text(value: object) -> str:
-    text = str(value)
-    return visible(text[:CHARACTERS]) + ("…" if len(text) > CHARACTERS else "")
 
 
 def _summed(sources: list[dict[str, Any]], name: str) -> dict[str, Any]:

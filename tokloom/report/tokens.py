@@ -27,7 +27,7 @@ class Word(NamedTuple):
     text: str  # holds nothing that a terminal or a browser would obey
 
 
-def _reference(dataset: Examples) -> Any:
+def reference_of(dataset: Examples) -> Any:
     """The `tokenizers.Tokenizer`, or None for a tokenizer that only its own code can run."""
     return None if dataset.stores.tokenizer.backend in ("python", "function") else dataset.layout.reference
 
@@ -40,7 +40,7 @@ def words(
     for image in images:
         opens[image.start + 1 : image.stop] = False
     starts, tail = np.flatnonzero(opens), max(limit // 5, 1)
-    between = partial(_words, _reference(dataset), ids, labels, {image.start: image for image in images})
+    between = partial(_words, reference_of(dataset), ids, labels, {image.start: image for image in images})
     if len(starts) <= limit:
         return list(between(start, len(ids)))
     left, right = int(starts[limit - tail]), int(starts[-tail])
@@ -87,7 +87,7 @@ def visible(text: str) -> str:
 
 
 def token_name(dataset: Examples, token: int) -> str:
-    reference = _reference(dataset)
+    reference = reference_of(dataset)
     return dataset.visual_name(token) or visible((reference and reference.id_to_token(token)) or f"<{token}>")
 
 

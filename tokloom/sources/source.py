@@ -9,7 +9,7 @@ import itertools
 import math
 import os
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -263,9 +263,16 @@ def groups(source: Source, max_files: int | None = None) -> Iterator[FileGroup]:
         yield FileGroup(source.data, tuple(small), position)
 
 
-def source_shards(source: Source) -> Iterator[SourceShard]:
-    """The source in order, in shards of about SHARD_BYTES whose boundaries follow the content."""
-    return itertools.chain.from_iterable(map(cut_group, groups(source)))
+def source_shards(source: Source, files: Container[str] | None = None) -> Iterator[SourceShard]:
+    """The source in order, in shards of about SHARD_BYTES whose boundaries follow the content.
+
+    With `files`, only the shards that hold some of those.
+    """
+    if files is None:
+        return itertools.chain.from_iterable(map(cut_group, groups(source)))
+    holding = (group for group in groups(source) if any(entry.file in files for entry in group.entries))
+    shards = itertools.chain.from_iterable(map(cut_group, holding))
+    return (shard for shard in shards if any(chunk.entry.file in files for chunk in shard.chunks))
 
 
 T = TypeVar("T")

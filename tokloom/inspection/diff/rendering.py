@@ -29,8 +29,8 @@ class Section(NamedTuple):
 
 def as_text(summary: Summary) -> Iterator[RenderableType]:
     yield Text(f"A is {_name(summary.a)}, and B is {_name(summary.b)}.")
-    yield from map(Text, _counts(summary))
-    for section in _sections(summary):
+    yield from map(Text, counts(summary))
+    for section in sections(summary):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for name in section.header:
             table.add_column(name, overflow="fold")
@@ -46,8 +46,8 @@ def as_markdown(summary: Summary) -> str:
         f"A is {_code(_name(summary.a))}, and B is {_code(_name(summary.b))}.",
         "",
     ]
-    lines += [f"- {line}" for line in _counts(summary)]
-    for section in _sections(summary):
+    lines += [f"- {line}" for line in counts(summary)]
+    for section in sections(summary):
         lines += ["", f"#### {section.title}", ""]
         for row in (section.header, ["---"] * len(section.header), *section.rows):
             cells = (_code(cell).replace("|", r"\|") if isinstance(cell, Quoted) else cell for cell in row)
@@ -67,7 +67,7 @@ def _name(side: Name) -> str:
     return visible(side.name) + ("" if is_commit else f" ({str(side.commit)[:7]})")
 
 
-def _counts(summary: Summary) -> Iterator[str]:
+def counts(summary: Summary) -> Iterator[str]:
     if not (summary.added or summary.removed or summary.changed or summary.moved):
         yield f"No record differs: {summary.unchanged:,} unchanged."
         return
@@ -82,7 +82,7 @@ def _counts(summary: Summary) -> Iterator[str]:
         yield f"Moved: {', '.join(f'{count:,} from {move}' for move, count in summary.moves.items())}."
 
 
-def _sections(summary: Summary) -> Iterator[Section]:
+def sections(summary: Summary) -> Iterator[Section]:
     for title, differences in (("Settings", summary.settings), ("Versions", summary.versions)):
         if differences:
             rows = [(Quoted(visible(key)), _value(one.a), _value(one.b)) for key, one in differences.items()]
@@ -110,8 +110,8 @@ def _value(value: Any) -> Quoted:
     return Quoted(visible(text[:VALUE_CHARACTERS]) + ("…" if len(text) > VALUE_CHARACTERS else ""))
 
 
-def _total(name: str, counts: Difference) -> tuple[str, ...]:
-    return name, f"{counts.a:,}", f"{counts.b:,}", f"{counts.b - counts.a:+,}"
+def _total(name: str, total: Difference) -> tuple[str, ...]:
+    return name, f"{total.a:,}", f"{total.b:,}", f"{total.b - total.a:+,}"
 
 
 def _origin(position: Position) -> str:

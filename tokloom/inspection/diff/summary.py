@@ -15,12 +15,12 @@ from msgspec.structs import asdict
 
 from tokloom.chat.edges import shared_start
 from tokloom.core.errors import plural
-from tokloom.curation.batch import whole_text
 from tokloom.dataset.examples import IGNORE, Example, Examples
 from tokloom.dataset.media import Image
 from tokloom.inspection.diff.changes import ASPECTS, Changes
 from tokloom.inspection.diff.matching import UNMATCHED
 from tokloom.inspection.diff.sides import Side, Values
+from tokloom.inspection.source_records import stored_text
 from tokloom.report.tokens import Word, visible, words
 from tokloom.store.arrays import Array
 from tokloom.store.record import SPLITS
@@ -175,7 +175,7 @@ RecordOf = tuple[Examples, int]  # and one of its records
 def opening(dataset: Examples, record: int) -> str:
     """The start of a record's text."""
     if not dataset.is_one_pass:
-        return _window(_text(dataset, record), 0)
+        return _window(stored_text(dataset, record), 0)
     ids, labels = dataset.stretch(record, 0, min(int(dataset.pack_array("lengths")[record]), CHARACTERS))
     return _window("".join(word.text for word in words(dataset, ids, labels, [], len(ids))), 0)
 
@@ -186,7 +186,7 @@ def side_by_side(a: RecordOf, b: RecordOf, aspects: Collection[str]) -> dict[str
     old, new, shown = dataset_a.example(record_a), dataset_b.example(record_b), {}
     olds, news = dataset_a.sequences(record_a), dataset_b.sequences(record_b)
     if "text" in aspects:
-        texts = _text(*a), _text(*b)
+        texts = stored_text(*a), stored_text(*b)
         if texts[0] == texts[1]:  # so a role, a tool or a flag differs
             texts = dataset_a.stores.field(record_a, "text"), dataset_b.stores.field(record_b, "text")
         shown["text"] = _around_difference(*texts)
@@ -203,10 +203,6 @@ def side_by_side(a: RecordOf, b: RecordOf, aspects: Collection[str]) -> dict[str
             *(msgspec.json.encode(one.fields).decode() for one in (old, new))
         )
     return shown
-
-
-def _text(dataset: Examples, record: int) -> str:
-    return whole_text(dataset.stores.field(record, "kind"), dataset.stores.field(record, "text"))
 
 
 def _around_difference(old: str, new: str) -> Pair:

@@ -1,0 +1,1 @@
+"""`tokloom view`: a page on loopback to browse a result."""
