@@ -1,7 +1,9 @@
 """The layouts in which video and audio come."""
 
 import base64
+import csv
 import json
+import shutil
 import tarfile
 
 import pytest
@@ -43,6 +45,20 @@ def test_transcripts(source, count, text, seconds, language, media, tmp_path):
     ((target, clip),) = [(target, clip) for (_, target), (clip,) in records if target.text.startswith(text)]
     assert len(records) == count and clip.seconds == pytest.approx(seconds, abs=1e-3)
     assert target.template_kwargs == (language and {"language": language})
+
+
+@pytest.mark.parametrize(
+    ("name", "delimiter"), [("ljspeech/metadata.csv", "|"), ("made/common_voice/train.tsv", "\t")]
+)
+def test_transcripts_that_a_spreadsheet_has_saved_keep_their_quotes(name, delimiter, media, tmp_path):
+    folder = shutil.copytree((media / name).parent, tmp_path / "data", copy_function=shutil.copyfile)
+    with open(folder / (media / name).name, "w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(
+            line.split(delimiter) for line in (media / name).read_text().splitlines()
+        )
+    assert sampled(tmp_path / "a", folder, "seq2seq") == sampled(
+        tmp_path / "b", (media / name).parent, "seq2seq"
+    )
 
 
 def test_lj_speech_has_a_second_text(media, tmp_path):

@@ -1,13 +1,13 @@
-"""Every record that a result accounts for, kept or left out, by its origin. It holds 31 bytes for each.
+"""Every record that a result accounts for, kept or left out, by its origin. It holds 27 bytes for each.
 
 An *entry* is a record's number in the record store or, for one that `sample` left out, a number after those.
 """
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise, starmap
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,13 +27,13 @@ MOST_REASONS = 2**15
 COLUMNS = np.dtype(
     [
         ("file", np.int32),  # in `files`
-        ("index", np.int64),
-        ("line", np.int64),  # 0 if it has none
+        ("index", np.uint32),
+        ("line", np.uint32),  # 0 if it has none
         ("split", np.uint8),
         ("reason", np.uint16),  # in `reasons`
-        ("offset", np.int64),  # of its line in the list of its fate
     ]
 )
+LISTED = np.dtype([*COLUMNS.descr, ("offset", np.int64)])  # of its line in the list of its fate
 _NAME = re.compile(r"(.+?)(?::(\d{1,18})|\[(\d{1,18})\])")
 
 
@@ -70,12 +70,12 @@ class Records:
         for shard, start in enumerate(store.starts[:-1]):
             self._fill(table[start : store.starts[shard + 1]], store.read(shard, "origins.arrow"))
         table["split"] = dataset.splits
-        if len(dropped := np.flatnonzero(~dataset.pack_array("fits"))):
-            listed = np.fromiter(self._listed("dropped"), COLUMNS)
-            for name in ("reason", "offset"):
-                table[name][dropped] = listed[name]
-        left_out = [np.fromiter(self._listed(fate), COLUMNS) for fate in LISTS]
-        self.table = np.concatenate([table, *left_out]) if any(map(len, left_out)) else table
+        dropped, *left_out = (np.fromiter(self._listed(fate), LISTED) for fate in ("dropped", *LISTS))
+        table["reason"][~dataset.pack_array("fits")] = dropped["reason"]
+        more = [one[list(COLUMNS.names or ())].astype(COLUMNS) for one in left_out if len(one)]
+        self.table = np.concatenate([table, *more]) if more else table
+        self._left_out = np.flatnonzero(self.table["reason"])
+        self._offsets = np.concatenate([one["offset"] for one in (dropped, *left_out)])
         self.files = list(self._files)  # each a source and a file of it
         self.reasons = list(self._reasons)  # each a fate and a kind of reason; the first is that of the kept
 
@@ -129,14 +129,14 @@ class Records:
             return None
         store, name = self._list_of(fate)
         with store.open(name) as file:
-            file.seek(int(self.table["offset"][entry]))
+            file.seek(int(self._offsets[self._left_out.searchsorted(entry)]))
             line = msgspec.json.decode(file.readline(), type=_Line)
         return LeftOut(fate, line.reason, Origin(**line.repeats) if line.repeats else None, line.item)
 
     @cached_property
     def in_order(self) -> Array:
-        """int64: the entries by file and index, so that one that was left out lies among its neighbours."""
-        return np.lexsort((self.table["index"], self.table["file"]))
+        """The entries by file and index, so that one that was left out lies among its neighbours."""
+        return np.lexsort((self.table["index"], self.table["file"])).astype(np.min_scalar_type(-len(self)))
 
     @cached_property
     def _file_starts(self) -> Array:
@@ -169,24 +169,26 @@ class Records:
             hint = nearest(name.file, known) if len(known) < 20 else f"its files are {some(known)}"
             return UserError(f"{name}: the result has no record of such a file; {hint}")
         own = self._of_file(files[0])
-        closest = self.origin(int(own[np.abs(self.table[name.key][own] - name.number).argmin()]))
+        closest = self.origin(
+            int(own[np.abs(self.table[name.key][own].astype(np.int64) - name.number).argmin()])
+        )
         return UserError(f"{name}: no record starts there; the nearest is {closest}")
 
-    def _by_entry(self, values: Array) -> Array:
-        counts = np.full(len(self), -1, np.int32)
-        counts[: self.stored] = np.minimum(values, 2**31 - 1)
+    def _by_entry(self, of_shard: Callable[[int, slice], Array]) -> Array:
+        counts, spans = np.full(len(self), -1, np.int32), pairwise(self.dataset.stores.tokens.starts)
+        for shard, span in enumerate(starmap(slice, spans)):
+            counts[span] = np.minimum(of_shard(shard, span), 2**31 - 1)
         return counts
 
     @cached_property
     def tokens(self) -> Array:
         """int32: those of all of a record's sequences; -1 for one that was never tokenised."""
-        return self._by_entry(self.dataset.pack_array("lengths"))
+        return self._by_entry(lambda _, span: self.dataset.pack_array("lengths")[span])
 
     @cached_property
     def supervised(self) -> Array:
         """The same for its supervised tokens."""
-        dataset, shards = self.dataset, range(len(self.dataset.stores.tokens.shards))
-        return self._by_entry(np.concatenate([supervised_counts(dataset, shard) for shard in shards]))
+        return self._by_entry(lambda shard, _: supervised_counts(self.dataset, shard))
 
 
 class Name(NamedTuple):

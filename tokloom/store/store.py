@@ -32,6 +32,7 @@ from tokloom.store.manifest import (
 
 MAPPED_FILES = 32  # per store; the pages that were read of a mapped file count as this process's memory
 MAPPED_AT_RANDOM = 2**13  # Linux allows a process 65,530 mappings, and a loader reads five stores
+MAPPED_AT_LEAST = 4
 SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)  # a process with threads cannot fork
@@ -131,6 +132,14 @@ class Store(Generic[Meta]):
         """Keep many more files mapped. Not those of object storage, which are held in memory."""
         if not storage.is_url(self.folder):
             self._most_open = MAPPED_AT_RANDOM
+
+    def expect_single_reads(self) -> None:
+        """Keep only the latest few files mapped."""
+        self._most_open = MAPPED_AT_LEAST
+
+    def unmap(self) -> None:
+        """Give back the memory of all that was read. The store can still be used."""
+        self._open.clear()
 
     def locate(self, entry: int) -> tuple[int, int]:
         """The shard that holds an entry, and the entry's index in it."""

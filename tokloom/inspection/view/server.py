@@ -81,6 +81,8 @@ def application(site: Site, token: str) -> Starlette:
                 return page(
                     "problem", query, {"problem": str(error)}, 400 if isinstance(error, UserError) else 500
                 )
+            finally:
+                site.unmap()
 
     return Starlette(routes=[Route("/{name:path}", answer, methods=["GET"])])
 

@@ -7,11 +7,12 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
+import numpy as np
+
 from tokloom.api import load
 from tokloom.core.errors import UserError, nearest
 from tokloom.dataset.examples import Examples
 from tokloom.dataset.rows import Rows
-from tokloom.dataset.steps import Holders
 from tokloom.inspection.diff.changes import Changes, find_changes
 from tokloom.inspection.diff.sides import Opener
 from tokloom.inspection.diff.summary import Summary, summarise
@@ -20,7 +21,7 @@ from tokloom.inspection.records import Records
 from tokloom.inspection.source_records import SourceTexts
 from tokloom.inspection.trace import open_history
 from tokloom.report.gallery import Gallery, Room
-from tokloom.store.record import SPLITS, Origin
+from tokloom.store.record import Origin
 
 PAGE = 50  # records
 ROOM = Room(words=4000, pictures=32, sides=16, pixels=2048, shown=400)
@@ -42,11 +43,13 @@ class Comparison(NamedTuple):
 class Site:
     def __init__(self, folder: str, options: Options, stack: ExitStack) -> None:
         self.name, self.dataset = folder, load(folder, "all", options.data)
+        for store in self.dataset.stores.records, self.dataset.stores.tokens:
+            store.expect_single_reads()
         self.records, self.searcher = Records(self.dataset), Searcher(self.dataset)
         self.texts = SourceTexts(self.records, options.data, options.trust)
         self.gallery = Gallery(self.dataset, ROOM)
         self.history = open_history(self.dataset, options.state) if options.state else None
-        self.comparison, self._holders = None, dict[str, Holders]()
+        self.comparison = None
         self.search: tuple[object, Any] = None, None  # the latest, with what it found
         if options.diff:
             opener = Opener(Path(stack.enter_context(TemporaryDirectory())))
@@ -59,9 +62,13 @@ class Site:
 
     def rows_with(self, record: int) -> list[int]:
         """In its own split."""
-        if (split := SPLITS[self.dataset.splits[record]]) not in self._holders:
-            self._holders[split] = Holders(self.rows(split))
-        return self._holders[split].of(record)
+        pieces = self.dataset.pack.ragged(int(self.dataset.splits[record]), "pieces")
+        own = np.flatnonzero(pieces.values[:, 0] == record)
+        return sorted(set((pieces.offsets.searchsorted(own, "right") - 1).tolist()))
+
+    def unmap(self) -> None:
+        for store in self.dataset.pack, *self.dataset.stores.by_name().values():
+            store.unmap()
 
 
 class Query:

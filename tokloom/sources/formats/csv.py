@@ -26,6 +26,7 @@ TITLE_ROWS = 20
 _NUMBERED = re.compile(rf"(\.(?:{MEDIA_SUFFIXES})(?:\.\d)?)#\d+\s*$", re.IGNORECASE)
 # A quote that opens no cell, or a row of Flickr's lists, which never quote.
 _NOT_QUOTED = re.compile(rf'"|\.(?i:{MEDIA_SUFFIXES})(?:\.\d)?#\d+\t'.encode())
+_REQUOTED = re.compile(r'"([^"]*+(?:""[^"]*+)+)"')
 _SENTENCE_END = re.compile(r"\w \w+[.!]\s*$|[。！]")
 _LIST = re.compile(r"""\[\s*(?:(?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')\s*+(?:,\s*+|(?=\])))+\]""")
 
@@ -68,10 +69,17 @@ def _ends(options: ReadOptions) -> End:
     return end if options.quoted else line_end
 
 
+def unquoted(cell: str) -> str:
+    """In a list without quoting, a cell whose quotes a spreadsheet or pandas has doubled in saving it."""
+    match = _REQUOTED.fullmatch(cell)
+    return match[1].replace('""', '"') if match else cell
+
+
 def _cells(text: str, options: ReadOptions) -> list[str]:
     text = text.removesuffix("\n").removesuffix("\r")
     if not options.quoted or '"' not in text:
         cells = text.split(options.delimiter, 1 if options.delimiter == " " else -1)
+        cells = list(map(unquoted, cells)) if '""' in text else cells
         return [cell.strip() for cell in cells] if options.padded else cells
     cells = []
     for match in _grammar(options.delimiter).cell.finditer(options.delimiter + text):

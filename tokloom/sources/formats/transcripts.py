@@ -9,6 +9,7 @@ import re
 from tokloom.core.errors import RecordError
 from tokloom.files import storage
 from tokloom.sources.fields.names import USUAL, plain_name
+from tokloom.sources.formats.csv import unquoted
 from tokloom.sources.formats.format import Format, LineRows
 from tokloom.sources.options import ReadOptions
 
@@ -36,7 +37,7 @@ def _rows(content: bytes, options: ReadOptions) -> LineRows:
         if not 1 <= len(texts) <= 2:
             yield number, RecordError("malformed row: not a name and its transcript")
             continue
-        row = {"audio": name} | dict(zip(("text", "normalized_text"), texts, strict=False))
+        row = {"audio": name} | dict(zip(("text", "normalized_text"), map(unquoted, texts), strict=False))
         is_english = _LJ_SPEECH.fullmatch(name) or _LIBRISPEECH.fullmatch(name)
         yield number, row | {"language": "en"} if is_english and options.objective == "seq2seq" else row
 
