@@ -1,4 +1,4 @@
-"""Encode each distinct image and clip."""
+"""Encode each distinct image."""
 
 from tokloom.core.terminal import say
 from tokloom.pipeline.encode import encode

@@ -268,6 +268,19 @@ def test_seen_records_with_images_and_other_ones_with_their_text(tmp_path):
     }
 
 
+def test_no_record_is_held_out_once_its_image_was_trained_on(tmp_path):
+    """At first each image has too many records for the share, and at the end few enough."""
+    rows = [chat(f"<image>Question {n}?", "This.", images=[f"{n % 12}.png"]) for n in range(120)]
+    keys = {"image_max_len": 64, "sample": {"val_share": 0.08, "split_seed": 2}, "encode__lazy": True}
+    assert {one.split for one in built(tmp_path, rows, **keys, pack__strategy="pad")} == {"train"}
+    given = given_in([islice(loader := tokloom.loader(tmp_path / "out", batch_size=1), 90)])
+    loader.save_seen(tmp_path / "seen.jsonl")
+    (tmp_path / "listed.txt").write_text("".join(f"{origin}\n" for origin in given))
+    for name, splits in (("listed.txt", {"train", "val"}), ("seen.jsonl", {"train"})):
+        left = built(tmp_path, rows, **keys, filter__exclude=[str(tmp_path / name)])
+        assert (len(left), {one.split for one in left}) == (30, splits)
+
+
 def test_a_document_that_was_seen_in_part(results, tmp_path):
     loader, tokens = tokloom.loader(out := results / "corpus/out", batch_size=4), Counter()
     assert loader.save_seen(tmp_path / "none") == (0, 0)
@@ -319,9 +332,11 @@ def test_the_out_of_tokenise_is_resumed_by_origin(tmp_path):
     }
 
 
-def test_a_loader_that_accelerate_has_taken_over_cannot_say_what_was_seen(results, tmp_path):
+def test_a_held_out_loader_or_one_that_accelerate_runs_has_no_seen_records(results, tmp_path):
     accelerate = pytest.importorskip("accelerate")
     loader = tokloom.loader(results / "corpus/out")
     next(iter(accelerate.Accelerator(cpu=True).prepare(loader)))
+    with pytest.raises(UserError, match="call it on the training loader"):
+        tokloom.loader(results / "next_token/out", "val").save_seen(tmp_path / "seen")
     with pytest.raises(UserError, match="loop over the loader itself"):
         loader.save_seen(tmp_path / "seen")

@@ -104,7 +104,8 @@ def select_records(
             f"sample.allow_leaks keeps {plural(int(allowed), 'training record')} that repeat held-out ones"
         )
 
-    splits = splitter.final()
+    seen = [one.records for one in matches if one.excluded.seen is not None]
+    splits = splitter.final(np.sort(np.concatenate([np.empty(0, np.int64), *seen])))
     _decontaminate(
         catalogue, splits.__getitem__, contaminated
     )  # a group that is too large is in train only now

@@ -29,6 +29,7 @@ from tokloom.store.record import TEST, TRAIN, VAL
 from tokloom.store.tables import numbers
 
 LEAK = "repeats a held-out record"  # the reason in duplicates.jsonl
+_NO_RECORDS = np.empty(0, np.int64)
 
 
 class Links(NamedTuple):
@@ -69,10 +70,11 @@ def draw(keys: Array, settings: SampleSettings) -> Array:
     return np.select(choices, [TRAIN, VAL, TEST], TRAIN).astype(np.uint8)
 
 
-def draw_together(drawn: Array, links: Links, counts: Array, settings: SampleSettings) -> None:
+def draw_together(drawn: Array, links: Links, counts: Array, seen: Array, settings: SampleSettings) -> None:
     """Give each group one split in `drawn`. `counts` is true for the records that the shares are taken of.
 
-    A group of more records than its share stays in train. So do all records, if every one was drawn.
+    A group of more records than its share stays in train, and so does one with a record that training has
+    `seen`. So do all records, if every one was drawn.
     """
     records, members = np.unique(links.records, return_inverse=True)
     _, firsts, key_numbers = np.unique(links.keys, return_index=True, return_inverse=True)
@@ -84,6 +86,7 @@ def draw_together(drawn: Array, links: Links, counts: Array, settings: SampleSet
     sizes = np.bincount(groups, counts[records], len(records))
     room = np.array([0, settings.val_share, settings.test_share]) * np.count_nonzero(counts)
     splits[sizes > np.maximum(room[splits], 1)] = TRAIN
+    splits[groups[is_in_sorted(records, seen)]] = TRAIN
     drawn[records] = splits[groups]
     if not np.any(drawn == TRAIN, where=counts):
         drawn[:] = TRAIN
@@ -187,8 +190,10 @@ class Splitter:
         counts = np.concatenate(parts)
         return Ragged(rows.values[ranges(rows.offsets[:-1], counts)], offsets_of(counts))
 
-    def _image_links(self) -> Links:
+    def _image_links(self, seen: Array = _NO_RECORDS) -> Links:
         records = self._images.records(Status.KEPT)
+        if len(seen):
+            records = np.union1d(records, np.intersect1d(self._images.records(Status.EXCLUDED), seen))
         rows = self._linked_images(records)
         same = self._images.relations(by_look=self._settings.dedup == "near")
         return Links(np.repeat(records, rows.lengths), same[rows.values].astype(np.uint64))
@@ -217,18 +222,21 @@ class Splitter:
         is_kept = self._catalogue.status[records] == Status.KEPT
         return records[is_kept], others[is_kept]
 
-    def final(self) -> Array:
-        """uint8: every record's split."""
+    def final(self, seen: Array) -> Array:
+        """uint8: every record's split.
+
+        `seen` has those that were left out for having been trained on, rising.
+        """
         if not self._is_drawn:
             return self.given
         drawn, links, status = self._drawn, self._links, self._catalogue.status
         if self._images.entries:
             pictured = self._images.records(Status.KEPT)
             drawn[pictured] = self.alone(pictured)
-            links = Links.join(links, self._image_links())
+            links = Links.join(links, self._image_links(seen))
         is_free = self.given == TRAIN
         counts = is_free & (status != Status.REJECTED) & (status != Status.DUPLICATE)
-        draw_together(drawn, links.select(is_free[links.records]), counts, self._settings)
+        draw_together(drawn, links.select(is_free[links.records]), counts, seen, self._settings)
         np.copyto(drawn, self.given, where=~is_free)
         if moved := int(np.count_nonzero((self._own != TRAIN) & (drawn == TRAIN) & (status == Status.KEPT))):
             log.warning(

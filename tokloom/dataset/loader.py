@@ -159,6 +159,10 @@ class Loader(torch.utils.data.DataLoader[Row | Example]):
         A record of which only some rows were given counts as seen, unless `in_part` is false. `this_epoch`
         leaves out what only earlier epochs gave.
         """
+        if (split := self.rows.dataset.split) in ("val", "test"):
+            raise UserError(
+                f"save_seen: {split} is held out, and not trained on; call it on the training loader"
+            )
         if self.schedule.is_lent:
             raise UserError(
                 "save_seen: Accelerate has dealt this loader's batches, so it does not know which were used; "

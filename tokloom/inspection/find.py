@@ -23,7 +23,7 @@ from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS, Kind, Origin
 
-TASK_TOKENS = 2**21
+FIRST_TOKENS, TASK_TOKENS = 2**13, 2**21
 
 
 class Hit(NamedTuple):
@@ -52,10 +52,13 @@ class Searcher:
         return spellings_of(reference_of(self.dataset), self.dataset.vocabulary.size)
 
     def _tasks(self) -> Iterator[range]:
-        """Records of one shard, with about so many tokens."""
+        """Records of one shard, with about so many tokens. The first are fewer, so that hits come at once."""
         starts, lengths = self.dataset.stores.tokens.starts, self.dataset.pack_array("lengths")
         for first, stop in pairwise(starts):
-            parts = offsets_of(lengths[first:stop])[:-1] // TASK_TOKENS
+            before = offsets_of(lengths[first:stop])[:-1]
+            parts = before // TASK_TOKENS
+            if not first:
+                parts += np.log2(np.clip(before, FIRST_TOKENS, TASK_TOKENS)).astype(np.int64)
             edges = (first + np.flatnonzero(np.diff(parts, prepend=-1))).tolist()
             yield from map(range, edges, [*edges[1:], stop])
 
@@ -163,6 +166,8 @@ def _holders(pattern: Pattern, searcher: Searcher, records: range) -> Array:
 def left_out_hits(runner: Runner, texts: SourceTexts, pattern: Pattern) -> Iterator[Hit]:
     """From the sources, in their order."""
     records = texts.records
+    if not (records.not_sampled or records.table["reason"].any()):
+        return
     for origin, context in texts.search(runner, pattern.in_texts):
         if (entry := records.entry(origin)) is None:
             yield Hit(origin, None, False, context, None, left_out=NOT_SAMPLED)

@@ -116,6 +116,12 @@ class Records:
     def __len__(self) -> int:
         return len(self.table)
 
+    @property
+    def not_sampled(self) -> int:
+        """These have no entry."""
+        store, _ = self._list_of("rejected")
+        return int(store.manifest.meta["records"].get("not_sampled", 0))
+
     def origin(self, entry: int) -> Origin:
         file, index, line, *_ = self.table[entry].tolist()
         source, name = self.files[file]

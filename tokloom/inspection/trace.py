@@ -131,11 +131,10 @@ def explained(texts: SourceTexts, origin: Origin, why: LeftOut) -> Explained:
 
 def locate(texts: SourceTexts, name: Name) -> list[int] | Origin:
     """The entries of that name, or else the origin of a record that was not sampled."""
-    records, dataset = texts.records, texts.records.dataset
+    records = texts.records
     if entries := records.named(name):
         return entries
-    meta = dataset.pack.manifest.meta if dataset.is_one_pass else dataset.stores.sample.manifest.meta
-    if meta["records"].get("not_sampled") and (found := texts.read(name)):
+    if records.not_sampled and (found := texts.read(name)):
         return found[0]
     raise records.missing(name)
 
@@ -212,12 +211,12 @@ def _role(dataset: Examples, hit: Hit) -> str | None:
 
 
 def hit_line(dataset: Examples, hit: Hit, visits: list[Visit] | None) -> Text:
-    notes = [hit.split, _role(dataset, hit), "supervised" if hit.supervised else "not supervised"]
-    notes += [f"in its example {hit.sequence + 1}"] if hit.sequence and not notes[1] else []
+    traits = [hit.split, _role(dataset, hit), "supervised" if hit.supervised else "not supervised"]
+    traits += [f"in its example {hit.sequence + 1}"] if hit.sequence and not traits[1] else []
     if visits is not None:
         steps = [str(step) for step in sorted({visit.step for visit in visits})]
-        notes.append(f"step{'s' * (len(steps) > 1)} {some(steps, VISITS)}" if steps else "in no step yet")
-    said = f"left out, {hit.left_out}"[:200] if hit.left_out else ", ".join(filter(None, notes))
+        traits.append(f"step{'s' * (len(steps) > 1)} {some(steps, VISITS)}" if steps else "in no step yet")
+    said = f"left out, {hit.left_out}"[:200] if hit.left_out else ", ".join(filter(None, traits))
     before, match, after = map(visible, hit.context)
     heading = (visible(str(hit.origin)), "cyan"), (f" ({visible(said)}) ", "dim")
     return Text.assemble(*heading, before, (match, "bold red"), after)

@@ -37,7 +37,7 @@ STAGES = {
     "demo": Stage("Build the demo's data", (), ()),
     "sample": Stage("Read, check, sample and split the records", (), ("sample",)),
     "tokenise": Stage("Tokenise the sampled records", ("sample/records",), ("tokenise",)),
-    "encode": Stage("Encode each distinct image and clip", ("sample/images",), ("encode",)),
+    "encode": Stage("Encode each distinct image", ("sample/images",), ("encode",)),
     "vbpe": Stage("Learn and apply visual merges", ("sample/images", "encode"), ("vbpe",)),
     "pack": Stage("Plan which examples share a row", _STORES[:-1], ("pack",)),
     "export": Stage("Write dense tensors and other tools' layouts", _STORES, ("export",)),
