@@ -269,16 +269,21 @@ def test_seen_records_with_images_and_other_ones_with_their_text(tmp_path):
 
 
 def test_no_record_is_held_out_once_its_image_was_trained_on(tmp_path):
-    """At first each image has too many records for the share, and at the end few enough."""
+    """Each image has too many records for the share, but its unseen ones are few enough."""
     rows = [chat(f"<image>Question {n}?", "This.", images=[f"{n % 12}.png"]) for n in range(120)]
     keys = {"image_max_len": 64, "sample": {"val_share": 0.08, "split_seed": 2}, "encode__lazy": True}
     assert {one.split for one in built(tmp_path, rows, **keys, pack__strategy="pad")} == {"train"}
     given = given_in([islice(loader := tokloom.loader(tmp_path / "out", batch_size=1), 90)])
     loader.save_seen(tmp_path / "seen.jsonl")
     (tmp_path / "listed.txt").write_text("".join(f"{origin}\n" for origin in given))
+    for name in ("listed.txt", "seen.jsonl"):
+        left = built(tmp_path, rows, **keys, filter__exclude=[str(tmp_path / name)])
+        assert (len(left), {one.split for one in left}) == (30, {"train"})
+    # With more records the share has room for a whole group, and only `save_seen` says what was trained on.
+    rows += [chat(f"Question {n}?", "That.") for n in range(100)]
     for name, splits in (("listed.txt", {"train", "val"}), ("seen.jsonl", {"train"})):
         left = built(tmp_path, rows, **keys, filter__exclude=[str(tmp_path / name)])
-        assert (len(left), {one.split for one in left}) == (30, splits)
+        assert {one.split for one in left if one.images} == splits
 
 
 def test_a_document_that_was_seen_in_part(results, tmp_path):

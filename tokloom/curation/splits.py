@@ -29,7 +29,6 @@ from tokloom.store.record import TEST, TRAIN, VAL
 from tokloom.store.tables import numbers
 
 LEAK = "repeats a held-out record"  # the reason in duplicates.jsonl
-_NO_RECORDS = np.empty(0, np.int64)
 
 
 class Links(NamedTuple):
@@ -190,10 +189,14 @@ class Splitter:
         counts = np.concatenate(parts)
         return Ragged(rows.values[ranges(rows.offsets[:-1], counts)], offsets_of(counts))
 
-    def _image_links(self, seen: Array = _NO_RECORDS) -> Links:
-        records = self._images.records(Status.KEPT)
-        if len(seen):
-            records = np.union1d(records, np.intersect1d(self._images.records(Status.EXCLUDED), seen))
+    def _pictured(self) -> Array:
+        """The kept records and the sound excluded ones, so that excluding some changes no other's split."""
+        excluded = self._images.records(Status.EXCLUDED)
+        if len(excluded):
+            excluded = excluded[self._images.verdicts(excluded) == Status.KEPT]
+        return np.union1d(self._images.records(Status.KEPT), excluded)
+
+    def _image_links(self, records: Array) -> Links:
         rows = self._linked_images(records)
         same = self._images.relations(by_look=self._settings.dedup == "near")
         return Links(np.repeat(records, rows.lengths), same[rows.values].astype(np.uint64))
@@ -215,7 +218,8 @@ class Splitter:
 
     def image_leaks(self) -> tuple[Array, Array]:
         """The same by their images, among the records that are still kept."""
-        links = self._image_links() if self.given.any() and self._images.entries else Links()
+        has_any = self.given.any() and self._images.entries
+        links = self._image_links(self._images.records(Status.KEPT)) if has_any else Links()
         return find_leaks(links, self.given)
 
     def _kept(self, records: Array, others: Array) -> tuple[Array, Array]:
@@ -231,9 +235,9 @@ class Splitter:
             return self.given
         drawn, links, status = self._drawn, self._links, self._catalogue.status
         if self._images.entries:
-            pictured = self._images.records(Status.KEPT)
+            pictured = self._pictured()
             drawn[pictured] = self.alone(pictured)
-            links = Links.join(links, self._image_links(seen))
+            links = Links.join(links, self._image_links(pictured))
         is_free = self.given == TRAIN
         counts = is_free & (status != Status.REJECTED) & (status != Status.DUPLICATE)
         draw_together(drawn, links.select(is_free[links.records]), counts, seen, self._settings)
