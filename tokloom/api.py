@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from html import escape
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -138,10 +137,8 @@ def load(
         dataset = open_corpus_result(path, split)
     elif kind not in (None, "run"):
         raise UserError(f"{folder}: only a part of a result; give {A_RESULT}")
-    elif storage.is_url(path):
-        raise UserError(f"{folder}: a pipeline's result is read from this machine; copy it here")
     else:
-        dataset = Examples.open(Path(path), split, None if data is None else str(data))
+        dataset = Examples.open(path, split, None if data is None else str(data))
     if split == "train" and not dataset.pack.meta.splits["train"].rows:
         raise UserError(f'{folder}: all of its examples are held out; give split="val", "test" or "all"')
     return Dataset(dataset.stores, dataset.pack, split, source=source)

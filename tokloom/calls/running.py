@@ -38,9 +38,9 @@ def run(data: Any, model: Location | None = None, out: Location | None = None, *
     A source's keys, such as `map` or `prompt`, may be given too, and then hold for all sources.
     `map` and `filter.steps` take functions. `out` defaults to a new folder in `intermediate/`.
     """
-    folder = Path(out).expanduser() if out else new_folder()
+    folder = os.path.expanduser(out or new_folder())
     with ExitStack() as stack:
-        if not (out and folder.exists()):
+        if not (out and storage.exists(folder)):
             stack.callback(storage.remove_if_empty, folder)
         if not log.hasHandlers():
             stack.enter_context(logging_to_stderr())
@@ -65,7 +65,7 @@ def preview(row: Any, model: Location | None = None, **parameters: Any) -> list[
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch)
         try:
-            with _job([{"path": [row]}], model, Path(scratch, "out"), merged(parameters, alone)) as (job, _):
+            with _job([{"path": [row]}], model, f"{scratch}/out", merged(parameters, alone)) as (job, _):
                 for stage in STAGES[: STAGES.index(pack) + 1]:
                     stage(job)
         except NothingLeft as why:
@@ -78,7 +78,7 @@ def preview(row: Any, model: Location | None = None, **parameters: Any) -> list[
 
 @contextmanager
 def _job(
-    entries: list[Entry], model: Location | None, out: Path, parameters: dict[str, Any]
+    entries: list[Entry], model: Location | None, out: str, parameters: dict[str, Any]
 ) -> Iterator[tuple[Run, str]]:
     functions = Functions()
     given = _plain(parameters, "", functions)

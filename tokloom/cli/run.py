@@ -45,7 +45,7 @@ def _add_run(commands: Commands) -> None:
     parser = commands.add_parser("run", help="run all stages, without Git or DVC")
     add_settings(parser)
     add = parser.add_argument
-    add("--out", type=Path, metavar="DIR", help="default: intermediate/tokens_YYYYMMDD-HHMMSS")
+    add("--out", metavar="DIR", help="a folder or a URL; default: intermediate/tokens_YYYYMMDD-HHMMSS")
     for flag, (key, meaning) in FLAGS.items():
         add(flag, dest=key, metavar=flag.split("-")[-1].upper(), help=meaning)
     meaning = "also write dense arrays; with --no-save-tensors and no --out, only print"
@@ -69,6 +69,7 @@ def run_command(arguments: argparse.Namespace) -> None:
     layers = layers_from(arguments, *changes)
     settings = build_settings(arguments.preset, layers)
     only_print = arguments.save_tensors is False and arguments.out is None
+    out: storage.Location
     with ExitStack() as stack:
         if only_print:
             out = Path(stack.enter_context(tempfile.TemporaryDirectory()), "out")
@@ -77,7 +78,7 @@ def run_command(arguments: argparse.Namespace) -> None:
             settings = replace(settings, runtime=replace(settings.runtime, work_dir=work))
         else:
             out = arguments.out or new_folder()
-        if not (arguments.out and arguments.out.exists()):
+        if not (arguments.out and storage.exists(out)):
             stack.callback(storage.remove_if_empty, out)
         opened = stack.enter_context(Run.open(settings, out, _demo(settings)))
         job, described = start_job(opened, arguments.preset, layers)

@@ -47,6 +47,8 @@ def program() -> Iterator[None]:
     """The outermost frame of a command or a stage script."""
     # Without torch, transformers opens with advice that does not concern tokenising.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # numpy's BLAS starts threads in each process, which would spin for a tenth of a second before they sleep.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # or the exit would look through every object once more
     try:

@@ -27,9 +27,10 @@ from tokloom.sources.fields.paths import has_field
 from tokloom.sources.reshaping import DROPPED
 from tokloom.sources.shards import Numbering, SourceShard, ending_of, parse
 from tokloom.sources.source import Source, read_shards
-from tokloom.store.arrays import Array, is_in_sorted, repeated_keys
+from tokloom.store.arrays import Array, with_repeated_key
 from tokloom.store.ledger import origin_at
 from tokloom.store.record import CHATS, CONTENT, TRAIN, Kind, Label, Origin, decode_sequences, medium_of
+from tokloom.store.store import read_file
 from tokloom.store.tables import column, numbers, utf8
 from tokloom.store.writer import arrow_stream
 
@@ -38,6 +39,24 @@ RECORDS, ROWS = "records.arrow", "rows.arrow"
 LONGEST_BLANK = 64  # bytes; a longer text is not searched for a letter
 WORD_MEMORY = 4  # times that for the text
 BATCH_SHARDS = 32  # a worker gets consecutive ones, since a compressed file is read cheaply only in order
+
+
+class Described(NamedTuple):
+    """The rows that describe an entry's records. Unlike the entry, it is quick to send to a worker."""
+
+    folder: str
+    start: int  # its first record's number
+    numbering: Numbering
+    first_line: int
+
+    def rows(self) -> pa.Table:
+        return read_file(f"{self.folder}/{ROWS}")
+
+    def origins(self, chosen: Array, splits: Array | None = None) -> pa.Table:
+        """Of these rows, which are rising. `splits` has one for every row."""
+        rows = self.rows()
+        splits = np.zeros(len(rows), np.uint8) if splits is None else splits
+        return self.numbering.origins(rows, self.first_line, splits, chosen)
 
 
 class Entry(NamedTuple):
@@ -60,11 +79,12 @@ class Entry(NamedTuple):
         """The rows of those of these rising records that are its own."""
         return records[slice(*records.searchsorted([self.span.start, self.span.stop]))] - int(self.span.start)
 
-    def origins(self, chosen: Array, splits: Array | None = None) -> pa.Table:
-        """Of these rows, which are rising. `splits` has one for every row."""
-        rows = self.rows()
-        splits = np.zeros(len(rows), np.uint8) if splits is None else splits
-        return self.numbering.origins(rows, self.shard.first_line, splits, chosen)
+    @property
+    def described(self) -> Described:
+        return Described(self.results[ROWS].folder, self.span.start, self.numbering, self.shard.first_line)
+
+    def origins(self, chosen: Array) -> pa.Table:
+        return self.described.origins(chosen)
 
     def content(self) -> pa.Table:
         """With the columns of CONTENT. If it was not kept, as for a small sample, it is parsed again."""
@@ -210,16 +230,29 @@ class Catalogue:
         parts = (numbers(entry.rows()[name])[rows] for entry, rows in inside if len(rows))
         return np.concatenate([np.empty(0, np.uint64), *parts])
 
+    def columns(self, *names: str) -> list[Array]:
+        """uint64: these columns of ROWS, for all records. One of only zeros takes no memory."""
+        entries = [entry.described for entry in self.entries]
+        groups = [entries[start : start + BATCH_SHARDS] for start in range(0, len(entries), BATCH_SHARDS)]
+        columns = [np.zeros(len(self.status), np.uint64) for _ in names]
+        for group, parts in zip(groups, self.runner.map(partial(_columns, names), groups), strict=True):
+            for whole, part in zip(columns, parts, strict=True):
+                if len(part):
+                    whole[group[0].start :][: len(part)] = part
+        return columns
+
     def repeated(self, name: str, wanted: Array) -> tuple[Array, Array]:
         """The `wanted` records whose hash in a column is another's too, rising, and those hashes."""
+        (keys,) = self.columns(name)
+        records = with_repeated_key(keys, wanted)
+        return records, keys[records]
 
-        def parts() -> Iterator[Array]:
-            return (numbers(entry.rows()[name])[wanted[entry.span]] for entry in self.entries)
 
-        keys, records = repeated_keys(parts, int(np.count_nonzero(wanted))), [np.empty(0, np.int64)]
-        for entry, values in zip(self.entries, parts(), strict=True) if len(keys) else ():
-            records.append(entry.span.start + np.flatnonzero(wanted[entry.span])[is_in_sorted(values, keys)])
-        return np.concatenate(records), self.values(name, np.concatenate(records))
+def _columns(names: tuple[str, ...], group: list[Described]) -> list[Array]:
+    """Empty for one of only zeros."""
+    tables = [described.rows() for described in group]
+    columns = [np.concatenate([numbers(rows[name]) for rows in tables]) for name in names]
+    return [values if values.any() else values[:0] for values in columns]
 
 
 Outcome = tuple[SourceShard, dict[str, Result] | RowError, list[Result]]
@@ -307,7 +340,7 @@ def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) 
         "fields": batch.parsed.fields,
     }
     described = pa.Table.from_arrays(list(columns.values()), list(columns))
-    return Output(len(rows), {ROWS: arrow_stream(described, "zstd")}, summary)
+    return Output(len(rows), {ROWS: arrow_stream(described, "zstd")}, summary, is_passing=True)
 
 
 def _labels(batch: RecordBatch, rows: Array) -> list[tuple[Label | None, int]]:

@@ -6,10 +6,9 @@ related records is held out if any of them draws that. So new records never move
 would if a group drew by its least key.
 
 Texts relate all records, whether or not they are sampled. Images are opened, and so relate, only if they are.
-The main process holds three bytes for each record, and the links whose key repeats.
+The main process keeps three bytes for each record, and the links whose key repeats. Finding those takes 18.
 """
 
-from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,17 @@ from tokloom.curation.meta import Status
 from tokloom.curation.prompts import LINKED_IMAGES, PROMPTS, PromptRole, hash_prompts
 from tokloom.curation.similar import Groups
 from tokloom.runner.cache import Result
-from tokloom.store.arrays import Array, Ragged, is_in_sorted, offsets_of, ranges, repeated_keys, scramble
+from tokloom.store.arrays import (
+    STEP,
+    Array,
+    Ragged,
+    is_in_sorted,
+    offsets_of,
+    ranges,
+    repeated_keys,
+    scramble,
+    with_repeated_key,
+)
 from tokloom.store.record import TEST, TRAIN, VAL
 from tokloom.store.tables import numbers
 
@@ -43,10 +52,10 @@ class Links(NamedTuple):
         return Links(self.records[wanted], self.keys[wanted])
 
 
-def shared_links(parts: Callable[[], Iterator[Links]]) -> Links:
-    """Those whose key another link has too, which are the only ones that relate records."""
-    repeated = repeated_keys(lambda: (links.keys for links in parts()))
-    return Links.join(*(links.select(is_in_sorted(links.keys, repeated)) for links in parts()))
+def shared_links(keys: Array) -> Links:
+    """From each record's key, or 0: those that another has too, which are the only ones that relate."""
+    records = with_repeated_key(keys, keys > 0)
+    return Links(records, keys[records])
 
 
 def own_splits(given: Array) -> Array:
@@ -128,19 +137,19 @@ class Splitter:
                 )
             self._prompts = catalogue.results(PROMPTS)
         prompt_links, formulas = self._prompt_links()
-        self._links = Links.join(shared_links(self._column_links), prompt_links)
-        for number, entry in enumerate(catalogue.entries) if self._is_drawn else ():
-            self._drawn[entry.span] = draw(self._drawing_keys(number, formulas), settings)
-
-    def _column_links(self) -> Iterator[Links]:
-        for entry in self._catalogue.entries:
-            rows = entry.rows()
-            for keys in (numbers(rows["document"]), numbers(rows["group"])):
-                yield Links(entry.span.start + np.flatnonzero(keys), keys[keys > 0])
+        keys, groups = catalogue.columns("document", "group")
+        self._links = Links.join(shared_links(keys), shared_links(groups), prompt_links)
+        if not self._is_drawn:
+            return
+        for number, entry in enumerate(catalogue.entries) if self._prompts else ():
+            self._key_by_prompts(number, keys[entry.span], formulas)
+        for part in (slice(start, start + STEP) for start in range(0, len(keys), STEP)):
+            self._drawn[part] = draw(np.where(groups[part] > 0, groups[part], keys[part]), settings)
 
     def _prompt_links(self) -> tuple[Links, Array]:
         """Also the openings that make no group, rising."""
-        repeated = repeated_keys(lambda: (result.read(PROMPTS)[:, 1] for result in self._prompts))
+        hashes = (result.read(PROMPTS)[:, 1].copy() for result in self._prompts)
+        repeated = repeated_keys(np.concatenate([np.empty(0, np.uint64), *hashes]))
         parts = [np.empty((0, 4), np.uint64)]
         for entry, result in zip(self._catalogue.entries, self._prompts, strict=False):
             rows = result.read(PROMPTS)
@@ -159,20 +168,16 @@ class Splitter:
         wanted = is_own | (is_begun & ~is_in_sorted(keys, formulas))
         return Links(records[wanted].astype(np.int64), keys[wanted]), formulas
 
-    def _drawing_keys(self, number: int, formulas: Array) -> Array:
-        """uint64, for each record of an entry: the key that draws its split, or 0 where an image is to."""
-        rows = self._catalogue.entries[number].rows()
-        keys = numbers(rows["document"]).copy()
-        if self._prompts:
-            at, hashes, roles, _ = self._prompts[number].read(PROMPTS).T
-            may_draw = (roles == PromptRole.OWN) | (
-                (roles == PromptRole.OPENING) & ~is_in_sorted(hashes, formulas)
-            )
-            drawing, firsts = np.unique(at[may_draw], return_index=True)
-            keys[drawing] = hashes[may_draw][firsts]
+    def _key_by_prompts(self, number: int, keys: Array, formulas: Array) -> None:
+        """Set the key that draws the split of each prompt in an entry, or 0 where an image is to."""
+        at, hashes, roles, _ = self._prompts[number].read(PROMPTS).T
+        may_draw = (roles == PromptRole.OWN) | (
+            (roles == PromptRole.OPENING) & ~is_in_sorted(hashes, formulas)
+        )
+        drawing, firsts = np.unique(at[may_draw], return_index=True)
+        keys[drawing] = hashes[may_draw][firsts]
+        if self._catalogue.entries[number].summary["images"]:
             keys[self._linked_counts(number) > 0] = 0
-        groups = numbers(rows["group"])
-        return np.where(groups > 0, groups, keys)
 
     def _linked_counts(self, number: int) -> Array:
         """For each record of an entry, how many of its first images relate it to others."""

@@ -127,11 +127,28 @@ class Stores:
             return tokens.ragged(shard, "sequences"), tokens.ragged(shard, "slots")
         if self._derived is None or self._derived[0] != shard:
             # A shard of documents, or of format 1.
-            lengths, cut = np.diff(tokens.read(shard, "ids_offsets.npy")), tokens.read(shard, "cut.npy")
+            lengths, kinds = self.text_lengths(shard), self.kinds(shard)
             slots = tokens.ragged(shard, "slots") if "slots.npy" in files else None
-            records, head = self.records.read(shard, "records.arrow"), len(self.tokenizer.head)
-            self._derived = shard, v1.sequences_and_slots(records, lengths, cut, slots, head)
+            images = np.zeros(len(kinds), np.int64)
+            if kinds.any():
+                listed = self.records.read(shard, "records.arrow")["images"]
+                images = np.diff(numbers(listed.combine_chunks().offsets))
+            head = len(self.tokenizer.head)
+            self._derived = (
+                shard,
+                v1.sequences_and_slots(kinds, images, lengths, self.cuts(shard), slots, head),
+            )
         return self._derived[1]
+
+    def text_lengths(self, shard: int) -> Array:
+        """int64: the ids that each record of a shard has in the token store."""
+        return np.diff(np.asarray(self.tokens.read(shard, "ids_offsets.npy")))
+
+    def cuts(self, shard: int) -> Array:
+        """int64: the tokens that truncation took from each record of a shard."""
+        if "cut.npy" in self.tokens.shards[shard].files:
+            return np.asarray(self.tokens.read(shard, "cut.npy"))
+        return np.zeros(self.tokens.shards[shard].entries, np.int64)
 
     @property
     def encoding(self) -> Encoding | None:
@@ -219,6 +236,12 @@ class Stores:
 
     def kinds(self, shard: int) -> Array:
         """uint8: the Kind of each record of a shard."""
+        entries, counts = (
+            self.records.shards[shard].entries,
+            self.records.shards[shard].summary.get("kinds", ()),
+        )
+        if entries in counts:  # which spares reading their text
+            return np.full(entries, counts.index(entries), np.uint8)
         return numbers(self.records.read(shard, "records.arrow")["kind"])
 
     def forms(self, shard: int) -> Array:

@@ -74,7 +74,6 @@ class _Files:
             append_eos=False,
         )
         count = int(self.starts[-1])
-        self.zeros = np.zeros(count, np.uint8)
         self.arrays: dict[str, Array] = {
             "lengths.npy": np.concatenate([shard.lengths for shard in self.documents]),
             "splits.npy": np.repeat(np.arange(len(SPLITS), dtype=np.uint8), np.diff(self.starts)),
@@ -92,12 +91,11 @@ class _Files:
         if name.startswith("pieces"):
             return self.rows[shard].files("pieces")[name]
         documents = self.documents[shard]
-        zeros = self.zeros[: len(documents.lengths)]
         if name == "records.arrow":
-            return _no_content(len(zeros))
+            return _no_content(len(documents.lengths))
         if name == "ids.npy" and self._tokens[0] != shard:
             self._tokens = shard, documents.tokens()
-        files = {"ids.npy": self._tokens[1], "ids_offsets.npy": self.offsets[shard], "cut.npy": zeros}
+        files = {"ids.npy": self._tokens[1], "ids_offsets.npy": self.offsets[shard]}
         return documents.origins if name == "origins.arrow" else files[name]
 
     def _plan(self, first: int, stop: int) -> Ragged:

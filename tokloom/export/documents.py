@@ -32,15 +32,22 @@ def index_of(origins: pa.Table, lengths: Array) -> pa.Table:
 
 
 class Documents(NamedTuple):
-    """Some documents of one split. It is small to send, since `read` fetches them."""
+    """Some documents of one split. It is small to send, since its two functions fetch them."""
 
     split: str
-    read: Callable[[Array], tuple[Ragged, pa.Table]]  # the ids of some rows, and their origins as in INDEX
+    read_ids: Callable[[Array], Ragged]  # of some rows
+    read_index: Callable[[Array], pa.Table]  # as INDEX, and without reading the ids
     rows: Array
     tokens: int  # roughly
 
+    def ids(self) -> Ragged:
+        return self.read_ids(self.rows)
+
+    def index(self) -> pa.Table:  # type: ignore[override]
+        return self.read_index(self.rows)
+
     def load(self) -> tuple[Ragged, pa.Table]:
-        return self.read(self.rows)
+        return self.ids(), self.index()
 
 
 class StoredDocuments(NamedTuple):
@@ -54,30 +61,40 @@ class StoredDocuments(NamedTuple):
 
 def exported_documents(job: Job) -> list[Documents]:
     """A data set's examples, in the export's order within each split."""
-    dataset, records, read = job.dataset, job.records(), partial(_gathered, job.shared)
+    dataset, records = job.dataset, job.records()
+    readers, lengths = (partial(_ids, job.shared), partial(_index, job.shared)), dataset.pack_array("lengths")
     return [
-        Documents(split, read, batch, int(dataset.pack_array("lengths")[batch].sum()))
+        Documents(split, *readers, batch, int(lengths[batch].sum()))
         for number, split in enumerate(SPLITS)
         for batch in record_batches(dataset, records[dataset.splits[records] == number])
     ]
 
 
-def _gathered(shared: Shared, records: Array) -> tuple[Ragged, pa.Table]:
-    """These records' ids and origins in their order, with each shard opened once."""
-    dataset = shared.get()
-    store, distinct = dataset.stores.records, np.unique(records)
-    edges = np.searchsorted(distinct, store.starts)
-    parts, tables = [], []
-    for shard in np.flatnonzero(np.diff(edges)).tolist():
-        rows = distinct[edges[shard] : edges[shard + 1]] - store.starts[shard]
-        parts.append(_of_shard(dataset, shard, rows))
-        tables.append(take(store.read(shard, "origins.arrow"), rows))
-    ids, origins = Ragged.join(parts, id_dtype(dataset.vocabulary.size)), pa.concat_tables(tables)
-    origins = index_of(origins, ids.lengths)
-    if np.array_equal(records, distinct):
-        return ids, origins
-    order = np.searchsorted(distinct, records)
-    return ids.take(order), take(origins, order)
+def _by_shard(dataset: Examples, records: Array) -> tuple[list[tuple[int, Array]], Array | None]:
+    """Each shard with its distinct rows among them and, unless that is their order, where each is there."""
+    starts, distinct = dataset.stores.records.starts, np.unique(records)
+    edges = np.searchsorted(distinct, starts)
+    shards = np.flatnonzero(np.diff(edges)).tolist()
+    rows = [(shard, distinct[edges[shard] : edges[shard + 1]] - starts[shard]) for shard in shards]
+    return rows, None if np.array_equal(records, distinct) else np.searchsorted(distinct, records)
+
+
+def _ids(shared: Shared, records: Array) -> Ragged:
+    shards, order = _by_shard(dataset := shared.get(), records)
+    dataset.stores.tokens.expect_single_reads()
+    ids = Ragged.join([_of_shard(dataset, *shard) for shard in shards], id_dtype(dataset.vocabulary.size))
+    return ids if order is None else ids.take(order)
+
+
+def _index(shared: Shared, records: Array) -> pa.Table:
+    shards, order = _by_shard(dataset := shared.get(), records)
+    stores, tables = dataset.stores, []
+    for shard, rows in shards:
+        # `pack` has counted no EOS after a text that was cut.
+        lacking = ~stores.closed(shard) & (stores.cuts(shard) > 0) & dataset.layout.append_eos
+        lengths = dataset.pack_array("lengths")[stores.records.starts[shard] + rows] + lacking[rows]
+        tables.append(index_of(take(stores.records.read(shard, "origins.arrow"), rows), lengths))
+    return pa.concat_tables(tables) if order is None else take(pa.concat_tables(tables), order)
 
 
 def _of_shard(dataset: Examples, shard: int, rows: Array) -> Ragged:
@@ -88,7 +105,7 @@ def _of_shard(dataset: Examples, shard: int, rows: Array) -> Ragged:
     if (image_offsets[records + 1] > image_offsets[records]).any():
         examples = [dataset.example(record).input_ids for record in records.tolist()]
         ids = Ragged.of(examples, id_dtype(dataset.vocabulary.size))
-        lacking &= ~layout.ends_with_eos(closed, stores.tokens.read(shard, "cut.npy")[rows])
+        lacking &= ~layout.ends_with_eos(closed, stores.cuts(shard)[rows])
     else:
         ids = select_rows(stores.tokens.ragged(shard, "ids"), rows)
     # `pack` has refused a tokenizer without an EOS.
@@ -175,8 +192,6 @@ BUCKET_TOKENS = 2**24  # in a run, too
 SORTING_MEMORY = 12 * BUCKET_TOKENS
 DOCUMENT_TOKENS = 64  # what a document's origin and key count as
 
-Loaded = tuple[Ragged, pa.Table, Array]  # ids, origins and keys
-
 
 def shuffled(runner: Runner, parts: list[Documents], seed: int, scratch: str) -> Iterator[Documents]:
     """`parts` are those of one split. The sorted runs are kept in `scratch`."""
@@ -189,38 +204,43 @@ def shuffled(runner: Runner, parts: list[Documents], seed: int, scratch: str) ->
     )
     deque(runner.map(partial(_sort_run, seed), tasks, memory=SORTING_MEMORY), maxlen=0)
     for low, high in pairwise(2**64 * at // len(runs) for at in range(len(runs) + 1)):
-        yield Documents(parts[0].split, partial(_merge, folders), np.array([low, high - 1], np.uint64), 0)
+        readers = partial(_merged_ids, folders), partial(_merged_index, folders)
+        yield Documents(parts[0].split, *readers, np.array([low, high - 1], np.uint64), BUCKET_TOKENS)
 
 
 def _sort_run(seed: int, task: tuple[list[Documents], int, str]) -> None:
     parts, start, folder = task
-    loaded = []
-    for part in parts:
-        loaded.append((*part.load(), scramble(start + np.arange(len(part.rows)), seed)))
-        start += len(part.rows)
-    ids, origins, keys = _sorted(loaded)
-    for name, content in (ids.files("ids") | {"origins.arrow": origins, "keys.npy": keys}).items():
+    keys = scramble(start + np.arange(sum(len(part.rows) for part in parts)), seed)
+    order = np.argsort(keys)
+    files = {"origins.arrow": take(pa.concat_tables([part.index() for part in parts]), order)}
+    files |= _in_order([part.ids() for part in parts], order).files("ids") | {"keys.npy": keys[order]}
+    for name, content in files.items():
         storage.write_bytes(f"{folder}/{name}", *file_blocks(content))
 
 
-def _merge(runs: list[str], bounds: Array) -> tuple[Ragged, pa.Table]:
-    """The documents whose keys lie between two, both included."""
-    loaded = []
+def _between(runs: list[str], bounds: Array) -> tuple[dict[str, Array], Array]:
+    """The rows of each run whose keys lie between two, both included, and the order that sorts all those."""
+    rows, found = {}, []
     for run in runs:
-        keys, origins = read_file(f"{run}/keys.npy"), read_file(f"{run}/origins.arrow")
-        ids = Ragged(read_file(f"{run}/ids.npy"), read_file(f"{run}/ids_offsets.npy"))
-        rows = np.arange(keys.searchsorted(bounds[0]), keys.searchsorted(bounds[1], "right"))
-        loaded.append(
-            (ids.take(rows), take(origins, rows), keys[rows])
-        )  # copies, so that no run stays mapped
-    return _sorted(loaded)[:2]
+        keys = read_file(f"{run}/keys.npy")
+        rows[run] = np.arange(keys.searchsorted(bounds[0]), keys.searchsorted(bounds[1], "right"))
+        found.append(keys[rows[run]])  # a copy, like each `take`, so that no run stays mapped
+    return rows, np.argsort(np.concatenate(found))
 
 
-def _sorted(loaded: list[Loaded]) -> Loaded:
-    id_parts, tables, keys = zip(*loaded, strict=True)
-    ids, joined = Ragged.join(id_parts, id_parts[0].values.dtype), np.concatenate(keys)
-    order = np.argsort(joined)
-    # In blocks, since `take` needs eight bytes of index for each token.
+def _merged_ids(runs: list[str], bounds: Array) -> Ragged:
+    rows, order = _between(runs, bounds)
+    stored = (Ragged(read_file(f"{run}/ids.npy"), read_file(f"{run}/ids_offsets.npy")) for run in runs)
+    return _in_order(list(map(Ragged.take, stored, rows.values())), order)
+
+
+def _merged_index(runs: list[str], bounds: Array) -> pa.Table:
+    rows, order = _between(runs, bounds)
+    return take(pa.concat_tables([take(read_file(f"{run}/origins.arrow"), rows[run]) for run in runs]), order)
+
+
+def _in_order(parts: list[Ragged], order: Array) -> Ragged:
+    """In blocks, since `take` needs eight bytes of index for each token."""
+    ids = Ragged.join(parts, parts[0].values.dtype)
     blocks = np.array_split(order, len(ids.values) // 2**20 + 1)
-    ids = Ragged.join([ids.take(block) for block in blocks], ids.values.dtype)
-    return ids, take(pa.concat_tables(tables), order), joined[order]
+    return Ragged.join([ids.take(block) for block in blocks], ids.values.dtype)

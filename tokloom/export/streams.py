@@ -4,21 +4,22 @@ SPLIT.origins is an Arrow stream with a row for each document, which leads from 
 """
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from tokloom.core.errors import DamagedError
 from tokloom.core.settings import Settings
+from tokloom.export.blocks import Spread, write_bins
 from tokloom.export.documents import (
     INDEX,
+    SORTING_MEMORY,
     Batcher,
     Documents,
     StoredDocuments,
@@ -28,14 +29,15 @@ from tokloom.export.documents import (
     split_files,
 )
 from tokloom.export.job import Faults, FormatMeta, Job, SplitCounts, check_count, check_ids
-from tokloom.runner.runner import SHARED_MEMORY, Runner
-from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
+from tokloom.runner.runner import SHARED_MEMORY, SMALL_BYTES, Runner
+from tokloom.store.arrays import Array, id_dtype, offsets_of
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.store.writer import StoreWriter
 
 INDEX_ROWS = 4096  # in a record batch
+INDEXED_TOKENS = 2**24  # whose documents' origins one worker gathers
 CHECKED_TOKENS = 2**24  # at a time
 
 
@@ -60,68 +62,42 @@ class StreamFormat:
     def write_documents(
         self, parts: list[Documents], vocab_size: int, settings: Settings, runner: Runner, writer: StoreWriter
     ) -> FormatMeta:
-        """A file's hash takes one pass in order, so this process writes it while a thread fetches ids."""
         narrow = id_dtype(vocab_size)
         dtype, counts = narrow if narrow == np.uint16 else np.dtype(self.wide_dtype), {}
+        part_tokens, is_shuffled = settings.export.part_tokens, settings.export.shuffle
         for split in dict.fromkeys(part.split for part in parts):
             own = [part for part in parts if part.split == split]
+            is_small = sum(part.tokens for part in parts) * dtype.itemsize < SMALL_BYTES
+            memory = SORTING_MEMORY if is_shuffled else SHARED_MEMORY
+            spread = partial(runner.map, memory=memory, here=is_small)
             with runner.scratch() as scratch:
-                if settings.export.shuffle:
-                    own = list(shuffled(runner, own, settings.seed, scratch))
-                files = self._files(split, own, settings.export.part_tokens, runner)
-                counts[split] = self._write_split(split, own, files, dtype, writer)
+                own = list(shuffled(runner, own, settings.seed, scratch)) if is_shuffled else own
+                needs_lengths = bool(part_tokens or self.index)
+                counted = _write_origins(f"{split}.origins", own, needs_lengths, spread, writer)
+                starts = [0]
+                if part_tokens:
+                    hashes = np.concatenate(list(spread(_hashes, own)))
+                    starts = offsets_of(counted.lengths)[
+                        part_starts(counted.lengths, hashes, part_tokens)
+                    ].tolist()
+                files = self._files(split, [*starts, sum(counted.tokens)], bool(part_tokens))
+                headed = {name: (self.header(dtype, tokens), tokens) for name, tokens in files.items()}
+                write_bins(headed, own, counted.tokens, dtype, spread, writer)
+            for name, index in self.indices(dtype, counted.lengths, files):
+                with writer.open(name) as file:
+                    file.writelines(index)
+            counts[split] = SplitCounts(documents=counted.documents, tokens=sum(counted.tokens))
         return FormatMeta(format=self.name, vocab_size=vocab_size, splits=counts, dtype=dtype.name)
 
-    def _files(
-        self, split: str, parts: list[Documents], part_tokens: int | None, runner: Runner
-    ) -> dict[str, int]:
-        """The most tokens in each .bin file. They are counted first only for a header or for parts."""
-        if self.header is _no_header and not part_tokens:
-            return {f"{split}.bin": self.max_tokens}
-        described = runner.map(_describe, parts, memory=SHARED_MEMORY)
-        lengths, hashes = map(np.concatenate, zip(*described, strict=True))
-        starts = part_starts(lengths, hashes, part_tokens) if part_tokens else [0]
-        edges = offsets_of(lengths)[[*starts, len(lengths)]].tolist()
+    def _files(self, split: str, edges: list[int], numbered: bool) -> dict[str, int]:
+        """The tokens in each .bin file, from the positions at which they have to be cut."""
         sizes = [
             min(stop - at, self.max_tokens)
             for start, stop in pairwise(edges)
             for at in range(start, stop, self.max_tokens)
         ]
-        names = (f"{split}_{at:06d}.bin" if at or part_tokens else f"{split}.bin" for at in itertools.count())
+        names = (f"{split}_{at:06d}.bin" if at or numbered else f"{split}.bin" for at in itertools.count())
         return dict(zip(names, sizes or [0], strict=False))
-
-    def _write_split(
-        self,
-        split: str,
-        parts: list[Documents],
-        files: dict[str, int],
-        dtype: np.dtype[Any],
-        writer: StoreWriter,
-    ) -> SplitCounts:
-        lengths, waiting = list[Array](), np.empty(0, dtype)
-        with writer.open(f"{split}.origins") as file, pa.ipc.new_stream(file, INDEX) as stream:
-            batcher = Batcher(stream.write_table, INDEX_ROWS)
-
-            def blocks() -> Iterator[Array]:
-                for ids, origins in _loaded(parts):
-                    batcher.add(origins, np.ones(len(origins), np.int64))
-                    lengths.append(ids.lengths)
-                    yield ids.values.astype(dtype, copy=False)
-
-            coming = filter(len, blocks())
-            for name, room in files.items():
-                with writer.open(name) as bin_file:
-                    bin_file.write(self.header(dtype, room))
-                    while room and len(waiting := waiting if len(waiting) else next(coming, waiting)):
-                        bin_file.write(waiting[:room].data)
-                        room, waiting = max(room - len(waiting), 0), waiting[room:]
-            deque(coming, maxlen=0)  # empty documents at the end
-            batcher.flush()
-        joined = np.concatenate(lengths)
-        for name, index in self.indices(dtype, joined, files):
-            with writer.open(name) as file:
-                file.writelines(index)
-        return SplitCounts(documents=len(joined), tokens=int(joined.sum()))
 
     def read(self, store: Store[Any], split: str) -> list[StoredDocuments]:
         origins = store.table(f"{split}.origins")
@@ -190,13 +166,35 @@ class SplitIds:
         return np.frombuffer(data, self.dtype)
 
 
-def _describe(part: Documents) -> tuple[Array, Array]:
-    ids, _ = part.load()
-    return ids.lengths, ids.hashes()
+class _Counted(NamedTuple):
+    documents: int
+    tokens: list[int]  # of each part
+    lengths: Array  # of each document, if they were asked for
 
 
-def _loaded(parts: list[Documents]) -> Iterator[tuple[Ragged, pa.Table]]:
-    """Each is loaded while the one before it is being written."""
-    with ThreadPoolExecutor(1) as pool:
-        futures = itertools.chain((pool.submit(part.load) for part in parts), [None])
-        yield from (future.result() for future, _ in pairwise(futures) if future)
+def _write_origins(
+    name: str, parts: list[Documents], needs_lengths: bool, spread: Spread, writer: StoreWriter
+) -> _Counted:
+    documents, tokens, lengths = 0, list[int](), [np.empty(0, np.int64)]
+    numbered = zip(
+        (offsets_of([part.tokens for part in parts]) // INDEXED_TOKENS).tolist(), parts, strict=False
+    )
+    groups = ([part for _, part in group] for _, group in itertools.groupby(numbered, itemgetter(0)))
+    with writer.open(name) as file, pa.ipc.new_stream(file, INDEX) as stream:
+        batcher = Batcher(stream.write_table, INDEX_ROWS)
+        for index, sizes in spread(_indexed, groups):
+            batcher.add(index, np.ones(len(index), np.int64))
+            documents += len(index)
+            tokens += sizes
+            lengths += [numbers(index["tokens"]).copy()] if needs_lengths else []
+        batcher.flush()
+    return _Counted(documents, tokens, np.concatenate(lengths))
+
+
+def _indexed(parts: list[Documents]) -> tuple[pa.Table, list[int]]:
+    tables = [part.index() for part in parts]
+    return pa.concat_tables(tables).combine_chunks(), [int(numbers(one["tokens"]).sum()) for one in tables]
+
+
+def _hashes(part: Documents) -> Array:
+    return part.ids().hashes()

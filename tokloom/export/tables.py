@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,7 +22,6 @@ from tokloom.export.rows import BATCH_TOKENS, IDS, Lines
 from tokloom.runner.runner import SHARED_MEMORY, SMALL_BYTES, Runner, Shared
 from tokloom.store.arrays import Array, Ragged, ranges
 from tokloom.store.manifest import MANIFEST, File
-from tokloom.store.publish import STATE
 from tokloom.store.record import ORIGINS, SPLITS, Origin
 from tokloom.store.store import Store
 from tokloom.store.tables import numbers, table, take
@@ -76,10 +74,7 @@ class TableFormat:
         for split, number, chunk in _chunks(parts, settings.export.chunk_size):
             documents[split] += sum(len(part.rows) for part in chunk)
             tasks.append((f"{split}-{number:05d}.{self.name}", partial(_document_rows, chunk, max_len)))
-        # A result for object storage is built in this machine's temporary folder.
-        here = True if runner.remote and STATE not in writer.folder.parts else None
-        runner.folders += [] if here else [str(writer.folder)]
-        tokens = self._write_files(tasks, DOCUMENTS, compression, runner, writer, here)
+        tokens = self._write_files(tasks, DOCUMENTS, compression, runner, writer, None)
         splits = {
             name: SplitCounts(documents=documents[name], tokens=tokens[name])
             for name in SPLITS
@@ -105,11 +100,11 @@ class TableFormat:
         return tokens
 
     def _write_file(
-        self, schema: pa.Schema, compression: Compression, folder: Path, task: FileTask
+        self, schema: pa.Schema, compression: Compression, folder: str, task: FileTask
     ) -> tuple[str, File, int]:
         (name, tables), tokens = task, 0
         codec = None if compression == "none" else compression
-        with HashedFile(folder / name) as file, self.new_writer(file, schema, codec) as stream:
+        with HashedFile.create(f"{folder}/{name}") as file, self.new_writer(file, schema, codec) as stream:
             batcher = Batcher(stream.write_table, BATCH_TOKENS)
             for rows in tables():
                 lengths = np.sum([ids.lengths for ids in _id_columns(rows)], axis=0)

@@ -3,6 +3,7 @@
 A local path that leads through a zip archive can be read as if the archive were a folder.
 """
 
+import ctypes
 import errno
 import fcntl
 import hashlib
@@ -11,11 +12,12 @@ import posixpath
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar, cast
 
 from tokloom.core.errors import TokloomError, UserError, first_line, missing_extra
 
@@ -24,7 +26,10 @@ if TYPE_CHECKING:
 
 Location = str | Path
 
-FLUSHED_AT_ONCE = 16  # the file system joins their commits
+T = TypeVar("T")
+R = TypeVar("R")
+
+AT_ONCE = 16  # requests to a storage; a file system joins the commits of as many flushes
 READ_AHEAD = 2**21  # s3fs would fetch 50 MB for each small read
 
 
@@ -77,7 +82,7 @@ def filesystem(url: Location) -> tuple[Any, str]:
 
 
 @contextmanager
-def _remote(url: Location, *, writing: bool = False) -> Iterator[tuple[Any, str]]:
+def remote(url: Location, *, writing: bool = False) -> Iterator[tuple[Any, str]]:
     """As `filesystem`, with each storage library's own failures in the block made into one message."""
     try:
         system, path = filesystem(url)
@@ -113,7 +118,7 @@ def open_file(path: Location) -> BinaryIO:
     """A seekable reader of the file's own bytes."""
     if not is_url(path):
         return inner.open() if (inner := zipped(path)) and inner.name else open(path, "rb")
-    with _remote(path) as (system, name):
+    with remote(path) as (system, name):
         return cast(BinaryIO, system.open(name, "rb", block_size=READ_AHEAD))
 
 
@@ -121,7 +126,7 @@ def read_bytes(path: Location) -> bytes:
     if not is_url(path):
         with open_file(path) as file:
             return file.read()
-    with _remote(path) as (system, inner):
+    with remote(path) as (system, inner):
         return cast(bytes, system.cat_file(inner))
 
 
@@ -133,7 +138,7 @@ def exists(path: Location) -> bool:
             if member and member.name
             else os.path.lexists(path)
         )
-    with _remote(path) as (system, inner):
+    with remote(path) as (system, inner):
         return bool(system.exists(inner))
 
 
@@ -143,7 +148,7 @@ def size(path: Location) -> int | None:
         return member.file_size if (member := zip_path.member) else None
     if not is_url(path):
         return os.path.getsize(path) if os.path.isfile(path) else None
-    with _remote(path) as (system, inner):
+    with remote(path) as (system, inner):
         return int(system.size(inner)) if system.isfile(inner) else None
 
 
@@ -153,15 +158,15 @@ def revision(path: Location) -> object:
         if not is_url(path):
             status = os.stat(member.path if (member := zipped(path)) else path)
             return status.st_ino, status.st_size, status.st_mtime_ns
-        with _remote(path) as (system, inner):
+        with remote(path) as (system, inner):
             return system.ukey(inner)
     return None
 
 
-def write_bytes(path: Location, *blocks: bytes | memoryview) -> None:
-    """Write a file so that a reader sees all of it or none."""
+def write_bytes(path: Location, *blocks: bytes | memoryview, lasting: bool = False) -> None:
+    """Write a file so that a reader sees all of it or none. A `lasting` one is going to be flushed."""
     if is_url(path):
-        with _remote(path, writing=True) as (system, inner):
+        with remote(path, writing=True) as (system, inner):
             system.pipe_file(inner, b"".join(blocks))
         return
     if not os.path.isdir(folder := os.path.dirname(path) or "."):
@@ -170,6 +175,8 @@ def write_bytes(path: Location, *blocks: bytes | memoryview) -> None:
     try:
         with open(partial, "wb") as file:
             file.writelines(blocks)
+            if lasting:
+                start_flush(file)
         os.replace(partial, path)
     except BaseException as error:
         Path(partial).unlink(missing_ok=True)
@@ -178,37 +185,61 @@ def write_bytes(path: Location, *blocks: bytes | memoryview) -> None:
         raise
 
 
-def move(source: Path, target: Location) -> None:
-    """Move a local file to its final path, replacing what is there."""
-    if is_url(target):
-        with _remote(target, writing=True) as (system, inner):
-            system.put_file(str(source), inner)
-        source.unlink()
+@contextmanager
+def create(path: Location) -> Iterator[BinaryIO]:
+    """A writer of a new file, which no reader is to open before it is closed."""
+    if is_url(path):
+        with remote(path, writing=True) as (system, inner), system.open(inner, "wb") as file:
+            yield file
+        return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        yield file
+        start_flush(file)
+
+
+def move(source: Location, target: Location) -> None:
+    """Move a file, or on this machine a folder, to its final path. It replaces a file that is there."""
+    if is_url(source) or is_url(target):
+        copy(source, target)
+        remove(source)
     else:
-        Path(target).parent.mkdir(parents=True, exist_ok=True)
-        source.replace(target)
+        os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
+        os.replace(source, target)
 
 
-def copy(source: Location, target: Path) -> None:
-    if is_url(source):
-        with _remote(source) as (system, inner):
+def copy(source: Location, target: Location) -> None:
+    """Inside one storage, the bytes do not pass through this machine."""
+    if not (is_url(source) or is_url(target)):
+        shutil.copyfile(source, target)
+    elif not is_url(target):
+        with remote(source) as (system, inner):
             system.get_file(inner, str(target))
     else:
-        shutil.copyfile(source, target)
+        with remote(target, writing=True) as (system, inner):
+            if not is_url(source):
+                system.put_file(str(source), inner)
+            elif (origin := filesystem(source))[0].protocol == system.protocol:
+                system.cp_file(origin[1], inner)
+            else:
+                with open_file(source) as old, create(target) as new:
+                    shutil.copyfileobj(old, new)
 
 
-def link_or_copy(cached: str, target: Path) -> None:
+def link_or_copy(cached: str, target: str) -> None:
     """Give a result a file of the work cache, as a hard link unless another result has one.
 
     The link is read-only. A forced edit reaches only the cache, which checks each file before its use.
     """
-    with suppress(OSError):
-        if not is_url(cached) and os.stat(cached).st_nlink == 1:
-            os.link(cached, target)
-            if os.stat(target).st_nlink == 2:
-                target.chmod(target.stat().st_mode & ~0o222)
-                return
-            target.unlink()  # another run was as quick
+    if not is_url(target):
+        remove(target)  # which a lost worker may have left
+        with suppress(OSError):
+            if not is_url(cached) and os.stat(cached).st_nlink == 1:
+                os.link(cached, target)
+                if (status := os.stat(target)).st_nlink == 2:
+                    os.chmod(target, status.st_mode & ~0o222)
+                    return
+                os.unlink(target)  # another run was as quick
     copy(cached, target)
 
 
@@ -216,21 +247,44 @@ def link(source: Location, target: Location) -> None:
     """Give a file, if it is there, a second name. Where the storage has no hard links, that is a copy."""
     if size(source) is None:
         return
-    if is_url(source):
-        with _remote(target, writing=True) as (system, inner):
-            system.cp_file(filesystem(source)[1], inner)
-        return
-    Path(target).parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+    if not is_url(source):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    copy(source, target)
+
+
+def at_once(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` on threads, for calls that wait for a storage."""
+    step = -(-len(items) // AT_ONCE) or 1
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        shares = (items[start : start + step] for start in range(0, len(items), step))
+        return [
+            done for share in pool.map(lambda share: list(map(function, share)), shares) for done in share
+        ]
+
+
+def for_files(folder: Location, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, for calls about files in a folder. In object storage several run at once."""
+    return at_once(function, list(items)) if is_url(folder) else list(map(function, items))
+
+
+def start_flush(file: BinaryIO) -> None:
+    """Have Linux write a file out while the work goes on, so that `flush` finds little to wait for."""
+    file.flush()
+    if start := _sync_file_range():
+        start(file.fileno(), ctypes.c_int64(0), ctypes.c_int64(0), 2)  # all of it; SYNC_FILE_RANGE_WRITE
+
+
+@cache
+def _sync_file_range() -> Any:
+    return getattr(ctypes.CDLL(None), "sync_file_range", None)
 
 
 def flush(paths: Iterable[Location]) -> None:
     """Wait until these local files, and the names in these folders, are on the disk."""
-    with ThreadPoolExecutor(FLUSHED_AT_ONCE) as pool:
-        list(pool.map(_flush, paths))
+    at_once(_flush, list(paths))
 
 
 def _flush(path: Location) -> None:
@@ -256,10 +310,16 @@ def remove(path: Location) -> None:
     """Remove a file, if it is there; never a folder."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if is_url(path):
-            with _remote(path) as (system, inner):
+            with remote(path) as (system, inner):
                 system.rm_file(inner)
         elif os.path.islink(path) or not os.path.isdir(path):
             os.unlink(path)
+
+
+def make_folder(folder: Location) -> None:
+    """Object storage has none."""
+    if not is_url(folder):
+        os.makedirs(folder, exist_ok=True)
 
 
 def remove_if_empty(folder: Location) -> None:
@@ -271,7 +331,7 @@ def remove_scratch(folder: Location) -> None:
     """Remove a folder with all that it holds. Only for one that tokloom made for its own temporary files."""
     with suppress(FileNotFoundError):
         if is_url(folder):
-            with _remote(folder) as (system, inner):
+            with remote(folder) as (system, inner):
                 system.rm(inner, recursive=True)
         else:
             shutil.rmtree(folder)
@@ -281,13 +341,13 @@ def names_in(folder: Location) -> list[str]:
     """The names of the files and folders directly in it."""
     if not is_url(folder):
         return member.names or [] if (member := zipped(folder)) else os.listdir(folder)
-    with _remote(folder) as (system, inner):
+    with remote(folder) as (system, inner):
         return [path.rstrip("/").rpartition("/")[2] for path in system.ls(inner, detail=False)]
 
 
 def files_below(url: Location) -> dict[str, dict[str, Any]]:
     """What the storage says of each file below a URL, at any depth, by its path from there."""
-    with _remote(url) as (system, root):
+    with remote(url) as (system, root):
         listed = system.find(root, detail=True)
     prefix = f"{root.rstrip('/')}/"
     return {
@@ -297,9 +357,22 @@ def files_below(url: Location) -> dict[str, dict[str, Any]]:
     }
 
 
+def paths_below(folder: Location) -> list[str]:
+    """Each file at any depth, by its path from there."""
+    if is_url(folder):
+        return list(files_below(folder))
+    lead = len(f"{folder}/")
+    return [f"{above}/{name}"[lead:] for above, _, names in os.walk(folder) for name in names]
+
+
 def sha256(path: Location) -> str:
+    return digest(path, "sha256")
+
+
+def digest(path: Location, algorithm: Any) -> str:
+    """`algorithm` is as for `hashlib.file_digest`."""
     with open_file(path) as file:
-        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
+        return str(hashlib.file_digest(cast(Any, file), algorithm).hexdigest())
 
 
 def tree_digest(path: Path) -> str:
@@ -358,11 +431,3 @@ def _try_lock(handle: int, shared: bool) -> bool:
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     return True
-
-
-@contextmanager
-def sole_writer(folder: Location) -> Iterator[None]:
-    with locked(folder) as acquired:
-        if not acquired:
-            raise UserError(f"{folder}: another tokloom run is writing here; wait for it, or write elsewhere")
-        yield

@@ -29,7 +29,10 @@ PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 def check(run: Run, *, has_model: bool) -> str:
     """`run` should allow any share of bad records and cut no text. Without a model nothing is tokenised."""
     sample(run, preview=True)
-    meta, records = Store(run.out / "sample", SampleMeta).meta, Store(run.out / "sample/records", RecordsMeta)
+    meta, records = (
+        Store(f"{run.out}/sample", SampleMeta).meta,
+        Store(f"{run.out}/sample/records", RecordsMeta),
+    )
     counts, images, lines = meta.records, meta.images, []
     for source in meta.sources:
         lines += [source.name, *(f"  {key}: {detected}" for key, detected in source.found.items())]
@@ -44,7 +47,7 @@ def check(run: Run, *, has_model: bool) -> str:
     problems, lengths = _problems(meta), []
     if has_model:
         tokenise(run, preview=True)
-        tokens = Store(run.out / "tokenise", TokeniseMeta)
+        tokens = Store(f"{run.out}/tokenise", TokeniseMeta)
         problems += _token_problems(tokens, records)
         problems += _clip_problems(run) if images.clips else []
         lengths = _lengths(tokens)

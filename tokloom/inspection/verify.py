@@ -97,7 +97,7 @@ def _check_files(files: list[tuple[str, File]]) -> list[str]:
             faults.append(f"{path}: missing")
         elif size != file.size:
             faults.append(f"{path}: {size:,} bytes where the manifest says {file.size:,}")
-        elif storage.sha256(path) != file.sha256:
+        elif not file.matches(path):
             faults.append(f"{path}: its SHA-256 is not the manifest's")
     return faults
 

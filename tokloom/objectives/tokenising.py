@@ -2,9 +2,9 @@
 
 A record's sequences lie end to end in its `ids`. Unless all records are documents, the shard also has
 `sequences`, int64 (n, 4): each one's ids, images, Kind and truncated tokens. A slot counts from the start of
-its own sequence. Files that would say nothing are left out: `examples`, how many each record gives, `closed`,
-whether a formatted text has its own EOS, `types`, each token's type, and `moves`, as
-in `SequenceIds`.
+its own sequence. Files that would say nothing are left out: `cut`, each record's truncated tokens,
+`examples`, how many each record gives, `closed`, whether a formatted text has its own EOS, `types`, each
+token's type, and `moves`, as in `SequenceIds`.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from tokloom.objectives.objective import Limits
 from tokloom.objectives.table import OBJECTIVES
 from tokloom.objectives.transcripts import PREFIX, with_prefix
 from tokloom.runner.cache import Output
-from tokloom.store.arrays import Ragged, id_dtype, offsets_of
+from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of
 from tokloom.store.manifest import Shard
 from tokloom.store.record import (
     CHATS,
@@ -127,7 +127,7 @@ def tokenise_shard(path: str, loadable: Loadable, options: Options) -> Output:
     if not kinds.any():
         output = _tokenise_documents(texts, loadable, options)
     else:
-        listed = map(decode_sequences, kinds, texts, records["images"].to_pylist())
+        listed = map(decode_sequences, kinds.tolist(), texts, records["images"].to_pylist())
         output = _tokenise_records(
             [options.as_trained(one, loadable.tokenizer) for one in listed], loadable, options
         )
@@ -179,8 +179,9 @@ def _tokenise_records(listed: list[list[RecordSequence]], loadable: Loadable, op
         **Ragged(ids.values, ids.offsets[firsts]).files("ids"),
         **Ragged(slots.values, slots.offsets[firsts]).files("slots"),
         **Ragged(described, firsts).files("sequences"),
-        "cut.npy": np.add.reduceat(described[:, 3], firsts[:-1]),
     }
+    if described[:, 3].any():
+        files["cut.npy"] = np.add.reduceat(described[:, 3], firsts[:-1])
     if Kind.CONVERSATION in forms or not objective.packs:
         files["mask.npy"] = Ragged.of([one.mask for one in flat], bool).values
     if any(one.moves is not None for one in flat):
@@ -195,7 +196,7 @@ def _tokenise_records(listed: list[list[RecordSequence]], loadable: Loadable, op
         files["types.npy"] = Ragged.of(types, np.uint8).values
     summary: dict[str, Any] = {"reasons": reasons} if reasons else {}
     summary |= {"findings": msgspec.to_builtins(summed(tallies))} if tallies else {}
-    return Output(len(listed), files, summary | _count_unknown(tokenizer, ids), tuple(notes))
+    return Output(len(listed), files, summary | _counts(tokenizer, ids, files), tuple(notes))
 
 
 def _tokenise_documents(texts: list[str], loadable: Loadable, options: Options) -> Output:
@@ -204,10 +205,10 @@ def _tokenise_documents(texts: list[str], loadable: Loadable, options: Options) 
     ids, cut, notes = tokenise_texts(
         loadable, prefixed, options.max_len, fast=options.fast, formatted=options.formatted
     )
-    files = {**ids.files("ids"), "cut.npy": cut}
+    files = ids.files("ids") | ({"cut.npy": cut} if cut.any() else {})
     if options.formatted:
         files["closed.npy"] = end_with_eos(loadable.tokenizer, texts) & (cut == 0)
-    return Output(len(texts), files, _count_unknown(loadable.tokenizer, ids), tuple(notes))
+    return Output(len(texts), files, _counts(loadable.tokenizer, ids, files), tuple(notes))
 
 
 def _plain(
@@ -250,9 +251,14 @@ def _raising(outcome: Outcome) -> list[SequenceIds]:
     return outcome
 
 
-def _count_unknown(tokenizer: Tokenizer, ids: Ragged) -> dict[str, int]:
-    """GPT-2 and its kin call their EOS "unknown" too, though they never meet an unknown text."""
+def _counts(tokenizer: Tokenizer, ids: Ragged, files: dict[str, Array]) -> dict[str, int]:
+    """For the stage's summary, which then opens no shard."""
+    lengths = np.diff(files["ids_offsets.npy"])
+    counts = {"shortest": int(lengths.min()), "longest": int(lengths.max())}
+    if "cut.npy" in files:
+        counts["truncated"] = int(np.count_nonzero(files["cut.npy"]))
+    # GPT-2 and its kin call their EOS "unknown" too, though they never meet an unknown text.
     unknown = tokenizer.special_ids.get("unk_token", -1)
-    if list(tokenizer.special_ids.values()).count(unknown) != 1:
-        return {}
-    return {"unknown": int(np.count_nonzero(ids.values == unknown))}
+    if list(tokenizer.special_ids.values()).count(unknown) == 1:
+        counts["unknown"] = int(np.count_nonzero(ids.values == unknown))
+    return counts

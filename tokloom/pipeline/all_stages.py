@@ -76,23 +76,26 @@ def _config(run: Run) -> bytes:
 
 def _is_config(run: Run, name: str) -> bool:
     """An edited config.json may be what this run was given, and would write again."""
-    return name == "config.json" and (run.out / name).read_bytes() == _config(run)
+    return name == "config.json" and storage.read_bytes(f"{run.out}/{name}") == _config(run)
 
 
 def _write_top(run: Run) -> None:
     """The settings and the dense tensors at the top of the folder, where a notebook looks first."""
-    (run.out / "config.json").write_bytes(_config(run))
-    has_tensors = Store(run.out / "export", ExportMeta).meta.tensors
-    source = Store(run.out / ("export/tensors" if has_tensors else "export")).manifest
+    storage.write_bytes(f"{run.out}/config.json", _config(run))
+    has_tensors = Store(f"{run.out}/export", ExportMeta).meta.tensors
+    source = run.store("export/tensors" if has_tensors else "export").manifest
     arrays = {name: file for name, file in source.files.items() if name.endswith(".npy")}
     for name in arrays:
-        storage.copy(run.out / source.kind / name, run.out / name)
-    listed = {"config.json": _listed(run.out / "config.json"), **arrays}
+        storage.copy(f"{run.out}/{source.kind}/{name}", f"{run.out}/{name}")
+    listed = {"config.json": _listed(f"{run.out}/config.json"), **arrays}
     # A result is whole without its report, whose hashes only show whether the user has edited it.
-    report = {name: _listed(run.out / name) for name in REPORT_FILES if (run.out / name).is_file()}
+    paths = {name: f"{run.out}/{name}" for name in REPORT_FILES}
+    report = {name: _listed(path) for name, path in paths.items() if storage.exists(path)}
     meta = source.meta | {"report": report}
-    (run.out / MANIFEST).write_bytes(seal(Manifest(source.format_version, "run", meta, listed, [])))
+    storage.write_bytes(
+        f"{run.out}/{MANIFEST}", seal(Manifest(source.format_version, "run", meta, listed, []))
+    )
 
 
-def _listed(path: Path) -> File:
-    return File(storage.sha256(path), path.stat().st_size)
+def _listed(path: str) -> File:
+    return File(storage.sha256(path), storage.size(path) or 0)

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from tokloom.core.errors import UserError, plural
 from tokloom.core.settings import SHORT_ROW, Settings, SourceSettings
 from tokloom.core.terminal import log
 from tokloom.curation.batch import Measure, RecordBatch
-from tokloom.curation.catalogue import Catalogue, Entry, unchanged
+from tokloom.curation.catalogue import Catalogue, Described, unchanged
 from tokloom.curation.listing import write_lists
 from tokloom.curation.meta import RecordCounts, Status
 from tokloom.curation.selection import select_records
@@ -33,7 +32,7 @@ from tokloom.pipeline.job import open_sources
 from tokloom.pipeline.tokenise import LIBRARIES, check_text_max_len, fast_or_reference, within_reach
 from tokloom.runner.cache import Output
 from tokloom.runner.fingerprints import stage_digest, versions
-from tokloom.runner.progress import STATUS, Progress, read_status
+from tokloom.runner.progress import Progress, sole_run
 from tokloom.runner.runner import Reuse, Runner
 from tokloom.sources.listing import split_location
 from tokloom.sources.source import Source, open_source
@@ -41,14 +40,14 @@ from tokloom.store.arrays import Array, Ragged
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.publish import STATE, refuse_edited, refuse_foreign, written_files
 from tokloom.store.record import SPLITS
-from tokloom.store.store import Store
+from tokloom.store.store import Store, read_file
 from tokloom.store.writer import StoreWriter
 from tokloom.tokenizer.engines import BATCH_SIZE, tokenise_texts
 from tokloom.tokenizer.resolve import FLAGS, resolve
 from tokloom.tokenizer.special import Spelt, end_with_eos, find_spelt, undecided
 from tokloom.tokenizer.tokenizer import Loadable, saved_files
 
-IDS = "ids.npy"
+IDS, OFFSETS = "ids.npy", "ids_offsets.npy"
 
 
 class Checkpoints(NamedTuple):
@@ -105,8 +104,7 @@ def tokenise_corpus(
 ) -> tuple[CorpusMeta, Reuse]:
     """Write the corpus into `out`, a folder or a URL. An earlier result stays until the new one is whole."""
     with ExitStack() as stack:
-        stack.enter_context(storage.sole_writer(out))
-        _refuse_running(out)
+        stack.enter_context(sole_run(out))
         refuse_foreign(out, {MANIFEST} - written_files(out, "corpus"))
         refuse_edited(out, "corpus")
         stack.callback(storage.remove_scratch, passing := f"{out}/{STATE}/scratch")
@@ -114,16 +112,11 @@ def tokenise_corpus(
         # Checkpoints are not held to a size limit: resuming needs them all.
         runtime = replace(corpus.settings.runtime, work_dir=work, work_max_gb=math.inf)
         with Runner(runtime, reuse=checkpoints.resume, progress=stack.enter_context(progress)) as runner:
+            runner.folders.append(out)
             fast_or_reference(runner, partial(_write, corpus, runner, out))
         if not checkpoints.folder:
             runner.cache.trim(0, keep=runner.used)
     return Store(out, CorpusMeta).meta, runner.take_tally()
-
-
-def _refuse_running(out: str) -> None:
-    """An object store has no locks, so the other run's status stands in for one."""
-    if storage.is_url(out) and storage.exists(f"{out}/{STATUS}") and read_status(out).health == "alive":
-        raise UserError(f"{out}: another tokloom run is writing here; wait for it, or write elsewhere")
 
 
 def _write(corpus: Corpus, runner: Runner, out: str, fast: bool) -> None:
@@ -150,7 +143,7 @@ def _write(corpus: Corpus, runner: Runner, out: str, fast: bool) -> None:
         rejected, _, skipped = write_lists(selection, [source], settings, writer)
         for name in [name for name, file in writer.files.items() if not file.size]:
             del writer.files[name]
-            (writer.folder / name).unlink()
+            storage.remove(f"{writer.folder}/{name}")
         is_kept = catalogue.status == Status.KEPT
         if not is_whole:
             catalogue.measure(
@@ -211,7 +204,9 @@ def tokenise_batch(
         summary["spelt"] = list(spelt)
     if eos is not None:
         ids = ids.append(eos, lacking)
-    return Output(len(texts), ids.files("ids"), summary | {"tokens": len(ids.values)}, tuple(notes))
+    return Output(
+        len(texts), ids.files("ids"), summary | {"tokens": len(ids.values)}, tuple(notes), is_passing=True
+    )
 
 
 def _refuse_undecided(source: Source, catalogue: Catalogue) -> None:
@@ -231,16 +226,19 @@ def _refuse_undecided(source: Source, catalogue: Catalogue) -> None:
 
 
 def _documents(catalogue: Catalogue, is_kept: Array, splits: Array) -> Iterator[Documents]:
-    for (number, split), entry in product(enumerate(SPLITS), catalogue.entries):
-        rows = np.flatnonzero(is_kept[entry.span] & (splits[entry.span] == number)).astype(np.int32)
-        if len(rows):
-            ids = entry.results[IDS].shard
-            yield Documents(
-                split, partial(_read, entry), rows, ids.summary["tokens"] * len(rows) // ids.entries
-            )
+    for number, split in enumerate(SPLITS):
+        is_own = is_kept & (splits == number)
+        for entry in catalogue.entries if is_own.any() else ():
+            if len(rows := is_own[entry.span].nonzero()[0].astype(np.int32)):
+                ids = entry.results[IDS]
+                tokens = ids.shard.summary["tokens"] * len(rows) // ids.shard.entries
+                index = partial(_index, ids.folder, entry.described)
+                yield Documents(split, partial(_ids, ids.folder), index, rows, tokens)
 
 
-def _read(entry: Entry, rows: Array) -> tuple[Ragged, pa.Table]:
-    result = entry.results[IDS]
-    ids = select_rows(Ragged(result.read(IDS), result.read("ids_offsets.npy")), rows)
-    return ids, index_of(entry.origins(rows), ids.lengths)
+def _ids(folder: str, rows: Array) -> Ragged:
+    return select_rows(Ragged(read_file(f"{folder}/{IDS}"), read_file(f"{folder}/{OFFSETS}")), rows)
+
+
+def _index(folder: str, described: Described, rows: Array) -> pa.Table:
+    return index_of(described.origins(rows), np.diff(read_file(f"{folder}/{OFFSETS}"))[rows])

@@ -53,7 +53,8 @@ def _install(sources: dict[str, Path], folder: Path) -> None:
             (folder / name).read_bytes() == source.read_bytes() for name, source in sources.items()
         ):
             return
-        with staging(folder) as built:
+        with staging(folder) as staged:
+            built = Path(staged)
             for name, source in sources.items():
                 (built / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, built / name)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, plural
+from tokloom.files import storage
 from tokloom.media.image import codebook
 from tokloom.media.image.configuring import Encoder
 from tokloom.media.image.encoders import encoder_of
@@ -58,7 +59,7 @@ def encode(run: Run) -> str:
     counts, inputs = modality_counts(media.shards), {"sample/images": media.digest}
     clips = checked_clips(settings, media) if counts.keys() - {"image"} else None
     # `tokenise` checks this too, but does not rerun for a new encode.model. The records are no input here.
-    has_records = counts["image"] and (run.out / "sample/records" / MANIFEST).is_file()
+    has_records = counts["image"] and storage.exists(f"{run.out}/sample/records/{MANIFEST}")
     if (
         has_records
         and not has_own_images(settings)

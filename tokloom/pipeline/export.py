@@ -94,7 +94,7 @@ def _differences(dataset: Examples, formats: Sequence[str], tokenise: TokeniseSe
     if "being_vl" in formats:
         names, defaults = ("prefix", "chat_template", "eos_token"), TokeniseSettings()
         keys = [f"tokenise.{name}" for name in names if getattr(tokenise, name) != getattr(defaults, name)]
-        cuts = (stores.tokens.read(shard, "cut.npy") for shard in range(len(stores.tokens.shards)))
+        cuts = map(stores.cuts, range(len(stores.tokens.shards)))
         keys += ["text_max_len"] if any(map(np.any, cuts)) else []
         keys += [] if dataset.settings.append_eos else ["pack.append_eos"]
         if keys:

@@ -19,7 +19,7 @@ def report(run: Run) -> str:
         outputs = report_files(dataset, counted, run.settings)
     with staging(run.out) as folder:
         for name, content in outputs.items():
-            storage.write_bytes(folder / name, content)
+            storage.write_bytes(f"{folder}/{name}", content)
         publish(folder, run.out, "report", REPORT_FILES)
     losses = _losses(metrics(dataset, counted), run.settings)
     if unused := ", ".join(field.name for field in dataset.stores.sample.meta.unused_content()[:20]):

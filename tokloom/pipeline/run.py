@@ -18,7 +18,7 @@ from tokloom.files.hub_datasets import is_hub
 from tokloom.files.storage import Location
 from tokloom.pipeline.settings import build_settings
 from tokloom.runner.fingerprints import PIN, installed_pin
-from tokloom.runner.progress import STATUS, Progress
+from tokloom.runner.progress import STATUS, Progress, sole_run
 from tokloom.runner.runner import Runner
 from tokloom.runner.user_code import STEPS
 from tokloom.store.store import Store
@@ -32,16 +32,16 @@ if TYPE_CHECKING:
 class Run:
     settings: Settings
     data: str  # absolute, or a URL
-    out: Path  # absolute; `intermediate/`, or a folder with its layout
+    out: str  # absolute or a URL; `intermediate/`, or a folder with its layout
     runner: Runner
     sources: "list[Source] | None" = None  # if they are open already
 
     @classmethod
     @contextmanager
-    def open(cls, settings: Settings, out: Path, data: Location | None = None) -> Iterator["Run"]:
+    def open(cls, settings: Settings, out: Location, data: Location | None = None) -> Iterator["Run"]:
         """`data` stands in for the settings' data folder."""
         with Runner(settings.runtime) as runner:
-            yield cls(settings, storage.absolute(data or settings.data), Path(os.path.abspath(out)), runner)
+            yield cls(settings, storage.absolute(data or settings.data), storage.absolute(out), runner)
 
     @classmethod
     @contextmanager
@@ -61,29 +61,30 @@ class Run:
 
     def store(self, name: str) -> Store[Any]:
         """An earlier stage's store."""
-        return Store(self.out / name)
+        return Store(f"{self.out}/{name}")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Lock the result's folder, and keep the status that `tokloom monitor` reads in it."""
-        self.runner.folders.append(str(self.out))
-        with storage.sole_writer(self.out):
-            status = self.out / STATUS
-            earlier = status.read_bytes() if status.is_file() else None
+        self.runner.folders.append(self.out)
+        with sole_run(self.out):
+            status = f"{self.out}/{STATUS}"
+            earlier = storage.read_bytes(status) if storage.size(status) else None
             try:
-                with Progress([str(self.out)]) as self.runner.progress:
+                with Progress([self.out]) as self.runner.progress:
                     yield
             except UserError:  # a run that is refused leaves the folder as it was
                 storage.remove(status)
                 if earlier:
                     storage.write_bytes(status, earlier)
-                storage.remove_if_empty(status.parent)
+                storage.remove_if_empty(os.path.dirname(status))
                 raise
 
     @contextmanager
     def writer(self, name: str, size: int = 0) -> Iterator[StoreWriter]:
         """`size` is that of the stage's input, in the unit of its progress."""
-        with self.runner.progress.stage(name, size), StoreWriter.replace(self.out / name, name) as writer:
+        store = StoreWriter.replace(f"{self.out}/{name}", name, self.runner.map)
+        with self.runner.progress.stage(name, size), store as writer:
             yield writer
 
 

@@ -9,14 +9,13 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, plural
 from tokloom.curation.batch import Measure, text_hashes
-from tokloom.curation.catalogue import RECORDS, ROWS, Entry, keep_content, records_shard, unchanged
+from tokloom.curation.catalogue import RECORDS, ROWS, Described, Entry, keep_content, records_shard, unchanged
 from tokloom.curation.classes import classes_of
 from tokloom.curation.duplicates import LEAKED, NEAR, count_copies
 from tokloom.curation.exclusion import watched_files
 from tokloom.curation.listing import write_lists
 from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, Status
 from tokloom.curation.selection import Selection, select_records
-from tokloom.files.storage import sha256
 from tokloom.pipeline.job import open_sources, with_objective
 from tokloom.pipeline.run import Run, link_used_files, refuse_untracked_links
 from tokloom.runner.cache import Cached, Output, Result, Task
@@ -26,7 +25,7 @@ from tokloom.store.ledger import (
     listing,
     unused_lines,
 )
-from tokloom.store.manifest import MANIFEST, Shard
+from tokloom.store.manifest import Shard
 from tokloom.store.record import CONTENT, SPLITS, Kind, RecordsMeta, kind_counts
 from tokloom.store.tables import column_types, table, take
 from tokloom.store.writer import StoreWriter, arrow_stream
@@ -59,7 +58,7 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
             sources=[_account(source, selection) for source in sources],
             rejected=rejected,
             images=image_counts,
-            inputs={store.kind: sha256(store.folder / MANIFEST) for store in (record_store, image_store)},
+            inputs={store.kind: store.digest for store in (record_store, image_store)},
             kept=column_types([account.kept for account in catalogue.fields.values()]),
             filtered=filtered,
             contaminated=contaminated,
@@ -76,30 +75,38 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
 
 def _write_records(selection: Selection, sources: list[Source], writer: StoreWriter) -> None:
     catalogue, checks = selection.catalogue, dict(selection.images.checks_by_entry(Status.KEPT))
-    tasks = [
-        (entry, catalogue.status[entry.span], selection.splits[entry.span], checks.get(entry.span.start))
-        for entry in catalogue.entries
-        if (catalogue.status[entry.span] == Status.KEPT).any()
-    ]
-    make = partial(_kept_shard, catalogue.runner.cached(_select, "sample"))
+    is_kept, select = catalogue.status == Status.KEPT, catalogue.runner.cached(_select, "sample")
+    entries = [entry for entry in catalogue.entries if is_kept[entry.span].any()]
+    # A shard that was stored as it was read serves if all of it is kept, and no image needs its hash.
+    results = {
+        entry.span.start: entry.results[RECORDS]
+        for entry in entries
+        if RECORDS in entry.results and entry.span.start not in checks and is_kept[entry.span].all()
+    }
+    others = [entry for entry in entries if entry.span.start not in results]
+    tasks = [(entry, is_kept[entry.span], checks.get(entry.span.start)) for entry in others]
+    for entry, (result,) in zip(others, catalogue.map(partial(_kept_shard, select), tasks), strict=True):
+        results[entry.span.start] = result
+    placed = [(entry.described, is_kept[entry.span], selection.splits[entry.span]) for entry in entries]
     readings = {source.name: msgspec.to_builtins(source.reading) for source in sources}
-    for (entry, *_), (result, origins) in zip(tasks, catalogue.map(make, tasks), strict=True):
-        shard = result.shard
+    for entry, origins in zip(entries, catalogue.map(_origins, placed), strict=True):
+        shard, folder, *_ = results[entry.span.start]
         if reading := readings[entry.numbering.source]:
             shard = replace(shard, summary=shard.summary | {"reading": reading})
-        writer.add_shard(shard, result.folder, {"origins.arrow": origins})
+        writer.add_shard(shard, folder, {"origins.arrow": origins})
 
 
-def _kept_shard(select: Cached, task: tuple[Entry, Array, Array, pa.Table | None]) -> tuple[Result, bytes]:
-    """Origins shift with every insertion, so they are compressed, and not kept in the work cache."""
-    entry, status, splits, checks = task
-    chosen = np.flatnonzero(status == Status.KEPT)
-    origins = bytes(arrow_stream(entry.origins(chosen, splits), "zstd"))
-    if RECORDS in entry.results and checks is None and len(chosen) == len(status):
-        return entry.results[RECORDS], origins
-    hashes = checks["hash"].to_pylist() if checks else []
-    key = [entry.results[ROWS].key, hashes, chosen.tobytes()]
-    return select(Task(key, (entry, chosen, hashes))), origins
+def _origins(task: tuple[Described, Array, Array]) -> bytes:
+    """They shift with every insertion, so they are compressed, and not kept in the work cache."""
+    described, is_kept, splits = task
+    return bytes(arrow_stream(described.origins(np.flatnonzero(is_kept), splits), "zstd"))
+
+
+def _kept_shard(select: Cached, task: tuple[Entry, Array, pa.Table | None]) -> tuple[Result]:
+    """In a tuple, since the runner has counted this shard already."""
+    entry, is_kept, checks = task
+    chosen, hashes = np.flatnonzero(is_kept), checks["hash"].to_pylist() if checks else []
+    return (select(Task([entry.results[ROWS].key, hashes, chosen.tobytes()], (entry, chosen, hashes))),)
 
 
 def _select(entry: Entry, chosen: Array, image_hashes: list[str]) -> Output:

@@ -1,6 +1,6 @@
 """The tokenise stage: each record's text to ids, with a loss mask and a slot for each image."""
 
-import sys
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -69,7 +69,7 @@ def tokenise(run: Run, *, preview: bool = False) -> str:
 
 def _tokenise(run: Run, preview: bool) -> str:
     settings, max_len = run.settings.tokenise, run.settings.text_max_len
-    records = Store(run.out / "sample/records", RecordsMeta)
+    records = Store(f"{run.out}/sample/records", RecordsMeta)
     kinds = kind_counts(records.shards)
     objective = records.meta.objective
     loadable = checked_tokenizer(run.settings, conversations=bool(_conversations(kinds)))
@@ -95,8 +95,7 @@ def _tokenise(run: Run, preview: bool) -> str:
                 writer.write_file(f"tokenizer/{name}", content)
             for result in _tokenised(run.runner, records, shared, options, resident):
                 writer.add_shard(result.shard, result.folder)
-                (tokens,) = result.shard.files["ids.npy"].shape or (0,)
-                run.runner.progress.advance(result.shard.entries, result.shard.entries, tokens)
+                run.runner.progress.advance(result.shard.entries, result.shard.entries, _tokens(result.shard))
             writer.meta = TokeniseMeta(
                 loadable.tokenizer,
                 run.settings.model or settings.tokenizer,
@@ -122,7 +121,7 @@ def _tokenise(run: Run, preview: bool) -> str:
                 _refuse_losses(writer.meta.findings)
 
     fast_or_reference(run.runner, build)
-    store = Store(run.out / "tokenise", TokeniseMeta)
+    store = Store(f"{run.out}/tokenise", TokeniseMeta)
     for tally in store.meta.findings:
         if tally.is_loss and not preview:
             log.warning(tally.line)
@@ -147,7 +146,11 @@ def _tokenised(
         own = {at: options.for_shard(records.shards[at]) for at in shards}
         keys = ([records.shards[at].summary["text"], loadable.tokenizer, own[at]] for at in shards)
         args = ((records.path(at, "records.arrow"), loadable, own[at]) for at in shards)
-        yield from runner.map(call, map(Task, keys, args), memory=memory)
+        yield from runner.map(call, map(Task, keys, args), memory=memory, batch=runner.batch_for(len(shards)))
+
+
+def _tokens(shard: Shard) -> int:
+    return math.prod(shard.files["ids.npy"].shape or ())
 
 
 def _conversations(kinds: Counter[Kind]) -> int:
@@ -348,14 +351,11 @@ def _split_lines(store: Store[TokeniseMeta]) -> list[str]:
 
 
 def _summary(run: Run, store: Store[TokeniseMeta]) -> str:
-    tokens, shortest, longest, truncated = 0, sys.maxsize, 0, 0
-    for shard in range(len(store.shards)):
-        lengths = np.diff(store.read(shard, "ids_offsets.npy"))
-        tokens += lengths.sum()
-        shortest, longest = min(shortest, lengths.min()), max(longest, lengths.max())
-        truncated += int(np.count_nonzero(store.read(shard, "cut.npy"))) if store.meta.text_max_len else 0
+    summaries, tokens = [shard.summary for shard in store.shards], sum(map(_tokens, store.shards))
+    shortest, longest = min(one["shortest"] for one in summaries), max(one["longest"] for one in summaries)
+    truncated = sum(one.get("truncated", 0) for one in summaries)
     lines = [
-        f"tokenise: {plural(int(tokens), 'token')} in {plural(len(store), 'record')}, lengths "
+        f"tokenise: {plural(tokens, 'token')} in {plural(len(store), 'record')}, lengths "
         f"{shortest:,} to {longest:,}, mean {tokens / len(store):,.1f}; {run.runner.take_tally()}"
     ]
     if truncated:

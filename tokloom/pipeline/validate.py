@@ -63,7 +63,7 @@ def validate(run: Run) -> str:
     stamps["sample"]["commits"] = _commits(run.settings)
     _check_models(run)
     for stage, stamp in stamps.items():
-        storage.write_bytes(run.out / "validate" / f"{stage}.json", to_json(stamp))
+        storage.write_bytes(f"{run.out}/validate/{stage}.json", to_json(stamp))
     return "validate: the settings are valid"
 
 
@@ -159,7 +159,7 @@ def _earlier_encoding(run: Run) -> Encoding | None:
     """None also without the sample that it was made from."""
     try:
         run.store("sample/records")
-        return Store(run.out / "encode", EncodeMeta).meta.encoding
+        return Store(f"{run.out}/encode", EncodeMeta).meta.encoding
     except TokloomError:
         return None
 

@@ -28,7 +28,7 @@ NUMBA_BYTES = 200 * 2**20
 
 def vbpe(run: Run) -> str:
     """Write the merges, and each image's tokens in the shards of `encode`. Returns a summary."""
-    settings, encoded = run.settings.vbpe, Store(run.out / "encode", EncodeMeta)
+    settings, encoded = run.settings.vbpe, Store(f"{run.out}/encode", EncodeMeta)
     encoding, inputs = encoded.meta.encoding, {"encode": encoded.digest}
     with run.writer("vbpe") as writer:
         if not encoding or not (settings.num_merges or settings.merges):

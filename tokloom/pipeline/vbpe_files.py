@@ -192,8 +192,8 @@ def tokenise_dataset(records: Path, images: Path, folder: Path, *keys: Mapping[s
             yield stage(run)
         pack(run, rows=False)
         export(run)
-        written = Store(run.out / "export/being_vl", FormatMeta)
-        ids = Store(run.out / "pack", PackMeta).meta.vocabulary
+        written = Store(f"{run.out}/export/being_vl", FormatMeta)
+        ids = Store(f"{run.out}/pack", PackMeta).meta.vocabulary
         yield f"ids: codes from {ids.vocab_pad}, merges from {ids.vocab_end}, {ids.size:,} in all"
         counts = (f"{count:,} {what.replace('_', ' ')}" for what, count in written.meta.records.items())
         yield f"records: {', '.join(counts)}"
@@ -221,7 +221,7 @@ def _sample(run: Run, built: Path, stem: Path, hold_out: bool) -> str:
     """The stage, with its lists among the files that will be published: STEM_rejected.jsonl and so on."""
     summary = sample(run, hold_out=hold_out)
     for name in LISTS:
-        if (listed := run.out / f"sample/{name}.jsonl").stat().st_size:
+        if (listed := Path(run.out, f"sample/{name}.jsonl")).stat().st_size:
             storage.copy(listed, built / f"{stem.name}_{name}.jsonl")
         summary = summary.replace(f"sample/{name}.jsonl", f"{stem}_{name}.jsonl")
     return summary.replace(", listed in sample/skipped.jsonl", "")

@@ -100,7 +100,7 @@ def _exhibit(gallery: "Gallery", record: int, why: str) -> Exhibit:
         )
         supervised = int(np.count_nonzero(labels != IGNORE))
     shown = gallery.shown(ids, labels, images, left_out=length - len(ids))
-    cut = int(stores.tokens.read(shard, "cut.npy")[at])
+    cut = int(stores.cuts(shard)[at])
     return Exhibit(*heading, shown._replace(supervised=supervised, cut=cut), [])
 
 

@@ -69,8 +69,8 @@ def _of_shards(dataset: Examples, shards: range) -> Statistics:
     result = Statistics()
     stores, tokens = dataset.stores, dataset.stores.tokens
     span = slice(tokens.starts[shards.start], tokens.starts[shards.stop])
-    text = np.concatenate([tokens.ragged(shard, "ids").lengths for shard in shards])
-    cut = np.concatenate([tokens.read(shard, "cut.npy") for shard in shards])
+    text = np.concatenate(list(map(stores.text_lengths, shards)))
+    cut = np.concatenate(list(map(stores.cuts, shards)))
     kinds = np.concatenate([stores.kinds(shard) for shard in shards])
     usable, fits = dataset.pack_array("usable")[span], dataset.pack_array("fits")[span]
     lengths, splits = dataset.pack_array("lengths")[span], dataset.splits[span]
@@ -141,7 +141,7 @@ def supervised_counts(dataset: Examples, shard: int) -> Array:
 
     # Of a document or a caption: all but the BOS or, if no image comes before it, the first token.
     lengths = np.diff(offsets) + dataset.layout.ends_with_eos(
-        dataset.stores.closed(shard), tokens.read(shard, "cut.npy")
+        dataset.stores.closed(shard), dataset.stores.cuts(shard)
     )
     counts: Array = np.maximum(lengths - np.maximum(head, ~has_images), 0)
     if (is_masked := np.maximum(kinds, dataset.stores.forms(shard)) >= Kind.CONVERSATION).any():

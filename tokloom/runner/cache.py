@@ -17,15 +17,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from tokloom.files import storage
 from tokloom.runner.reads import Reads, fingerprint
 from tokloom.store.manifest import File, Shard
 from tokloom.store.store import read_file
-from tokloom.store.writer import Content, array_form, file_blocks
+from tokloom.store.writer import Content, described, file_blocks
 
 RECEIPT = "shard.json"
+_QUICK = "xxh3:"  # in a receipt, before a checksum that is no SHA-256
 _KEY = re.compile(r"[0-9a-f]{40}")
 _PENDING = re.compile(r"\.[0-9a-f]{32}\.receipt")  # of a shard that is being written
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")  # what a kill leaves of `storage.write_bytes`
@@ -47,6 +48,7 @@ class Output:
     summary: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     reads: Reads = field(default_factory=dict)  # of the user's code that it ran
+    is_passing: bool = False  # no store takes its files, so a quick checksum serves in place of SHA-256
 
 
 class Result(NamedTuple):
@@ -143,7 +145,7 @@ class Cache:
         if not self.reuse or (shard := _read_receipt(f"{path}/{RECEIPT}")) is None:
             return None
         try:
-            if any(storage.sha256(f"{path}/{name}") != file.sha256 for name, file in shard.files.items()):
+            if not all(_is_intact(f"{path}/{name}", file) for name, file in shard.files.items()):
                 return None
         except FileNotFoundError:
             return None
@@ -155,14 +157,15 @@ class Cache:
         """Keep a shard. Each file appears whole, so writers of one key cannot clash."""
         path = self.path(key)
         blocks = {name: file_blocks(content) for name, content in output.files.items()}
-        described = {name: _entry(blocks[name], content) for name, content in output.files.items()}
-        receipt = msgspec.json.encode(Shard(output.entries, described, output.summary))
+        describe = _checksummed if output.is_passing else described
+        files = {name: describe(blocks[name], content) for name, content in output.files.items()}
+        receipt = msgspec.json.encode(Shard(output.entries, files, output.summary))
         # The receipt comes first, so that what a kill leaves can be removed. An object store cannot
         # rename it afterwards, and need not: `get` checks every file.
         pending = f"{path}/{RECEIPT if storage.is_url(path) else f'.{uuid.uuid4().hex}.receipt'}"
         storage.write_bytes(pending, hashlib.sha256(receipt).hexdigest().encode() + b"\n" + receipt)
         for name in blocks:
-            storage.write_bytes(f"{path}/{name}", *blocks[name])
+            storage.write_bytes(f"{path}/{name}", *blocks[name], lasting=not output.is_passing)
         if not storage.is_url(path):
             os.replace(pending, f"{path}/{RECEIPT}")
         return msgspec.json.decode(receipt, type=Shard)
@@ -241,11 +244,17 @@ def _written(folder: str, present: Collection[str]) -> list[str]:
     return [*(name for name in present if name in listed or _PARTIAL.fullmatch(name)), *receipts]
 
 
-def _entry(blocks: list[Any], content: Content) -> File:
-    digest = hashlib.sha256()
+def _checksummed(blocks: list[Any], _: Content) -> File:
+    digest = xxh3_128()
     for block in blocks:
         digest.update(block)
-    return File(digest.hexdigest(), sum(map(len, blocks)), *array_form(content))
+    return File(_QUICK + digest.hexdigest(), sum(map(len, blocks)))
+
+
+def _is_intact(path: str, file: File) -> bool:
+    if file.sha256.startswith(_QUICK):
+        return _QUICK + storage.digest(path, xxh3_128) == file.sha256
+    return file.matches(path)
 
 
 SHARD_BYTES = 640 * 1024

@@ -181,3 +181,13 @@ def read_status(out: str, checkpoint_dir: str | None = None) -> RunStatus:
         with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             return msgspec.json.decode(storage.read_bytes(path), type=RunStatus)
     raise UserError(f"{out}: no run has started here; give the folder that it writes to")
+
+
+@contextmanager
+def sole_run(out: str) -> Iterator[None]:
+    """Lock a result's folder. An object store has no locks, so the other run's status stands in for one."""
+    with storage.locked(out) as acquired:
+        has_status = storage.is_url(out) and storage.exists(f"{out}/{STATUS}")
+        if not acquired or (has_status and read_status(out).health == "alive"):
+            raise UserError(f"{out}: another tokloom run is writing here; wait for it, or write elsewhere")
+        yield

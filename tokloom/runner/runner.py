@@ -43,6 +43,8 @@ T = TypeVar("T")
 RESTARTS = 2  # of a pool whose worker died, without a call finishing in between
 CLUSTER_SLOTS = 256
 AHEAD = 4  # calls handed out for each slot
+TURNS = 16  # batches for each slot, so that none is left with a long one at the end
+MOST_IN_A_BATCH = 32
 PATIENCE = 5.0  # seconds between two looks at the workers
 SMALL_BYTES = 32 * 2**20  # for stores below this, starting a worker takes longer than the work
 SHARED_MEMORY = 128 * 2**20  # of a call on such stores
@@ -179,6 +181,10 @@ class Runner:
                 if isinstance(result, Result):
                     self.count(result)
                 yield result
+
+    def batch_for(self, count: int) -> int:
+        """How many of so many small calls to send at a time, since each sending costs this process time."""
+        return min(count // (TURNS * self.slots) + 1, MOST_IN_A_BATCH)
 
     def count(self, *results: Result) -> None:
         """Add one shard's results to the tally, and log their notes."""

@@ -1,6 +1,6 @@
 """Ragged arrays: all entries' values end to end, and the offset at which each entry starts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 Array = NDArray[Any]
+STEP = 2**18  # values of a long array that are worked on at a time, to keep the copies small
 LONG_ENTRY = 256  # values; longer entries are quicker to copy one by one than through a mask
 
 
@@ -115,11 +116,22 @@ def is_in_sorted(keys: Array, rising: Array) -> Array:
     return found
 
 
-def repeated_keys(parts: Callable[[], Iterator[Array]], count: int | None = None) -> Array:
-    """Rising: the uint64 keys that occur more than once in some arrays. It takes nine bytes for each key."""
-    rising, filled = np.empty(sum(map(len, parts())) if count is None else count, np.uint64), 0
-    for keys in parts():
-        rising[filled : filled + len(keys)] = keys
-        filled += len(keys)
-    rising.sort()
-    return np.unique(rising[1:][rising[1:] == rising[:-1]])
+def repeated_keys(keys: Array) -> Array:
+    """Rising: those that occur more than once. It sorts `keys` in place."""
+    keys.sort()
+    return np.unique(keys[1:][keys[1:] == keys[:-1]])
+
+
+def with_repeated_key(keys: Array, wanted: Array) -> Array:
+    """int64, rising: the positions of a mask whose uint64 hash is at another of them too.
+
+    Few hashes repeat, so a table of their first bits rules out most others, far quicker than a search.
+    """
+    repeated, found = repeated_keys(keys[wanted]), [np.empty(0, np.int64)]
+    is_possible = np.zeros(2**20, bool)
+    is_possible[repeated >> np.uint64(44)] = True
+    for start in range(0, len(keys), STEP) if len(repeated) else ():
+        part = keys[start : start + STEP]
+        at = np.flatnonzero(is_possible[part >> np.uint64(44)] & wanted[start : start + STEP])
+        found.append(start + at[is_in_sorted(part[at], repeated)])
+    return np.concatenate(found)

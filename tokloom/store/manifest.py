@@ -1,6 +1,7 @@
 """A store's manifest.json: what the store holds, and the size and SHA-256 of each of its files."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from tokloom.files.storage import Location
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+HASH_BLOCK = 2**27  # bytes of a large .bin file that one worker writes and hashes
 
 
 class File(Struct, frozen=True, omit_defaults=True):
@@ -19,6 +21,19 @@ class File(Struct, frozen=True, omit_defaults=True):
     size: int
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
+    block: int | None = None  # with it, `sha256` is that of the digests of blocks of so many bytes
+
+    def matches(self, path: Location) -> bool:
+        """Whether the file at a path has this hash."""
+        if not self.block:
+            return storage.sha256(path) == self.sha256
+        with storage.open_file(path) as file:
+            blocks = iter(lambda: file.read(self.block or 0), b"")
+            return hash_of_blocks(hashlib.sha256(block).digest() for block in blocks) == self.sha256
+
+
+def hash_of_blocks(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 class Shard(Struct, frozen=True, omit_defaults=True):

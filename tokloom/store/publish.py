@@ -13,12 +13,14 @@ journal is the one step that switches results, whenever the process or the machi
 """
 
 import hashlib
+import itertools
 import os
 import posixpath
 import re
-import tempfile
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -64,64 +66,87 @@ class ExportMeta(Struct, frozen=True):
         return (*self.formats, *(["tensors"] if self.tensors else []))
 
 
+_staged: set[str] = set()  # the folders of `staging` that this process is filling
+
+
 @contextmanager
-def staging(target: Location) -> Iterator[Path]:
-    """An empty folder from which files can be renamed into `target`. One writer at a time may have it."""
-    if storage.is_url(target):
-        with tempfile.TemporaryDirectory() as scratch:
-            yield Path(scratch)
+def staging(target: Location) -> Iterator[str]:
+    """An empty folder from which files can be moved into `target`. One writer at a time may have it.
+
+    A new output inside such a folder is built in its place, since it is published with the outer one.
+    """
+    is_inner = any(f"{target}/".startswith(f"{outer}/") for outer in _staged)
+    if is_inner and not storage.exists(f"{target}/{MANIFEST}"):
+        storage.make_folder(target)
+        try:
+            yield str(target)
+        except Exception:
+            storage.remove_scratch(target)
+            raise
         return
-    folder, was_there = Path(target, STATE, "building"), os.path.lexists(target)
-    storage.remove_scratch(folder)
-    folder.mkdir(parents=True)
+    building, was_there = f"{target}/{STATE}/building", storage.exists(target)
+    storage.remove_scratch(building)
+    # Without locks, a writer that started at the same moment must lose its files, and not mix them in.
+    folder = f"{building}/{uuid.uuid4().hex}" if storage.is_url(target) else building
+    storage.make_folder(folder)
+    _staged.add(folder)
     try:
         yield folder
     finally:
+        _staged.discard(folder)
         storage.remove_scratch(folder)
-        storage.remove_if_empty(folder.parent)
+        storage.remove_if_empty(f"{target}/{STATE}")
         if not was_there:
             storage.remove_if_empty(target)
 
 
-def publish(built: Path, target: Location, kind: str, unlisted: Collection[str] = ()) -> None:
+def publish(built: Location, target: Location, kind: str, unlisted: Collection[str] = ()) -> None:
     """Move all files of `built` into `target`, and remove what else an earlier output of this kind has there.
 
     `unlisted` names files of the earlier output that no manifest lists. If any other file is in the way,
     this raises before it changes anything.
     """
-    new = {
-        os.path.relpath(f"{folder}/{name}", built) for folder, _, names in os.walk(built) for name in names
-    }
-    old = written_files(target, kind) | set(unlisted)
-    refuse_foreign(target, [name for name in new - old if not _is_copy(built / name, f"{target}/{name}")])
-    if not storage.is_url(target):
-        _refuse_detours(Path(target), new, old)
+    if str(built) == str(target):
+        return
+    each, is_local = partial(storage.for_files, target), not storage.is_url(target)
+    new, old = set(storage.paths_below(built)), written_files(target, kind) | set(unlisted)
+    # A store that has no predecessor moves in one step, in place of its manifest.
+    stores = (name for name in INNER_STORES.get(kind, ()) if f"{name}/{MANIFEST}" in new)
+    whole = {name for name in stores if is_local and not os.path.lexists(f"{target}/{name}")}
+    single = {name for name in new if name.partition("/")[0] not in whole}
 
-    refuse_edited(target, kind, lambda name: name in new and _is_copy(built / name, f"{target}/{name}"))
+    def is_same(name: str) -> bool:
+        return name in new and _is_copy(f"{built}/{name}", f"{target}/{name}")
+
+    def move(name: str) -> None:
+        name = name if name in single else posixpath.dirname(name)
+        storage.move(f"{built}/{name}", f"{target}/{name}")
+
+    refuse_foreign(target, itertools.filterfalse(is_same, _taken(target, single - old)))
+    if is_local:
+        _refuse_detours(Path(target), single, old)
+    refuse_edited(target, kind, is_same)
     journal, earlier = _journal(target, kind), f"{target}/{_EARLIER}"
-    # What is published into another output's staging folder reaches the disk with that.
-    flush = storage.flush if not storage.is_url(target) and STATE not in Path(target).parts else list
-    flush(built / name for name in new)
+    flush = storage.flush if is_local else list
+    flush(f"{built}/{name}" for name in (*new, *_folders(new - single)))
     if kind in _RESULTS and not storage.exists(journal):
         storage.remove_scratch(earlier)
-        for name in old:
-            storage.link(f"{target}/{name}", f"{earlier}/{name}")
+        each(lambda name: storage.link(f"{target}/{name}", f"{earlier}/{name}"), old)
     storage.write_bytes(journal, to_json(sorted(old | new)))
-    folders = [f"{target}/{folder}" for folder in ("", STATE, *_folders(old | new))]
+    folders = [f"{target}/{folder}" for folder in ("", STATE, *_folders(old | single))]
     flush([journal, *folders, *(f"{earlier}/{folder}" for folder in ("", *_folders(old)))])
     # A manifest vouches for all below it, so the outer ones go first and come back last.
+    coming = {*filter(_is_manifest, single), *(f"{name}/{MANIFEST}" for name in whole)}
     manifests = sorted(
-        filter(_is_manifest, old | new), key=lambda name: (name != _ENTRANCE, name.count("/"), name)
+        coming.union(filter(_is_manifest, old)), key=lambda name: (name != _ENTRANCE, name.count("/"), name)
     )
     for name in manifests:
         storage.remove(f"{target}/{name}")
-    for name in sorted(new.difference(manifests)):
-        storage.move(built / name, f"{target}/{name}")
-    for name in sorted(old - new):
-        storage.remove(f"{target}/{name}")
+    each(move, sorted(single - coming))
+    each(lambda name: storage.remove(f"{target}/{name}"), sorted(old - new))
     flush(folders)
-    for name in filter(new.__contains__, reversed(manifests)):
-        storage.move(built / name, f"{target}/{name}")
+    for name in filter(coming.__contains__, reversed(manifests)):
+        move(name)
     flush(folders)
     storage.remove(journal)
     flush([f"{target}/{STATE}"])
@@ -159,10 +184,12 @@ def refuse_edited(target: Location, kind: str, is_same: Callable[[str], bool] = 
     if stored_kind(str(target)) != kind or storage.exists(_journal(target, kind)):
         return
     written = storage.modified(f"{target}/{MANIFEST}")
-    for name, file in _store_files(str(target), kind).items():
-        path = f"{target}/{name}"
-        if _is_edited(path, file, written) and not is_same(name):
-            raise _edited(path)
+    files = _store_files(str(target), kind)
+    edited = storage.for_files(
+        target, lambda name: _is_edited(f"{target}/{name}", files[name], written), files
+    )
+    for name in itertools.filterfalse(is_same, itertools.compress(files, edited)):
+        raise _edited(f"{target}/{name}")
 
 
 def _edited(path: Location) -> UserError:
@@ -181,7 +208,7 @@ def _is_edited(path: str, file: File | None, written: int) -> bool:
     is_bulk = size > HASHED_ANYWAY or _SHARD.match(posixpath.basename(path))
     if size == file.size and is_bulk and storage.modified(path) <= written:
         return False
-    return size != file.size or storage.sha256(path) != file.sha256
+    return size != file.size or not file.matches(path)
 
 
 def written_files(folder: Location, kind: str) -> set[str]:
@@ -196,13 +223,17 @@ def written_files(folder: Location, kind: str) -> set[str]:
 
 def refuse_foreign(target: Location, names: Iterable[str]) -> None:
     """Raise if any of these paths, which are not the earlier output's, is taken."""
-    taken = [name for name in sorted(names) if storage.exists(f"{target}/{name}")]
-    if not taken:
+    if not (taken := _taken(target, names)):
         return
     path, more = f"{target}/{taken[0]}", f" (nor {len(taken) - 1:,} more)" if taken[1:] else ""
     if _is_manifest(taken[0]) and (kind := stored_kind(posixpath.dirname(path))):
         raise UserError(f"{posixpath.dirname(path)}: holds another result ({kind}); choose another output")
     raise UserError(f"{path}: tokloom did not write this{more}; move it, or choose another output")
+
+
+def _taken(target: Location, names: Iterable[str]) -> list[str]:
+    paths = {name: f"{target}/{name}" for name in sorted(names)}
+    return list(itertools.compress(paths, storage.for_files(target, storage.exists, paths.values())))
 
 
 def stored_kind(folder: str) -> str | None:
@@ -247,9 +278,9 @@ def _is_manifest(name: str) -> bool:
     return posixpath.basename(name) == MANIFEST
 
 
-def _is_copy(new: Path, path: str) -> bool:
+def _is_copy(new: str, path: str) -> bool:
     """Whether the file holds these bytes already, so that replacing it loses nothing."""
-    same_size = storage.size(path) == new.stat().st_size and not os.path.islink(path)
+    same_size = storage.size(path) == storage.size(new) and not os.path.islink(path)
     return same_size and storage.sha256(path) == storage.sha256(new)
 
 

@@ -59,11 +59,9 @@ def _sequence(member: dict[str, Any], label: bool | None) -> RecordSequence:
 
 
 def sequences_and_slots(
-    records: pa.Table, lengths: Array, cut: Array, stored: Ragged | None, head: int
+    kinds: Array, images: Array, lengths: Array, cut: Array, stored: Ragged | None, head: int
 ) -> tuple[Ragged, Ragged]:
     """For a shard with one sequence in each record. `stored` has the slots of its conversations."""
-    kinds = numbers(records["kind"])
-    images = np.diff(numbers(records["images"].combine_chunks().offsets))
     if stored:
         images = np.where(kinds == Kind.CONVERSATION, stored.lengths, images)
     slots = np.full(images.sum(), head, np.int64)

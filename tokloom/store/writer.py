@@ -7,10 +7,10 @@ with StoreWriter.replace(folder, "tokenise") as writer:
 
 import hashlib
 import io
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import msgspec
 import numpy as np
@@ -26,15 +26,23 @@ from tokloom.store.publish import publish, staging
 # An array for a .npy file, a table for an .arrow file, or any file's bytes.
 Content: TypeAlias = Array | pa.Table | bytes
 
+PLACED_AT_ONCE = 256  # files, by one worker
+HELD_BYTES = 2**14  # a larger file is written at once
+
 
 class HashedFile(io.RawIOBase):
     """A new file. It needs no seeking, so Arrow's and Parquet's writers take it too."""
 
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = open(path, "wb")  # noqa: SIM115
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
         self.digest = hashlib.sha256()
         self.size = 0
+
+    @classmethod
+    @contextmanager
+    def create(cls, path: str) -> Iterator["HashedFile"]:
+        with storage.create(path) as file:
+            yield cls(file)
 
     def writable(self) -> bool:
         return True
@@ -44,13 +52,9 @@ class HashedFile(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self.digest.update(data)
-        written = self._file.write(data)
-        self.size += written
-        return written
-
-    def close(self) -> None:
-        super().close()
-        self._file.close()
+        self._file.write(view := memoryview(data).cast("B"))
+        self.size += len(view)
+        return len(view)
 
 
 def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
@@ -83,22 +87,38 @@ def array_form(content: Content) -> tuple[str | None, tuple[int, ...] | None]:
     return (content.dtype.name, content.shape) if isinstance(content, np.ndarray) else (None, None)
 
 
-class StoreWriter:
-    """Fills an empty folder with a store's files, and lists them for its manifest."""
+def described(blocks: list[Any], content: Content) -> File:
+    """The entry in a manifest for `file_blocks(content)`."""
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return File(digest.hexdigest(), sum(map(len, blocks)), *array_form(content))
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        self.folder = folder
-        self.kind = kind
+
+Placing = tuple[str, str | bytes]  # a file's path, and its path in the work cache or else its bytes
+Spread = Callable[[Callable[[list[Placing]], None], list[list[Placing]]], Iterable[None]]
+
+
+class StoreWriter:
+    """Fills an empty folder with a store's files, and lists them for its manifest.
+
+    The shards' files are many, so they are put in place at the end, by the `map` that is given as `spread`.
+    """
+
+    def __init__(self, folder: str, kind: str, spread: Spread = map) -> None:
+        self.folder, self.kind, self._spread = folder, kind, spread
         self.meta: Struct | None = None
         self.files: dict[str, File] = {}
         self.shards: list[Shard] = []
+        self.digest = ""  # of its manifest, once that is written
+        self._waiting: list[Placing] = []
 
     @classmethod
     @contextmanager
-    def replace(cls, target: Location, kind: str) -> Iterator["StoreWriter"]:
+    def replace(cls, target: Location, kind: str, spread: Spread = map) -> Iterator["StoreWriter"]:
         """Publishes the store when the block ends without error. Until then the earlier one stays."""
         with staging(target) as folder:
-            writer = cls(folder, kind)
+            writer = cls(folder, kind, spread)
             yield writer
             writer.seal()
             publish(folder, target, kind)
@@ -106,22 +126,30 @@ class StoreWriter:
     @contextmanager
     def inner(self, name: str) -> Iterator["StoreWriter"]:
         """A store inside this one, which is published with it."""
-        writer = StoreWriter(self.folder / name, f"{self.kind}/{name}")
-        writer.folder.mkdir()
+        writer = StoreWriter(f"{self.folder}/{name}", f"{self.kind}/{name}", self._spread)
+        storage.make_folder(writer.folder)
         yield writer
         writer.seal()
 
     def seal(self) -> None:
+        waiting = self._waiting
+        batches = [
+            waiting[start : start + PLACED_AT_ONCE] for start in range(0, len(waiting), PLACED_AT_ONCE)
+        ]
+        deque(self._spread(_place, batches), maxlen=0)
         meta = msgspec.json.decode(msgspec.json.encode(self.meta or {}))
-        manifest = Manifest(FORMAT_VERSION, self.kind, meta, dict(sorted(self.files.items())), self.shards)
-        (self.folder / MANIFEST).write_bytes(seal(manifest))
+        sealed = seal(
+            Manifest(FORMAT_VERSION, self.kind, meta, dict(sorted(self.files.items())), self.shards)
+        )
+        storage.write_bytes(f"{self.folder}/{MANIFEST}", sealed)
+        self.digest = hashlib.sha256(sealed).hexdigest()
 
     @contextmanager
     def open(
         self, name: str, dtype: str | None = None, shape: tuple[int, ...] | None = None
     ) -> Iterator[HashedFile]:
         """A file that belongs to no shard."""
-        with HashedFile(self.folder / name) as file:
+        with HashedFile.create(f"{self.folder}/{name}") as file:
             yield file
         self.files[name] = File(file.digest.hexdigest(), file.size, dtype, shape)
 
@@ -131,13 +159,27 @@ class StoreWriter:
 
     def add_shard(self, shard: Shard, folder: str, extra: Mapping[str, Content] | None = None) -> None:
         """Add a shard whose files lie in a folder of the work cache, and any `extra` files."""
-        number, files = len(self.shards), dict(shard.files)
-        for name in files:
-            storage.link_or_copy(f"{folder}/{name}", self.folder / shard_file(number, name))
+        lead, files = f"{self.folder}/{shard_file(len(self.shards), '')}", dict(shard.files)
+        self._waiting += [(lead + name, f"{folder}/{name}") for name in files]
         for name, content in (extra or {}).items():
-            self.write_file(shard_file(number, name), content)
-            files[name] = self.files.pop(shard_file(number, name))
+            files[name] = described(blocks := file_blocks(content), content)
+            if files[name].size < HELD_BYTES:
+                self._waiting.append((lead + name, b"".join(blocks)))
+            else:
+                storage.write_bytes(lead + name, *blocks, lasting=True)
         self.shards.append(Shard(shard.entries, files, shard.summary))
 
     def write_shard(self, entries: int, contents: Mapping[str, Content]) -> None:
         self.add_shard(Shard(entries, {}), "", contents)
+
+
+def _place(files: list[Placing]) -> None:
+    def place(placing: Placing) -> None:
+        path, source = placing
+        if isinstance(source, str):
+            storage.link_or_copy(source, path)
+        else:
+            with storage.create(path) as file:
+                file.write(source)
+
+    storage.for_files(files[0][0], place, files)

@@ -246,7 +246,7 @@ def digests_of(dataset: Examples, records: range, basis: Basis) -> Array:
     digests["file"] = [
         _hash(f"{source if source in basis.sources else ''}\n{file}") for source, file in paths
     ]
-    digests["cut"] = stores.tokens.read(shard, "cut.npy")[first : first + len(records)]
+    digests["cut"] = stores.cuts(shard)[first : first + len(records)]
     if basis.texts:
         rows = stores.records.read(shard, "records.arrow").slice(first, len(records)).to_pylist()
         digests["text"] = [_hash(row["text"], row["kind"]) for row in rows]
