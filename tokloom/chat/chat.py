@@ -6,7 +6,7 @@ does, and its answers' spans reach the tokens through their offsets.
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -84,7 +84,9 @@ class ChatTokenizer:
         self._escaper = Escaper(definition, reference, escaped)
         written = f"{tokenizer.templates} {tokenizer.template_variables} {self._around}"
         written += "".join(SLOTS[kind] for kind in self._around)
-        self._spans = SpanEncoder(reference, self._escaper, [one for one in self._added if one in written])
+        self._spans = SpanEncoder(
+            definition, reference, self._escaper, [one for one in self._added if one in written]
+        )
 
     def _compiled(self, source: str | None) -> _Format:
         tokenizer, replacements = self.tokenizer, dict[str, str]()
@@ -145,7 +147,7 @@ class ChatTokenizer:
         return examples
 
     def encode_all(
-        self, conversations: Iterable[RecordSequence], mode: Mode
+        self, conversations: Sequence[RecordSequence], mode: Mode
     ) -> tuple[list[Outcome], list[str]]:
         """Each conversation's examples, and notes for the log.
 
@@ -154,10 +156,11 @@ class ChatTokenizer:
         """
         results, notes = dict[int, Outcome](), list[str]()
         prepared, findings = dict[int, Conversation](), dict[int, list[Finding]]()
+        suspects = self._escaper.suspects(conversations)
         for at, conversation in enumerate(conversations):
             findings[at] = []
             try:
-                prepared[at] = self.prepare(conversation, mode, findings[at])
+                prepared[at] = self.prepare(conversation, mode, findings[at], at in suspects)
             except RecordError as error:
                 results[at] = error
         wholes = self._encode(prepared, mode, notes)
@@ -234,12 +237,13 @@ class ChatTokenizer:
             results[at] = examples
         return results
 
-    def _texts(self, talk: Conversation, train_on: str, findings: list[Finding]) -> list[Text]:
+    def _texts(self, talk: Conversation, mode: Mode, findings: list[Finding]) -> list[Text]:
         """A conversation's examples, with a slot's character for each medium."""
+        train_on = mode.train_on
         answers = supervised_answers(talk.turns, train_on)
         if not answers:
             return [talk.whole(train_on == PROMPT, findings)]
-        text = self._shapes.example(talk, answers, findings)
+        text = self._shapes.example(talk, answers, findings, mode.fast)
         texts = [text] if text else talk.examples(answers, findings)
         later = talk.turns[texts[-1].turns :]
         if later and any(
@@ -249,7 +253,7 @@ class ChatTokenizer:
         return texts
 
     def _drafts(self, talk: Conversation, mode: Mode, findings: list[Finding]) -> list[_Draft]:
-        texts, turns = self._texts(talk, mode.train_on, findings), talk.turns
+        texts, turns = self._texts(talk, mode, findings), talk.turns
         if len(texts) > 1 and not mode.may_split:
             raise RecordError(
                 "the chat template rewrites earlier answers: no one sequence holds a side's answers"

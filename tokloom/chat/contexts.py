@@ -60,8 +60,14 @@ class Conversation:
     variables: Mapping[str, Any] | None
     _messages: list[Message] = field(default_factory=list, init=False)
 
-    def render(self, count: int, prompt: bool = False) -> Rendered:
+    def render(self, count: int, prompt: bool = False, fast: bool = False) -> Rendered:
         """The first so many turns, perhaps with the generation prompt. A prefill at their end stays open."""
+        if fast:
+            marked = self.template.marked_messages(self.turns[:count])
+            if rendered := self.template.renderer.render_fast(
+                marked, prompt, self.replacements, self.variables
+            ):
+                return rendered
         if count and self.turns[count - 1].prefill:
             return self._prefilled(self.turns[:count])
         messages = self._messages = self._messages or self.template.messages(self.turns)

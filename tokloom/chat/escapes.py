@@ -5,9 +5,10 @@ The string is broken up by a noncharacter, which a copy of the tokenizer drops a
 
 import json
 import re
-from collections.abc import Collection
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import msgspec
@@ -41,6 +42,17 @@ class Escaper:
         # A pattern with one first character is searched for many times as fast.
         groups = groupby(sorted({*special} - {*RESERVED}), lambda text: text[:1])
         self._by_start = [re.compile("|".join(map(re.escape, texts))) for _, texts in groups]
+        # In JSON's bytes. All reserved characters start with the same two.
+        self._signs = [re.compile(pattern.pattern.encode()) for pattern in self._by_start]
+        self._signs.append(re.compile(OPEN.encode()[:2]))
+
+    def suspects(self, conversations: Sequence[RecordSequence]) -> set[int]:
+        """Those that `escaped` might change or refuse, found in one search of them all."""
+        written = list(map(msgspec.json.encode, conversations))
+        joined, ends = b"".join(written), list(accumulate(map(len, written)))
+        found = {bisect_right(ends, match.start()) for sign in self._signs for match in sign.finditer(joined)}
+        several = (at for at, one in enumerate(conversations) for turn in one.turns if len(turn.parts) > 1)
+        return found.union(several)
 
     def escaped(self, conversation: RecordSequence, formatted: bool) -> RecordSequence:
         written = msgspec.json.encode(conversation).decode()

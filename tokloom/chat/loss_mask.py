@@ -13,12 +13,12 @@ from tokloom.chat.rendering import Span
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.tokenizer.engines import (
     BATCH_SIZE,
-    Engine,
     fast_engine,
     reference_engine,
     repays_loading,
     run_fast,
 )
+from tokloom.tokenizer.equivalents import Engine
 
 ACROSS = -1  # in place of the token before a span, where one token lies on both sides of its start
 
@@ -36,13 +36,16 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class SpanEncoder:
-    def __init__(self, reference: Any, escaper: Escaper, written: Collection[str]) -> None:
+    def __init__(self, definition: str, reference: Any, escaper: Escaper, written: Collection[str]) -> None:
         """`written` are the added tokens that the template may write."""
         self._reference, self._escaper, self._written = reference, escaper, written
-        self._added = {
-            number: token.content for number, token in reference.get_added_tokens_decoder().items()
+        self._definition, self._added = definition, reference.get_added_tokens_decoder()
+        self._headers = {number for number, token in self._added.items() if token.content.strip()}
+        self._anchors = {
+            number: token
+            for number, token in self._added.items()
+            if token.content in written and not (token.normalized and reference.normalizer)
         }
-        self._headers = {number for number, token in self._added.items() if token.strip()}
         self._is_byte_level = "ByteLevel" in repr(reference.pre_tokenizer)
         # By id, and filled in as ids are met: the token's length in bytes times 256, plus its first byte.
         self._spellings = np.zeros(0, np.int32)
@@ -93,7 +96,7 @@ class SpanEncoder:
 
     @cached_property
     def _fast(self) -> tuple[Engine | None, str | None]:
-        return fast_engine(self._reference.to_str(), self._reference, self._written)
+        return fast_engine(self._definition, self._reference, self._written)
 
     def by_reference(self, text: str, spans: Sequence[Span]) -> Masked:
         ids, encoding = self._escaper.encode(text)
@@ -103,24 +106,74 @@ class SpanEncoder:
     def _by_bytes(self, texts: list[str], spans: list[Sequence[Span]], ids: Ragged) -> tuple[Masked, Array]:
         """All texts as one, and for each text whether its tokens spell it, so that its mask holds."""
         encoded = [text.encode() for text in texts]
-        data, text_edges = np.frombuffer(b"".join([*encoded, b" "]), np.uint8), _edges(encoded)
-        spellings = self._spelt(ids.values)
-        edges = offsets_of(spellings >> 8)
+        joined, text_edges = b"".join([*encoded, b" "]), _edges(encoded)
+        data, spellings = np.frombuffer(joined, np.uint8), self._spelt(ids.values)
+        lengths, moved = spellings >> 8, np.empty(0, np.int64)
+        if self._anchor_pattern:
+            moved = self._align(self._anchor_pattern, joined, text_edges, ids, spellings, lengths)
+        edges = offsets_of(lengths)
         drift = edges[ids.offsets] - text_edges  # from the texts before each, whose tokens did not add up
         is_spelt = np.diff(drift) == 0
         in_data = edges[:-1] - np.repeat(drift[:-1], ids.lengths) if drift.any() else edges[:-1]
-        wrong = np.flatnonzero(data.take(in_data, mode="clip") != spellings.astype(np.uint8))
-        is_spelt[ids.offsets.searchsorted(wrong, "right") - 1] = False
+        is_wrong = data.take(in_data, mode="clip") != spellings.astype(np.uint8)
+        is_wrong[moved] = False
+        is_spelt[ids.offsets.searchsorted(np.flatnonzero(is_wrong), "right") - 1] = False
 
         owners = np.repeat(np.arange(len(texts)), list(map(len, spans)))
         characters = np.array(list(chain.from_iterable(spans)), np.int64).reshape(-1, 2)
         in_bytes = _byte_offsets(data, characters + _edges(texts)[owners, None]) + drift[owners, None]
-        return self._covered(ids.values, edges[:-1], edges[1:], in_bytes[is_spelt[owners]]), is_spelt
+        # A token that is only an added space overlaps the character after it.
+        stops = edges[1:] + (lengths == 0) if len(moved) else edges[1:]
+        return self._covered(ids.values, edges[:-1], stops, in_bytes[is_spelt[owners]]), is_spelt
+
+    @cached_property
+    def _anchor_pattern(self) -> re.Pattern[bytes] | None:
+        """Of the template's tokens, if they swallow white space or a text gets a space before it."""
+        anchors = sorted(self._anchors.values(), key=lambda token: -len(token.content))
+        adds_space = self._bytes_of(int(self._escaper.encode("a")[0][0])).startswith(b" ")
+        if not (adds_space or any(token.lstrip or token.rstrip for token in anchors)):
+            return None
+        patterns = (r"\s*" * one.lstrip + re.escape(one.content) + r"\s*" * one.rstrip for one in anchors)
+        return re.compile(("|".join(patterns) or "(?!)").encode())
+
+    def _align(
+        self,
+        pattern: re.Pattern[bytes],
+        data: bytes,
+        edges: Array,
+        ids: Ragged,
+        spellings: Array,
+        lengths: Array,
+    ) -> Array:
+        """Correct `lengths`, and give the tokens that may not start with the first byte of their spelling.
+
+        The template's tokens are found in the text. Where the tokens between two of them spell one byte too
+        many, that is the space which the tokenizer has added. Any other mismatch stays, and shows in the sum.
+        """
+        anchors, found = np.flatnonzero(np.isin(ids.values, list(self._anchors))), list[Span]()
+        counts = np.diff(anchors.searchsorted(ids.offsets)).tolist()
+        for (start, stop), count in zip(pairwise(edges.tolist()), counts, strict=True):
+            spans = [match.span() for match in pattern.finditer(data, start, stop)]
+            found += spans if len(spans) == count else [(start, start)] * count
+        starts, stops = np.array(found, np.int64).reshape(-1, 2).T
+        firsts, lasts = (
+            np.sort(np.r_[ids.offsets[:-1], anchors + 1]),
+            np.sort(np.r_[anchors, ids.offsets[1:]]),
+        )
+        sums, sizes = (
+            offsets_of(lengths),
+            np.sort(np.r_[starts, edges[1:]]) - np.sort(np.r_[edges[:-1], stops]),
+        )
+        spaced = firsts[sums[lasts] - sums[firsts] == sizes + 1]
+        spaced = spaced[spellings[spaced] & 255 == ord(" ")]
+        lengths[spaced] -= 1
+        lengths[anchors] = stops - starts
+        return np.append(spaced, anchors)
 
     def _spelt(self, ids: Array) -> Array:
         if (missing := int(ids.max(initial=0)) + 1 - len(self._spellings)) > 0:
             self._spellings = np.pad(self._spellings, (0, missing))
-        spellings: Array = self._spellings.take(ids)
+        spellings: Array = self._spellings.take(ids, mode="wrap")  # which spares checking them
         if len(new := np.flatnonzero(spellings == 0)):
             for number in set(ids[new].tolist()):
                 spelling = self._bytes_of(number) or b"?"
@@ -130,8 +183,11 @@ class SpanEncoder:
 
     def _bytes_of(self, number: int) -> bytes:
         """What a token most likely stands for. A wrong reading only leaves its texts to the reference."""
-        if self._added.get(number, "").strip("▁"):  # Gemma lists its runs of spaces as added tokens too
-            return str(self._added[number]).encode()
+        added = self._added.get(number)
+        if added and added.normalized and (normalizer := self._reference.normalizer):
+            return str(normalizer.normalize_str(added.content)).replace("▁", " ").encode()
+        if added and added.content.strip("▁"):  # Gemma lists its runs of spaces as added tokens too
+            return str(added.content).encode()
         token: str = self._reference.id_to_token(number)
         if self._is_byte_level:
             return token.translate(_TO_LATIN_1).encode("latin-1", "replace")

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
+from functools import lru_cache
 from types import BuiltinMethodType
 from typing import Any, NamedTuple, NoReturn
 
@@ -29,7 +30,9 @@ from tokloom.chat.budget import (
     power,
     product,
 )
+from tokloom.chat.translation import MARK, translated
 from tokloom.core.errors import RecordError, UserError, first_line
+from tokloom.tokenizer.engines import Disagreement
 
 Span = tuple[int, int]
 Tools = list[Any] | None
@@ -44,6 +47,7 @@ PLAIN_TEMPLATE = (
 NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 # Noncharacters, which Unicode sets aside for a program's own use. They enclose a message's index.
 OPEN, CLOSE = "\ufdec", "\ufded"
+SPOT_CHECKED = 128  # one in so many of minijinja's texts is rendered by Jinja too
 _GIVEN = {"messages", "tools", "add_generation_prompt", "loop"}
 _MARK = re.compile(f"{OPEN}([0-9]*){CLOSE}")
 
@@ -73,8 +77,8 @@ class Renderer:
         environment.filters.update(tojson=to_json, message_mark=_mark)
         self._budget = environment.budget
         environment.globals.update(raise_exception=_refuse, strftime_now=TEMPLATE_DATE.strftime)
-        helpers = set(environment.globals)
-        environment.globals.update(variables, documents=variables.get("documents"))
+        helpers, given = set(environment.globals), {"documents": None, **variables}
+        environment.globals.update(given)
         self.source = source or PLAIN_TEMPLATE
         try:
             tree = environment.parse(self.source)
@@ -83,6 +87,7 @@ class Renderer:
             self.variables = names - _GIVEN - helpers
             self.has_fixed_prompt = _has_fixed_prompt(tree)
             tree.body = list(_with_marks(tree.body))
+            self._quick = translated(tree, {"strftime_now": TEMPLATE_DATE.strftime, **given})
             count_steps(tree)
             tree.set_environment(environment).set_lineno(1)
             template = environment.from_string(tree)
@@ -101,25 +106,70 @@ class Renderer:
         variables: Mapping[str, Any] | None = None,
     ) -> Rendered:
         """`prompt` adds the generation prompt. The `replacements` are made in the text, in their order."""
-        self._budget.start(len(messages) + len(tools or ()))
+        return _unmarked(self._by_jinja(_given(messages, tools, prompt, variables)), replacements)
+
+    def render_fast(
+        self,
+        messages: list[dict[str, Any]],
+        prompt: bool,
+        replacements: Mapping[str, str],
+        variables: Mapping[str, Any] | None,
+    ) -> Rendered | None:
+        """With minijinja, for messages like some on which it `agrees`. None if it leaves them to Jinja.
+
+        Each has `mark_of` its index under MARK.
+        """
+        if (marked := self._quick(_given(messages, None, prompt, variables))) is None:
+            return None
+        if not len(marked) % SPOT_CHECKED and not self.agrees(messages, prompt, variables):
+            raise Disagreement(f"minijinja disagreed with Jinja on {_MARK.sub('', marked)[:60]!r}")
+        return _unmarked(marked, replacements)
+
+    def agrees(
+        self, messages: list[dict[str, Any]], prompt: bool, variables: Mapping[str, Any] | None
+    ) -> bool:
+        """Whether minijinja gives Jinja's text for them, if it gives any."""
+        marked = self._quick(_given(messages, None, prompt, variables))
+        plain = [
+            Message(at, {key: one[key] for key in one if key != MARK}) for at, one in enumerate(messages)
+        ]
         try:
-            marked = self._render(
-                variables or (), messages=messages, tools=tools, add_generation_prompt=prompt
-            )
+            return marked is None or marked == self._by_jinja(_given(plain, None, prompt, variables))
+        except RecordError:
+            return False
+
+    def _by_jinja(self, given: dict[str, Any]) -> str:
+        self._budget.start(len(given["messages"]) + len(given["tools"] or ()))
+        try:
+            return self._render(given)
         except TemplateOverBudget:
             raise
         except Exception as error:  # a template can fail in any way that Python can
             raise RecordError(f"the chat template refused it: {first_line(error)}") from error
-        for old, new in replacements.items():
+
+
+def _given(
+    messages: list[Any], tools: Tools, prompt: bool, variables: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+    return {**variables, **given} if variables else given
+
+
+def _unmarked(marked: str, replacements: Mapping[str, str]) -> Rendered:
+    for old, new in replacements.items():
+        if old[0] in marked:  # one character is found many times as fast as a string
             marked = marked.replace(old, new)
-        pieces = _MARK.split(marked)
-        spans, start = dict[int, Span](), len(pieces[0])
-        for index, piece in zip(pieces[1::2], pieces[2::2], strict=True):
+    first, *rest = marked.split(OPEN)
+    pieces, spans, start = [first], dict[int, Span](), len(first)
+    for part in rest:
+        index, _, piece = part.partition(CLOSE)
+        if piece:
+            pieces.append(piece)
             # A template may loop over the messages several times.
-            if index and piece and not piece.isspace():
+            if index and not piece.isspace():
                 spans[int(index)] = start, start + len(piece)
             start += len(piece)
-        return Rendered("".join(pieces[::2]), spans)
+    return Rendered("".join(pieces), spans)
 
 
 def _has_fixed_prompt(tree: nodes.Template) -> bool:
@@ -151,7 +201,12 @@ def _with_marks(body: list[nodes.Node]) -> Iterator[nodes.Node]:
 
 
 def _mark(item: Any) -> str:
-    return f"{OPEN}{item._index}{CLOSE}" if type(item) is Message else ""
+    return mark_of(item._index) if type(item) is Message else ""
+
+
+@lru_cache(maxsize=4096)
+def mark_of(index: int) -> str:
+    return f"{OPEN}{index}{CLOSE}"
 
 
 class _Generation(Extension):

@@ -7,17 +7,28 @@ way.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Hashable
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from tokloom.chat.contexts import ENDING, Answer, Conversation, Text, closes_reasoning
 from tokloom.chat.findings import Changed, Finding, dropped, dropped_tools
 from tokloom.chat.rendering import Rendered, to_json
 from tokloom.chat.template import CALL, RESULT, TOOLS
 from tokloom.core.errors import RecordError
-from tokloom.store.record import Turn, text_of
+from tokloom.store.record import AUDIO, IMAGE, VIDEO, Turn, text_of
 
 REMEMBERED = 4096  # shapes
+FAST_TURNS = 200  # minijinja would run out of fuel in a longer conversation
+# A turn's text, where two template engines are most likely to differ.
+AWKWARD = (
+    "{}",
+    "\x1c\x85\u3000 \n{} ß İ ǆ 👍🏽 <b>&'\"\\ \r\n\n\xa0\x1f",
+    "<think>\nR\n</think>\n\n{} /no_think",
+    "<tool_response>{}</tool_response>",
+)
 
 Shape = tuple[tuple[str, bool, int, bool], ...]  # each turn's role, lack of text, calls and lack of reasoning
 
@@ -35,13 +46,16 @@ class Place(NamedTuple):
 class Places(NamedTuple):
     answers: dict[int, Place]  # by turn
     appended: str  # the stop token that the last answer lacks
+    is_fast: bool  # minijinja has rendered its probes as Jinja does
 
 
 class Shapes:
     def __init__(self) -> None:
         self._known: dict[Hashable, Places | None] = {}
 
-    def example(self, talk: Conversation, supervised: list[int], findings: list[Finding]) -> Text | None:
+    def example(
+        self, talk: Conversation, supervised: list[int], findings: list[Finding], fast: bool
+    ) -> Text | None:
         """As `Conversation.examples` gives it; None if that has to be asked."""
         turns = talk.turns
         shape = [
@@ -51,7 +65,8 @@ class Shapes:
         ]
         if len(shape) < len(turns) or not (places := self._places(talk, tuple(shape))):
             return None
-        rendered = talk.render(len(turns))
+        fast = fast and places.is_fast and len(turns) <= FAST_TURNS
+        rendered = talk.render(len(turns), False, fast)
         text, spans = rendered
         if dropped(turns, range(len(turns)), rendered) or (talk.tools and dropped_tools(talk.tools, text)):
             return None
@@ -72,7 +87,7 @@ class Shapes:
             if text[start] == "\n" and text_of(turns[at].parts).startswith("\n"):  # Qwen3 trims only the last
                 return None
             answers.append(Answer(at, start, end + shift, ending))
-        if not talk.template.renderer.has_fixed_prompt and not _follows_prompt(talk, text, answers[0]):
+        if not talk.template.renderer.has_fixed_prompt and not _follows_prompt(talk, text, answers[0], fast):
             return None
         if appended:
             findings.append(Finding(Changed.STOP_APPENDED, appended))
@@ -92,9 +107,9 @@ class Shapes:
         return self._known[key]
 
 
-def _follows_prompt(talk: Conversation, text: str, answer: Answer) -> bool:
+def _follows_prompt(talk: Conversation, text: str, answer: Answer, fast: bool) -> bool:
     """A generation prompt can depend on the system prompt's words, as SmolLM3's does."""
-    return answer.turn > 0 and talk.render(answer.turn, True).text == text[: answer.start]
+    return answer.turn > 0 and talk.render(answer.turn, True, fast).text == text[: answer.start]
 
 
 def _shortened(shape: Shape) -> tuple[Shape, dict[int, int]]:
@@ -143,4 +158,25 @@ def _probed(talk: Conversation, shape: Shape) -> Places | None:
         if first > start or token is None:
             return None
         answers[at] = Place(written[first:start], token, stop - end, ending, closes_reasoning(ending))
-    return Places(answers, appended)
+    return Places(answers, appended, _suits_minijinja(probe))
+
+
+def _suits_minijinja(probe: Conversation) -> bool:
+    """A tool's definition or call may hold any values, so no probe could stand for those."""
+    if probe.tools or any(turn.calls or turn.role == "tool" for turn in probe.turns):
+        return False
+    template = probe.template
+    for text, more in itertools.product(AWKWARD, ((), (IMAGE, "I-probe", VIDEO, AUDIO))):
+        turns = [
+            replace(
+                turn,
+                parts=turn.parts and (text.format(*turn.parts), *(more if turn.role == "user" else ())),
+                reasoning=turn.reasoning and text.format(turn.reasoning),
+            )
+            for turn in probe.turns
+        ]
+        messages = template.marked_messages(turns)
+        for shown, prompt in ((messages, False), (messages[:-1], True)):
+            if not template.renderer.agrees(shown, prompt, probe.variables):
+                return False
+    return True

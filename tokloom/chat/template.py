@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from tokloom.chat.rendering import Message, Rendered, Renderer, Tools, to_json
+from tokloom.chat.rendering import Message, Rendered, Renderer, Tools, mark_of, to_json
+from tokloom.chat.translation import MARK
 from tokloom.core.errors import RecordError
 from tokloom.media.modalities import MODALITIES
 from tokloom.store.record import Media, Parts, ToolCall, Turn, text_of
@@ -74,6 +75,13 @@ class Template:
                 messages.pop()
             messages.append(Message(index, self._message(turn)))
             prefill = turn.parts if turn.prefill else None
+        return messages
+
+    def marked_messages(self, turns: Sequence[Turn]) -> list[dict[str, Any]]:
+        """For `Renderer.render_fast`, from turns without a prefill."""
+        messages = list(map(self._message, turns))
+        for index, message in enumerate(messages):
+            message[MARK] = mark_of(index)
         return messages
 
     def _message(self, turn: Turn) -> dict[str, Any]:

@@ -340,7 +340,7 @@ def describe_records(batch: RecordBatch, filters: list[tuple[Filter, Measure]]) 
         "fields": batch.parsed.fields,
     }
     described = pa.Table.from_arrays(list(columns.values()), list(columns))
-    return Output(len(rows), {ROWS: arrow_stream(described, "zstd")}, summary, is_passing=True)
+    return Output(len(rows), {ROWS: arrow_stream(described, "lz4")}, summary, is_passing=True)
 
 
 def _labels(batch: RecordBatch, rows: Array) -> list[tuple[Label | None, int]]:

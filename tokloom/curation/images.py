@@ -4,7 +4,7 @@ The main process holds one Arrow row for each checked path. Only images that are
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,11 +35,16 @@ from tokloom.runner.cache import SHARD_IMAGES, Output, Result, Task, shard_weigh
 from tokloom.store.arrays import Array, Ragged, offsets_of, ranges, scramble
 from tokloom.store.manifest import Shard
 from tokloom.store.record import CLIPS, IMAGES, medium_of
+from tokloom.store.store import read_file
 from tokloom.store.tables import column, numbers, table, take
 from tokloom.store.writer import StoreWriter
 
 STAMPS_AT_ONCE = 2**15
+READ_AT_ONCE = 128  # batches of checks
 SHARD_CLIPS = 32  # that are checked together
+
+# Encodes images, given as the shards of `sample/images`, and gives the hashes of those that it could.
+Encode = Callable[[list[pa.Table]], set[str]]
 
 
 class Images:
@@ -54,6 +59,7 @@ class Images:
         self.entries = [entry for entry in catalogue.entries if entry.summary["images"]]
         self.checks, self.limits = table(CHECKS, dict.fromkeys(CHECKS.names, ())), limits
         self._batches: list[Result] = []  # whose rows `checks` holds
+        self._stamped: list[tuple[str, pa.Array]] = []  # for each of those, its files' stamps and paths
         self._hashed: list[Result] = []  # the perceptual hashes of the first of those
 
     def records(self, *wanted: Status) -> Array:
@@ -64,7 +70,7 @@ class Images:
         )
         return np.concatenate([np.empty(0, np.int64), *parts])
 
-    def rows(self, records: Array) -> Ragged:
+    def rows(self, records: Array, *, header_only: bool = False) -> Ragged:
         """For each record, its images' rows in `checks`. Images that are new are checked first."""
         order, lengths = np.argsort(records), np.zeros(len(records), np.int32)
         rising, paths = records[order], []
@@ -80,7 +86,7 @@ class Images:
         # One dictionary for all, which begins with the paths that are checked already.
         checked = self.checks["place"].combine_chunks().dictionary_encode()
         paths = pa.chunked_array([checked, *paths]).unify_dictionaries().chunks[1:]
-        self._check(paths[0].dictionary[len(checked) :])
+        self._check(paths[0].dictionary[len(checked) :], header_only)
         rows = np.concatenate([numbers(part.indices) for part in paths])
         return Ragged(rows, offsets_of(lengths)).take(np.argsort(order))
 
@@ -95,26 +101,58 @@ class Images:
             start, stop = rows.offsets[records.searchsorted([entry.span.start, entry.span.stop])]
             yield entry.span.start, take(self.checks, rows.values[start:stop])
 
-    def _check(self, paths: pa.Array) -> None:
+    def _check(self, paths: pa.Array, header_only: bool) -> None:
+        if not len(paths):
+            return
         starts = range(0, len(paths), STAMPS_AT_ONCE)
         chunks = ((start, paths.slice(start, STAMPS_AT_ONCE).to_pylist()) for start in starts)
-        has_clips = any(map(clip_of, paths.to_pylist()))
-        stamped = list(self._runner.map(partial(stamp_batches, self._data), chunks, here=False))
-        tasks = (
-            Task([self._data, key], (self._data, paths.slice(start, length).to_pylist()))
-            for batches in stamped
-            for start, length, key in batches
-        )
-        results = list(
-            self._runner.map(
-                self._runner.cached(check_images, "sample", ("pillow", "simplejpeg", *["av"] * has_clips)),
-                tasks,
-                memory=self._catalogue.reader_memory,
-            )
-        )
+        stamped = self._runner.map(partial(stamp_batches, self._data), chunks, here=False)
+        batches = [(key, paths.slice(start, length)) for some in stamped for start, length, key in some]
+        results = self._checked(batches, header_only)
+        self._stamped += batches
         self._batches += results
-        checks = [result.read("checks.arrow") for result in results]
-        self.checks = pa.concat_tables([self.checks, *checks]).combine_chunks()
+        self.checks = pa.concat_tables([self.checks, *self._tables(results)]).combine_chunks()
+
+    def _checked(self, batches: list[tuple[str, pa.Array]], header_only: bool) -> list[Result]:
+        """Each batch is its files' stamps and their paths."""
+        has_clips = any(clip_of(path) for _, paths in batches for path in paths.to_pylist())
+        call = self._runner.cached(check_images, "sample", ("pillow", "simplejpeg", *["av"] * has_clips))
+        tasks = (
+            Task([self._data, key, header_only], (self._data, paths.to_pylist(), header_only))
+            for key, paths in batches
+        )
+        memory, batch = self._catalogue.reader_memory, self._runner.batch_for(len(batches))
+        return list(self._runner.map(call, tasks, memory=memory, batch=batch))
+
+    def _tables(self, results: list[Result]) -> Iterator[pa.Table]:
+        folders = [result.folder for result in results]
+        groups = (folders[start : start + READ_AT_ONCE] for start in range(0, len(folders), READ_AT_ONCE))
+        return self._runner.map(_joined_checks, groups)
+
+    def check_by_encoding(self, records: Array, encode: Encode) -> None:
+        """Check their images without decoding a photo twice. The result is that of `rows`.
+
+        Headers tell which images will be kept. Encoding those shows that they are whole, and a batch that
+        has any other is checked in the usual way.
+        """
+        first = len(self._batches)
+        self.rows(records, header_only=True)
+        rows = self.rows(records[self.verdicts(records) == Status.KEPT]).values
+        firsts = np.sort(np.unique(self._contents()[rows], return_index=True)[1])
+        distinct = take(self.checks.select(["hash", "place", "width", "height"]), rows[firsts])
+        hashes = distinct["hash"].to_pylist()
+        # A slice would be sent to its worker with the whole table.
+        whole = encode(
+            [take(distinct, np.arange(span.start, span.stop)) for span in spans(hashes, SHARD_IMAGES)]
+        )
+        is_open = np.array([digest not in whole for digest in self.checks["hash"].to_pylist()], bool)
+        counts = np.diff(offsets_of(is_open)[offsets_of([len(paths) for _, paths in self._stamped])])
+        if again := (first + np.flatnonzero(counts[first:])).tolist():
+            for at, result in zip(
+                again, self._checked([self._stamped[at] for at in again], False), strict=True
+            ):
+                self._batches[at] = result
+            self.checks = pa.concat_tables(self._tables(self._batches)).combine_chunks()
 
     def verdicts(self, records: Array) -> Array:
         """uint8 (N,): each record's status by its images, which must all decode and pass the filters."""
@@ -244,7 +282,7 @@ def stamp_batches(data: str, chunk: tuple[int, list[str]]) -> list[tuple[int, in
     return batches
 
 
-def check_images(data: str, paths: list[str]) -> Output:
+def check_images(data: str, paths: list[str], header_only: bool) -> Output:
     rows: list[tuple[object, ...]] = []
     for path in paths:
         content = None
@@ -254,13 +292,18 @@ def check_images(data: str, paths: list[str]) -> Output:
                 continue
             content = read_place(data, path)
             digest = hashlib.sha256(content).hexdigest()
-            rows.append((path, None, digest, *check_image(content), int(digest[:16], 16), None, None))
+            size = check_image(content, header_only=header_only)
+            rows.append((path, None, digest, *size, int(digest[:16], 16), None, None))
         except RecordError as error:
             # An error from reading names the path already.
             where = "" if content is None else f"{', in' if ': ' in str(error) else ':'} {path[:200]}"
             rows.append((path, f"{error}{where}", "", None, None, 0, None, None))
     columns = dict(zip(CHECKS.names, zip(*rows, strict=True), strict=True))
-    return Output(len(rows), {"checks.arrow": table(CHECKS, columns)})
+    return Output(len(rows), {"checks.arrow": table(CHECKS, columns)}, is_passing=True)
+
+
+def _joined_checks(folders: list[str]) -> pa.Table:
+    return pa.concat_tables([read_file(f"{folder}/checks.arrow") for folder in folders]).combine_chunks()
 
 
 def _checked_clip(data: str, clip: Clip) -> tuple[object, ...]:

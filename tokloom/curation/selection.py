@@ -18,7 +18,7 @@ from tokloom.curation.duplicates import Duplicates, drop_duplicates
 from tokloom.curation.exclusion import Matches, find_excluded, open_excluded
 from tokloom.curation.filters.lines import line_removers
 from tokloom.curation.filters.table import Filters
-from tokloom.curation.images import Images
+from tokloom.curation.images import Encode, Images
 from tokloom.curation.meta import Status
 from tokloom.curation.minhash import LIBRARIES, sketch_batch, text_groups
 from tokloom.curation.prompts import PROMPTS, hash_prompts
@@ -52,11 +52,12 @@ def select_records(
     hold_out: bool = True,
     preview: bool = False,
     max_files: int | None = None,
+    encode: Encode | None = None,
 ) -> Selection:
     """`measures` are worked out while the sources are read. Without `hold_out` every record is in train.
 
     A `preview` goes on past unused fields, and takes the sample first, so that slow filters see no more than
-    that.
+    that. `encode` does the encode stage's work at once, if all records are taken.
     """
     limits, size = (
         dict(zip((one.name for one in sources), settings.filters, strict=True)),
@@ -95,6 +96,8 @@ def select_records(
     leaks.leave_out(*splitter.text_leaks())
     if size == "all" or is_partial:
         records = images.records(Status.KEPT)
+        if encode and len(records):
+            images.check_by_encoding(records, encode)
         catalogue.status[records] = images.verdicts(records)
     else:
         take_sample(catalogue, images, size, settings.seed)

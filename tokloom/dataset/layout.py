@@ -24,7 +24,8 @@ from tokloom.store.arrays import Array, Ragged, offsets_of, ranges
 from tokloom.store.ledger import Reason
 from tokloom.store.record import Kind, modality_of
 from tokloom.store.tables import numbers
-from tokloom.tokenizer.tokenizer import Tokenizer
+from tokloom.tokenizer.spelling import Speller
+from tokloom.tokenizer.tokenizer import DEFINITION, Tokenizer
 
 # Around a caption's images and pack.image_prompt, these make the row of Jina Embeddings v4's decoder.
 JINA_FRAME = ("<|im_start|>user\n", "<|im_end|>\n")
@@ -110,6 +111,13 @@ class ExampleLayout:
             reference.add_special_tokens([token for token in markers if token not in added])
             _latest[key] = reference
         return reference
+
+    @cached_property
+    def speller(self) -> Speller | None:
+        """None for a tokenizer that only its own code can run."""
+        if self.stores.tokenizer.backend in ("python", "function"):
+            return None
+        return Speller(self.stores.tokens.text(f"tokenizer/{DEFINITION}"), self.vocabulary.appended)
 
     def _ids(self, text: str) -> Array:
         return np.array(self.reference.encode(text, add_special_tokens=False).ids, np.int64)

@@ -4,8 +4,9 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,74 @@ _DAMAGED_SCAN = re.compile(
 _ORIENTATION, _BITS_PER_SAMPLE = 274, 258
 # For each EXIF orientation, the value of the `Image.Transpose` that undoes it. From 5 on the sides swap.
 _TRANSPOSES = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
+_SAMPLINGS = (
+    [(1, 1)],
+    *([luma, (1, 1), (1, 1)] for luma in ((1, 1), (2, 1), (2, 2))),
+)  # grey, 4:4:4 to 4:2:0
+
+
+class Packed(NamedTuple):
+    """A picture as uint32 (H, W): red, green, blue and a spare byte.
+
+    The compiled resizing takes it as it is.
+    """
+
+    words: NDArray[np.uint32]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.words.shape[1], len(self.words)
+
+
+def as_image(picture: "Image | Packed") -> "Image":
+    from PIL import Image
+
+    if isinstance(picture, Packed):
+        return Image.frombytes("RGB", picture.size, picture.words.data, "raw", "RGBX")
+    return picture
+
+
+def decode_image(data: bytes) -> "Image | Packed":
+    """The pixels of `open_image`, with the errors of `check_image`. A usual JPEG is decoded only once."""
+    if is_jpeg(data):
+        with _opened(data) as image:
+            layers, orientation = getattr(image, "layer", ()), _orientation(image)
+        if [(across, down) for _, across, down, _ in layers] in _SAMPLINGS and _decodes_as_pillow():
+            with suppress(ValueError):
+                return Packed(np.ascontiguousarray(_upright(_words(data), orientation)))
+        check_image(data)
+    return open_image(data)
+
+
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8")
+
+
+def _words(data: bytes) -> NDArray[np.uint32]:
+    import simplejpeg
+
+    return np.asarray(simplejpeg.decode_jpeg(data, "RGBX", strict=True)).view(np.uint32)[..., 0]
+
+
+def _upright(words: NDArray[Any], orientation: int) -> NDArray[Any]:
+    turned = words.T if orientation >= 5 else words
+    return turned[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+@cache
+def _decodes_as_pillow() -> bool:
+    """Whether the two libraries' copies of libjpeg agree on each of _SAMPLINGS."""
+    from PIL import Image
+
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (37, 51, 3), np.uint8))
+    for mode, subsampling in (("L", 0), ("RGB", 0), ("RGB", 1), ("RGB", 2)):
+        for progressive in (False, True):
+            noise.convert(mode).save(
+                file := io.BytesIO(), "JPEG", subsampling=subsampling, progressive=progressive
+            )
+            if as_image(Packed(_words(file.getvalue()))).tobytes() != open_image(file.getvalue()).tobytes():
+                return False
+    return True
 
 
 def open_image(data: bytes) -> "Image":
@@ -62,18 +131,22 @@ def as_plain_rgb(data: bytes) -> bytes:
     return file.getvalue()
 
 
-def check_image(data: bytes) -> tuple[int, int]:
-    """The upright width and height, if the image is whole and `open_image` would succeed; else its error."""
-    if not data.startswith(b"\xff\xd8"):
+def check_image(data: bytes, *, header_only: bool = False) -> tuple[int, int]:
+    """The upright width and height, if the image is whole and `open_image` would succeed; else its error.
+
+    With `header_only`, damage inside a JPEG is left for `decode_image` to find.
+    """
+    if not is_jpeg(data):
         return open_image(data).size
     import simplejpeg
 
     with _opened(data) as image:
         try:
             # Grey at an eighth of the size reads all of the coded data, and skips most of the arithmetic.
-            simplejpeg.decode_jpeg(
-                data, "CMYK" if image.mode == "CMYK" else "GRAY", min_height=1, min_width=1
-            )
+            if not header_only:
+                simplejpeg.decode_jpeg(
+                    data, "CMYK" if image.mode == "CMYK" else "GRAY", min_height=1, min_width=1
+                )
         except ValueError as error:
             open_image(data)  # which names a truncated file as that, and opens unusual ones
             if _DAMAGED_SCAN.search(str(error)) and not _is_padding(data, str(error)):

@@ -18,7 +18,6 @@ from tokloom.dataset.steps import History, Visit
 from tokloom.inspection.patterns import Context, Pattern, spellings_of, spelt_out
 from tokloom.inspection.records import NOT_SAMPLED, LeftOut
 from tokloom.inspection.source_records import SourceTexts, stored_text
-from tokloom.report.tokens import reference_of
 from tokloom.runner.runner import Runner, Shared
 from tokloom.store.arrays import Array, Ragged, offsets_of
 from tokloom.store.record import SPLITS, Kind, Origin
@@ -190,3 +189,8 @@ def visits_of(history: History, hit: Hit) -> list[Visit]:
         at for at in range(examples) if hit.sequence in dataset.stores.objective.members(count, examples, at)
     )
     return sorted(visit for at in holding for visit in history.visits(record, at, at + 1))
+
+
+def reference_of(dataset: Examples) -> Any:
+    """The `tokenizers.Tokenizer`, or None for a tokenizer that only its own code can run."""
+    return None if dataset.stores.tokenizer.backend in ("python", "function") else dataset.layout.reference

@@ -12,7 +12,7 @@ import msgspec
 
 from tokloom.export.tensors import ARRAYS
 from tokloom.files import storage
-from tokloom.pipeline.encode import encode
+from tokloom.pipeline.encode import early_encoding, encode
 from tokloom.pipeline.export import export
 from tokloom.pipeline.pack import pack
 from tokloom.pipeline.report import report
@@ -61,7 +61,8 @@ def run_all(run: Run) -> Iterator[str]:
         refuse_edited(run.out, "run", partial(_is_config, run))
         with staging(run.out) as folder:
             building = replace(run, out=folder)
-            for stage in STAGES:
+            yield sample(building, encode=early_encoding(building))
+            for stage in STAGES[1:]:
                 if summary := stage(building):
                     yield summary
             _write_top(building)

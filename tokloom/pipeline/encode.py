@@ -1,9 +1,10 @@
 """The encode stage: each distinct image, once, to patches, pixels, features or codes; then the clips."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from tokloom.core.errors import UserError, plural
 from tokloom.files import storage
+from tokloom.media.clips import clip_of
 from tokloom.media.image import codebook
 from tokloom.media.image.configuring import Encoder
 from tokloom.media.image.encoders import encoder_of
@@ -40,7 +42,7 @@ from tokloom.pipeline.media_store import (
     span_of,
 )
 from tokloom.pipeline.run import Run
-from tokloom.runner.cache import Task
+from tokloom.runner.cache import Cached, Result, Task
 from tokloom.runner.fingerprints import versions
 from tokloom.store.manifest import MANIFEST
 from tokloom.store.record import modality_counts, modality_of
@@ -48,6 +50,9 @@ from tokloom.store.store import Store
 from tokloom.store.tables import numbers
 from tokloom.store.writer import StoreWriter
 
+T = TypeVar("T")
+
+SHARDS_IN_A_CALL = 8
 SHARD_PIXELS = 32 * 2**20  # bytes
 PROCESSOR_IMAGES = 64  # in a shard, which may hold their files
 PROCESSOR_LIBRARIES = ("pillow", "transformers")
@@ -88,26 +93,78 @@ def encode(run: Run) -> str:
     return "\n  ".join(filter(None, [f"encode: {'; '.join(parts)}; {run.runner.take_tally()}", note]))
 
 
+def early_encoding(run: Run) -> Callable[[list[pa.Table]], set[str]] | None:
+    """The work of this stage, for `sample` to do in place of decoding each photo only to check it.
+
+    None unless it is plain resizing, of all the images and no clips. It changes no output.
+    """
+    modalities = {kind for source in run.sources or () for kind in source.modalities}
+    if modalities != {"image"} or run.settings.sample_size != "all" or run.settings.encode.lazy:
+        return None
+    try:
+        choice = choose(run.settings)
+    except UserError:  # which the stage raises in its turn
+        return None
+    if choice.processor or not encoder_of(choice.encoder.encoding).gives_pixels:
+        return None
+    return partial(_encode_early, run, choice.encoder)
+
+
+def _encode_early(run: Run, encoder: Encoder, tables: list[pa.Table]) -> set[str]:
+    call, whole = _shard_call(run, encoder), set[str]()
+    tables = [table for table in tables if not any(map(clip_of, table["place"].to_pylist()))]
+    tasks = [task for table in tables for task in _tasks(run.data, table, encoder)]
+    results = _mapped(run, partial(_uncounted, call), tasks, tables, encoder)
+    with run.runner.progress.stage("encode", sum(map(len, tables))):
+        for task, (result,) in zip(tasks, results, strict=True):
+            run.encoded[result.key] = result
+            whole.update(() if "reasons" in result.shard.summary else task.key[-1])
+            run.runner.progress.advance(result.shard.entries, result.shard.entries)
+    return whole
+
+
+def _uncounted(call: Cached, task: Task) -> tuple[Result]:
+    """In a tuple, so that the runner does not count it among the shards of `sample`."""
+    return (call(task),)
+
+
+def _libraries(encoder: Encoder) -> tuple[str, ...]:
+    return ("pillow", "torch", "transformers") if encoder.checkpoint else ("pillow",)
+
+
+def _shard_call(run: Run, encoder: Encoder) -> Cached:
+    return run.runner.cached(encode_shard, "encode", (*_libraries(encoder), "simplejpeg"))
+
+
+def _mapped(
+    run: Run, call: Callable[[Task], T], tasks: list[Task], tables: list[pa.Table], encoder: Encoder
+) -> Iterator[T]:
+    if not tasks:
+        return iter(())
+    memory = 0 if encoder.encoding.lazy else reader_memory_of(run.data, tables) + _shard_memory(tables)
+    # A network uses all cores or a GPU by itself.
+    here = True if encoder.checkpoint and not run.runner.remote else None
+    batch = 1 if encoder.checkpoint else min(run.runner.batch_for(len(tasks)), SHARDS_IN_A_CALL)
+    return run.runner.map(call, tasks, memory=memory, here=here, batch=batch)
+
+
 def _by_family(
     run: Run, images: Store[Any], encoder: Encoder, writer: StoreWriter, meta: EncodeMeta
 ) -> EncodeMeta:
-    neural = encoder.checkpoint is not None
-    libraries = ("pillow", "torch", "transformers") if neural else ("pillow",)
-    if encoder.encoding.codebook_size and not (neural or encoder.codebook):
+    if encoder.encoding.codebook_size and not (encoder.checkpoint or encoder.codebook):
         encoder = encoder.with_codebook(_fitted_codebook(run, encoder.encoding, images))
-    tasks = (task for table in image_tables(images) for task in _tasks(run.data, table, encoder))
-    memory = (
-        0
-        if run.settings.encode.lazy
-        else reader_memory_of(run.data, image_tables(images)) + _shard_memory(images)
+    call, tables = _shard_call(run, encoder), list(image_tables(images))
+    tasks = [task for table in tables for task in _tasks(run.data, table, encoder)]
+    early = [run.encoded.get(call.key(task.key)) for task in tasks]
+    for result in filter(None, early):
+        run.runner.count(result)
+    rest = _mapped(
+        run, call, [task for task, made in zip(tasks, early, strict=True) if not made], tables, encoder
     )
-    # A network uses all cores or a GPU by itself.
-    here = True if neural and not run.runner.remote else None
-    call = run.runner.cached(encode_shard, "encode", libraries)
-    add_shards(run, writer, run.runner.map(call, tasks, memory=memory, here=here))
+    add_shards(run, writer, (result or next(rest) for result in early))
     if encoder.codebook:
         writer.write_file(CODEBOOK, codebook.load(encoder.codebook))
-    return replace(meta, encoding=encoder.encoding, versions=versions(*libraries))
+    return replace(meta, encoding=encoder.encoding, versions=versions(*_libraries(encoder)))
 
 
 def _through_processor(
@@ -130,11 +187,9 @@ def _through_processor(
     return replace(meta, encoding=encoding, versions=versions(*PROCESSOR_LIBRARIES))
 
 
-def _shard_memory(images: Store[Any]) -> int:
+def _shard_memory(tables: list[pa.Table]) -> int:
     """For a shard of pixels, and the largest image while it is decoded."""
-    sizes = (
-        numbers(table["width"]).astype(np.int64) * numbers(table["height"]) for table in image_tables(images)
-    )
+    sizes = (numbers(table["width"]).astype(np.int64) * numbers(table["height"]) for table in tables)
     return 3 * SHARD_PIXELS + 8 * max(int(pixels.max()) for pixels in sizes)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from tokloom.files import storage
 from tokloom.files.hub_datasets import is_hub
 from tokloom.files.storage import Location
 from tokloom.pipeline.settings import build_settings
+from tokloom.runner.cache import Result
 from tokloom.runner.fingerprints import PIN, installed_pin
 from tokloom.runner.progress import STATUS, Progress, sole_run
 from tokloom.runner.runner import Runner
@@ -35,6 +36,7 @@ class Run:
     out: str  # absolute or a URL; `intermediate/`, or a folder with its layout
     runner: Runner
     sources: "list[Source] | None" = None  # if they are open already
+    encoded: dict[str, Result] = field(default_factory=dict)  # by key: the shards that `sample` has encoded
 
     @classmethod
     @contextmanager

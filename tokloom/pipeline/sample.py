@@ -13,6 +13,7 @@ from tokloom.curation.catalogue import RECORDS, ROWS, Described, Entry, keep_con
 from tokloom.curation.classes import classes_of
 from tokloom.curation.duplicates import LEAKED, NEAR, count_copies
 from tokloom.curation.exclusion import watched_files
+from tokloom.curation.images import Encode
 from tokloom.curation.listing import write_lists
 from tokloom.curation.meta import RecordCounts, SampleMeta, SourceMeta, Status
 from tokloom.curation.selection import Selection, select_records
@@ -33,7 +34,7 @@ from tokloom.store.writer import StoreWriter, arrow_stream
 SPLIT_AGAIN = "sample.val_share with sample.own_splits: replace would split the source again"
 
 
-def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
+def sample(run: Run, *, hold_out: bool = True, preview: bool = False, encode: Encode | None = None) -> str:
     """The options are those of `select_records`."""
     refuse_untracked_links("sample", run.settings.data)
     sources = run.sources or open_sources(run.settings, run.data, run.runner)
@@ -43,7 +44,14 @@ def sample(run: Run, *, hold_out: bool = True, preview: bool = False) -> str:
     measures = {RECORDS: Measure(run.runner.cached(keep_content, "sample"))} if is_whole else {}
     with run.writer("sample", sum(source.size for source in sources)) as writer, unchanged(sources):
         selection = select_records(
-            run.runner, sources, settings, run.data, measures, hold_out=hold_out, preview=preview
+            run.runner,
+            sources,
+            settings,
+            run.data,
+            measures,
+            hold_out=hold_out,
+            preview=preview,
+            encode=encode,
         )
         catalogue, images, duplicates, splits, contaminated, *_ = selection
         rejected, filtered, skipped = write_lists(selection, sources, settings, writer)

@@ -47,7 +47,7 @@ from tokloom.tokenizer.tokenizer import DEFINITION, Loadable, Tokenizer, saved_f
 
 T = TypeVar("T")
 
-LIBRARIES = ("tokenizers", "fastokens", "jinja2")
+LIBRARIES = ("tokenizers", "fastokens", "jinja2", "minijinja")
 DEFINITION_MEMORY = 60  # bytes for each of a tokenizer's definition, once both engines have loaded it
 CONVERSATION_MEMORY = 250  # and for each of one conversation, which the reference tokenises whole
 

@@ -56,12 +56,23 @@ def percentiles(counts: Counter[int], shares: list[float]) -> list[int]:
 
 
 def statistics(dataset: Examples, runner: Runner) -> Statistics:
-    total = Statistics()
-    for part in runner.map(_of_shards, shard_groups(dataset.stores.records), shared=share(dataset)):
+    total, groups = Statistics(), shard_groups(dataset.stores.records)
+    step = (
+        len(groups) // (2 * runner.slots) + 1
+    )  # adding up takes this process's time, so the workers do most
+    shares = [groups[start : start + step] for start in range(0, len(groups), step)]
+    for part in runner.map(_of_groups, shares, shared=share(dataset)):
         total.add(part, dataset.pack.meta.seed)
     total.fills = _fills(dataset)
     if dataset.settings.has_recipe:
         total.mixed = _mixed(dataset)
+    return total
+
+
+def _of_groups(dataset: Examples, groups: list[range]) -> Statistics:
+    total = Statistics()
+    for shards in groups:
+        total.add(_of_shards(dataset, shards), dataset.pack.meta.seed)
     return total
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from tokloom.core.errors import plural, printable
 from tokloom.dataset.examples import IGNORE, Examples
 from tokloom.dataset.media import Medium
 from tokloom.store.arrays import Array
+from tokloom.tokenizer.spelling import Speller
 
 Role = Literal["supervised", "context", "image", "gap"]
 
@@ -27,11 +28,6 @@ class Word(NamedTuple):
     text: str  # holds nothing that a terminal or a browser would obey
 
 
-def reference_of(dataset: Examples) -> Any:
-    """The `tokenizers.Tokenizer`, or None for a tokenizer that only its own code can run."""
-    return None if dataset.stores.tokenizer.backend in ("python", "function") else dataset.layout.reference
-
-
 def words(
     dataset: Examples, ids: Array, labels: Array, images: Sequence[Medium], limit: int, start: int = 0
 ) -> list[Word]:
@@ -40,7 +36,7 @@ def words(
     for image in images:
         opens[image.start + 1 : image.stop] = False
     starts, tail = np.flatnonzero(opens), max(limit // 5, 1)
-    between = partial(_words, reference_of(dataset), ids, labels, {image.start: image for image in images})
+    between = partial(_words, dataset.layout.speller, ids, labels, {image.start: image for image in images})
     if len(starts) <= limit:
         return list(between(start, len(ids)))
     left, right = int(starts[limit - tail]), int(starts[-tail])
@@ -52,7 +48,7 @@ def gap(start: int, stop: int) -> Word:
 
 
 def _words(
-    reference: Any, ids: Array, labels: Array, images: dict[int, Medium], start: int, end: int
+    speller: Speller | None, ids: Array, labels: Array, images: dict[int, Medium], start: int, end: int
 ) -> Iterator[Word]:
     before = start
     while start < end:
@@ -61,20 +57,22 @@ def _words(
             supervised = "" if labels[stop - 1] == IGNORE else ", supervised"
             yield Word(start, stop, "image", f"{image.kind}, {plural(stop - start, 'token')}{supervised}")
         else:
-            stop, text = _character(reference, ids[before:start].tolist(), ids, start, end)
+            stop, text = _character(speller, ids[before:start].tolist(), ids, start, end)
             role: Role = "context" if labels[stop - 1] == IGNORE else "supervised"
             yield Word(start, stop, role, visible(text[:WORD_CHARACTERS]))
             before = start
         start = stop
 
 
-def _character(reference: Any, before: list[int], ids: Array, start: int, end: int) -> tuple[int, str]:
+def _character(
+    speller: Speller | None, before: list[int], ids: Array, start: int, end: int
+) -> tuple[int, str]:
     """Where the next whole text stops. Many decoders give a token its space only after another token."""
-    if reference is None:
+    if speller is None:
         return start + 1, f"<{ids[start]}>"
-    lead, texts = reference.decode(before, skip_special_tokens=False), []
+    lead, texts = speller.decode(before), []
     for stop in range(start + 1, min(start + CHARACTER_TOKENS, end) + 1):
-        text = reference.decode(before + ids[start:stop].tolist(), skip_special_tokens=False)
+        text = speller.decode(before + ids[start:stop].tolist())
         texts.append(text.removeprefix(lead))
         if not text.endswith("\ufffd"):
             return stop, texts[-1]
@@ -87,8 +85,8 @@ def visible(text: str) -> str:
 
 
 def token_name(dataset: Examples, token: int) -> str:
-    reference = reference_of(dataset)
-    return dataset.visual_name(token) or visible((reference and reference.id_to_token(token)) or f"<{token}>")
+    speller = dataset.layout.speller
+    return dataset.visual_name(token) or visible((speller and speller.token(token)) or f"<{token}>")
 
 
 def medium_tokens(dataset: Examples, input_ids: Array, image: Medium) -> str:

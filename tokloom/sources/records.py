@@ -6,17 +6,22 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import RecordError, some
-from tokloom.sources.fields.names import EMPTY, Roles, given_names, take
+from tokloom.files.archives import is_embedded
+from tokloom.sources.fields.names import EMPTY, Roles, conversation_key, given_names, take
 from tokloom.sources.fields.paths import is_among, select, split_off
 from tokloom.sources.fields.templates import template_key
 from tokloom.sources.fields.unused import Context, FieldLog, Leftover
 from tokloom.sources.layouts.documents import TABLES
 from tokloom.sources.layouts.layout import Draft, NoLayout, SourceRow
+from tokloom.sources.layouts.slots import has_marker
 from tokloom.sources.layouts.table import layouts_of
+from tokloom.sources.layouts.turns import plain_messages
 from tokloom.sources.media import locate, media_leftovers, take_media, without_bytes
 from tokloom.sources.options import ERROR, OUTSIDE, SKIPPED, TOO_DEEP, ReadOptions
 from tokloom.sources.splits import split_of_value
-from tokloom.store.record import Kind, RecordSequence, encode_sequences
+from tokloom.store.record import Kind, RecordSequence, Turn, encode_sequences, text_of
+
+_CONVERSATION = int(Kind.CONVERSATION)
 
 
 class Record(NamedTuple):
@@ -29,6 +34,42 @@ class Record(NamedTuple):
     split: int = -1
     error: str | None = None
     group: int = 0  # a hash of `fields.group`, or 0
+
+
+class PlainConversations:
+    """A short cut for the commonest rows: one column of `plain_messages`, and no other that plays a role."""
+
+    def __init__(self, options: ReadOptions, log: FieldLog) -> None:
+        self._options, self._log, self._keys = options, log, dict[tuple[str, ...], str | None]()
+        is_altered = options.reshapes or options.ignore or options.keep or options.text_only
+        self._applies = options.objective == "next_token" and not is_altered
+
+    def records(self, row: Any) -> list[Record] | None:
+        """As the function `records` gives them; None if that has to be asked."""
+        if not self._applies or type(row) is not dict:
+            return None
+        if (columns := tuple(row)) not in self._keys:
+            self._keys[columns] = conversation_key(columns, self._options)
+        if not (key := self._keys[columns]):
+            return None
+        turns = []
+        for role, text in plain_messages(row[key]):
+            if not text or has_marker(text) or is_embedded(text):
+                return None
+            turns.append(Turn(role, (text,)))
+        if not turns or turns[-1].role != "assistant":
+            return None
+        try:
+            written, original = (
+                msgspec.json.encode(RecordSequence(tuple(turns))),
+                msgspec.json.encode({key: row[key]}),
+            )
+            for name in columns if len(columns) > 1 else ():
+                if name != key:
+                    self._log.add(name, [row[name]], "answered", [text_of(turn.parts) for turn in turns])
+        except (UnicodeEncodeError, RecursionError):
+            return None
+        return [Record(_CONVERSATION, written.decode(), (), original, None, "", self._options.split)]
 
 
 def records(row: Any, file: str, options: ReadOptions, log: FieldLog) -> list[Record]:

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from tokloom.sources.chunks import Chunk, chunk_identity, chunk_rows, cut, loade
 from tokloom.sources.fields.names import document_key
 from tokloom.sources.fields.unused import FieldLog
 from tokloom.sources.options import ReadOptions, SourceFile
-from tokloom.sources.records import Record, records
+from tokloom.sources.records import PlainConversations, Record, records
 from tokloom.sources.reshaping import after_map, mapped, mapped_rows, with_templates
 from tokloom.store.arrays import Array
 from tokloom.store.ledger import EMPTY_ROW
@@ -143,16 +144,19 @@ def parse(shard: SourceShard, by_map: Result | None = None) -> Parsed:
             and (documents := _plain_documents(rows, options, log))
         ):
             return documents
+        plain = PlainConversations(options, log)
         for line, row in rows:
             log.line = first + line if options.numbered else None
-            some = records(with_templates(row, options) if options.templates else row, file, options, log)
+            some = plain.records(row) or records(
+                with_templates(row, options) if options.templates else row, file, options, log
+            )
             made += some
             lines += [log.line] * len(some)
             sources += [row] * len(some)
         files += [file] * (len(made) - len(files))
     log.has_content = any(map(_has_content, made))
-    columns = {name: [record[at] for record in made] for at, name in enumerate(Record._fields)}
-    texts = [record.text for record in made]
+    columns = {name: list(map(itemgetter(at), made)) for at, name in enumerate(Record._fields)}
+    texts = columns["text"]
     return Parsed(table(RAW, {"file": files, "line": lines, **columns}), texts, sources, log.summary())
 
 

@@ -15,10 +15,9 @@ LONG_ENTRY = 256  # values; longer entries are quicker to copy one by one than t
 
 def offsets_of(lengths: ArrayLike) -> Array:
     """int64 (N + 1,), from 0 to the sum of the N lengths."""
-    sizes = np.asarray(lengths, dtype=np.int64)
-    offsets = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=offsets[1:])
-    return offsets
+    offsets = np.empty(len(sizes := np.asarray(lengths)) + 1, np.int64)
+    offsets[0], offsets[1:] = 0, sizes
+    return offsets.cumsum(out=offsets)
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

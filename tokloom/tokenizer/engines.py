@@ -18,6 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from tokloom.core.errors import TokloomError, UserError, first_line
 from tokloom.store.arrays import Array, Ragged, id_dtype, offsets_of, ranges
+from tokloom.tokenizer.equivalents import Engine, equivalent
 from tokloom.tokenizer.tokenizer import (
     Backend,
     Loadable,
@@ -28,8 +29,6 @@ from tokloom.tokenizer.tokenizer import (
     import_function,
     read_definition,
 )
-
-Engine = Callable[[Sequence[str]], Ragged]
 
 FEW_CHARACTERS = 2**18  # the reference encodes these in less time than fastokens takes to load
 SPOT_CHARACTERS = 1024
@@ -164,7 +163,8 @@ def fast_engine(
     probes = [*AWKWARD, *(f"a{token} {token}\n{token}b" for token in probed)]
     probes += [token + text + token for token, text in zip(cycle(tokens), AWKWARD, strict=False)]
     try:
-        quick = _fastokens(definition, reference.encode_special_tokens)
+        rewritten, adapted = equivalent(definition, reference)
+        quick = adapted(_fastokens(rewritten.decode(), reference.encode_special_tokens))
         got, wanted = quick(probes), reference_engine(reference)(probes)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | SystemExit):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokloom.core.errors import UserError
-from tokloom.files.images import open_image
+from tokloom.files.images import decode_image, open_image
 from tokloom.media.image.checkpoint import Checkpoint
 from tokloom.media.image.encoding import Encoding
 from tokloom.media.image.families.table import FAMILIES
@@ -47,7 +47,7 @@ class Pixels:
 
     def encode(self, file: bytes) -> Array:
         """The values that a lazy store leaves out; for a network or a codebook, its input."""
-        return self.encoding.family.pixels(open_image(file), self.encoding.resample, self.encoding.colours)
+        return self.encoding.family.pixels(decode_image(file), self.encoding.resample, self.encoding.colours)
 
     def placeholder(self, grid: Array | Grid, tokens: int) -> str:
         """The text that the official processor puts in place of a chat template's markup for one image."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from msgspec import Struct
 
+from tokloom.files.images import Packed
 from tokloom.store.arrays import Array
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 
 PillowImage: TypeAlias = "Image"  # Pillow is imported only once an image is opened
+Picture: TypeAlias = "Image | Packed"
 Grid = tuple[int, int, int]  # each geometry says what its three numbers mean
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's filters

@@ -5,10 +5,15 @@ so the horizontal one works on transposed strips. Weights are integers and each 
 order of the sums changes nothing.
 """
 
+import hashlib
 import math
+import os
+import sys
 from collections.abc import Callable
-from typing import TypeVar, cast
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
+import llvmlite.binding
 import numba
 import numpy as np
 
@@ -128,3 +133,10 @@ def to_rgb(picture: Array) -> Array:
         for channel in range(3):
             result[3 * at + channel] = padded[4 * at + channel]
     return result.reshape((len(picture), picture.shape[1], 3))
+
+
+def receipt() -> Path:
+    """A path in numba's cache, named for all that decides whether the loops there can be used."""
+    made = os.stat(__file__).st_mtime, numba.__version__, sys.version, llvmlite.binding.get_host_cpu_name()
+    name = hashlib.sha256(repr(made).encode()).hexdigest()[:16]
+    return Path(cast(Any, to_rgb).stats.cache_path, f"resize_kernels.{name}.compiled")

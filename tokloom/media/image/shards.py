@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from tokloom.core.errors import RecordError, UserError
 from tokloom.files import storage
 from tokloom.files.archives import read_place
-from tokloom.files.images import open_image
+from tokloom.files.images import decode_image
 from tokloom.media.image import codebook
 from tokloom.media.image.checkpoint import Checkpoint
 from tokloom.media.image.encoders import encoder_of
@@ -95,7 +95,7 @@ def plans_of(encoding: Encoding, images: pa.Table) -> list[tuple[Grid, int]]:
 
 def _resize(encoding: Encoding, file: bytes) -> Encoded | RecordError:
     try:
-        image = open_image(file)
+        image = decode_image(file)
     except RecordError as error:
         return error
     geometry = encoding.family

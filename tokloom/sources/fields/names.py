@@ -234,6 +234,17 @@ def document_key(keys: tuple[str, ...], options: ReadOptions) -> str | None:
     return roles(keys, options.fields, options.text_only).document
 
 
+def conversation_key(keys: tuple[str, ...], options: ReadOptions) -> str | None:
+    """The key of the messages in a row with these keys, if no other plays a role or needs a closer look."""
+    given = given_names(options.fields)
+    if not {ERROR, OUTSIDE, SKIPPED}.isdisjoint(keys) or given.keys() - {"conversation"}:
+        return None
+    used = roles(keys, options.fields)
+    is_alone = len(used.conversation) == 1 and not any(used._replace(conversation=()))
+    is_named = not given or options.fields.conversation in used.conversation  # and not by a path
+    return used.conversation[0] if is_alone and is_named else None
+
+
 def take(row: dict[str, Any], keys: tuple[str, ...], role: str, options: ReadOptions) -> Any:
     """Remove a role's value from the row. Two fields may play the role as long as they do not disagree."""
     if len(keys) < 2:

@@ -24,6 +24,10 @@ _MARKER = re.compile(
 )
 
 
+def has_marker(text: str) -> bool:
+    return "<" in text and _MARKER.search(text) is not None
+
+
 @dataclass
 class _Found:
     """The media of one kind so far. None stands for the next that is listed beside the conversation."""

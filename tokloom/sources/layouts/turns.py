@@ -101,6 +101,19 @@ class Keys:
         return [Leftover(f"{self.name}.{key}", value, context) for key, value in self.left.values()]
 
 
+def plain_messages(messages: Any) -> list[tuple[str, str]]:
+    """A short cut for the commonest list: each message is a role and a text. Empty for any other."""
+    spoken = []
+    for message in messages if type(messages) is list else ():
+        keys = _PLAIN_KEYS.get(tuple(message)) if type(message) is dict else None
+        if not keys or type(name := message[keys[0]]) is not str or type(text := message[keys[1]]) is not str:
+            return []
+        if (role := ROLES.get(name)) not in ("system", "user", "assistant"):
+            return []
+        spoken.append((role, text))
+    return spoken
+
+
 class TurnReader:
     """Reads the lists of messages of one row, and collects the media, tools and leftovers in them."""
 
@@ -136,16 +149,8 @@ class TurnReader:
         return turns
 
     def _plain(self, messages: Any) -> list[Turn]:
-        """A short cut for the commonest list: each message is a role and a text. Empty for any other."""
-        spoken = []
-        for message in messages if type(messages) is list else ():
-            keys = _PLAIN_KEYS.get(tuple(message)) if type(message) is dict else None
-            if not keys or type(name := message[keys[0]]) is not str or type(message[keys[1]]) is not str:
-                return []
-            if (role := ROLES.get(name)) not in ("system", "user", "assistant"):
-                return []
-            spoken.append((role, message[keys[1]]))
         parts = self.slots.parts
+        spoken = plain_messages(messages)
         return [Turn(role, tuple([part for part in parts(text) if part != ""])) for role, text in spoken]
 
     def _messages(self, messages: Any, column: str) -> Iterator[Keys]:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from tokloom.files.images import MAX_PIXELS
+from tokloom.files.images import MAX_PIXELS, as_image
 from tokloom.media.image.families.family import Config, Family, Model
-from tokloom.media.image.pixels import BILINEAR, MAX_ASPECT, Colours, Grid, PillowImage, blocks
+from tokloom.media.image.pixels import BILINEAR, MAX_ASPECT, Colours, Grid, Picture, PillowImage, blocks
 from tokloom.media.image.resizing import resize
 from tokloom.store.arrays import Array
 
@@ -44,15 +44,15 @@ class Crop(Struct, frozen=True, tag="crop"):
         """The shape of what `pixels` returns."""
         return self.height, self.width, 3
 
-    def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
+    def pixels(self, image: Picture, resample: int, colours: Colours) -> Array:
         """An RGB image as the official processor has it just before scaling: uint8, channels last."""
         if self.pad:
-            image = _on_square(image, tuple(int(mean * 255) for mean in colours.mean))
+            image = _on_square(as_image(image), tuple(int(mean * 255) for mean in colours.mean))
         if isinstance(self.resize, int):
             short = min(image.size)
             # A very thin image is trimmed before it is enlarged, as only its centre is kept anyway.
             if max(image.size) > MAX_ASPECT * short:
-                image = _centre(image, *(min(side, MAX_ASPECT * short) for side in image.size))
+                image = _centre(as_image(image), *(min(side, MAX_ASPECT * short) for side in image.size))
             width, height = (int(self.resize * side / short) for side in image.size)
         else:
             height, width = self.resize

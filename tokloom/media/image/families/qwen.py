@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tokloom.media.image.families.family import Config, Family, Model, check_budget
 from tokloom.media.image.families.plain import CLIP_COLOURS, MARKERS, placeholder
-from tokloom.media.image.pixels import MAX_ASPECT, Colours, Grid, PillowImage, blocks
+from tokloom.media.image.pixels import MAX_ASPECT, Colours, Grid, Picture, PillowImage, blocks
 from tokloom.media.image.resizing import resize
 from tokloom.store.arrays import Array
 
@@ -48,7 +48,7 @@ class Patches(Struct, frozen=True, tag="patches"):
     def shape_of(self, grid: Grid) -> tuple[int, ...]:
         return grid[1] * self.patch, grid[2] * self.patch, 3
 
-    def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
+    def pixels(self, image: Picture, resample: int, colours: Colours) -> Array:
         height, width, _ = self.shape_of(self.grid_of(*image.size))
         return resize(image, [(width, height)], resample)[0]
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tokloom.media.image.families.family import Config, Family, Model, check_budget
 from tokloom.media.image.families.llava import connector_vectors
-from tokloom.media.image.pixels import LANCZOS, Colours, Grid, PillowImage, blocks
+from tokloom.media.image.pixels import LANCZOS, Colours, Grid, Picture, PillowImage, blocks
 from tokloom.media.image.resizing import resize
 from tokloom.store.arrays import Array
 
@@ -36,7 +36,7 @@ class Tiles(Struct, frozen=True, tag="tiles"):
     def shape_of(self, grid: Grid) -> tuple[int, ...]:
         return grid[0], self.side, self.side, 3
 
-    def pixels(self, image: PillowImage, resample: int, colours: Colours) -> Array:
+    def pixels(self, image: Picture, resample: int, colours: Colours) -> Array:
         size, rows, columns = self._tiling(*image.size)
         sizes = [size, (columns * self.side, rows * self.side)]
         if rows * columns == 1:
