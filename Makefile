@@ -46,8 +46,8 @@ templates: .venv/ready
 	$(PYTHON) -m venv --clear .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet uv
 	sed -n '/^dependencies/,/^all =/p' $< | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(@D)/bounds.txt
-	.venv-oldest/bin/uv pip install --quiet --native-tls --python $(@D) --constraint $(@D)/bounds.txt --editable ".[dev]"
-	.venv-oldest/bin/uv pip install --quiet --native-tls --python $(@D) --constraint constraints.txt --no-deps megatron-core
+	.venv-oldest/bin/uv pip install --quiet --system-certs --python $(@D) --constraint $(@D)/bounds.txt --editable ".[dev]"
+	.venv-oldest/bin/uv pip install --quiet --system-certs --python $(@D) --constraint constraints.txt --no-deps megatron-core
 	touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.model.test_text import each_family
+from tests.model.test_text import FAMILIES, each_family
 from tests.runs import slow_unless
 from tokloom.chat import rendering
 from tokloom.chat.chat import Mode
@@ -18,9 +18,12 @@ from tokloom.chat.loss_mask import SpanEncoder
 from tokloom.chat.rendering import Message, Sandbox
 from tokloom.chat.shapes import Shapes
 from tokloom.core.errors import RecordError
-from tokloom.core.settings import TokeniseSettings
+from tokloom.core.settings import Fields, TokeniseSettings
+from tokloom.sources.fields.unused import FieldLog
 from tokloom.sources.layouts.slots import Slots
 from tokloom.sources.layouts.turns import TurnReader
+from tokloom.sources.options import ReadOptions
+from tokloom.sources.records import PlainConversations, records
 from tokloom.store.record import RecordSequence, ToolCall, Turn
 from tokloom.tokenizer.engines import AWKWARD
 from tokloom.tokenizer.resolve import resolve
@@ -40,6 +43,8 @@ WORDS = (
     "<image>",
     "<|im_end|>",
     "</s>",
+    "<|end|>",
+    "12½",
 )
 pieces = st.sampled_from([*WORDS, *AWKWARD]) | st.text(
     st.characters(codec="utf-8", exclude_characters=RESERVED)
@@ -69,7 +74,11 @@ def chat_tokenizer(model):
     return loaded(resolve(TokeniseSettings(tokenizer=str(model))))
 
 
-@each_family
+@pytest.mark.parametrize(
+    "name",
+    slow_unless([*FAMILIES, "smolvlm2", "llava_1_5", "llava_next"], "qwen3", "phi3_5", "llava_1_5"),
+    scope="session",
+)
 def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
     chat = chat_tokenizer(models / name)
 
@@ -89,7 +98,14 @@ def test_a_fast_batch_equals_the_reference_on_each_conversation(models, name):
 
 
 @pytest.mark.parametrize(
-    "name", slow_unless(["qwen3", "llama3_1", "gpt_oss", "gemma3"], "qwen3"), scope="session"
+    "name",
+    slow_unless(
+        ["qwen3", "llama3_1", "gpt_oss", "gemma3", "phi3_5", "llava_1_5", "llava_next", "smolvlm2"],
+        "qwen3",
+        "phi3_5",
+        "llava_1_5",
+    ),
+    scope="session",
 )
 def test_the_reference_is_left_only_the_text_that_the_tokens_do_not_spell(models, name, monkeypatch):
     slow, by_reference = [], SpanEncoder.by_reference
@@ -164,3 +180,40 @@ def test_plain_messages_are_read_as_any_others_are(listed, literal):
     general = TurnReader((), [], Slots(literal))
     general._plain = lambda messages: []
     assert outcome(TurnReader((), [], Slots(literal))) == outcome(general)
+
+
+spoken = st.sampled_from([("role", "content"), ("from", "value")]).flatmap(
+    lambda keys: st.lists(
+        st.fixed_dictionaries({keys[0]: roles, keys[1]: texts | st.just("data:image/png;base64,AAAA")}),
+        max_size=2,
+    ).map(lambda listed: [*listed, {keys[0]: "assistant", keys[1]: "Yes."}])
+)
+others = st.dictionaries(
+    st.sampled_from(
+        ["id", "source", "system", "split", "text", "tools", "image", "score", "conversations", "a.b"]
+    ),
+    st.none() | st.integers(0, 2) | texts | st.just({"note": "Some words that say quite a lot more."}),
+    max_size=2,
+)
+
+
+@settings(quick, max_examples=500)
+@given(
+    st.sampled_from(["messages", "conversations", "talk"]),
+    spoken,
+    others,
+    st.sampled_from([Fields(), Fields(conversation="talk"), Fields(group="id")]),
+    st.booleans(),
+)
+def test_plain_conversations_are_read_as_any_others_are(key, listed, more, fields, images):
+    row, logs = more | {key: listed}, (FieldLog(), FieldLog())
+    options = ReadOptions(format="jsonl", objective="next_token", fields=fields, images=images)
+    short = PlainConversations(options, logs[0]).records(row) or records(row, "a.jsonl", options, logs[0])
+    assert (short, logs[0].summary()) == (records(row, "a.jsonl", options, logs[1]), logs[1].summary())
+
+
+def test_the_commonest_rows_take_the_short_cut():
+    plain = PlainConversations(ReadOptions(format="jsonl", objective="next_token"), FieldLog())
+    assert plain.records(
+        {"id": 7, "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}
+    )

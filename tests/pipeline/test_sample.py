@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ class Sampled:
         ]
         self.meta = run.store("sample").meta
         self.counts = self.meta["records"]
-        self.rejected = read_jsonl(run.out / "sample/rejected.jsonl")
+        self.rejected = read_jsonl(Path(run.out, "sample/rejected.jsonl"))
         self.lines = [record["line"] for record in self.records]
         assert self.counts["read"] == sum(self.counts.values()) - self.counts["read"]
         assert (len(self.records), len(self.rejected)) == (self.counts["kept"], self.counts["rejected"])

@@ -47,7 +47,7 @@ class Job(NamedTuple):
     @property
     def midway(self):
         """A point at which the workers have started and most shards are still to do."""
-        return ("write_images", 3) if self.words[0] == "run" else after_shards(3)
+        return ("_encode_early", 1) if self.words[0] == "run" else after_shards(3)
 
     def redo(self, folder, *more):
         """Run it undisturbed in this process, which saves starting one. Returns its stdout."""

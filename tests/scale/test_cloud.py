@@ -2,14 +2,17 @@
 
 import hashlib
 import os
+import random
 import urllib.request
 from typing import Any, NamedTuple
 
 import pytest
 
+import tokloom
 from tests.runs import cli, tree, write_jsonl
-from tests.scale.support import finish, paused, redone, the_error
+from tests.scale.support import after_shards, finish, paused, redone, the_error
 from tokloom.core.settings import SourceSettings
+from tokloom.files.parts import create_part, join_parts
 from tokloom.pipeline.corpus import open_corpus
 
 boto3 = pytest.importorskip("boto3")
@@ -77,7 +80,7 @@ def between(corpus, source, out):
 @pytest.mark.slow
 def test_tokenise_from_s3_to_s3_gives_the_local_bytes_and_refuses_a_second_run(tmp_path, s3, corpus):
     words = between(corpus, "s3://bucket/data", "s3://bucket/out")
-    with paused(words, ("publish", 1), tmp_path) as process:
+    with paused(words, after_shards(30), tmp_path) as process:
         assert "manifest.json" not in s3.tree("out")
         assert "another tokloom run" in the_error(cli(*words, cwd=tmp_path, status=2).stderr)
         finish(process)
@@ -140,3 +143,29 @@ def test_a_glob_on_s3_takes_the_files_that_it_takes_on_a_disk(tmp_path, s3, patt
         open_corpus(f"{top}/{pattern}", SourceSettings()) for top in (tmp_path, "s3://bucket/nested")
     )
     assert remote.files == local.files
+
+
+def test_the_parts_of_a_large_file_are_joined_in_the_bucket(s3):
+    path, size = "s3://bucket/joined/train.bin", 5 * 2**20  # the least that S3 takes as a part
+    content = random.Random(0).randbytes(2 * size + 10)
+    for offset in (2 * size, 0, size):
+        with create_part(path, offset, len(content)) as file:
+            file.write(content[offset : offset + size])
+    join_parts(path, range(0, len(content), size))
+    assert s3.tree("joined") == {"train.bin": hashlib.sha256(content).hexdigest()}
+
+
+@pytest.mark.slow
+def test_run_replaces_its_result_on_s3_and_that_loads_from_there(tmp_path, s3, captions):
+    words = [*captions.words, "--out", "s3://bucket/photos"]
+    s3.client.put_object(Bucket="bucket", Key="photos/notes.txt", Body=b"")
+    cli(*words, "-Ssample_size=20", "-Sexport.formats=[parquet]", cwd=tmp_path)
+    cli(*words, cwd=tmp_path)
+    assert s3.tree("photos") == captions.expected | {"notes.txt": hashlib.sha256().hexdigest()}
+    hidden = s3.client.list_objects_v2(Bucket="bucket", Prefix="photos/.")["Contents"]
+    assert [item["Key"] for item in hidden] == ["photos/.tokloom/status.json"]
+    cli("verify", "s3://bucket/photos")
+    cli(*captions.words, cwd=tmp_path)
+    remote, local = (tokloom.load(out)[7] for out in ("s3://bucket/photos", tmp_path / "out"))
+    assert remote.input_ids.tolist() == local.input_ids.tolist() and remote.origin == local.origin
+    assert remote.images[0].values.tobytes() == local.images[0].values.tobytes()

@@ -178,7 +178,7 @@ def test_a_full_disk_gives_one_error_and_spoils_nothing(tmp_path, job, room):
         ("corpus", after_shards(3), lambda data: write_jsonl(data / "00.jsonl", documents(99, 20))),
         ("corpus", after_shards(3), lambda data: (data / "29.jsonl").unlink()),
         ("captions", ("_write_records", 1), lambda data: write_jsonl(data / "captions.jsonl", [])),
-        ("captions", ("tokenise", 1), lambda data: write_photo(data / "150.jpg", 999)),
+        ("captions", ("_encode_early", 1), lambda data: write_photo(data / "150.jpg", 999)),
     ],
     ids=["a file already read", "a file removed", "the captions", "an image"],
 )

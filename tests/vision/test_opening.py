@@ -1,3 +1,4 @@
+import io
 import random
 import struct
 import zlib
@@ -11,7 +12,7 @@ from PIL import Image, ImageOps
 
 from tests.vision.support import noise, saved
 from tokloom.core.errors import RecordError
-from tokloom.files.images import check_image, open_image
+from tokloom.files.images import Packed, as_image, check_image, decode_image, open_image
 
 markers = st.integers(0xC0, 0xFF).map(lambda kind: bytes([0xFF, kind]))
 
@@ -19,6 +20,10 @@ markers = st.integers(0xC0, 0xFF).map(lambda kind: bytes([0xFF, kind]))
 def checked(content):
     """The check's outcome. It is that of opening, unless libjpeg itself says that it makes up data."""
     size = outcome(check_image, content)
+    assert outcome(decode_image, content) == size
+    if size:
+        assert check_image(content, header_only=True) == size
+        assert as_image(decode_image(content)).tobytes() == open_image(content).tobytes()
     if size != outcome(open_image, content):
         assert size is None
         with pytest.raises(ValueError, match=r"Corrupt JPEG|Premature end"):
@@ -31,7 +36,7 @@ def outcome(function, content):
         result = function(content)
     except RecordError:
         return None
-    return result if isinstance(result, tuple) else result.size
+    return getattr(result, "size", result)
 
 
 def png(width, height, depth=8, colour=0, rows=b"", transparent=None):
@@ -166,3 +171,19 @@ def test_a_jpeg_passes_the_check_only_if_it_opens(size, mode, options, edits):
         start = int(place * len(content))
         content[start : start + length] = new
     assert checked(bytes(content)) == size or edits
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("mode", "subsampling"), [("L", 0), ("RGB", 0), ("RGB", 1), ("RGB", 2)])
+def test_a_usual_jpeg_is_decoded_straight_into_upright_words(mode, subsampling, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    content = saved(noise(45, 31).convert(mode), "JPEG", subsampling=subsampling, exif=exif)
+    wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
+    assert isinstance(picture := decode_image(content), Packed)
+    assert (picture.size, as_image(picture).tobytes()) == (wanted.size, wanted.tobytes())
+
+
+def test_every_real_jpeg_decodes_to_pillows_pixels(data):
+    sizes = [checked(path.read_bytes()) for path in data.rglob("*.jp*g") if path.is_file()]
+    assert len(list(filter(None, sizes))) > 380

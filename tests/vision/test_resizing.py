@@ -8,6 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests.runs import command
+from tokloom.media.image import resizing
 from tokloom.media.image.resizing import FILTERS, compiled_resize, pillows_order, resize
 
 sides = st.integers(1, 12) | st.integers(1, 300) | st.integers(1, 1500)
@@ -22,9 +24,9 @@ def picture(size, seed, stark=False):
 
 @pytest.fixture
 def probed_afresh():
-    pillows_order.cache_clear()
+    pillows_order.cache_clear(), resizing._receipt.cache_clear()
     yield
-    pillows_order.cache_clear()
+    pillows_order.cache_clear(), resizing._receipt.cache_clear()
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -59,3 +61,26 @@ def test_a_pillow_that_computes_otherwise_is_followed(probed_afresh, monkeypatch
     image = picture((900, 700), 0)
     wanted = image.resize((41, 99), Image.BICUBIC).tobytes()
     assert resize(image, [(41, 99)], Image.BICUBIC)[0].tobytes() == wanted != usual(image, (41, 99)).tobytes()
+
+
+FIRST_USE = """
+import time
+from PIL import Image
+from tokloom.media.image import resize_kernels, resizing
+
+image, resizing.FEW_PIXELS = Image.effect_noise((90, 70), 50).convert("RGB"), -1
+wanted, by_pillow = image.resize((41, 99)).tobytes(), 0
+while not resize_kernels.to_rgb.signatures:
+    assert resizing.resize(image, [(41, 99)], Image.BICUBIC)[0].tobytes() == wanted
+    by_pillow += 1
+    time.sleep(0.1)
+loops = resize_kernels.to_width, resize_kernels.to_height, resize_kernels.to_rgb
+print(by_pillow > 1, sum(len(loop.stats.cache_misses) for loop in loops))
+"""
+
+
+@pytest.mark.slow
+def test_pillow_resizes_while_another_process_compiles_the_loops(tmp_path):
+    run = [sys.executable, "-c", FIRST_USE]
+    printed = [command(*run, env={"NUMBA_CACHE_DIR": str(tmp_path)}).stdout.split() for _ in range(2)]
+    assert printed == [["True", "0"], ["False", "0"]]

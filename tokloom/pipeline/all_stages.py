@@ -61,7 +61,7 @@ def run_all(run: Run) -> Iterator[str]:
         refuse_edited(run.out, "run", partial(_is_config, run))
         with staging(run.out) as folder:
             building = replace(run, out=folder)
-            yield sample(building, encode=early_encoding(building))
+            yield sample(building, early=early_encoding)
             for stage in STAGES[1:]:
                 if summary := stage(building):
                     yield summary

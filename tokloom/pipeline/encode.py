@@ -93,12 +93,11 @@ def encode(run: Run) -> str:
     return "\n  ".join(filter(None, [f"encode: {'; '.join(parts)}; {run.runner.take_tally()}", note]))
 
 
-def early_encoding(run: Run) -> Callable[[list[pa.Table]], set[str]] | None:
+def early_encoding(run: Run, modalities: set[str]) -> Callable[[list[pa.Table]], set[str]] | None:
     """The work of this stage, for `sample` to do in place of decoding each photo only to check it.
 
     None unless it is plain resizing, of all the images and no clips. It changes no output.
     """
-    modalities = {kind for source in run.sources or () for kind in source.modalities}
     if modalities != {"image"} or run.settings.sample_size != "all" or run.settings.encode.lazy:
         return None
     try:

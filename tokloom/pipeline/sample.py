@@ -1,5 +1,6 @@
 """The sample stage: reads, checks, filters, de-duplicates, samples and splits the sources' records."""
 
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -34,11 +35,18 @@ from tokloom.store.writer import StoreWriter, arrow_stream
 SPLIT_AGAIN = "sample.val_share with sample.own_splits: replace would split the source again"
 
 
-def sample(run: Run, *, hold_out: bool = True, preview: bool = False, encode: Encode | None = None) -> str:
-    """The options are those of `select_records`."""
+def sample(
+    run: Run,
+    *,
+    hold_out: bool = True,
+    preview: bool = False,
+    early: Callable[[Run, set[str]], Encode | None] | None = None,
+) -> str:
+    """The options are those of `select_records`. `early` gives its `encode`, for these kinds of media."""
     refuse_untracked_links("sample", run.settings.data)
     sources = run.sources or open_sources(run.settings, run.data, run.runner)
     settings = with_objective(run.settings, sources)
+    encode = early and early(run, {kind for source in sources for kind in source.modalities})
     # A small sample is parsed again, which spares a copy of all that is not in it.
     is_whole = settings.sample_size == "all"
     measures = {RECORDS: Measure(run.runner.cached(keep_content, "sample"))} if is_whole else {}
