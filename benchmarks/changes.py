@@ -39,7 +39,7 @@ def time_diff(folder: Path) -> None:
         change(file)
         measure([*run, "--out", "after"], folder)
         runs = sorted(measure([TOKLOOM, "diff", "before", "after", "--json"], folder) for _ in range(REPEATS))
-        seconds, megabytes, output = runs[REPEATS // 2]
+        seconds, megabytes, output, _ = runs[REPEATS // 2]
         counts = ", ".join(f"{json.loads(output)[kind]:,}" for kind in ("added", "removed", "changed"))
         figures = f"{fresh:.1f}", f"{seconds:.2f}", f"{megabytes:,.0f}", f"{seconds / fresh:.3f}"
         rows.append([name, counts, *figures, verdict("at most 0.1", seconds <= fresh / 10)])

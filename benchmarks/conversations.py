@@ -19,8 +19,10 @@ from benchmarks.measure import (
     TOKLOOM,
     Measured,
     data_folder,
+    floor_of,
     in_turns,
     measure,
+    print_budget,
     print_table,
     verdict,
 )
@@ -33,7 +35,7 @@ from tokloom.tokenizer.resolve import resolve
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 REPEATS = 3
-TARGET, LINEAR_TARGET = 5, 15
+TARGETS, LINEAR_TARGET = {"SmolLM2": 8, "Qwen3": 6, "Llama 3": 6, "SmolVLM2": 6}, 15
 TURNS = (200, 2000)
 
 
@@ -65,7 +67,9 @@ def write_conversations(path: Path) -> int:
     raise AssertionError
 
 
-def compare(name: str, model: str, data: Path) -> list[list[str]]:
+def compare(name: str, model: str, data: Path) -> tuple[list[list[str]], float]:
+    """The rows of the table, and tokloom's CPU seconds."""
+
     def run(*command: object) -> Measured:
         with tempfile.TemporaryDirectory() as folder:
             measured = measure(command, Path(folder), OFFLINE)
@@ -80,7 +84,7 @@ def compare(name: str, model: str, data: Path) -> list[list[str]]:
         measure([*ours, "--sample-size", 1], Path(folder))
     script = [PEERS, ROOT / "benchmarks/peers/conversations_datasets.py", data, model]
     jobs = {"own": lambda: run(*ours), "mapped": lambda: run(*script)}
-    own, mapped = in_turns(jobs, REPEATS if model == SMOLLM2 else 1).values()
+    own, mapped = in_turns(jobs, REPEATS if name in TARGETS else 1).values()
     assert own.output == mapped.output, "the tools wrote different ids"
     peers = {"`apply_chat_template` under `datasets.map`": mapped}
     if model == SMOLLM2:
@@ -90,9 +94,11 @@ def compare(name: str, model: str, data: Path) -> list[list[str]]:
     rows = [[name, "`tokloom run --preset chat`", f"{own.seconds:.1f}", f"{own.megabytes:,.0f}", "", ""]]
     for label, peer in peers.items():
         ratio = peer.seconds / own.seconds
-        judged = verdict(f"{TARGET}x", ratio >= TARGET) if model == SMOLLM2 and peer is mapped else ""
+        judged = (
+            verdict(f"{TARGETS[name]}x", ratio >= TARGETS[name]) if name in TARGETS and peer is mapped else ""
+        )
         rows.append(["", label, f"{peer.seconds:.1f}", f"{peer.megabytes:,.0f}", f"{ratio:.1f}x", judged])
-    return rows
+    return rows, own.cpu
 
 
 def long_conversation(turns: int, calls: bool) -> RecordSequence:
@@ -132,15 +138,19 @@ def main() -> None:
         count = write_conversations(data := folder / "conversations.jsonl")
         local = f"{scratch}/models"
         models = {"SmolLM2": SMOLLM2, "Qwen3": f"{local}/qwen3", "Llama 3": f"{local}/llama3_1"}
+        models |= {"SmolVLM2": f"{local}/smolvlm2", "Phi-3.5": f"{local}/phi3_5"}
+        compared = {name: compare(name, model, data) for name, model in models.items()}
         print_table(
             f"{count:,} conversations, {data.stat().st_size / 1e6:.0f} MB",
             ["Template", "Tool", "Seconds", "Peak MB", "tokloom's speed", "Target"],
-            [row for name, model in models.items() for row in compare(name, model, data)],
+            [row for rows, _ in compared.values() for row in rows],
         )
+        floors = {name: floor_of("conversations", data, models[name]) for name in TARGETS}
+        print_budget("Their floor", floors, {"`tokloom run`": [compared[name][1] for name in TARGETS]})
         print_table(
             "One long conversation",
             ["Template", "Turns", *(f"ms for {turns:,}" for turns in TURNS), "Times as long", "Target"],
-            [growth(name, model, calls) for name, model in models.items() for calls in (False, True)],
+            [growth(name, models[name], calls) for name in list(models)[:3] for calls in (False, True)],
         )
 
 

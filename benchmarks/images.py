@@ -15,21 +15,24 @@ from benchmarks.measure import (
     TOKLOOM,
     Measured,
     data_folder,
+    floor_of,
     in_turns,
     measure,
+    print_budget,
     print_table,
     verdict,
 )
 
-CROPS = 10
+CROPS, MANY_CROPS = 10, 50
 TILED = 200  # photos; as floats, the tiles of each take the peers 45 MB
 REPEATS = 3
 TARGET = 4.5
+COMPILE = "from tokloom.media.image.resizing import pillows_order; pillows_order()"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def write_photos(folder: Path) -> int:
-    """Ten crops of each Flickr8k photo, each with one of that photo's captions. Returns their count."""
+def write_photos(folder: Path, crops: int = CROPS) -> int:
+    """Some crops of each Flickr8k photo, each with one of that photo's captions. Returns their count."""
     source, captions = data_folder() / "flickr8k", {}
     for line in (source / "Flickr8k.token.txt").read_text().splitlines():
         name, caption = line.split("\t")
@@ -38,12 +41,13 @@ def write_photos(folder: Path) -> int:
     with open(folder / "captions.jsonl", "w") as listing:
         for name, own in captions.items():
             photo = Image.open(source / "Images" / name)
-            for at in range(CROPS):
+            for at in range(crops):
                 image = f"images/{at}_{name}"
-                box = (at, at, photo.width - CROPS + at, photo.height - CROPS + at)
+                left, top = at % CROPS, (at + at // CROPS) % CROPS
+                box = (left, top, photo.width - CROPS + left, photo.height - CROPS + top)
                 photo.crop(box).save(folder / image, quality=90)
                 print(json.dumps({"image": image, "caption": own[at % len(own)]}), file=listing)
-    return len(captions) * CROPS
+    return len(captions) * crops
 
 
 def size_of(folder: Path) -> int:
@@ -74,8 +78,8 @@ def run_command(data: Path, *changes: str) -> list[object]:
     ]
 
 
-def compare(title: str, commands: dict[str, list[object]], count: int, rounds: int) -> dict[str, float]:
-    """Print a table of the commands, and return each one's seconds."""
+def compare(title: str, commands: dict[str, list[object]], count: int, rounds: int) -> dict[str, Measured]:
+    """Print a table of the commands, and return each one's run."""
     written = {}
 
     def job(label: str) -> Measured:
@@ -98,7 +102,7 @@ def compare(title: str, commands: dict[str, list[object]], count: int, rounds: i
             for label, run in runs.items()
         ],
     )
-    return {label: run.seconds for label, run in runs.items()}
+    return runs
 
 
 def peers(data: Path, family: str, count: int) -> dict[str, list[object]]:
@@ -116,6 +120,7 @@ def main() -> None:
         count = write_photos(data)
         tiled = f"encode.model={SMOLVLM}", "encode.encoder=pixels", "image_max_len=1088"
         # Neither side pays for fetching the model's files, nor tokloom for compiling its loops.
+        measure([sys.executable, "-c", COMPILE])
         for changes in ((), tiled):
             from_nothing(run_command(data, *changes, "sample_size=200"), scratch)
         commands = peers(data, "qwen", count) | {
@@ -124,11 +129,22 @@ def main() -> None:
             "`tokloom run`, Dask's workers (`local`)": run_command(data, "runtime.scheduler=local"),
         }
         title = f"{count:,} distinct photos with captions, to Qwen2-VL's patches"
-        *official, two, one, dask = compare(title, commands, count, REPEATS).values()
+        *official, two, one, dask = (run.seconds for run in compare(title, commands, count, 1).values())
         commands = peers(data, "smolvlm", TILED)
         commands["`tokloom run`"] = run_command(data, *tiled, f"sample_size={TILED}")
-        *official_tiles, tiles = compare(f"{TILED} of them to SmolVLM's tiles", commands, TILED, 1).values()
-    ratio = min(official) / two
+        runs = compare(f"{TILED} of them to SmolVLM's tiles", commands, TILED, 1)
+        *official_tiles, tiles = (run.seconds for run in runs.values())
+
+        count = write_photos(many := scratch / "many", MANY_CROPS)
+        faster = list(peers(many, "qwen", count).items())[official.index(min(official))]
+        commands = dict([faster, ("`tokloom run`", run_command(many))])
+        peer, own = compare(f"{count:,} photos to patches", commands, count, REPEATS).values()
+        print_budget(
+            "Their floor",
+            {f"{count:,} photos": floor_of("photos", many / "images")},
+            {"`tokloom run`": [own.cpu]},
+        )
+    ratio = peer.seconds / own.seconds
     print_table(
         "Speed ratios",
         ["", "times as fast", "target"],

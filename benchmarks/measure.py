@@ -1,6 +1,7 @@
 """What every benchmark shares: timing a whole process, and printing a table."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -25,6 +26,7 @@ class Measured(NamedTuple):
     seconds: float
     megabytes: float  # the peak of the resident memory of all its processes together
     output: str
+    cpu: float  # seconds, of all its processes
 
 
 def data_folder() -> Path:
@@ -38,7 +40,7 @@ def measure(command: Sequence[object], cwd: Path = ROOT, env: Mapping[str, str] 
     """Run a command to its end, sampling its memory every 50 ms."""
     os.sync()  # so that it does not pay for writing out what the command before it left
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        start, peak = time.perf_counter(), 0
+        start, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
         words = [str(word) for word in command]
         process = subprocess.Popen(
             words, cwd=cwd, env={**os.environ, **COMPILED, **(env or {})}, stdout=out, stderr=errors
@@ -59,13 +61,34 @@ def measure(command: Sequence[object], cwd: Path = ROOT, env: Mapping[str, str] 
         errors.seek(0)
         if status:
             sys.exit(f"{' '.join(words)} failed:\n{errors.read()[-3000:]}")
-        return Measured(seconds, peak / 1e6, out.read())
+        return Measured(seconds, peak / 1e6, out.read(), sum(os.times()[2:4]) - cpu)
 
 
 def in_turns(jobs: Mapping[str, Callable[[], Measured]], rounds: int) -> dict[str, Measured]:
     """Each job's run of median time. They take turns, so that a slow spell of the machine hits all alike."""
     runs = [[job() for job in jobs.values()] for _ in range(rounds)]
     return {name: sorted(own)[rounds // 2] for name, own in zip(jobs, zip(*runs, strict=True), strict=True)}
+
+
+def floor_of(job: str, *arguments: object) -> dict[str, float]:
+    """The CPU seconds of each step that no tool can do without, from the plain script in `floors/`."""
+    one_thread = {"RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
+    return json.loads(
+        measure([sys.executable, "-m", f"benchmarks.floors.{job}", *arguments], env=one_thread).output
+    )
+
+
+def print_budget(
+    title: str, floors: Mapping[str, Mapping[str, float]], spent: Mapping[str, Sequence[float]]
+) -> None:
+    """`floors` has a column each, and `spent` a row of tokloom's CPU seconds in those columns."""
+    steps = {step: [floor[step] for floor in floors.values()] for step in next(iter(floors.values()))}
+    rows = {**steps, "**the floor**": [sum(floor.values()) for floor in floors.values()], **spent}
+    print_table(
+        title,
+        ["CPU seconds", *floors],
+        [[name, *(f"{one:.1f}" for one in row)] for name, row in rows.items()],
+    )
 
 
 def _resident(process: psutil.Process) -> int:

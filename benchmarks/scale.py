@@ -1,6 +1,5 @@
 """A million captions through every stage, and from measured rates an estimate of what a terabyte costs."""
 
-import gzip
 import json
 import os
 import shutil
@@ -12,8 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from isal import igzip
 from PIL import Image
 
+from benchmarks.corpus import write_ten_copies
 from benchmarks.images import from_nothing, run_command, size_of, write_photos
 from benchmarks.measure import TOKLOOM, data_folder, print_table, verdict
 from tokloom.cli.main import main as tokloom
@@ -75,7 +76,9 @@ def estimate(label: str, cost: Cost, reads: int) -> list[str]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        scratch, corpus = Path(name), data_folder() / "text/corpus"
+        scratch = Path(name)
+        (corpus := scratch / "corpus").mkdir()
+        write_ten_copies(corpus)
         write_captions(captions := scratch / "captions")
         write_photos(photos := scratch / "photos")
         text = [TOKLOOM, "tokenise", corpus, "out", "--output-format", "bin", "--num-workers", 2]
@@ -91,7 +94,7 @@ def main() -> None:
             ["seconds", "MB written", "peak MB of all processes", "target"],
             [[f"{run.seconds:.0f}", f"{size / 1e6:,.0f}", f"{run.megabytes:,.0f}", met]],
         )
-        plain = sum(len(gzip.decompress(file.read_bytes())) for file in corpus.glob("*.gz"))
+        plain = sum(len(igzip.decompress(file.read_bytes())) for file in corpus.glob("*.gz"))
         rows = [
             estimate("JSON Lines to `bin`, GPT-2", cost_of(text, plain, scratch), reads=1),
             estimate("photos to patches", cost_of(run_command(photos), size_of(photos), scratch), reads=2),

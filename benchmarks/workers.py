@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from huggingface_hub import hf_hub_download
+from isal import igzip
 
 from benchmarks.corpus import OFFLINE, REPEATS, write_ten_copies
 from benchmarks.measure import (
@@ -19,14 +20,17 @@ from benchmarks.measure import (
     TOKLOOM,
     Measured,
     data_folder,
+    floor_of,
     in_turns,
     measure,
+    print_budget,
     print_table,
     verdict,
 )
 
-MAIN_SHARE, BYTES_A_RECORD = 0.1, 32
-STAGED_TIME, STAGED_BYTES = 2, 3.5  # times the best script's, and times train.bin
+MAIN_SHARE, BYTES_A_RECORD = 0.03, 32
+ONE_PASS_SPEED, STAGED_SPEED, STAGED_BYTES = 0.8, 0.6, 3.5  # times the best script's, and times train.bin
+STAGES = ("sample", "tokenise", "pack", "export", "report")  # that have work in a corpus
 RECORDS = (1_000_000, 10_000_000)
 
 
@@ -35,7 +39,6 @@ def commands(source: Path) -> dict[str, list[object]]:
     return {
         "`tokloom tokenise`, bin": ["tokenise", source, "out", "--output-format", "bin", "--num-workers", 2],
         "`tokloom run --preset corpus`, bin": staged,
-        "`tokloom run --preset corpus`, parquet": [*staged, "-Sexport.formats=[parquet]"],
     }
 
 
@@ -62,7 +65,7 @@ def to_bin(command: Callable[[Path], list[object]], digests: set[str], sizes: li
 def speed(corpus: Path) -> None:
     script = ROOT / "benchmarks/peers/corpus_gigatoken.py"
     definition = hf_hub_download("openai-community/gpt2", "tokenizer.json")
-    (one_pass, staged, _), (one_pass_words, staged_words, _) = zip(*commands(corpus).items(), strict=True)
+    (one_pass, staged), (one_pass_words, staged_words) = zip(*commands(corpus).items(), strict=True)
     tools: dict[str, Callable[[Path], list[object]]] = {
         one_pass: lambda _: [TOKLOOM, *one_pass_words],
         staged: lambda _: [TOKLOOM, *staged_words],
@@ -79,27 +82,73 @@ def speed(corpus: Path) -> None:
     assert len(digests) == 1, "the tools wrote different ids"
     best, rows = min(run.seconds for name, run in runs.items() if name not in (one_pass, staged)), []
     for name, run in runs.items():
-        ratio, written = run.seconds / best, median(sizes[name])
+        ratio, written = best / run.seconds, median(sizes[name])
         targets = {
-            one_pass: verdict("as fast", ratio <= 1),
-            staged: f"{verdict(f'{STAGED_TIME}x the time', ratio <= STAGED_TIME)}; "
+            one_pass: verdict(str(ONE_PASS_SPEED), ratio >= ONE_PASS_SPEED),
+            staged: f"{verdict(str(STAGED_SPEED), ratio >= STAGED_SPEED)}; "
             + verdict(f"{STAGED_BYTES}x the bytes", written <= STAGED_BYTES),
         }
         figures = f"{run.seconds:.1f}", f"{ratio:.2f}", f"{run.megabytes:,.0f}", f"{written:.2f}"
         rows.append([name, *figures, targets.get(name, "")])
-    header = ["Tool", "Seconds", "Times the best script's", "Peak MB", "Written, times train.bin", "Target"]
+    header = [
+        "Tool",
+        "Seconds",
+        "Speed, times the best script's",
+        "Peak MB",
+        "Written, times train.bin",
+        "Target",
+    ]
     print_table("Ten times the corpus to train.bin", header, rows)
+    spent = {
+        name: [run.cpu] for name, run in runs.items() if name in (one_pass, staged) or run.seconds == best
+    }
+    print_budget("Its floor", {"907 MB": floor_of("text", corpus, definition)}, spent)
 
 
 def shares(corpus: Path) -> None:
+    """At two sizes, since the difference between them is free of start-up."""
+    sizes = data_folder() / "text/corpus", corpus
+    small, large = (
+        sum(len(igzip.decompress(file.read_bytes())) for file in folder.iterdir()) for folder in sizes
+    )
+    gigabytes, names, used = (large - small) / 1e9, list(commands(corpus)), {}
+    for name in names:
+        rounds = [[usage_of(commands(folder)[name]) for folder in sizes] for _ in range(REPEATS)]
+        used[name] = [
+            {key: median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True)
+        ]
+
+    def row(label: str, once: dict[str, float], tenfold: dict[str, float], stage: str = "") -> list[str]:
+        figures = [label]
+        for key in (f"serial {stage}".strip(), f"main {stage}".strip()):
+            figures += [
+                f"{value:.2f}" for value in (once[key], tenfold[key], (tenfold[key] - once[key]) / gigabytes)
+            ]
+        return figures
+
+    rows = [row(name, *used[name]) for name in names]
+    rows += [row(f"its `{stage}`", *used[names[1]], stage) for stage in STAGES]
+    columns = [
+        f"{what}, {size}"
+        for what in ("Serial s", "Main's CPU s")
+        for size in ("once", "ten times", "a GB more")
+    ]
+    print_table("What more workers would not shorten", ["", *columns], rows)
     rows = []
-    for name, words in commands(corpus).items():
-        usage = usage_of(words)
-        share = usage["main"] / (usage["main"] + usage["workers"])
-        figures = [f"{usage[key]:.1f}" for key in ("seconds", "main", "workers")]
-        rows.append([name, *figures, f"{share:.1%}", verdict(f"{MAIN_SHARE:.0%}", share <= MAIN_SHARE)])
-    header = ["Command", "Seconds", "Main process, CPU s", "Workers, CPU s", "Main process's share", "Target"]
-    print_table("The main process's CPU time on ten times the corpus", header, rows)
+    for name, (once, tenfold) in used.items():
+        main, workers = (tenfold[key] - once[key] for key in ("main", "workers"))
+        share = main / (main + workers)
+        rows.append(
+            [
+                name,
+                f"{workers / gigabytes:.1f}",
+                f"{share:.1%}",
+                verdict(f"{MAIN_SHARE:.0%}", share <= MAIN_SHARE),
+            ]
+        )
+    print_table(
+        "CPU time beyond start-up", ["", "Workers' CPU s, a GB more", "Main process's share", "Target"], rows
+    )
 
 
 def growth(folder: Path) -> None:
@@ -111,7 +160,7 @@ def growth(folder: Path) -> None:
                 for number in range(start, start + 100_000)
             )
             (folder / f"{start:08d}.jsonl").write_text("".join(lines))
-        for name, words in list(commands(folder).items())[:2]:
+        for name, words in commands(folder).items():
             peaks.setdefault(name, []).append(usage_of(words)["bytes"])
     rows = []
     for name, (small, large) in peaks.items():

@@ -1,8 +1,8 @@
 """A benchmark for `filter.decontaminate`, as an index of the runs of words that are evidence of a copy.
 
-Each field of an item counts by itself, without the sentences that many items have. What is left are its
-*passages*. A long one gives its n-grams, but for those that mostly hold words which many items have. A short
-question, and a passage that fills in a template, count as a whole. It may have any format that a source may.
+It may have any format that a source may. Each field of an item counts by itself, without the sentences that
+many items have. What is left are its *passages*. A long one gives its n-grams, but for those that mostly hold
+words which many items have. A short question, and a passage that fills in a template, count as a whole.
 """
 
 import os

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tokloom.core.errors import plural, printable
 from tokloom.store.arrays import Array
+from tokloom.tokenizer.spelling import Speller
 
 LISTED = 10  # examples of a list
 TOKENS = 400  # of one stretch
@@ -34,20 +35,18 @@ class Shown(NamedTuple):
 
 
 def stretches(
-    reference: Any, ids: Array, supervised: Array, images: Mapping[tuple[int, int], str]
+    speller: Speller | None, ids: Array, supervised: Array, images: Mapping[tuple[int, int], str]
 ) -> list[Stretch]:
-    """`reference` is a `tokenizers.Tokenizer`, or None to show the ids. `images` has each medium's kind."""
+    """Without a `speller` it shows the ids. `images` has each medium's kind."""
 
     def text(start: int, stop: int) -> str:
         if stop - start > TOKENS:
             left, right = start + TOKENS * 3 // 4, stop - TOKENS // 4
             return f"{text(start, left)} … {plural(right - left, 'token')} … {text(right, stop)}"
-        if reference is None:
+        if speller is None:
             return " ".join(map(str, ids[start:stop].tolist()))
         # Many decoders give a token its space only after another token.
-        lead, whole = (
-            reference.decode(ids[max(start - 1, 0) : end].tolist(), False) for end in (start, stop)
-        )
+        lead, whole = (speller.decode(ids[max(start - 1, 0) : end].tolist()) for end in (start, stop))
         return printable(whole.removeprefix(lead))
 
     opens = np.diff(supervised, prepend=~supervised[:1], append=~supervised[-1:])

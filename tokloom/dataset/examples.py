@@ -67,14 +67,13 @@ class Example(HasMedia):
         return as_html(self._shown())
 
     def _shown(self) -> Shown:
-        stores, is_labelled = self.layout.stores, self.kind in (Kind.CLASSIFIED, Kind.LABELLED)
+        is_labelled = self.kind in (Kind.CLASSIFIED, Kind.LABELLED)
         heading = f"{self.origin}, {self.split}" + (f", label {self.fields['label']}" if is_labelled else "")
-        reference = None if stores.tokenizer.backend in ("python", "function") else self.layout.reference
         return Shown(
             heading,
             {
                 role: stretches(
-                    reference,
+                    self.layout.speller,
                     one.input_ids,
                     one.labels != IGNORE,
                     {(medium.start, medium.stop): medium.kind for medium in one.media},

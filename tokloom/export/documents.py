@@ -66,13 +66,24 @@ def exported_documents(job: Job) -> list[Documents]:
     return [
         Documents(split, *readers, batch, int(lengths[batch].sum()))
         for number, split in enumerate(SPLITS)
-        for batch in record_batches(dataset, records[dataset.splits[records] == number])
+        for batch in _batches(dataset, records[dataset.splits[records] == number])
     ]
+
+
+def _batches(dataset: Examples, records: Array) -> list[Array]:
+    """Records that are in their order go by shard, since a batch of one shard needs no joining."""
+    if (np.diff(records) <= 0).any():
+        return record_batches(dataset, records)
+    edges = records.searchsorted(dataset.stores.records.starts).tolist()
+    return [records[start:stop] for start, stop in pairwise(edges) if start < stop]
 
 
 def _by_shard(dataset: Examples, records: Array) -> tuple[list[tuple[int, Array]], Array | None]:
     """Each shard with its distinct rows among them and, unless that is their order, where each is there."""
-    starts, distinct = dataset.stores.records.starts, np.unique(records)
+    starts, shard = dataset.stores.records.starts, dataset.stores.records.locate(records[0])[0]
+    if records[-1] < starts[shard + 1] and (np.diff(records) > 0).all():
+        return [(shard, records - starts[shard])], None
+    distinct = np.unique(records)
     edges = np.searchsorted(distinct, starts)
     shards = np.flatnonzero(np.diff(edges)).tolist()
     rows = [(shard, distinct[edges[shard] : edges[shard + 1]] - starts[shard]) for shard in shards]

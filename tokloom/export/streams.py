@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +36,7 @@ from tokloom.store.tables import numbers
 from tokloom.store.writer import StoreWriter
 
 INDEX_ROWS = 4096  # in a record batch
-INDEXED_TOKENS = 2**24  # whose documents' origins one worker gathers
+INDEXED_PARTS, INDEXED_TOKENS = 64, 2**25  # at most, whose documents' origins one worker gathers
 CHECKED_TOKENS = 2**24  # at a time
 
 
@@ -176,10 +175,8 @@ def _write_origins(
     name: str, parts: list[Documents], needs_lengths: bool, spread: Spread, writer: StoreWriter
 ) -> _Counted:
     documents, tokens, lengths = 0, list[int](), [np.empty(0, np.int64)]
-    numbered = zip(
-        (offsets_of([part.tokens for part in parts]) // INDEXED_TOKENS).tolist(), parts, strict=False
-    )
-    groups = ([part for _, part in group] for _, group in itertools.groupby(numbered, itemgetter(0)))
+    step = max(min(INDEXED_TOKENS * len(parts) // (sum(part.tokens for part in parts) + 1), INDEXED_PARTS), 1)
+    groups = (parts[start : start + step] for start in range(0, len(parts), step))
     with writer.open(name) as file, pa.ipc.new_stream(file, INDEX) as stream:
         batcher = Batcher(stream.write_table, INDEX_ROWS)
         for index, sizes in spread(_indexed, groups):

@@ -42,7 +42,7 @@ def open_result_sources(
     folder = str(dataset.stores.folder)
     if dataset.is_one_pass:
         return Settings(), [_corpus_source(folder, data)]
-    settings = _settings(Path(folder))
+    settings = _settings(folder)
     if not trust and any(source.map for source in settings.sources):
         raise UserError(
             f"{folder}: its source.map is code that would be run; allow it with --trust-remote-code"
@@ -50,8 +50,10 @@ def open_result_sources(
     return settings, _pipeline_sources(dataset.stores, settings, runner)
 
 
-def _settings(folder: Path) -> Settings:
-    for path in (folder / "config.json", folder.absolute().parent / "params.yaml"):
+def _settings(folder: str) -> Settings:
+    if storage.is_url(folder):
+        return build_settings(layers=[json.loads(storage.read_bytes(f"{folder}/config.json"))])
+    for path in (Path(folder, "config.json"), Path(folder).absolute().parent / "params.yaml"):
         if path.is_file():
             return build_settings(layers=[read_config(path)])
     raise UserError(f"{folder}: has no config.json, and no params.yaml beside it, to say what its source is")
@@ -217,10 +219,10 @@ def _texts(shard: SourceShard, parsed: Parsed) -> Iterator[str]:
                 for chunk in shard.chunks
                 if chunk.entry.options.numbered
                 for at, one in enumerate(
-                    bytes(chunk.content or b"").splitlines(), chunk.first_line - shard.first_line
+                    bytes(chunk.content or b"").split(b"\n"), chunk.first_line - shard.first_line
                 )
             }
-            yield lines.get((file, line), b"").decode(errors="backslashreplace")
+            yield lines.get((file, line), b"").removesuffix(b"\r").decode(errors="backslashreplace")
 
 
 def _briefly(value: object) -> str:

@@ -222,7 +222,6 @@ class _Prober:
         return np.random.default_rng(noise.size).integers(0, 256, (noise.frames, *noise.size, 3), np.uint8)
 
     def _wanted(self, parts: tuple[str | Noise, ...]) -> Tensors:
-
         official, clips = self._official, [part for part in parts if isinstance(part, Noise)]
         given: dict[str, Any] = {}
         if heard := [self._waveform(clip) for clip in clips if clip.has_sound or not clip.frames]:

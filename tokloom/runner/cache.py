@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -207,8 +206,8 @@ class Cache:
 
     def _entries(self) -> Iterator[_Usage]:
         if not storage.is_url(self.folder):
-            for folder in Path(self.folder).iterdir():
-                if _KEY.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+            for folder in list(os.scandir(self.folder)):
+                if _KEY.fullmatch(folder.name) and folder.is_dir(follow_symlinks=False):
                     sizes = {
                         file.name: file.stat(follow_symlinks=False).st_size for file in os.scandir(folder)
                     }

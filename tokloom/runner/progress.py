@@ -21,6 +21,7 @@ from tokloom.store.publish import STATE
 
 STATUS = f"{STATE}/status.json"
 WRITE_SECONDS = 0.5
+MEMORY_SECONDS = 2.0  # finding the workers reads all of /proc
 SILENT_SECONDS = 300  # after which a run on another machine counts as dead
 REDRAW_SECONDS = 0.1
 LINE_SECONDS = 5.0
@@ -95,9 +96,10 @@ class Progress:
         self._folders, self._interval = folders, interval
         self._is_live = sys.stderr.isatty() and not plain
         self._bar: Any = None
-        self._written = self._shown = 0.0
+        self._written = self._shown = self._measured = 0.0
 
     def __enter__(self) -> Self:
+        self._measure()
         self._write()
         return self
 
@@ -131,6 +133,8 @@ class Progress:
         status.documents += documents
         status.tokens += tokens
         status.updated = time.time()
+        if is_first or status.updated - self._measured > MEMORY_SECONDS:
+            self._measure()
         if is_first or status.updated - self._written > WRITE_SECONDS:
             self._write()
         if self._is_live:
@@ -164,13 +168,15 @@ class Progress:
         self._shown = self.status.updated
         self._bar.update(0, completed=self.status.share, description=self.status.rates(), refresh=True)
 
-    def _write(self) -> None:
-        status, process = self.status, psutil.Process()
-        status.updated = self._written = time.time()
+    def _measure(self) -> None:
+        process, self._measured = psutil.Process(), time.time()
         with suppress(psutil.Error):
-            status.memory = sum(
-                member.memory_info().rss for member in (process, *process.children(recursive=True))
-            )
+            family = process, *process.children(recursive=True)
+            self.status.memory = sum(member.memory_info().rss for member in family)
+
+    def _write(self) -> None:
+        status = self.status
+        status.updated = self._written = time.time()
         for folder in self._folders:
             storage.write_bytes(f"{folder}/{STATUS}", msgspec.json.encode(status))
 

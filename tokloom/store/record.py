@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -41,10 +42,8 @@ CHATS = (Kind.CONVERSATION, Kind.PAIR, Kind.LABELLED, Kind.PROMPT, Kind.CLASSIFI
 
 def kind_counts(shards: Iterable[Shard]) -> Counter[Kind]:
     """The records of each kind in these shards of a record store."""
-    counts = Counter[Kind]()
-    for shard in shards:
-        counts.update(dict(zip(Kind, shard.summary["kinds"], strict=False)))
-    return +counts
+    counts = zip_longest(*(shard.summary["kinds"] for shard in shards), fillvalue=0)
+    return Counter({Kind(kind): count for kind, count in enumerate(map(sum, counts)) if count})
 
 
 class Origin(NamedTuple):

@@ -35,6 +35,7 @@ SPOT_CHARACTERS = 1024
 LOADED = 4  # tokenizers that a process keeps; a notebook or a cluster's worker may meet many
 BATCH_SIZE = 1000
 BATCH_CHARACTERS = 2**18  # the reference needs about a hundred bytes for each
+FAST_CHARACTERS = 2**20  # fastokens is no faster on more
 
 # Where two implementations of one tokenizer are most likely to differ.
 AWKWARD = (
@@ -91,7 +92,7 @@ def run_fast(
 ) -> Ragged | None:
     """The ids after their spot check. None, with a line in `notes`, if fastokens failed."""
     try:
-        ids = _run(quick, _batches(texts, batch_size, LONG))
+        ids = _run(quick, _batches(texts, batch_size, FAST_CHARACTERS))
     except BaseException as error:  # a panic in Rust is no Exception
         if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
             raise

@@ -135,16 +135,8 @@ def _row(dataset: Examples, record: int, images: list[Any]) -> Row:
     if kind in (Kind.CONVERSATION, Kind.CLASSIFIED) and not (
         is_plain or any(turn.prefill for turn in first.turns)
     ):
-        return {
-            "messages": list(
-                map(
-                    _message,
-                    _flagged(
-                        first, options.train_on != stores.tokens.meta.train_on and options.train_on == "last"
-                    ),
-                )
-            )
-        } | shared
+        only_last = options.train_on == "last" != stores.tokens.meta.train_on  # by its source alone
+        return {"messages": list(map(_message, _flagged(first, only_last)))} | shared
 
     def side(turns: tuple[Turn, ...]) -> Any:
         return text_of(turns[0].parts) if is_plain else list(map(_message, turns))
