@@ -14,8 +14,9 @@ test-all: test
 	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal -m slow
 
 # The tests again, on the lowest version of each dependency that pyproject.toml allows.
+# torchcodec needs a newer torch, so the comparisons with it are skipped.
 test-oldest: .venv-oldest/ready
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
+	TOKLOOM_TEST_FFMPEG= OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
 
 lint: .venv/ready
 	.venv/bin/ruff check .

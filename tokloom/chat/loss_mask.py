@@ -19,6 +19,7 @@ from tokloom.tokenizer.engines import (
     run_fast,
 )
 from tokloom.tokenizer.equivalents import Engine
+from tokloom.tokenizer.spelling import BYTE_TOKEN, byte_level_bytes
 
 ACROSS = -1  # in place of the token before a span, where one token lies on both sides of its start
 
@@ -27,12 +28,6 @@ class Masked(NamedTuple):
     ids: Array
     mask: Array  # bool: the tokens that overlap a span
     before: list[int]  # the token before each span
-
-
-# A byte-level vocabulary writes these bytes as the characters from U+0100 on, and all others as Latin-1.
-_INVISIBLE = (*range(33), *range(127, 161), 173)
-_TO_LATIN_1 = {256 + number: byte for number, byte in enumerate(_INVISIBLE)}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class SpanEncoder:
@@ -190,8 +185,8 @@ class SpanEncoder:
             return str(added.content).encode()
         token: str = self._reference.id_to_token(number)
         if self._is_byte_level:
-            return token.translate(_TO_LATIN_1).encode("latin-1", "replace")
-        byte = _BYTE_TOKEN.fullmatch(token)
+            return byte_level_bytes(token)
+        byte = BYTE_TOKEN.fullmatch(token)
         return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 
     def _covered(self, ids: Array, starts: Array, stops: Array, spans: Array) -> Masked:

@@ -13,15 +13,12 @@ import pyarrow.compute as pc
 from tokloom.core.errors import UserError, first_line
 from tokloom.store.arrays import Array
 from tokloom.store.tables import column, numbers
+from tokloom.tokenizer.spelling import BYTE_TOKEN, byte_level_bytes
 
 OPEN, CLOSE = 0xFE, 0xFF  # bytes that UTF-8 never has
 AROUND = 60  # bytes of context on each side
 LONGEST_MATCH = 400  # bytes that are quoted
 LONGEST_PATTERN = 2000
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# GPT-2's alphabet: a byte that prints stands for itself, and the others take the characters from 256 on.
-_PRINTING = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = dict(enumerate(sorted(set(range(256)) - set(_PRINTING)), 256))
 
 
 class Context(NamedTuple):
@@ -132,8 +129,8 @@ def spellings_of(reference: Any, size: int) -> pa.Array:
         if token in added or not name:
             return name.encode()
         if "ByteLevel" in kinds:
-            return name.translate(_BYTES).encode("latin-1", "replace")
-        if "ByteFallback" in kinds and (match := _BYTE_TOKEN.fullmatch(name)):
+            return byte_level_bytes(name)
+        if "ByteFallback" in kinds and (match := BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         # Many decoders give a token its space only after another token.
         return str(reference.decoder.decode(["a", name])[1:] if reference.decoder else f" {name}").encode()

@@ -1,8 +1,6 @@
 """Which files of a data set on the hub a source means, by the card's configurations.
 
-No loading script is run.
-
-Without those, the files' names decide, as they do for `datasets`.
+Without those, the files' names decide, as they do for `datasets`. No loading script is run.
 """
 
 import fnmatch

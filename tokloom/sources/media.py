@@ -27,16 +27,8 @@ from tokloom.sources.options import (
 from tokloom.store.record import Media
 
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9]+://", re.IGNORECASE)
-_ADDRESSES = (
-    "bytes",
-    "path",
-    "url",
-    "file_name",
-    "filename",
-    "image",
-    "video",
-    "audio",
-)  # of a medium that is an object
+# Where an object that stands for a medium has it.
+_ADDRESSES = ("bytes", "path", "url", "file_name", "filename", "image", "video", "audio")
 RANGE = ("offset", "duration")
 
 

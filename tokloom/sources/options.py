@@ -28,12 +28,11 @@ TOO_DEEP = f"nested too deeply: over {MAX_NESTING} levels"
 
 # In a row, {MEMBER: where in the file, "path": a name} stands for a medium's bytes, {MEDIA: "audio"} says
 # what those are, and {ERROR: reason} stands for a row that could not be made. {OUTSIDE: {name: value}}
-# carries
-# what a file holds besides its rows, and {SKIPPED: names} the members of a tar that belong to no row, so that
-# they are accounted for.
+# carries what a file holds besides its rows, and {SKIPPED: names} the members of a tar that belong to no row,
+# so that they are accounted for.
 MEMBER, MEDIA, ERROR, OUTSIDE = "tokloom:member", "tokloom:media", "tokloom:error", "tokloom:outside"
-
 SKIPPED = "tokloom:skipped"
+
 MEDIA_SUFFIXES = "|".join(modality.suffixes for modality in MODALITIES.values())
 # Markup and source code. Such a file is one document among other text, and a note beside a data set.
 _TEXT_SUFFIXES = """

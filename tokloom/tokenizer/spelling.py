@@ -1,10 +1,19 @@
 """Turns ids into text as a `tokenizers.Tokenizer` does, without the time that its model takes to load."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from tokloom.tokenizer.tokenizer import from_definition
+
+# A byte-level vocabulary writes these bytes as the characters from U+0100 on, and all others as Latin-1.
+_TO_LATIN_1 = dict(enumerate((*range(33), *range(127, 161), 173), 256))
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # of a vocabulary with byte fallback
+
+
+def byte_level_bytes(token: str) -> bytes:
+    return token.translate(_TO_LATIN_1).encode("latin-1", "replace")
 
 
 class _Model(msgspec.Struct):
