@@ -14,9 +14,9 @@ test-all: test
 	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist worksteal -m slow
 
 # The tests again, on the lowest version of each dependency that pyproject.toml allows.
-# torchcodec needs a newer torch, so the comparisons with it are skipped.
+# torchcodec needs a newer torch, and the table of model types lists those of the newest transformers.
 test-oldest: .venv-oldest/ready
-	TOKLOOM_TEST_FFMPEG= OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
+	TOKLOOM_TEST_FFMPEG= OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal -k "not names_every_class"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

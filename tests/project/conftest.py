@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.project.environments import lend
+from tests.project.environments import lend, pins
 from tests.runs import ROOT, command
 
 IDENTITY = {
@@ -19,9 +19,9 @@ def repository(tmp_path_factory):
     for name in ("tokloom", "stages", "models", "steps"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     names = ("pyproject.toml", "README.md", "LICENSE", "params.yaml", "dvc.yaml", ".gitignore", ".dvcignore")
-    names += "Makefile", "constraints.txt"
+    (folder / "constraints.txt").write_text(pins())
     (folder / ".dvc").mkdir()
-    for name in (*names, ".dvc/config", ".dvc/.gitignore"):
+    for name in (*names, "Makefile", ".dvc/config", ".dvc/.gitignore"):
         shutil.copy(ROOT / name, folder / name)
     command("git", "init", "--quiet", cwd=folder)
     commit(folder)
@@ -40,7 +40,7 @@ def install(repository, tmp_path_factory):
                 command(*pip, "wheel", "--no-deps", "--wheel-dir", built, repository)
             origin = next(built.iterdir()).as_uri()
         scripts = lend(folder, f"tokloom[{extras}]") / "bin"
-        options = "--no-compile", "--constraint", ROOT / "constraints.txt"
+        options = "--no-compile", "--constraint", repository / "constraints.txt"
         command(*pip, "--python", scripts / "python", "install", *options, f"tokloom[{extras}] @ {origin}")
         return {"PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}, origin
 

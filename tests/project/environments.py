@@ -32,6 +32,11 @@ def needed_by(requirements):
     return {name for name, _ in seen} - {"tokloom"}
 
 
+def pins():
+    """This environment's versions. With any others, pip would overwrite its packages through the links."""
+    return "".join(f"{name}=={metadata.version(name)}\n" for name in sorted(needed_by(["tokloom[all]"])))
+
+
 def lend(folder, *requirements):
     """Make an environment with links to what the requirements need, and without tokloom itself.
 
