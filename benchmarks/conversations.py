@@ -45,8 +45,8 @@ def corpus_messages() -> Iterator[dict[str, str]]:
     roles = itertools.cycle([("user", 40, 360), ("assistant", 100, 1250)])
     for file in sorted(data_folder().glob("text/corpus/*")):
         text = "\n".join(json.loads(line)["text"] for line in igzip.open(file))
-        # A special token of SmolLM2, which tokloom keeps as text and the peers do not.
-        text = text.replace("<filename>", "filename")
+        # Special tokens of SmolLM2 and Phi, which tokloom keeps as text and the peers do not.
+        text = text.replace("<filename>", "filename").replace("<s>", "(s)")
         start = 0
         while start < len(text) - 2000:
             role, least, most = next(roles)
@@ -85,7 +85,7 @@ def compare(name: str, model: str, data: Path) -> tuple[list[list[str]], float]:
     script = [PEERS, ROOT / "benchmarks/peers/conversations_datasets.py", data, model]
     jobs = {"own": lambda: run(*ours), "mapped": lambda: run(*script)}
     own, mapped = in_turns(jobs, REPEATS if name in TARGETS else 1).values()
-    assert own.output == mapped.output, "the tools wrote different ids"
+    assert own.output == mapped.output, f"{name}: the tools wrote different ids"
     peers = {"`apply_chat_template` under `datasets.map`": mapped}
     if model == SMOLLM2:
         peers["TRL's `SFTTrainer`, with packing"] = run(

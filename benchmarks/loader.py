@@ -16,11 +16,11 @@ SCRIPT = ROOT / "benchmarks/peers/loaders.py"
 REPEATS = 3
 TEXT_EPOCHS, TILE_EPOCHS = 5, 1
 PHOTOS = 150
-SHARD_BYTES = {10: 15_000_000, 1000: 98_000}  # which cut the corpus into about so many shards
+SHARD_BYTES = {10: 15_000_000, 1000: 24_000}  # which cut the corpus into about so many shards
 WORKERS = (0, 2)
 # The size of a shard is no setting, since no user needs it.
 WITH_SHARD_BYTES = (
-    "import sys, tokloom.runner.boundaries as b; b.SHARD_BYTES = int(sys.argv.pop(1)); "
+    "import sys, tokloom.sources.source as s; s.SHARD_BYTES = int(sys.argv.pop(1)); "
     "from tokloom.cli.main import main; main()"
 )
 

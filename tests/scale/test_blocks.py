@@ -3,12 +3,15 @@
 import hashlib
 import os
 
+import numpy as np
 import pytest
 
 import tokloom
 from tests.runs import cli, tree
 from tests.scale.support import Job
 from tokloom.cli.main import main
+from tokloom.export import streams
+from tokloom.export.documents import Documents, runs_of
 from tokloom.files import parts
 from tokloom.store import manifest
 
@@ -42,3 +45,10 @@ def test_verify_and_the_next_run_notice_a_changed_block(tmp_path, corpus, monkey
     checked = cli("verify", "out", cwd=tmp_path, status=1)
     assert "train.bin: its SHA-256 is not the manifest's" in checked.stdout + checked.stderr
     assert "changed since tokloom wrote it" in cli(*corpus.words, cwd=tmp_path, status=2).stderr
+
+
+def test_short_documents_origins_reach_the_main_process_a_few_at_a_time():
+    parts = [Documents("train", None, None, np.arange(10_000), 100_000)] * 100
+    runs = runs_of(parts, streams.INDEXED_TOKENS, streams.INDEXED_TOKENS // streams.INDEXED_DOCUMENTS)
+    assert [at for run in runs for at in range(100)[run]] == list(range(100))
+    assert max(len(parts[run]) for run in runs) == 4

@@ -204,15 +204,19 @@ SORTING_MEMORY = 12 * BUCKET_TOKENS
 DOCUMENT_TOKENS = 64  # what a document's origin and key count as
 
 
+def runs_of(parts: list[Documents], tokens: int, each: int) -> list[slice]:
+    """Consecutive parts of about so many tokens, where a document counts as `each` more than it has."""
+    weights = offsets_of([part.tokens + each * len(part.rows) for part in parts])
+    cuts = (np.flatnonzero(np.diff(weights[:-1] // tokens)) + 1).tolist()
+    return [slice(start, stop) for start, stop in pairwise([0, *cuts, len(parts)])]
+
+
 def shuffled(runner: Runner, parts: list[Documents], seed: int, scratch: str) -> Iterator[Documents]:
     """`parts` are those of one split. The sorted runs are kept in `scratch`."""
     starts = offsets_of([len(part.rows) for part in parts])
-    weights = offsets_of([part.tokens + DOCUMENT_TOKENS * len(part.rows) for part in parts])
-    runs = np.split(np.arange(len(parts)), np.flatnonzero(np.diff(weights[:-1] // BUCKET_TOKENS)) + 1)
+    runs = runs_of(parts, BUCKET_TOKENS, DOCUMENT_TOKENS)
     folders = [f"{scratch}/{parts[0].split}-{number}" for number in range(len(runs))]
-    tasks = (
-        ([parts[at] for at in run], starts[run[0]], folder) for run, folder in zip(runs, folders, strict=True)
-    )
+    tasks = ((parts[run], starts[run.start], folder) for run, folder in zip(runs, folders, strict=True))
     deque(runner.map(partial(_sort_run, seed), tasks, memory=SORTING_MEMORY), maxlen=0)
     for low, high in pairwise(2**64 * at // len(runs) for at in range(len(runs) + 1)):
         readers = partial(_merged_ids, folders), partial(_merged_index, folders)

@@ -24,6 +24,7 @@ from tokloom.export.documents import (
     StoredDocuments,
     exported_documents,
     part_starts,
+    runs_of,
     shuffled,
     split_files,
 )
@@ -36,7 +37,7 @@ from tokloom.store.tables import numbers
 from tokloom.store.writer import StoreWriter
 
 INDEX_ROWS = 4096  # in a record batch
-INDEXED_PARTS, INDEXED_TOKENS = 64, 2**25  # at most, whose documents' origins one worker gathers
+INDEXED_TOKENS, INDEXED_DOCUMENTS = 2**25, 2**15  # about the most whose origins a worker sends at once
 CHECKED_TOKENS = 2**24  # at a time
 
 
@@ -175,8 +176,7 @@ def _write_origins(
     name: str, parts: list[Documents], needs_lengths: bool, spread: Spread, writer: StoreWriter
 ) -> _Counted:
     documents, tokens, lengths = 0, list[int](), [np.empty(0, np.int64)]
-    step = max(min(INDEXED_TOKENS * len(parts) // (sum(part.tokens for part in parts) + 1), INDEXED_PARTS), 1)
-    groups = (parts[start : start + step] for start in range(0, len(parts), step))
+    groups = (parts[run] for run in runs_of(parts, INDEXED_TOKENS, INDEXED_TOKENS // INDEXED_DOCUMENTS))
     with writer.open(name) as file, pa.ipc.new_stream(file, INDEX) as stream:
         batcher = Batcher(stream.write_table, INDEX_ROWS)
         for index, sizes in spread(_indexed, groups):
