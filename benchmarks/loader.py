@@ -20,7 +20,7 @@ SHARD_BYTES = {10: 15_000_000, 1000: 24_000}  # which cut the corpus into about 
 WORKERS = (0, 2)
 # The size of a shard is no setting, since no user needs it.
 WITH_SHARD_BYTES = (
-    "import sys, tokloom.sources.source as s; s.SHARD_BYTES = int(sys.argv.pop(1)); "
+    "import sys, tokloom.runner.cache as c; c.SHARD_BYTES = int(sys.argv.pop(1)); "
     "from tokloom.cli.main import main; main()"
 )
 
