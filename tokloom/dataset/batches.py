@@ -138,10 +138,11 @@ class Collator:
             rows, lengths = [_joined(rows)], [list(chain.from_iterable(lengths))]
         longest = max(len(row.input_ids) for row in rows)
         shape = len(rows), longest if self.width is None or is_joined else self.width
-        ids, labels = np.full(shape, self.pad_id, np.int64), np.full(shape, IGNORE, np.int64)
+        ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
         real, images, stretches = np.zeros(shape, bool), [], []
         for at, row in enumerate(rows):
-            padding = shape[1] - len(row.input_ids)
+            if padding := shape[1] - len(row.input_ids):
+                ids[at], labels[at] = self.pad_id, IGNORE
             shift = padding if self.padding_side == "left" else 0
             span = slice(shift, shift + len(row.input_ids))
             ids[at, span], labels[at, span], real[at, span] = row.input_ids, row.labels, True
@@ -160,7 +161,7 @@ class Collator:
             arrays["attention_mask"] = real.astype(np.int64)
         # With a cache, transformers does not look for restarting positions.
         batch = Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, use_cache=False)
-        for name, value in self._by_processor(rows, images, (ids == self.image_token) & real).items():
+        for name, value in self._by_processor(rows, images, ids, real).items():
             batch[name] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
         if self.isolation == "mask":
             batch["attention_mask"] = self._mask(stretches)
@@ -200,16 +201,22 @@ class Collator:
     def _has_pixels(self) -> bool:
         return self.encoding is not None and encoder_of(self.encoding).gives_pixels
 
-    def _by_processor(self, rows: Sequence[Row], placed: list[list[Medium]], is_image: Array) -> Tensors:
+    def _by_processor(
+        self, rows: Sequence[Row], placed: list[list[Medium]], ids: Array, real: Array | bool = True
+    ) -> Tensors:
         """The tokens' types, and all that a model's own processor makes of the media.
 
-        `placed` are the media where they lie in the batch, and `is_image` (B, L) marks the images' positions.
+        `placed` are the media where they lie in the batch, and `real` marks those of its `ids` (B, L) that
+        are no padding.
         """
         tensors, model, is_joint = Tensors(), self.clip_model, self._images_join_clips(rows)
         name = "mm_token_type_ids" if self.mrope else model and model.token_types
-        types = is_image.astype(np.int64)
+        if not (name or model or self.encoded is not None):
+            return tensors
+        image_token = -1 if self.image_token is None else self.image_token  # numpy is slow to compare None
+        types = ((ids == image_token) & real).astype(np.int64)
         if self.encoded is not None and not is_joint:
-            tensors = processor_inputs(self.encoded, rows, is_image.shape[1], self.padding_side == "left")
+            tensors = processor_inputs(self.encoded, rows, ids.shape[1], self.padding_side == "left")
         if self.clips and model:
             media = [
                 self._stored(medium, row)
@@ -241,7 +248,7 @@ class Collator:
 
     def media_arrays(self, row: Row) -> dict[str, Array]:
         """What a batch of this row alone holds because of its media. Only a processor needs torch."""
-        tensors = self._by_processor([row], [row.media], row.input_ids[None] == self.image_token)
+        tensors = self._by_processor([row], [row.media], row.input_ids[None])
         arrays = {name: np.atleast_1d(tensor) for name, tensor in tensors.items()}
         for images in filter(None, self.images_to_add([row])):
             arrays = (

@@ -134,6 +134,7 @@ class Examples(Sequence[Example]):
         self.stores, self.pack, self.split = stores, pack, split
         self.settings, self.vocabulary = pack.meta.settings, pack.meta.vocabulary
         self.layout = ExampleLayout(stores, self.vocabulary, self.settings)
+        self._head = len(stores.tokenizer.head)
         self._wanted = "usable" if unpacked else "fits"
         self.source, self.span = source, range(len(stores.records))
         if source is not None and self.is_one_pass:
@@ -197,6 +198,11 @@ class Examples(Sequence[Example]):
             wanted = wanted & (self.splits[span.start : span.stop] == SPLITS.index(self.split))
         return span.start + np.flatnonzero(wanted)
 
+    def unmap(self) -> None:
+        """Give back the memory of all that was read."""
+        for store in self.pack, *self.stores.by_name().values():
+            store.unmap()
+
     def pack_array(self, name: str) -> Array:
         """One of the pack store's arrays, with an element for each record."""
         return self.pack.array(f"{name}.npy")
@@ -240,8 +246,9 @@ class Examples(Sequence[Example]):
     def fill(self, record: int, start: int, input_ids: Array, labels: Array) -> None:
         """Write the stretch from `start` on into these arrays."""
         tokens, (shard, at) = self.stores.tokens, self.stores.tokens.locate(record)
-        first, end = tokens.read(shard, "ids_offsets.npy")[at : at + 2].tolist()
-        span = slice(first + start, min(first + start + len(input_ids), end))
+        offsets = tokens.read(shard, "ids_offsets.npy")
+        first = offsets.item(at) + start
+        span = slice(first, min(first + len(input_ids), offsets.item(at + 1)))
         stored = tokens.read(shard, "ids.npy")[span]
         input_ids[: len(stored)] = stored
         if len(stored) < len(input_ids):
@@ -250,8 +257,7 @@ class Examples(Sequence[Example]):
         if "mask.npy" in tokens.shards[shard].files:  # which is all true for a text among conversations
             np.putmask(labels[: len(stored)], ~tokens.read(shard, "mask.npy")[span], IGNORE)
         # Nothing predicts a first token, so the usual head of one BOS needs no look at the record's kind.
-        head = len(self.stores.tokenizer.head)
-        if start < head and (head == 1 or self.stores.kinds(shard)[at] != Kind.CONVERSATION):
+        if start < (head := self._head) and (head == 1 or self.stores.kinds(shard)[at] != Kind.CONVERSATION):
             labels[: head - start] = IGNORE
 
     def _shape(self, record: int) -> tuple[Kind, int, int]:
@@ -289,7 +295,7 @@ class Examples(Sequence[Example]):
 
     def sequence(self, record: int, number: int) -> Example:
         """One sequence of a record, with its images in their slots."""
-        stores, layout, head = self.stores, self.layout, len(self.stores.tokenizer.head)
+        stores, layout, head = self.stores, self.layout, self._head
         shard, at = stores.tokens.locate(record)
         described, all_slots = (ragged.entry(at) for ragged in stores.sequences(shard))
         start, first = described[:number, :2].sum(axis=0).tolist()

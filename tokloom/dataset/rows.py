@@ -152,7 +152,8 @@ class Rows(Sequence[Row]):
 
     def _row(self, entry: int) -> Row:
         dataset, (shard, at) = self.dataset, self.dataset.pack.locate(entry)
-        plan = dataset.pack.ragged(shard, "pieces").entry(at).tolist()
+        offsets = dataset.pack.read(shard, "pieces_offsets.npy")
+        plan = dataset.pack.read(shard, "pieces.npy")[offsets.item(at) : offsets.item(at + 1)].tolist()
         if not dataset.stores.objective.packs:
             ((record, start, _),) = plan
             return Row.of(dataset.sequence(record, dataset.sequence_at(record, start)[0]), start)

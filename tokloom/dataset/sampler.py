@@ -8,7 +8,7 @@ with images in the same ones, since a model takes texts and images apart.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -56,8 +56,13 @@ class Schedule:
     def steps(self) -> Iterator[list[list[int]]]:
         """For each step to come, every rank's batch."""
         steps = self.steps_to_come()
-        shares = (np.array_split(steps.entry(at), self.world_size) for at in range(len(steps.offsets) - 1))
-        return ([batch.tolist() or [FILLER] for batch in batches] for batches in shares)
+        return (self._dealt(steps.entry(at).tolist()) for at in range(len(steps.offsets) - 1))
+
+    def _dealt(self, rows: list[int]) -> list[list[int]]:
+        """The first ranks get a row more where they do not divide evenly."""
+        size, more = divmod(len(rows), self.world_size)
+        edges = [rank * size + min(rank, more) for rank in range(self.world_size + 1)]
+        return [rows[start:stop] or [FILLER] for start, stop in pairwise(edges)]
 
     def _order(self, count: int) -> Array:
         order = np.arange(count)

@@ -66,6 +66,7 @@ def statistics(dataset: Examples, runner: Runner) -> Statistics:
     total.fills = _fills(dataset)
     if dataset.settings.has_recipe:
         total.mixed = _mixed(dataset)
+    dataset.unmap()
     return total
 
 
@@ -73,6 +74,7 @@ def _of_groups(dataset: Examples, groups: list[range]) -> Statistics:
     total = Statistics()
     for shards in groups:
         total.add(_of_shards(dataset, shards), dataset.pack.meta.seed)
+        dataset.unmap()
     return total
 
 

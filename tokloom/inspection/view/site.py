@@ -67,8 +67,7 @@ class Site:
         return sorted(set((pieces.offsets.searchsorted(own, "right") - 1).tolist()))
 
     def unmap(self) -> None:
-        for store in self.dataset.pack, *self.dataset.stores.by_name().values():
-            store.unmap()
+        self.dataset.unmap()
 
 
 class Query:
