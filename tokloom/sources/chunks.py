@@ -122,7 +122,10 @@ def _spans(
             elif (last := final and stop == len(buffer)) or is_boundary(
                 view[at:stop], stop - at, stop - start, mean
             ):
-                yield offset + start, buffer[start:stop], last
+                place, content = offset + start, buffer[start:stop]
+                if 2 * stop > len(buffer):  # so that a large chunk is not held twice while it is worked on
+                    view, offset, stop = memoryview(buffer := buffer[stop:]), offset + stop, 0
+                yield place, content, last
             else:
                 at = stop
                 continue

@@ -89,6 +89,9 @@ def cut_group(group: FileGroup, budget: float = math.inf) -> Iterator[SourceShar
                 held, filled = [], 0
             held.append(chunk)
             filled += chunk.length
+            if filled > room:  # before the next chunk is read, so that it is not held beside these
+                yield _shard(group.data, held)
+                held, filled = [], 0
     if held:
         yield _shard(group.data, held)
 

@@ -64,19 +64,31 @@ class Disagreement(TokloomError):
 def encode(
     loadable: Loadable, texts: Sequence[str], fast: bool, batch_size: int, formatted: bool
 ) -> tuple[Ragged, list[str]]:
-    """uint32 ids for each text, and notes for the log. Raises Disagreement if the spot check fails."""
+    """Each text's ids, as `Tokenised` has them, and notes for the log. A failed spot check raises."""
+    dtype = id_dtype(loadable.tokenizer.vocab_size)
     if not texts:
-        return Ragged.of([], np.uint32), []
+        return Ragged.of([], dtype), []
     backend, path, sha256 = loadable.tokenizer.backend, loadable.place, loadable.tokenizer.sha256
     reference = _reference(backend, path, sha256, formatted)
     is_fast = fast and backend == "tokenizers" and repays_loading(texts)
     quick, refusal = _fast(path, sha256, formatted) if is_fast else (None, None)
     notes = [refusal] if refusal else []
-    if ids := quick and run_fast(quick, reference, texts, batch_size, notes):
+    if ids := quick and run_fast(_narrowed(quick, dtype), reference, texts, batch_size, notes):
         return ids, notes
+    reference = _narrowed(reference, dtype)
     if backend == "function":  # nothing is known of what it does, so it gets each text whole
         return reference(texts), notes
     return _run(reference, _batches(texts, batch_size, BATCH_CHARACTERS)), notes
+
+
+def _narrowed(engine: Engine, dtype: np.dtype[Any]) -> Engine:
+    """Batch by batch, so that a shard's ids are never all held as uint32."""
+
+    def run(texts: Sequence[str]) -> Ragged:
+        values, offsets = engine(texts)
+        return Ragged(values.astype(dtype, copy=False), offsets)
+
+    return run
 
 
 def repays_loading(texts: Sequence[str]) -> bool:
@@ -286,7 +298,6 @@ def tokenise_texts(
     ids, notes = encode(loadable, texts, fast, batch_size, formatted)
     if formatted:
         ids = _without_ends(ids, tokenizer.head, tokenizer.tail)
-    ids = Ragged(ids.values.astype(id_dtype(tokenizer.vocab_size), copy=False), ids.offsets)
     cut = np.zeros(len(texts), np.int64)
     if max_len is not None:
         kept = np.minimum(ids.lengths, max_len - len(tokenizer.head) - len(tokenizer.tail))
