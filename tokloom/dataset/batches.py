@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from types import MappingProxyType
 from typing import Any, Literal, get_args
 
@@ -138,16 +138,17 @@ class Collator:
             rows, lengths = [_joined(rows)], [list(chain.from_iterable(lengths))]
         longest = max(len(row.input_ids) for row in rows)
         shape = len(rows), longest if self.width is None or is_joined else self.width
-        ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
-        real, images, stretches = np.zeros(shape, bool), [], []
+        ids = self._padded([row.input_ids for row in rows], shape[1], self.pad_id)
+        labels = self._padded([row.labels for row in rows], shape[1], IGNORE)
+        real, images, stretches = np.ones(shape, bool), [], []
         for at, row in enumerate(rows):
+            own, shift = lengths[at], 0
             if padding := shape[1] - len(row.input_ids):
-                ids[at], labels[at] = self.pad_id, IGNORE
-            shift = padding if self.padding_side == "left" else 0
-            span = slice(shift, shift + len(row.input_ids))
-            ids[at, span], labels[at, span], real[at, span] = row.input_ids, row.labels, True
-            # Padding is one more stretch with positions of its own, so nothing attends to it or from it.
-            stretches.append([shift, *lengths[at], padding - shift])
+                shift = padding if self.padding_side == "left" else 0
+                real[at, :shift] = real[at, shift + len(row.input_ids) :] = False
+                # Padding is one more stretch with positions of its own, so nothing attends to it or from it.
+                own = [padding, *own] if shift else [*own, padding]
+            stretches.append(own)
             images.append([image.moved(shift) for image in row.media])
         counting = np.arange(shape[1])
         positions = np.concatenate([counting[:length] for row in stretches for length in row]).reshape(shape)
@@ -167,12 +168,24 @@ class Collator:
             batch["attention_mask"] = self._mask(stretches)
         if self._needs_boundaries(rows):
             sizes = [length for row in stretches for length in row if length]
-            edges, most = torch.from_numpy(offsets_of(sizes)).int(), max(sizes)
+            edges, most = torch.from_numpy(np.fromiter(accumulate(sizes, initial=0), np.int32)), max(sizes)
             batch.update(cu_seq_lens_q=edges, cu_seq_lens_k=edges, max_length_q=most, max_length_k=most)
         batch["labels"] = with_finite_loss(batch["labels"])
         batch.is_filler = isinstance(rows[0], FillerRow)
         batch.pieces = [() if batch.is_filler else row.pieces for row in rows]
         return batch
+
+    def _padded(self, rows: list[Array], width: int, value: int) -> Array:
+        """int64 (B, width)."""
+        if all(len(row) == width for row in rows):
+            return np.array(rows, np.int64)
+        padded = np.empty((len(rows), width), np.int64)
+        for into, row in zip(padded, rows, strict=True):
+            if self.padding_side == "left":
+                into[: width - len(row)], into[width - len(row) :] = value, row
+            else:
+                into[: len(row)], into[len(row) :] = row, value
+        return padded
 
     def joins(self, rows: Sequence[Row]) -> bool:
         """Whether the batch is one row without padding.

@@ -239,26 +239,33 @@ class Examples(Sequence[Example]):
 
         It costs time and memory for these tokens alone, however long the document is.
         """
-        input_ids, labels = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64)
-        self.fill(record, start, input_ids, labels)
-        return input_ids, labels
+        return self.stretches([[record, start, stop]])
 
-    def fill(self, record: int, start: int, input_ids: Array, labels: Array) -> None:
-        """Write the stretch from `start` on into these arrays."""
-        tokens, (shard, at) = self.stores.tokens, self.stores.tokens.locate(record)
-        offsets = tokens.read(shard, "ids_offsets.npy")
-        first = offsets.item(at) + start
-        span = slice(first, min(first + len(input_ids), offsets.item(at + 1)))
-        stored = tokens.read(shard, "ids.npy")[span]
-        input_ids[: len(stored)] = stored
-        if len(stored) < len(input_ids):
-            input_ids[len(stored) :] = self.vocabulary.eos_id or 0
-        labels[:] = input_ids
-        if "mask.npy" in tokens.shards[shard].files:  # which is all true for a text among conversations
-            np.putmask(labels[: len(stored)], ~tokens.read(shard, "mask.npy")[span], IGNORE)
-        # Nothing predicts a first token, so the usual head of one BOS needs no look at the record's kind.
-        if start < (head := self._head) and (head == 1 or self.stores.kinds(shard)[at] != Kind.CONVERSATION):
-            labels[: head - start] = IGNORE
+    def stretches(self, pieces: Sequence[Sequence[int]]) -> tuple[Array, Array]:
+        """Those of several records, end to end. Each piece is a record, a start and a stop."""
+        tokens, head, eos = self.stores.tokens, self._head, self.vocabulary.eos_id or 0
+        input_ids = np.empty(sum([stop - start for _, start, stop in pieces]), np.int64)
+        filled, masks, heads = 0, list[tuple[int, Array]](), list[slice]()
+        for record, start, stop in pieces:
+            shard, at = tokens.locate(record)
+            offsets = tokens.read(shard, "ids_offsets.npy")
+            span = slice(offsets.item(at) + start, min(offsets.item(at) + stop, offsets.item(at + 1)))
+            stored, end = tokens.read(shard, "ids.npy")[span], filled + stop - start
+            input_ids[filled : (middle := filled + len(stored))] = stored
+            if middle < end:
+                input_ids[middle:end] = eos
+            if "mask.npy" in tokens.shards[shard].files:  # which is all true for a text among conversations
+                masks.append((filled, tokens.read(shard, "mask.npy")[span]))
+            # Nothing predicts a first token, so the usual head of one BOS needs no look at the record's kind.
+            if start < head and (head == 1 or self.stores.kinds(shard)[at] != Kind.CONVERSATION):
+                heads.append(slice(filled, min(filled + head - start, end)))
+            filled = end
+        labels = input_ids.copy()
+        for first, mask in masks:
+            np.putmask(labels[first : first + len(mask)], ~mask, IGNORE)
+        for span in heads:
+            labels[span] = IGNORE
+        return input_ids, labels
 
     def _shape(self, record: int) -> tuple[Kind, int, int]:
         """A record's kind, its sequences and its examples."""

@@ -157,19 +157,30 @@ class Rows(Sequence[Row]):
         if not dataset.stores.objective.packs:
             ((record, start, _),) = plan
             return Row.of(dataset.sequence(record, dataset.sequence_at(record, start)[0]), start)
-        size, filled, images = sum([stop - start for _, start, stop in plan]), 0, []
-        ids, labels = np.empty(size, np.int64), np.empty(size, np.int64)
+        if self._has_images and any(len(dataset.media_entries.entry(piece[0])) for piece in plan):
+            ids, labels, media = self._with_media(plan)
+        else:
+            (ids, labels), media = dataset.stretches(plan), []
+        filled = 0
+        for _, start, stop in plan:
+            if start < stop:
+                labels[filled] = IGNORE
+                filled += stop - start
+        return Row(ids, labels, media, Pieces(plan, dataset.stores), SPLITS[shard])
+
+    def _with_media(self, plan: list[list[int]]) -> tuple[Array, Array, list[Medium]]:
+        dataset, parts, media, filled = self.dataset, [], [], 0
         for record, start, stop in plan:
-            span = slice(filled, filled + stop - start)
-            if self._has_images and len(dataset.media_entries.entry(record)):
+            if len(dataset.media_entries.entry(record)):
                 number, first = dataset.sequence_at(record, start)
                 example, start, stop = dataset.sequence(record, number), start - first, stop - first
-                ids[span], labels[span] = example.input_ids[start:stop], example.labels[start:stop]
-                images += [one.moved(filled - start) for one in example.media if start <= one.start < stop]
+                parts.append((example.input_ids[start:stop], example.labels[start:stop]))
+                media += [one.moved(filled - start) for one in example.media if start <= one.start < stop]
             else:
-                dataset.fill(record, start, ids[span], labels[span])
-            labels[filled : filled + 1], filled = IGNORE, span.stop
-        return Row(ids, labels, images, Pieces(plan, dataset.stores), SPLITS[shard])
+                parts.append(dataset.stretch(record, start, stop))
+            filled += stop - start
+        ids, labels = (np.concatenate(arrays, dtype=np.int64) for arrays in zip(*parts, strict=True))
+        return ids, labels, media
 
 
 class WholeRecords(Sequence[Example]):

@@ -33,4 +33,6 @@ def _is_labels(tensor: torch.Tensor) -> bool:
 
 
 def with_finite_loss(labels: torch.Tensor) -> torch.Tensor:
-    return labels if labels.numpy().max(initial=-1) >= 0 else labels.as_subclass(Unsupervised)
+    array = labels.numpy()
+    is_supervised = array.size and (array.item(-1) >= 0 or array.max() >= 0)  # the last often settles it
+    return labels if is_supervised else labels.as_subclass(Unsupervised)

@@ -31,7 +31,7 @@ _stores = WeakValueDictionary[int, Stores]()  # of this process's loaders, by th
 class Parcel(NamedTuple):
     """What is the batch once it is unpickled."""
 
-    batch: dict[str, Any]  # with int32 arrays for the tensors of ROW_INTEGERS and BOUNDARIES
+    batch: dict[str, Any]  # with narrow arrays for the tensors of ROW_INTEGERS and BOUNDARIES
     is_filler: bool
     encoding: Encoding | None
     stores: int
@@ -52,14 +52,20 @@ class Sender:
     def __call__(self, rows: Sequence[Row]) -> Parcel:
         batch = self._collator.without_images(rows)
         for name in batch.keys() & ROW_INTEGERS:
-            if batch[name].dtype == torch.int64 and (array := batch[name].numpy()).max(initial=0) < 2**31:
-                batch[name] = array.astype(np.int32)
+            if batch[name].dtype == torch.int64:
+                batch[name] = _narrowed(batch[name].numpy())
         batch.update({name: batch[name].numpy() for name in batch.keys() & BOUNDARIES})
         images = [[(_to_send(one), one.grid) for one in row] for row in self._collator.images_to_add(rows)]
         plans = [
             row.plan if isinstance(row, Pieces) else [list(one[:3]) for one in row] for row in batch.pieces
         ]
         return Parcel(dict(batch), batch.is_filler, self._collator.encoding, self._stores, plans, images)
+
+
+def _narrowed(array: Array) -> Array:
+    if array.view(np.uint64).max(initial=0) < 2**16:  # so none is negative
+        return array.astype(np.uint16)
+    return array.astype(np.int32) if array.max() < 2**31 else array
 
 
 def _to_send(image: Image) -> int | torch.Tensor:
