@@ -10,7 +10,7 @@ import pytest
 from tokloom import UserError
 from tokloom.core.errors import DamagedError
 from tokloom.store.arrays import Ragged
-from tokloom.store.store import Store
+from tokloom.store.store import Store, read_file
 from tokloom.store.writer import StoreWriter
 
 ENTRIES = [[1, 2, 3], [], [4], list(range(50_000)), [5, 6]]
@@ -91,3 +91,20 @@ def test_a_file_may_be_evicted_by_another_thread_at_any_point_of_a_read(tmp_path
         finally:
             sys.settrace(earlier)
         assert ids.tolist() == [0]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "int64", "float16", "float32"])
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (0, 3), (2, 3, 4), (40_000, 2)])
+def test_an_array_that_numpy_saved_is_read_as_it_was(tmp_path, dtype, shape):
+    np.save(tmp_path / "a.npy", array := np.random.default_rng(0).integers(0, 99, shape).astype(dtype))
+    np.testing.assert_array_equal(read_file(tmp_path / "a.npy"), array, strict=True)
+
+
+@pytest.mark.parametrize(
+    "damage", [(b"NUMPY", b"NUMPI"), (b"False", b"True "), (b"<i8", b"<z8"), (b"3)", b"4)")]
+)
+def test_an_array_with_a_damaged_header_is_refused(tmp_path, damage):
+    np.save(path := tmp_path / "a.npy", np.zeros((2, 3), np.int64))
+    path.write_bytes(path.read_bytes().replace(*damage))
+    with pytest.raises(DamagedError, match=r"a\.npy: cannot be read"):
+        read_file(path)

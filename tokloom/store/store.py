@@ -5,8 +5,8 @@ first = Store(folder, TokeniseMeta).entry(0, "ids")
 
 import bisect
 import hashlib
-import io
 import os
+import re
 import time
 from collections import OrderedDict
 from contextlib import suppress
@@ -35,6 +35,10 @@ MAPPED_AT_RANDOM = 2**13  # Linux allows a process 65,530 mappings, and a loader
 MAPPED_AT_LEAST = 4
 SMALL_FILE = 2**16  # quicker to read than to map
 CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time may lag behind the clock
+# As numpy writes it. Its own parser compiles the header as Python, which takes longer than mapping the file.
+_NPY_HEADER = re.compile(
+    rb"(?s)\x93NUMPY\x01\x00..\{'descr': '(.\w+)', 'fortran_order': False, 'shape': \(([\d, ]*)\), \} *\n"
+)
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)  # a process with threads cannot fork
 
 Meta = TypeVar("Meta")
@@ -65,13 +69,13 @@ def _parse(path: Location, data: Any) -> Any:
             return memoryview(data)
         if not str(path).endswith(".npy"):
             return pa.ipc.open_stream(pa.py_buffer(data), options=_ONE_THREAD).read_all()
-        header = io.BytesIO(data[:4096])
-        np.lib.format.read_magic(header)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(header)
-        return np.frombuffer(data, dtype, offset=header.tell()).reshape(shape)
+        if not (header := _NPY_HEADER.match(bytes(data[:4096]))):
+            raise ValueError("its header is not that of a .npy file")
+        shape = list(map(int, header[2].replace(b",", b" ").split()))
+        return np.frombuffer(data, header[1].decode(), offset=header.end()).reshape(shape)
     except MemoryError:
         raise
-    except Exception as error:  # numpy's header parser alone raises four unrelated kinds
+    except Exception as error:  # numpy and Arrow raise several unrelated kinds
         raise _damaged(path, first_line(error)) from error
 
 
