@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from isal import igzip
@@ -82,3 +83,12 @@ def test_the_speller_spells_as_the_reference_does(models, name):
         assert speller.decode(ids) == reference.decode(ids, skip_special_tokens=False)
 
     check()
+
+
+@pytest.mark.parametrize(("middle", "merge"), [(",", "a ,"), ('"', 'a "'), (" ", ["a", " "])])
+def test_merges_are_joined_unless_a_token_has_a_space(middle, merge):
+    vocab = {token: at for at, token in enumerate(["a", middle, "b", f"a{middle}", f"a{middle}b"])}
+    reference = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("a", middle), (f"a{middle}", "b")]))
+    rewritten = equivalent(reference.to_str(), reference).definition.decode()
+    assert json.loads(rewritten)["model"]["merges"][0] == merge
+    assert from_definition(rewritten).to_str() == reference.to_str()

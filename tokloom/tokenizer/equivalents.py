@@ -39,9 +39,16 @@ def equivalent(definition: str, reference: Any) -> Equivalent:
             adapted = _without_metaspace(parts, matched)
         elif steps and steps.get("pretokenizers", [])[:1] == [_DIGITS]:
             adapted = _without_digits(parts, matched, steps["pretokenizers"][1:], reference)
-    return Equivalent(
-        msgspec.json.encode(parts | {"post_processor": None}), adapted or (lambda engine: engine)
-    )
+    parts |= {"post_processor": None, "model": _with_joined_merges(parts["model"])}
+    return Equivalent(msgspec.json.encode(parts), adapted or (lambda engine: engine))
+
+
+def _with_joined_merges(model: msgspec.Raw) -> dict[str, Any]:
+    """Each as one string, unless a token has a space. Loading pairs leaves 50 MB more in a process."""
+    parts: dict[str, Any] = msgspec.json.decode(model, type=dict[str, msgspec.Raw])
+    if (merges := bytes(parts.get("merges", b""))).startswith(b"[[") and b" " not in merges:
+        parts["merges"] = list(map(" ".join, msgspec.json.decode(merges, type=list[tuple[str, str]])))
+    return parts
 
 
 def _without_metaspace(
