@@ -209,3 +209,14 @@ def test_a_worker_sends_packed_text_without_shared_memory(tmp_path):
     parcel = Sender(loader.collate_fn, loader.rows.dataset.stores.encoded)(rows)
     assert "cu_seq_lens_q" in parcel.batch and not any(map(torch.is_tensor, parcel.batch.values()))
     torch.testing.assert_close(pickle.loads(pickle.dumps(parcel)), loader.collate_fn(rows))
+
+
+@pytest.mark.parametrize("token", [2**16 - 1, 2**16, 2**31 - 1, 2**31])
+def test_a_worker_sends_an_id_of_any_width_whole(out, token):
+    loader = tokloom.loader(out)
+    (row,) = rows = loader.dataset.rows[:1]
+    row.input_ids[-1] = row.labels[-1] = token
+    parcel = Sender(loader.collate_fn, loader.rows.dataset.stores)(rows)
+    batch = pickle.loads(pickle.dumps(parcel))
+    assert batch["input_ids"].max() == token
+    torch.testing.assert_close(batch, loader.collate_fn(rows), rtol=0, atol=0)
