@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from tokloom.core.terminal import log
 from tokloom.pipeline.encode import encode
 from tokloom.pipeline.run import Run
 from tokloom.pipeline.sample import sample
+from tokloom.runner.cache import spans
 from tokloom.runner.runner import Runner
 
 
@@ -100,3 +102,34 @@ def test_two_maps_that_share_the_pool_replace_it_once(tmp_path, monkeypatch):
         first = runner.map(partial(die_once, tmp_path / "died"), range(60))
         assert list(runner.map(partial(die_once, tmp_path / "died"), first)) == list(range(60))
     assert warnings == ["a worker died; its shards are being redone"]
+
+
+RENEWING = """
+import multiprocessing, os, sys
+from tokloom.core.settings import RuntimeSettings
+from tokloom.runner.runner import Runner
+
+def workers():
+    return {(type(one).__name__, one.pid) for one in multiprocessing.active_children()}
+
+with Runner.temporary(RuntimeSettings(2)) as runner:
+    list(runner.map(abs, range(4)))
+    first = workers()
+    runner.renew_workers()
+    import tokenizers
+    assert list(runner.map(abs, (-1, -2))) == [1, 2]
+    second = workers()
+    assert len(second) == 2 and not first & second and {kind for kind, _ in second} == {"ForkProcess"}
+    runner.renew_workers()
+    assert workers() == second
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+def test_workers_are_renewed_only_while_new_ones_can_be_forked():
+    subprocess.run([sys.executable, "-c", RENEWING], check=True)
+
+
+def test_no_shard_has_more_than_twice_the_mean():
+    sizes = [span.stop - span.start for span in spans(list(map(str, range(30_000))), 16)]
+    assert max(sizes) == 32 and sum(sizes) / len(sizes) == pytest.approx(16, rel=0.15)

@@ -62,7 +62,9 @@ def run_all(run: Run) -> Iterator[str]:
         with staging(run.out) as folder:
             building = replace(run, out=folder)
             yield sample(building, early=early_encoding)
-            for stage in STAGES[1:]:
+            yield tokenise(building)
+            run.runner.renew_workers()
+            for stage in STAGES[2:]:
                 if summary := stage(building):
                     yield summary
             _write_top(building)

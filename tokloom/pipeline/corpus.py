@@ -149,6 +149,7 @@ def _write(corpus: Corpus, runner: Runner, out: str, fast: bool) -> None:
             catalogue.measure(
                 ids, entries=[entry for entry in catalogue.entries if is_kept[entry.span].any()]
             )
+        runner.renew_workers()
         if source.reading.formatted is None:
             _refuse_undecided(source, catalogue)
         parts = list(_documents(catalogue, is_kept, selection.splits))

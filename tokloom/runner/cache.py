@@ -258,6 +258,7 @@ def _is_intact(path: str, file: File) -> bool:
 
 SHARD_BYTES = 640 * 1024
 SHARD_IMAGES = 16
+FULLEST = 2  # times the mean, at which a shard ends whatever it holds; these decide a worker's memory
 
 
 def shard_weight(base: int, position: int) -> int:
@@ -275,7 +276,7 @@ def is_boundary(content: bytes | memoryview, weight: int, filled: int, mean: int
     """Whether a shard ends after an item of this content and weight, with which it holds `filled`."""
     if filled < mean // 4:
         return False
-    return filled >= 3 * mean or xxh3_64_intdigest(content) * 3 * mean < weight * 4 * 2**64
+    return filled >= FULLEST * mean or xxh3_64_intdigest(content) * 3 * mean < weight * 4 * 2**64
 
 
 def spans(names: Sequence[str], base: int) -> Iterator[slice]:

@@ -55,14 +55,21 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _has_threaded() -> bool:
+    return any(name in sys.modules for name in _THREADED)
+
+
 class ProcessPool(ProcessPoolExecutor):
     """A pool whose workers end with its `with` block, and with this process however that dies."""
 
     def __init__(self, workers: int) -> None:
-        quiet = threading.active_count() == 1 and not any(name in sys.modules for name in _THREADED)
         # Forking saves each worker a third of a second of imports.
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" and quiet else "spawn")
+        self._is_forked = sys.platform == "linux" and threading.active_count() == 1 and not _has_threaded()
+        context = multiprocessing.get_context("fork" if self._is_forked else "spawn")
         super().__init__(workers, context, _start_worker, (os.getpid(),))
+
+    def is_quick_to_replace(self) -> bool:
+        return self._is_forked and not _has_threaded()
 
     def submit(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> Future[T]:
         # A worker started here inherits the mask, so Ctrl-C is this process's alone even while that imports.

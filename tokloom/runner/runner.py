@@ -203,6 +203,12 @@ class Runner:
         tally, self._tally = self._tally, Reuse()
         return tally
 
+    def renew_workers(self) -> None:
+        """Free what they have loaded, such as a tokenizer, if new ones are as quick to start as a fork."""
+        if isinstance(self._pool, ProcessPool) and self._pool.is_quick_to_replace():
+            self._stop_workers()
+            self._submit(os.getpid)  # now, since a later import could rule the fork out
+
     def _say(self, note: str, level: int = logging.WARNING) -> None:
         if note not in self._said:
             self._said.add(note)

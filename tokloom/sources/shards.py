@@ -15,7 +15,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from tokloom.files.streams import forget_cursors
-from tokloom.runner.cache import SHARD_BYTES, Result, shard_weight
+from tokloom.runner.cache import FULLEST, SHARD_BYTES, Result, shard_weight
 from tokloom.runner.executors import LARGE_TEXT
 from tokloom.sources.chunks import Chunk, chunk_identity, chunk_rows, cut, loaded, place_of
 from tokloom.sources.fields.names import document_key
@@ -79,7 +79,7 @@ class SourceShard(NamedTuple):
 def cut_group(group: FileGroup, budget: float = math.inf) -> Iterator[SourceShard]:
     """A group's shards, with their content. Raises OverBudget at one of more than `budget` bytes."""
     # Small files can hold much text if they are compressed.
-    room = 3 * shard_weight(SHARD_BYTES, group.position) if len(group.entries) > 1 else 0
+    room = FULLEST * shard_weight(SHARD_BYTES, group.position) if len(group.entries) > 1 else 0
     held: list[Chunk] = []
     filled = 0
     for entry in group.entries:

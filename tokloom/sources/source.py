@@ -26,7 +26,7 @@ from tokloom.files.columnar import SMALL_FILE, reader_memory
 from tokloom.files.hub_datasets import is_hub
 from tokloom.files.streams import forget_cursors
 from tokloom.media.modalities import MODALITIES
-from tokloom.runner.cache import SHARD_BYTES, is_boundary, shard_weight
+from tokloom.runner.cache import FULLEST, SHARD_BYTES, is_boundary, shard_weight
 from tokloom.runner.executors import check_fits, text_memory
 from tokloom.runner.runner import Runner
 from tokloom.runner.user_code import UserFunction
@@ -301,7 +301,8 @@ def read_shards(
     max_files: int | None = None,
 ) -> Iterator[T]:
     """In order. `memory` gives what a worker needs for a shard of so many bytes."""
-    limits = _Limits(3 * shard_weight(SHARD_BYTES, source.size) + SHARD_BYTES, source.size, runner.slots)
+    budget = FULLEST * shard_weight(SHARD_BYTES, source.size) + SHARD_BYTES
+    limits = _Limits(budget, source.size, runner.slots)
     waiting, reader = deque(groups(source, max_files)), source.reader_memory
     held: list[tuple[list[T], FileGroup | None]] = []  # from the first unfinished group on
 
