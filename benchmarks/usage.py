@@ -7,6 +7,7 @@ import json
 import resource
 import time
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ def counted(submit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def timed(stage: Callable[..., str]) -> Callable[..., str]:
+    @wraps(stage)
     def timing(*given: Any, **options: Any) -> str:
         start, cpu = time.perf_counter(), time.process_time()
         summary = stage(*given, **options)
@@ -50,7 +52,8 @@ if __name__ == "__main__":
         from tokloom.pipeline import all_stages
         from tokloom.runner.runner import Runner
     Runner._submit = counted(Runner._submit)
-    all_stages.sample, all_stages.STAGES = timed(all_stages.sample), tuple(map(timed, all_stages.STAGES))
+    all_stages.STAGES = tuple(map(timed, all_stages.STAGES))
+    vars(all_stages).update({stage.__name__: stage for stage in all_stages.STAGES})  # some are called by name
     main()
     own, workers = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     (peak,) = (

@@ -3,15 +3,18 @@
 import gzip
 import json
 import os
+import sys
 import time
 
 import pytest
 
 import tokloom
+from benchmarks.measure import ROOT, measure
 from tests.runs import build, settings_for, tree, write_jsonl, write_photo
 from tests.scale.support import documents
 from tokloom.cli.main import main
 from tokloom.export import job, tables
+from tokloom.pipeline.all_stages import STAGES
 from tokloom.runner import runner
 from tokloom.runner.runner import Runner
 
@@ -96,3 +99,9 @@ def test_the_worker_count_recovers_after_a_stage_that_needed_more_memory(tmp_pat
 def process_of(_):
     time.sleep(0.2)
     return os.getpid()
+
+
+def test_the_benchmark_times_every_stage(tmp_path, data, tokenizer):
+    flags = "--preset", "corpus", "--data", data / "corpus.jsonl", "-S", f"tokenise.tokenizer={tokenizer}"
+    output = measure([sys.executable, ROOT / "benchmarks/usage.py", "run", *flags], tmp_path).output
+    assert {f"serial {stage.__name__}" for stage in STAGES} <= json.loads(output.splitlines()[-1]).keys()
